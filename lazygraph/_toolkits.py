@@ -22,9 +22,9 @@ FULL = 1 - SHARE_ROUNDING
 _ASE_BOOKKEEPING = ("numbers", "positions", "spacegroup_kinds")
 _PYMATGEN_BOOKKEEPING = ("selective_dynamics",)
 # Where each entry of a stress tensor stands in Voigt's order: xx, yy, zz, yz, xz, xy.
-_VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])
+VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])
 # JARVIS multiplies fractional coordinates by a lattice rounded to this many decimals.
-_JARVIS_DECIMALS = 5
+JARVIS_DECIMALS = 5
 
 
 def converter_for(item: Any) -> Callable[[Any], Frame] | None:
@@ -53,7 +53,7 @@ def structure_labels(values: Mapping[str, Any]) -> Columns:
     labels = numeric_items(values, without=ID_KEYS)
     stress = labels.get("stress")
     if stress is not None and stress.shape in ((6,), (9,)):
-        labels["stress"] = stress[_VOIGT] if len(stress) == 6 else stress.reshape(3, 3)
+        labels["stress"] = stress[VOIGT] if len(stress) == 6 else stress.reshape(3, 3)
     return labels
 
 
@@ -154,7 +154,7 @@ def from_jarvis_dict(atoms: Mapping[str, Any]) -> Frame:
         cell = np.array(atoms["lattice_mat"], dtype=np.float64).reshape(3, 3)
         positions = np.array(atoms["coords"], dtype=np.float64)
         if not atoms["cartesian"] and positions.size:
-            positions = np.dot(positions, np.around(cell, _JARVIS_DECIMALS))
+            positions = np.dot(positions, np.around(cell, JARVIS_DECIMALS))
         frame = _jarvis_frame(atoms["elements"], positions, cell)
     except StructureError:
         raise

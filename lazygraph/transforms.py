@@ -18,7 +18,7 @@ from torch.utils.data import get_worker_info
 from lazygraph._arguments import check_length
 from lazygraph._geometry import times_matrix
 from lazygraph._ranks import find_rank
-from lazygraph._toolkits import _VOIGT
+from lazygraph._toolkits import VOIGT
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures
 
@@ -72,7 +72,7 @@ class Strain:
 
     def __call__(self, structures: Structures) -> Structures:
         parts = _empty(len(structures), 6).uniform_(-1, 1, generator=generator_for(structures))
-        deformation = torch.eye(3, device="cpu") + self.limit * parts[:, _VOIGT]
+        deformation = torch.eye(3, device="cpu") + self.limit * parts[:, VOIGT]
         return _deform(structures, deformation.to(structures.device))
 
 
@@ -158,7 +158,7 @@ def _turn(values: Tensor, rotations: Tensor) -> Tensor:
         turned = times_matrix(values, rotations)
     else:
         is_voigt = values.shape[1:] == (6,)
-        turned = values[:, _VOIGT] if is_voigt else values.reshape(-1, 3, 3)
+        turned = values[:, VOIGT] if is_voigt else values.reshape(-1, 3, 3)
         for _ in range(2):
             turned = times_matrix(turned, rotations.unsqueeze(1)).mT
         turned = turned[:, _VOIGT_ROWS, _VOIGT_COLUMNS] if is_voigt else turned.reshape(values.shape)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazygraph._cells import complete_cells, fractions_in
 from lazygraph._elements import SYMBOLS
-from lazygraph.adapters._cells import complete_cells, fractions_in
+from lazygraph._printable import owner_of
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures
 
@@ -45,10 +46,6 @@ def read_structures(items: Any, elements: Collection[int], model: str) -> Struct
             f"{len(elements)} elements of {model}. Leave the structure out, or use a model that has it."
         )
     return structures
-
-
-def owner_of(structures: Structures, atom: int) -> str:
-    return structures.ids[int((structures.ptr <= atom).sum()) - 1]
 
 
 def builder_inputs(structures: Structures, labels: dict[str, Tensor | None]) -> Structures:

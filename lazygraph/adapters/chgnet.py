@@ -16,9 +16,10 @@ from torch import Tensor
 
 from lazygraph._arguments import check_choice, check_length
 from lazygraph._elements import SYMBOLS
+from lazygraph._printable import owner_of
 from lazygraph.adapters._bonds import bond_tables
 from lazygraph.adapters._collate import BuilderCollate
-from lazygraph.adapters._inputs import builder_inputs, owner_of, read_label, read_structures, read_target
+from lazygraph.adapters._inputs import builder_inputs, read_label, read_structures, read_target
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph

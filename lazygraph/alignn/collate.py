@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import Dataset
 
 from lazygraph._arguments import check_choice
+from lazygraph._cells import complete_cells, volumes
 from lazygraph._datasets import gather_in_chunks
-from lazygraph.adapters._cells import complete_cells, volumes
 from lazygraph.alignn import backends, cells, configs
 from lazygraph.alignn.elements import check_elements, feature_table
 from lazygraph.alignn.fields import fields_of, geometry_inputs

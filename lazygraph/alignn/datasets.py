@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lazygraph._datasets import gather
+from lazygraph._printable import owner_of
 from lazygraph._ragged import Integers
-from lazygraph.adapters._inputs import owner_of
 from lazygraph.alignn.elements import check_elements
 from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.records import find_records, gather_records

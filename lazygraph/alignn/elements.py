@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lazygraph._elements import SYMBOLS
-from lazygraph.adapters._inputs import owner_of
+from lazygraph._printable import owner_of
 from lazygraph.alignn._imports import import_extra
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures

@@ -141,6 +141,8 @@ def get_train_val_loaders(
         if standard_scalar_and_pca:
             side_files.write_scaler(folder, targets[np.asarray(train.indices)])
 
+    common: dict[str, Any] = {"num_workers": workers, "pin_memory": pin_memory}
+
     def whole_batches(split: Split, shuffle: bool) -> Loader:
         order: dict[str, Any] = {"shuffle": shuffle, "drop_last": True}
         if world_size > 1:
@@ -150,6 +152,5 @@ def get_train_val_loaders(
             split, collate, batch_size=batch_size, persistent_workers=workers > 0, **order, **common
         )
 
-    common: dict[str, Any] = {"num_workers": workers, "pin_memory": pin_memory}
     test_loader = Loader(test, collate, batch_size=1, **common) if len(test) else None
     return whole_batches(train, shuffle=True), whole_batches(val, shuffle=False), test_loader, prepare_batch

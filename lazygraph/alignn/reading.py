@@ -18,9 +18,9 @@ from typing import Any, Literal
 import torch
 
 from lazygraph._arguments import check_choice
+from lazygraph._cells import BOX_LENGTH, complete_cells
 from lazygraph._frames import Frame
 from lazygraph._toolkits import from_jarvis_dict
-from lazygraph.adapters._cells import BOX_LENGTH, complete_cells
 from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.records import Record
 from lazygraph.errors import StructureError
@@ -29,8 +29,9 @@ from lazygraph.io.columns import BlockWriter
 from lazygraph.io.entries import Entry
 from lazygraph.io.files import File
 from lazygraph.io.formats import format_of
-from lazygraph.io.loading import _read, load
+from lazygraph.io.loading import assemble, load
 from lazygraph.io.options import Options
+from lazygraph.io.selection import RECORD_FILES
 from lazygraph.io.sources import Source
 from lazygraph.structures import Structures
 
@@ -61,18 +62,15 @@ class Reading:
             return _as_periodic(load(source))
         checked = Options(primitive=False, **options)
         with contextlib.ExitStack() as closing:
-            assembly = _read(
-                _JarvisSource(source, None, checked, closing), checked, BlockWriter(), None, None
-            )
-            structures = assembly.finish().to_block().to_structures(assembly.report)
+            assembly = assemble(_JarvisSource(source, None, checked, closing), checked, BlockWriter())
+            structures = assembly.to_structures()
         assembly.warn()
         return _as_periodic(structures)
 
 
 def read_records(source: Path) -> list[Record] | None:
     """Return the records of an ALIGNN folder or of its file of them, or None if there are none."""
-    names = ("id_prop.json.zip", "id_prop.json")
-    paths = [source] if source.name in names else [source / name for name in names]
+    paths = [source] if source.name in RECORD_FILES else [source / name for name in RECORD_FILES]
     path = next(filter(Path.is_file, paths), None)
     if path is None:
         return None

@@ -14,6 +14,7 @@ from lazygraph._ragged import ptr_from_sizes
 from lazygraph._toolkits import converter_for, find_id
 from lazygraph.alignn.labels import Labels
 from lazygraph.errors import StructureError
+from lazygraph.io.records import count_atoms
 from lazygraph.report import Report
 from lazygraph.structures import Structures
 
@@ -47,7 +48,7 @@ def gather_records(
 ) -> Structures:
     """Keep only the labels that `labels` may ask for, as a record can hold hundreds."""
     places = places or range(len(records))
-    ptr = ptr_from_sizes(list(map(_count_atoms, records, places)))
+    ptr = ptr_from_sizes(list(map(_size_of, records, places)))
     names = [
         record.get(id_tag or "", find_id(record) or place)
         for place, record in zip(places, records, strict=True)
@@ -77,15 +78,13 @@ def _is_record(item: Any) -> bool:
     return isinstance(item, Mapping) and "atoms" in item
 
 
-def _count_atoms(record: Record, place: int) -> int:
+def _size_of(record: Record, place: int) -> int:
     atoms: Any = record["atoms"] if _is_record(record) else None
     if converter_for(atoms) is None:
         raise StructureError(
             f'Record {place} has no structure under "atoms". Give it JARVIS Atoms or its dict.'
         )
-    if isinstance(atoms, dict):
-        return len(atoms.get("elements", ()))
-    return atoms.num_atoms if hasattr(atoms, "lattice_mat") else len(atoms)
+    return count_atoms(atoms)
 
 
 def _fill(block: Block, place: int, record: Record, structure_keys: set[str], atom_keys: set[str]) -> None:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console, RenderableType
-from rich.filesize import decimal
 from rich.table import Column, Table
 
-from lazygraph._printable import printable
+from lazygraph._printable import format_bytes, printable
 from lazygraph.benchmark.survey import Result, Survey
 
 
@@ -27,7 +26,7 @@ def format_number(value: float) -> str:
 def _parts(survey: Survey) -> Iterator[RenderableType]:
     yield (
         f"{printable(survey.source)}: {survey.structures:,} structures, {survey.atoms:,} atoms, "
-        f"{decimal(survey.structure_bytes)}"
+        f"{format_bytes(survey.structure_bytes)}"
     )
     sample = f", from a sample of {survey.sampled:,}" if survey.sampled < survey.structures else ""
     yield f"Batches of {survey.batch_size:,}{sample}, on {survey.machine}"
@@ -52,9 +51,9 @@ def _own_figures(survey: Survey, result: Result) -> dict[str, str]:
         "Triplets a second": "-" if triplets is None else format_number(triplets),
         "Milliseconds a batch": format_number(figures.milliseconds_per_batch),
         "Peak GPU memory" if survey.machine.gpu else "Peak memory": (
-            "not measured" if peak is None else decimal(peak)
+            "not measured" if peak is None else format_bytes(peak)
         ),
-        "A cache would weigh": about + decimal(result.cache_bytes),
+        "A cache would weigh": about + format_bytes(result.cache_bytes),
         "  against the structures": f"{format_number(result.cache_bytes / survey.structure_bytes)}×",
     }
 

@@ -1,17 +1,14 @@
 """What `train` and `predict` share."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from enum import Enum
 from typing import Annotated
 
 import typer
 
-from lazygraph._printable import printable
-from lazygraph.cli._loading import _as_options
-from lazygraph.errors import LazygraphError
 from lazygraph.structures import Structures
+
+# How ALIGNN, JARVIS and lazygraph.alignn complain of a user's files and options.
+COMPLAINTS = (ModuleNotFoundError, OSError, ValueError)
 
 FileFormat = Annotated[
     str | None,
@@ -22,21 +19,6 @@ FileFormat = Annotated[
 class Reader(str, Enum):
     LAZYGRAPH = "lazygraph"
     ALIGNN = "alignn"
-
-
-@contextmanager
-def in_plain_words() -> Iterator[None]:
-    """Turn the complaints about a user's files and options into messages, without tracebacks."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        try:
-            yield
-        except (LazygraphError, ModuleNotFoundError, OSError, ValueError) as error:
-            raise LazygraphError(_as_options(str(error))) from error
-    for message in dict.fromkeys(
-        str(item.message) for item in caught if item.category in (UserWarning, RuntimeWarning)
-    ):
-        typer.echo(printable(f"Warning: {_as_options(message)}"), err=True)
 
 
 def describe(structures: Structures) -> str:

@@ -1,7 +1,5 @@
 """The options of `load`, for the commands that read a source."""
 
-import re
-import warnings
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from lazygraph._printable import printable
-from lazygraph.errors import LazygraphError
+from lazygraph.cli._wording import in_plain_words
 from lazygraph.io.loading import load
 from lazygraph.structures import Structures
 
@@ -37,14 +35,6 @@ Errors = Annotated[OnError, typer.Option(help="What to do with broken and missin
 Format = Annotated[str | None, typer.Option(help="The files' format, where their names do not show it.")]
 Workers = Annotated[int | None, typer.Option(min=0, help="Read in this many processes.")]
 
-# The remedies in messages are written for Python.
-_AS_OPTIONS = {
-    r'\b(errors|disorder|format)="(\w+)"': r"--\1 \2",
-    r"extensive=\[\.\.\.\]": "--extensive NAME",
-    r"extensive=\[\]": "--extensive ''",
-    r"See \.report\.\w+ for": "`lazygraph inspect` lists",
-}
-
 
 def load_source(
     source: str, extensive: list[str] | None, disorder: OnDisorder, errors: OnError, **options: Any
@@ -52,25 +42,8 @@ def load_source(
     """Call `load`, with its warnings and errors in the terms of the command line."""
     options |= {"disorder": disorder.value, "errors": errors.value}
     options["extensive"] = [name for name in extensive if name] if extensive else None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        try:
-            structures = load(source, **options)
-        except LazygraphError as error:
-            raise type(error)(_as_options(str(error))) from error
-        except ValueError as error:
-            raise typer.BadParameter(printable(str(error))) from error
-    for message in dict.fromkeys(str(warning.message) for warning in caught):
-        typer.echo(printable(f"Warning: {_as_options(message)}"), err=True)
-    return structures
-
-
-def _as_options(message: str) -> str:
-    for pattern, option in _AS_OPTIONS.items():
-        message = re.sub(pattern, option, message)
-    return message
-
-
-def format_bytes(size: float) -> str:
-    power = sum(size >= 1000**step for step in range(1, 5))
-    return f"{size / 1000**power:,.{min(power, 1)}f} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+    try:
+        with in_plain_words():
+            return load(source, **options)
+    except ValueError as error:
+        raise typer.BadParameter(printable(str(error))) from error

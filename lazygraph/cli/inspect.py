@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lazygraph._printable import printable
+from lazygraph._printable import format_bytes, printable
 from lazygraph.builder import GraphBuilder
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._graph_sizes import count_graphs, describe_graphs, plot_sizes
@@ -82,8 +82,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         f"{axes} in {count:,}" for axes, count in facts["periodic_axes"].items()
     )
     yield f"Elements ({len(facts['elements'])}), commonest first: {' '.join(facts['elements'])}"
-    yield f"Store: {loading.format_bytes(store_size)}"
-    yield f"Cache of its graphs: {loading.format_bytes(cache_size)}, {cache_size / store_size:,.1f}× as much"
+    yield f"Store: {format_bytes(store_size)}"
+    yield f"Cache of its graphs: {format_bytes(cache_size)}, {cache_size / store_size:,.1f}× as much"
 
     labels = [
         [

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lazygraph._printable import printable
+from lazygraph._printable import format_bytes, printable
 from lazygraph.cli import _loading as loading
 from lazygraph.io.summary import store_bytes
 
@@ -35,7 +35,7 @@ def pack(
         workers=workers,
         store=store,
     )
-    size = loading.format_bytes(store_bytes(structures))
+    size = format_bytes(store_bytes(structures))
     typer.echo(
         printable(f"{store}: {len(structures):,} structures, {len(structures.numbers):,} atoms, {size}")
     )

@@ -15,7 +15,8 @@ from lazygraph._printable import printable
 from lazygraph.alignn.checkpoints import Checkpoint
 from lazygraph.alignn.prediction import predict_batches
 from lazygraph.cli import _loading as loading
-from lazygraph.cli._alignn import FileFormat, describe, in_plain_words
+from lazygraph.cli._alignn import COMPLAINTS, FileFormat, describe
+from lazygraph.cli._wording import in_plain_words
 
 # A spreadsheet runs a cell that starts with one of these.
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -36,7 +37,7 @@ def predict(
     """Write the id and a trained ALIGNN model's prediction for each structure, in the order of the input."""
     from tqdm import tqdm
 
-    with in_plain_words():
+    with in_plain_words(*COMPLAINTS):
         if output and not output.absolute().parent.is_dir():
             raise ValueError(f"The folder of {output} does not exist. Create it.")
         checkpoint = Checkpoint.open(model)

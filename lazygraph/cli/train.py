@@ -13,7 +13,8 @@ from lazygraph.alignn.checkpoints import Checkpoint
 from lazygraph.alignn.reading import Reading
 from lazygraph.alignn.training_data import Keys, read_training_data
 from lazygraph.cli import _loading as loading
-from lazygraph.cli._alignn import FileFormat, Reader, describe, in_plain_words
+from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Reader, describe
+from lazygraph.cli._wording import in_plain_words
 
 
 def _flag(name: str, help: str, **options: Any) -> Any:
@@ -67,7 +68,7 @@ def train(
     keys = Keys(
         id_key, tuple(target_key or ()), atomwise_key, force_key, stresswise_key, additional_output_key
     )
-    with in_plain_words():
+    with in_plain_words(*COMPLAINTS):
         training.choose_device(device)
         config = configs.read_config(config_name).model_copy(
             update={name: value for name, value in overrides.items() if value is not None}
@@ -120,6 +121,6 @@ def _launch(run: training.Training, every_gpu: bool) -> None:
     elif gpus > 1:
         torch.multiprocessing.spawn(run.run_rank, (gpus,), nprocs=gpus)
     else:
-        with in_plain_words():
+        with in_plain_words(*COMPLAINTS):
             start = run.prepare()
         start()

@@ -4,6 +4,7 @@ import math
 
 from torch import Tensor
 
+from lazygraph._printable import format_bytes
 from lazygraph.engine.job import Job
 from lazygraph.engine.limits import Limits, free_memory, output_limits
 from lazygraph.errors import GraphTooLargeError
@@ -23,7 +24,7 @@ def explain_size(
         excess, remedy = "which int32 cannot number", "pass index_dtype=torch.int64"
     else:
         excess, remedy = (
-            f"taking {_bytes(needed)}, over the limit of {_bytes(limits.max_bytes)}",
+            f"taking {format_bytes(needed)}, over the limit of {format_bytes(limits.max_bytes)}",
             "raise max_bytes",
         )
     share = min(limits.max_bytes / needed, limits.max_edges / edges)
@@ -37,9 +38,8 @@ def explain_size(
 def explain_out_of_memory(structures: Structures, counts: Tensor | None, job: Job) -> GraphTooLargeError:
     """For a batch whose memory could not be had. `counts` is (3, B), or None if counting failed as well."""
     limits, free = output_limits(job), free_memory(job.device)
-    failure = (
-        f"A batch of {len(structures):,} did not fit in the free memory of {job.device} ({_bytes(free)})."
-    )
+    room = f"the free memory of {job.device} ({format_bytes(free)})"
+    failure = f"A batch of {len(structures):,} did not fit in {room}."
     if counts is None:
         atoms = structures.num_atoms.tolist()
         named = [f"{structures.ids[index]!r} ({atoms[index]:,} atoms)" for index in _largest(atoms)]
@@ -54,7 +54,7 @@ def explain_out_of_memory(structures: Structures, counts: Tensor | None, job: Jo
     share = min(1 / 2, _SHARE_OF_FREE_MEMORY * free / max(sum(sizes), 1))
     advice = _advice(share, sum(edges), sum(triplets), len(structures))
     return GraphTooLargeError(
-        f"{failure} It needs {_bytes(sum(sizes))}, and its largest are {', '.join(named)}. {advice}."
+        f"{failure} It needs {format_bytes(sum(sizes))}, and its largest are {', '.join(named)}. {advice}."
     )
 
 
@@ -75,11 +75,3 @@ def _largest(sizes: list[float]) -> list[int]:
 
 def _sizes(edges: float, triplets: float) -> str:
     return f"{edges:,.0f} edges" + (f" and {triplets:,.0f} triplets" if triplets else "")
-
-
-def _bytes(count: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"

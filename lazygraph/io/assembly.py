@@ -18,6 +18,7 @@ from lazygraph.io.labels import IdMatcher
 from lazygraph.io.options import SKIP_REMEDY, Options
 from lazygraph.io.sources import Source
 from lazygraph.report import Reduction, Remark
+from lazygraph.structures import Structures
 
 _EXTENSIVE_IN_ASE = ("energy", "free_energy")
 
@@ -73,6 +74,9 @@ class Assembly:
         }
         ranks = np.concatenate(self._ranks or [np.empty(0, np.int64)])
         return writer.reordered(ranks.argsort(kind="stable")) if (ranks[1:] < ranks[:-1]).any() else writer
+
+    def to_structures(self) -> Structures:
+        return self.finish().to_block().to_structures(self.report)
 
     def warn(self) -> None:
         """Say once what a user who never opens the report should still know."""

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import partial
 from itertools import chain, islice
-from typing import NoReturn
 
 from lazygraph._frames import Columns
 from lazygraph._printable import printable
 from lazygraph.errors import StructureError
 from lazygraph.io.files import File
-from lazygraph.io.formats import NoStructureError, Parse, split_file
+from lazygraph.io.formats import split_file
+from lazygraph.io.parsing import Failure, NoStructureError, Parse, as_structure_error
 
 
 class Naming(Enum):
@@ -45,25 +43,7 @@ class Entry:
 
 def broken(name: str, location: str, cause: str) -> Entry:
     """Return an entry that fails in its turn, so that errors come in the same order with any workers."""
-    return Entry(partial(_fail, StructureError(cause)), name, Naming.GIVEN, location)
-
-
-def _fail(error: StructureError) -> NoReturn:
-    raise error
-
-
-@contextmanager
-def as_structure_error() -> Iterator[None]:
-    """The libraries that parse files fail with every kind of exception."""
-    try:
-        yield
-    except StructureError:
-        raise
-    except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        raise StructureError(
-            f"it cannot be read ({cause}). Check that it is whole, and its format."
-        ) from error
+    return Entry(Failure(StructureError(cause)), name, Naming.GIVEN, location)
 
 
 def unpack(entry: Entry, format: str | None, check_first: bool) -> Iterator[Entry]:
@@ -81,15 +61,25 @@ def unpack(entry: Entry, format: str | None, check_first: bool) -> Iterator[Entr
                     pass
             yield from _name_each(entry, split_file(entry.content, format))
     except StructureError as error:
-        if not isinstance(error, NoStructureError) or not entry.is_optional:
-            error = StructureError(str(error))
-        yield replace(entry, content=partial(_fail, error), naming=Naming.GIVEN, size=0)
+        yield _broken_off(entry, error)
 
 
 def unpack_whole(entry: Entry, format: str | None) -> list[Entry]:
     """Like `unpack` with `check_first`, in one pass, for a file that fits in memory."""
-    entries = list(unpack(entry, format, check_first=False))
-    return entries[-1:] if getattr(entries[-1].content, "func", None) is _fail else entries
+    if not isinstance(entry.content, File):
+        return [entry]
+    try:
+        with as_structure_error():
+            return list(_name_each(entry, split_file(entry.content, format)))
+    except StructureError as error:
+        return [_broken_off(entry, error)]
+
+
+def _broken_off(entry: Entry, error: StructureError) -> Entry:
+    # Only a file that was merely found may turn out to hold something else.
+    if not (entry.is_optional and isinstance(error, NoStructureError)):
+        error = StructureError(str(error))
+    return replace(entry, content=Failure(error), naming=Naming.GIVEN, size=0)
 
 
 def _name_each(entry: Entry, parses: Iterator[tuple[Parse, int]]) -> Iterator[Entry]:

@@ -10,10 +10,10 @@ from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
 from lazygraph.io.checks import check_frame, doubt_unit
 from lazygraph.io.disorder import PartialFrame, resolve_disorder
-from lazygraph.io.entries import Entry, Naming, as_structure_error, broken, unpack, unpack_whole
+from lazygraph.io.entries import Entry, Naming, broken, unpack, unpack_whole
 from lazygraph.io.files import File
-from lazygraph.io.formats import KnownStructureError, NoStructureError
 from lazygraph.io.options import SKIP_REMEDY, Options
+from lazygraph.io.parsing import KnownStructureError, NoStructureError, as_structure_error
 from lazygraph.report import Remark, Report
 
 # About a tenth of a second of work. Jobs never depend on the number of workers, so neither do results.

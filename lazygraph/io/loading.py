@@ -71,8 +71,8 @@ def load(
     with ExitStack() as stack:
         parts = Source(source, targets, options, stack)
         if store is None:
-            assembly = _read(parts, options, BlockWriter(), workers, executor)
-            structures = assembly.finish().to_block().to_structures(assembly.report)
+            assembly = assemble(parts, options, BlockWriter(), workers, executor)
+            structures = assembly.to_structures()
         else:
             fingerprint = parts.fingerprint()
             if (reused := stores.reuse(store, fingerprint)) is not None:
@@ -81,7 +81,7 @@ def load(
             # Another rank may have built it while this one waited for the lock.
             if (reused := stores.reuse(store, fingerprint)) is not None:
                 return reused
-            assembly = _read(parts, options, draft.writer(), workers, executor)
+            assembly = assemble(parts, options, draft.writer(), workers, executor)
             draft.publish(assembly.finish(), assembly.report, fingerprint)
             structures = stores.open_store(store)
     assembly.warn()
@@ -95,9 +95,14 @@ def _is_only_a_store(source: Any, store: str | os.PathLike[str] | None) -> bool:
     return store is None or Path(store).expanduser().resolve() == path.resolve()
 
 
-def _read(
-    source: Source, options: Options, writer: BlockWriter, workers: int | None, executor: Executor | None
+def assemble(
+    source: Source,
+    options: Options,
+    writer: BlockWriter,
+    workers: int | None = None,
+    executor: Executor | None = None,
 ) -> Assembly:
+    """Read every entry of `source` into `writer`."""
     assembly = Assembly(source, options, writer)
     jobs = make_jobs(source.entries(), options)
     with (

@@ -7,8 +7,8 @@ from typing import Any
 from lazygraph._frames import Block, Frame, as_numeric
 from lazygraph._objects import with_target
 from lazygraph.errors import StructureError
-from lazygraph.io.entries import Entry, Naming, as_structure_error
-from lazygraph.io.formats import parse_now
+from lazygraph.io.entries import Entry, Naming
+from lazygraph.io.parsing import as_structure_error, parse_now
 from lazygraph.io.records import is_structure, split_records, to_frame
 from lazygraph.structures import Structures
 

@@ -1,8 +1,8 @@
 """The arguments of `load` that decide what it returns, checked once."""
 
 from dataclasses import dataclass
-from math import isfinite
 
+from lazygraph._arguments import check_choice, check_length
 from lazygraph.io.formats import resolve_format
 
 SKIP_REMEDY = 'Pass errors="skip" to leave it out.'
@@ -18,11 +18,8 @@ class Options:
     format: str | None = None
 
     def __post_init__(self) -> None:
-        if self.disorder not in ("raise", "majority"):
-            raise ValueError(f'disorder must be "raise" or "majority", not {self.disorder!r}.')
-        if self.errors not in ("raise", "skip"):
-            raise ValueError(f'errors must be "raise" or "skip", not {self.errors!r}.')
-        if not (isfinite(self.tolerance) and self.tolerance > 0):
-            raise ValueError(f"tolerance must be a positive length in Å, not {self.tolerance!r}.")
+        check_choice("disorder", self.disorder, ("raise", "majority"))
+        check_choice("errors", self.errors, ("raise", "skip"))
+        check_length("tolerance", self.tolerance)
         if self.format is not None:
             self.format = resolve_format(self.format)

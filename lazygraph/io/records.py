@@ -12,8 +12,8 @@ from lazygraph._frames import TARGET, Columns, Frame
 from lazygraph._toolkits import ATOM_RESULTS, converter_for, find_id, from_pymatgen, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.disorder import from_any_pymatgen
-from lazygraph.io.formats import Parse, failing_as, parse_now
-from lazygraph.io.formats._text import is_number, to_float
+from lazygraph.io.parsing import Parse, failing_as, parse_now
+from lazygraph.io.text import is_number, to_float
 
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
 _OF_THE_STRUCTURE = re.compile(rf"stress|virial|dipole|^{TARGET}$", re.IGNORECASE)
@@ -70,7 +70,7 @@ class _Record:
             self.labels = {name: values.copy() for name, values in self.labels.items()}
             structure = deepcopy(structure) if isinstance(structure, dict) else structure
         # An object is converted at once. A dict can wait for a worker.
-        self.num_atoms = 0 if structure is None else _count_atoms(structure)
+        self.num_atoms = 0 if structure is None else count_atoms(structure)
         self._parse = (
             partial(to_frame, structure)
             if isinstance(structure, dict)
@@ -112,7 +112,7 @@ def _copy_or_refuse(structure: Any, keys: list[str]) -> Frame:
     return to_frame(structure).copy()
 
 
-def _count_atoms(structure: Any) -> int:
+def count_atoms(structure: Any) -> int:
     if isinstance(structure, dict):
         return len(structure.get("sites") or structure.get("elements") or ())
     return structure.num_atoms if hasattr(structure, "lattice_mat") else len(structure)

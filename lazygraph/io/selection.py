@@ -13,7 +13,8 @@ from lazygraph.io.tables import Table, read_table
 from lazygraph.report import Remark, Report
 
 # ALIGNN's files, in its order of preference. Records hold their structures, and tables name files.
-_RECORDS = ("id_prop.json.zip", "id_prop.json")
+_ZIPPED_RECORDS = "id_prop.json.zip"
+RECORD_FILES = (_ZIPPED_RECORDS, "id_prop.json")
 _TABLES = ("id_prop.csv", "id_prop.tsv")
 
 
@@ -33,7 +34,7 @@ class Selector:
     def entries(self, collection: Collection, is_only_part: bool) -> Iterator[Entry]:
         names = self._structure_files(collection)
         others = [name for name in names if format_of(name) != "json"]
-        records, own_table = _find(collection, _RECORDS), _find(collection, _TABLES)
+        records, own_table = _find(collection, RECORD_FILES), _find(collection, _TABLES)
         if records and (self.targets is None or not others):
             self._note_unused_tables(collection, used=None)
             self._report.unlisted += others
@@ -67,7 +68,7 @@ class Selector:
 
     def _structure_files(self, collection: Collection) -> list[str]:
         """Return the files to read unless a table says otherwise, and report the rest."""
-        candidates = [name for name in collection.names if not _is_table(name) and name not in _RECORDS[:1]]
+        candidates = [name for name in collection.names if not _is_table(name) and name != _ZIPPED_RECORDS]
         if collection.origin is Origin.NAMED:
             return candidates or collection.names
         names = [
@@ -89,12 +90,16 @@ class Selector:
                 (self._report.unlisted if is_structure else self._report.ignored).append(name)
 
     def _note_unused_tables(self, collection: Collection, used: str | None) -> None:
-        for name in filter(_is_table, collection.names if self.targets is None else ()):
-            if name.rpartition("/")[2].lower() not in _TABLES:
-                self._report.ignored += [name] if name != used else []
-            elif name != used:
+        if self.targets is not None:
+            return
+        for name in collection.names:
+            if name == used or not _is_table(name):
+                continue
+            if name.rpartition("/")[2].lower() in _TABLES:
                 reason = "this table is not used. Pass it as targets, or load its own folder."
                 self._report.warnings.append(Remark(collection.file(name).location, reason))
+            else:
+                self._report.ignored.append(name)
 
     def _read(self, table: File | Table, index: FileIndex | None) -> Table:
         if isinstance(table, File):
@@ -121,7 +126,6 @@ def _is_table(name: str) -> bool:
 
 def _find(collection: Collection, wanted: tuple[str, ...]) -> str | None:
     """Return the first of the `wanted` files that lies at the top of `collection`, compressed or not."""
-    found = {
-        split_compression(name)[0].lower(): name for name in collection.names if name[:7].lower() == "id_prop"
-    }
+    candidates = (name for name in collection.names if name.lower().startswith(wanted))
+    found = {split_compression(name)[0].lower(): name for name in candidates}
     return next((found[name] for name in wanted if name in found), None)

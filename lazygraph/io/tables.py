@@ -26,10 +26,10 @@ from lazygraph.io.cells import (
     looks_numeric,
     read_rows,
 )
-from lazygraph.io.entries import as_structure_error
 from lazygraph.io.files import File
-from lazygraph.io.formats._text import excerpt
 from lazygraph.io.headers import NamesFile, find_header, find_id_column, is_index_heading
+from lazygraph.io.parsing import as_structure_error
+from lazygraph.io.text import excerpt
 from lazygraph.report import Remark
 
 _ROWS_ABOVE_DATA = 50
@@ -123,12 +123,8 @@ def _parse_text(location: str, text: str, names_file: NamesFile) -> Table:
     top_cells = [cells for _, cells in top]
     header, start = find_header(top_cells, names_file)
     # Between spaces, the mark of a commented header, as NumPy writes it, is a cell of its own.
-    if (
-        header
-        and delimiter == " "
-        and header[0] == "#"
-        and len(header) - 1 in map(len, top_cells[start:][:1])
-    ):
+    width = len(top_cells[start]) if start < len(top) else None
+    if header and delimiter == " " and header[0] == "#" and len(header) - 1 == width:
         header = header[1:]
     lines, columns = _transpose(chain(top[start:], rows), len(header or ()))
     if not lines:

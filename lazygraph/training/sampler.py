@@ -13,7 +13,7 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from lazygraph._arguments import check_choice
-from lazygraph._datasets import converter_of, gather
+from lazygraph._datasets import converter_of, gather, gather_in_chunks
 from lazygraph._ragged import Integers
 from lazygraph._ranks import find_rank
 from lazygraph.errors import GraphTooLargeError
@@ -23,7 +23,6 @@ from lazygraph.training.schedule import InOrder, Shuffled
 
 __all__ = ["BudgetSampler"]
 
-_GATHERED_AT_ONCE = 4096
 _NAMED = 5
 # Above any count, and a hundred times it still fits in 64 bits.
 _NO_LIMIT = 2**56
@@ -155,14 +154,17 @@ def _measure(dataset: Any, build: Any, kinds: list[str]) -> Integers:
         raise ValueError("max_triplets would limit nothing, as build has no LineGraph. Use max_edges.")
 
     sizes = np.ones((len(kinds), len(dataset)), dtype=np.int64)
-    at_once = max(len(dataset), 1) if isinstance(dataset, Structures) else _GATHERED_AT_ONCE
-    for start in range(0, len(dataset) if kinds != ["structures"] else 0, at_once):
-        columns = slice(start, start + at_once)
-        chunk = dataset if isinstance(dataset, Structures) else gather(dataset, columns, converter_of(build))
+    if kinds == ["structures"] or not len(dataset):
+        return sizes
+    start = 0
+    # Gathering would copy a `Structures`, whose counting is bounded already.
+    chunks = [dataset] if isinstance(dataset, Structures) else gather_in_chunks(dataset, converter_of(build))
+    for chunk in chunks:
         counts = build.count(chunk) if needs_search else chunk
-        for row, kind in enumerate(kinds):
+        for row, kind in zip(sizes, kinds, strict=True):
             if kind != "structures":
-                sizes[row, columns] = getattr(counts, f"num_{kind}").numpy(force=True)
+                row[start : start + len(chunk)] = getattr(counts, f"num_{kind}").numpy(force=True)
+        start += len(chunk)
     return sizes
 
 

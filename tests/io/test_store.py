@@ -319,14 +319,14 @@ class TestReuse:
     @pytest.fixture
     def builds(self, tmp_path, monkeypatch):
         """Counts, across processes, how often the sources are read."""
-        log, read = tmp_path / "log", loading._read
+        log, read = tmp_path / "log", loading.assemble
 
         def logged(*arguments):
             with log.open("a") as file:
                 file.write(".")
             return read(*arguments)
 
-        monkeypatch.setattr(loading, "_read", logged)
+        monkeypatch.setattr(loading, "assemble", logged)
         return lambda: len(log.read_text())
 
     def test_an_unchanged_source_is_read_once(self, folder, builds):

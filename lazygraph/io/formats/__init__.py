@@ -4,17 +4,12 @@ A reader cuts a file into its structures and yields for each a picklable call th
 process can stream a large file while others parse it, and a bad structure need not condemn its file.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator
 from importlib import import_module
-from typing import Any
 
-from lazygraph._frames import Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.files import File, split_compression
-
-Parse = Callable[[], Frame]
+from lazygraph.io.parsing import Parse
 
 # Each is a module here, imported at first use. Any other format is ASE's.
 _OWN_FORMATS = ("cif", "poscar", "xyz", "pdb", "sdf", "json")
@@ -33,43 +28,6 @@ _EXTENSIONS = {
     "pwo": "espresso-out",
 }
 _NEVER_POSCAR = ("csv", "tsv", "png", "jpg", "pdf", "md", "py", "sh", "log", "zip", "tar", "vesta")
-
-
-class NoStructureError(StructureError):
-    """A file is sound but holds something else, as a `config.json` does."""
-
-
-class KnownStructureError(StructureError):
-    """A structure is broken, but its id could be read."""
-
-    id: str
-
-
-@contextmanager
-def failing_as(structure_id: str | None) -> Iterator[None]:
-    """Attach an id to the errors within."""
-    try:
-        yield
-    except StructureError as error:
-        if structure_id is None:
-            raise
-        known = KnownStructureError(str(error))
-        known.id = structure_id
-        raise known from error
-
-
-def parse_now(parse: Callable[..., Frame], *arguments: Any) -> Parse:
-    """Parse what cannot be sent to another process, and keep a failure for the call to raise."""
-    try:
-        return partial(_deliver, parse(*arguments))
-    except StructureError as error:
-        return partial(_deliver, error)
-
-
-def _deliver(outcome: Frame | StructureError) -> Frame:
-    if isinstance(outcome, StructureError):
-        raise outcome
-    return outcome
 
 
 def format_of(name: str) -> str | None:

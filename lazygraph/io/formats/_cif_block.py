@@ -10,7 +10,7 @@ import numpy as np
 
 from lazygraph._frames import Floats
 from lazygraph.errors import StructureError
-from lazygraph.io.formats._text import excerpt
+from lazygraph.io.text import excerpt
 
 # Not valid CIF, but some programs break a quoted value over lines.
 _BROKEN_QUOTE = re.compile(r"^(_\S+[ \t]+)'([^'\n]*\n[^'_]*)'[ \t]*$", re.MULTILINE)
@@ -57,7 +57,9 @@ class CifBlock:
     def drop_dummy_sites(self) -> int:
         """Remove the sites whose coordinates are mere placeholders, and return their number."""
         is_real = [flag != "dum" for flag in self.column("_atom_site_calc_flag")]
-        for tag, values in self._columns.items() if not all(is_real) else ():
+        if all(is_real):
+            return 0
+        for tag, values in self._columns.items():
             if tag.startswith("_atom_site_") and len(values) == len(is_real):
                 self._columns[tag] = list(compress(values, is_real))
         return is_real.count(False)

@@ -15,11 +15,12 @@ from lazygraph._toolkits import FULL
 from lazygraph.errors import StructureError
 from lazygraph.io.disorder import Occupancy, PartialFrame, from_any_pymatgen
 from lazygraph.io.files import File
-from lazygraph.io.formats import Parse, parse_now, pdb
+from lazygraph.io.formats import pdb
 from lazygraph.io.formats._cif_block import CifBlock, parse_document
 from lazygraph.io.formats._formula import formula_mismatch, parse_formula
 from lazygraph.io.formats._symmetry import Symmetry, doubt_fit, expand, operations
-from lazygraph.io.formats._text import excerpt
+from lazygraph.io.parsing import Parse, parse_now
+from lazygraph.io.text import excerpt
 
 _LAST_IN_CRYSTALS = NUMBERS["Bk"]
 _MOMENTS = "_atom_site_moment_crystalaxis_x"
@@ -147,6 +148,7 @@ def _element(name: str, in_formula: frozenset[int] = frozenset()) -> int:
     )
     # HO1 may be holmium or a hydroxyl's hydrogen, and NO3 is hardly nobelium.
     is_doubtful = long not in in_formula and (short in in_formula or long > _LAST_IN_CRYSTALS)
-    if number := (short or long) if is_doubtful and name[:2].isupper() else (long or short):
-        return number
+    prefers_short = is_doubtful and name[:2].isupper()
+    if long or short:
+        return (short or long) if prefers_short else (long or short)
     raise StructureError(f"site {excerpt(name)} names no element. Give it an _atom_site_type_symbol.")

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from lazygraph.errors import StructureError
 from lazygraph.io.files import File
-from lazygraph.io.formats import NoStructureError, Parse
+from lazygraph.io.parsing import NoStructureError, Parse
 from lazygraph.io.records import as_record, split_records
 
 _READ_AHEAD = 2**16

@@ -12,8 +12,8 @@ from lazygraph._frames import PERIODIC, Floats, Frame
 from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
 from lazygraph.io.files import File
-from lazygraph.io.formats import Parse
-from lazygraph.io.formats._text import excerpt, is_number, to_floats, truncated
+from lazygraph.io.parsing import Parse
+from lazygraph.io.text import excerpt, is_number, to_floats, truncated
 
 _SPECIES_LINE = 5
 _COMMENT = re.compile("[#!].*")

@@ -12,8 +12,8 @@ from lazygraph._frames import NO_CELL, OPEN, Frame
 from lazygraph._toolkits import find_id, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.files import File
-from lazygraph.io.formats import Parse
-from lazygraph.io.formats._text import excerpt, is_number, to_float, to_floats, truncated
+from lazygraph.io.parsing import Parse
+from lazygraph.io.text import excerpt, is_number, to_float, to_floats, truncated
 
 _COUNTS_LINE = 3
 _DATA_FIELD = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.+)(?:\n\s*$|\Z)", re.MULTILINE)

@@ -15,7 +15,7 @@ from lazygraph._frames import as_numeric
 from lazygraph._toolkits import from_ase
 from lazygraph.errors import StructureError
 from lazygraph.io.files import File, split_compression
-from lazygraph.io.formats import Parse, parse_now
+from lazygraph.io.parsing import Parse, parse_now
 
 _DATABASES = ("db", "json", "aselmdb")
 # A row's `data` does not say what belongs to the atoms.

@@ -15,8 +15,8 @@ from lazygraph._ragged import Integers
 from lazygraph._toolkits import ID_KEYS, doubt_occupancy, find_id, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.files import File
-from lazygraph.io.formats import Parse, failing_as
-from lazygraph.io.formats._text import excerpt, is_number, to_float, to_floats, truncated
+from lazygraph.io.parsing import Parse, failing_as
+from lazygraph.io.text import excerpt, is_number, to_float, to_floats, truncated
 
 _QUOTED = r'"(?:[^"\\]|\\.)*"' + r"|'[^']*'"
 _BRACKETED = r"\{[^{}]*\}|\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
@@ -114,8 +114,10 @@ def _parse_atoms(info: dict[str, Any], body: str, first_line: int) -> Frame:
 def _parse_comment(comment: str) -> dict[str, Any]:
     if qm9 := _QM9_COMMENT.fullmatch(comment):
         return dict(zip(_QM9_LABELS, to_floats(qm9[1].split()), strict=True)) | {"properties": _QM9_LAYOUT}
+    if "=" not in comment:
+        return {}
     info: dict[str, Any] = {}
-    for key, text in _PAIR.findall(comment) if "=" in comment else ():
+    for key, text in _PAIR.findall(comment):
         key, text = _unquote(key), _unquote(text)
         if key.lower() in _LAYOUT_KEYS and text:
             info[key.lower()] = text if key.lower() == "properties" else _parse_value(text)

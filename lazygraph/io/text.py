@@ -1,4 +1,4 @@
-"""Numbers as simulation codes print them."""
+"""Numbers as simulation codes print them, and words for text that is not as it should be."""
 
 import re
 from collections.abc import Sequence

@@ -1,0 +1,39 @@
+"""The library's errors and warnings, in the terms of the command line."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from lazygraph._printable import printable
+from lazygraph.errors import LazygraphError
+
+# The remedies in messages are written for Python.
+_AS_OPTIONS = {
+    r'\b(errors|disorder|format)="(\w+)"': r"--\1 \2",
+    r"extensive=\[\.\.\.\]": "--extensive NAME",
+    r"extensive=\[\]": "--extensive ''",
+    r"See \.report\.\w+ for": "`lazygraph inspect` lists",
+}
+
+
+@contextmanager
+def in_plain_words(*also: type[Exception]) -> Iterator[None]:
+    """Print each warning once, and make messages without tracebacks of lazygraph's errors and `also`."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            yield
+        except (LazygraphError, *also) as error:
+            raise LazygraphError(_as_options(str(error))) from error
+    for_users = (str(item.message) for item in caught if item.category in (UserWarning, RuntimeWarning))
+    for message in dict.fromkeys(for_users):
+        typer.echo(printable(f"Warning: {_as_options(message)}"), err=True)
+
+
+def _as_options(message: str) -> str:
+    for pattern, option in _AS_OPTIONS.items():
+        message = re.sub(pattern, option, message)
+    return message
