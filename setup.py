@@ -1,6 +1,6 @@
 """Builds the native modules with CMake. Everything else is declared in pyproject.toml.
 
-LAZYGRAPH_CUDA=ON insists on CUDA and OFF leaves it out; by default it is built where nvcc is found.
+docs/install.md lists the variables that steer the build.
 """
 
 import os
@@ -9,39 +9,52 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 ROOT = Path(__file__).resolve().parent
+REMEDY = (
+    "It needs a C++17 compiler and Python's headers: `apt install g++ python3-dev` on Debian or Ubuntu, "
+    "`xcode-select --install` on macOS. CXX names a compiler, and LAZYGRAPH_CUDA=OFF builds without nvcc."
+)
+
+
+def cmake(*arguments: str | Path) -> None:
+    if subprocess.run(["cmake", *arguments]).returncode:
+        raise CompileError(f"lazygraph cannot be compiled, for the reason that CMake gives above. {REMEDY}")
 
 
 class BuildWithCMake(build_ext):
     def build_extensions(self) -> None:
-        build_dir = Path(self.build_temp).resolve()
-        configure = [
-            "-GNinja",
-            "--fresh",  # pip's build environment, and with it every cached path, is new each time
+        options = [
             f"-DPython_EXECUTABLE={sys.executable}",
-            f"-DLAZYGRAPH_CUDA={os.environ.get('LAZYGRAPH_CUDA', 'AUTO')}",
+            f"-DLAZYGRAPH_CUDA={os.environ.get('LAZYGRAPH_CUDA') or 'AUTO'}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
-        built = {
-            Path(self.get_ext_fullpath(extension.name)): build_dir
-            / Path(self.get_ext_filename(extension.name)).name
-            for extension in self.extensions
-        }
-        for stale in (*built, *built.values()):
-            stale.unlink(missing_ok=True)
-        subprocess.run(["cmake", "-S", ROOT, "-B", build_dir, *configure], check=True)
-        subprocess.run(["cmake", "--build", build_dir], check=True)
-        for target, module in built.items():
-            if module.exists():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(module, target)
+        with TemporaryDirectory() as build_dir:
+            cmake("-S", ROOT, "-B", build_dir, "-GNinja", *options)
+            cmake("--build", build_dir)
+            for extension in self.extensions:
+                target = Path(self.get_ext_fullpath(extension.name))
+                module = Path(build_dir, target.name)
+                if module.exists() or not extension.optional:
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(module, target)
+
+    def copy_extensions_to_source(self) -> None:
+        # Or a build in place without CUDA would keep the CUDA module of an earlier one.
+        for extension in self.extensions:
+            Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
+        super().copy_extensions_to_source()
 
 
-setup(
-    ext_modules=[Extension("lazygraph._cpu", []), Extension("lazygraph._cuda", [], optional=True)],
-    cmdclass={"build_ext": BuildWithCMake},
-)
+# A wheel takes all that lies in the build folder, so that must hold nothing of an earlier build.
+with TemporaryDirectory() as build_base:
+    setup(
+        ext_modules=[Extension("lazygraph._cpu", []), Extension("lazygraph._cuda", [], optional=True)],
+        cmdclass={"build_ext": BuildWithCMake},
+        options={"build": {"build_base": build_base}},
+    )
