@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE_SOURCES := $(shell find csrc tests/emulation -type f)
 INSTALLED := $(VENV)/lazygraph-installed
 
-.PHONY: demo test lint format sanitize gpu-check install clean
+.PHONY: demo test lint format sanitize gpu-check install-check install clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,9 @@ gpu-check:
 		&& command -v cmake ninja >/dev/null; \
 	then bash .ci/gpu-check $(PYTHON); \
 	else $(MAKE) install && bash .ci/gpu-check $(BIN)/python; fi
+
+install-check:
+	$(PYTHON) .ci/install/check.py
 
 install: $(INSTALLED)
 

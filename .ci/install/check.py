@@ -1,0 +1,131 @@
+"""The body of `make install-check`: installs the last commit by each route, with and without nvcc."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import contents
+
+ROOT = Path(__file__).resolve().parents[2]
+SITE_PACKAGES = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
+# These would let Python find another lazygraph, or decide on CUDA in the build's place.
+OVERRIDES = ("CMAKE_ARGS", "LAZYGRAPH_CUDA", "MYPYPATH", "PYTHONOPTIMIZE", "PYTHONPATH")
+# CMake and Ninja go too, which shows that the declared build requirements suffice.
+HIDDEN_PROGRAMS = ("nvcc", "cmake", "ninja")
+
+Variables = dict[str, str]
+
+
+def announce(step: str) -> None:
+    print(f"== {step}", flush=True)
+
+
+def hide_nvcc(variables: Variables, shadows: Path) -> Variables:
+    """Replace each folder on the PATH that has a hidden program by links to its other programs."""
+    folders = [Path(folder).absolute() for folder in variables["PATH"].split(os.pathsep)]
+    for index, folder in enumerate(folders):
+        if any((folder / name).exists() for name in HIDDEN_PROGRAMS):
+            folders[index] = shadow = shadows / str(index)
+            shadow.mkdir(parents=True)
+            for program in folder.iterdir():
+                if program.name not in HIDDEN_PROGRAMS:
+                    (shadow / program.name).symlink_to(program)
+    kept = {name: value for name, value in variables.items() if not name.startswith(("CUDA", "NVCC"))}
+    return {**kept, "PATH": os.pathsep.join(map(str, folders))}
+
+
+class Workshop:
+    """A temporary folder with a clone of the checkout, and the environments made from it."""
+
+    def __init__(self, folder: Path, variables: Variables) -> None:
+        self.folder, self.variables = folder, variables
+        self.clone, self.tools, self.dependencies = (
+            folder / "clone",
+            folder / "tools",
+            folder / "dependencies",
+        )
+        self.run("git", "clone", "--quiet", ROOT, self.clone)
+        self.run("git", "-C", self.clone, "--no-pager", "log", "--oneline", "-1")
+        contents.leave_litter(self.clone)
+        venv.create(self.tools, with_pip=True, symlinks=True)
+        self.pip(self.tools, "install", "build", "mypy")
+
+    def run(self, *command: str | Path) -> None:
+        subprocess.run(command, cwd=self.folder, env=self.variables, check=True)
+
+    def pip(self, environment: Path, *arguments: str | Path) -> None:
+        self.run(environment / "bin/python", "-m", "pip", "--quiet", *arguments)
+
+    def build_source_archive(self) -> Path:
+        self.run(self.tools / "bin/pyproject-build", "--quiet", "--sdist", "--outdir", "sdist", self.clone)
+        (archive,) = (self.folder / "sdist").iterdir()
+        contents.check_source_archive(archive, self.clone)
+        return archive
+
+    def build_wheel(self, wheels: Path) -> Path:
+        """Build in the clone itself, as `pip install .` does, where earlier builds could leak in."""
+        self.pip(self.tools, "wheel", "--no-deps", "--wheel-dir", wheels, self.clone)
+        (wheel,) = wheels.iterdir()
+        print(f"{wheel.name}: {wheel.stat().st_size / 1e6:.1f} MB", flush=True)
+        return wheel
+
+    def install_dependencies(self, wheel: Path) -> None:
+        """Install what the wheel declares and nothing else, with the torch that development uses."""
+        venv.create(self.dependencies, with_pip=True, symlinks=True)
+        self.pip(self.dependencies, "install", "--constraint", self.clone / "requirements-dev.txt", wheel)
+        self.pip(self.dependencies, "uninstall", "--yes", "lazygraph")
+
+    def check_route(self, source: str | Path, has_cuda: bool, with_types: bool) -> None:
+        with TemporaryDirectory(dir=self.folder) as name:
+            environment = Path(name)
+            python, site_packages = environment / "bin/python", environment / SITE_PACKAGES
+            venv.create(environment, symlinks=True)
+            shutil.copytree(
+                self.dependencies / SITE_PACKAGES, site_packages, copy_function=os.link, dirs_exist_ok=True
+            )
+            # pip would otherwise reuse the wheel that it built from this archive with nvcc.
+            self.pip(environment, "install", "--no-cache-dir", source)
+            contents.check_installed(site_packages, self.clone, has_cuda)
+            self.run(python, self.clone / ".ci/install/use.py", "--cuda" if has_cuda else "--no-cuda")
+            if with_types:
+                program = self.clone / ".ci/install/typed_program.py"
+                self.run(self.tools / "bin/mypy", "--strict", "--python-executable", python, program)
+
+
+def check_all(folder: Path, has_nvcc: bool) -> None:
+    variables = {name: value for name, value in os.environ.items() if name not in OVERRIDES}
+    announce("Building the source archive")
+    workshop = Workshop(folder, variables)
+    archive = workshop.build_source_archive()
+    for has_cuda in (True, False) if has_nvcc else (False,):
+        case = "with nvcc" if has_cuda else "without nvcc"
+        workshop.variables = variables if has_cuda else hide_nvcc(variables, folder / "path")
+        announce(f"Building the wheel {case}")
+        wheel = workshop.build_wheel(folder / case)
+        if not workshop.dependencies.exists():
+            announce("Installing its dependencies")
+            workshop.install_dependencies(wheel)
+        for source in (wheel, archive, f"git+{workshop.clone.as_uri()}"):
+            announce(f"Installing and using {source}, {case}")
+            workshop.check_route(source, has_cuda, with_types=source == wheel and not has_cuda)
+
+
+def main() -> None:
+    if subprocess.run(["git", "diff", "--quiet", "HEAD"], cwd=ROOT).returncode:
+        announce("Changes that are not committed are left out")
+    has_nvcc = bool(shutil.which(os.environ.get("CUDACXX", "nvcc")))
+    with TemporaryDirectory(prefix="lazygraph-install-") as folder:
+        check_all(Path(folder).resolve(), has_nvcc)
+    if not has_nvcc:
+        sys.exit(
+            "INCOMPLETE: the three routes without nvcc passed, but there is NO NVCC to check the others."
+        )
+    announce("All three routes passed, with and without nvcc")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""Uses the lazygraph that is installed beside this Python, as a newcomer would, from an empty folder."""
+
+import argparse
+import importlib
+import math
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import ase.build
+import torch
+
+import lazygraph
+
+README = Path(__file__).resolve().parents[2] / "README.md"
+COMMAND = Path(sysconfig.get_path("scripts"), "lazygraph")
+# Face-centred cubic metals, whose atoms have 12 neighbors at a / sqrt(2), with `a` in Å.
+LATTICE_CONSTANTS = {"Al": 4.05, "Cu": 3.61, "Ni": 3.52, "Pt": 3.92}
+
+
+def output_of(*command: str | Path, folder: Path) -> str:
+    return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def check_origin(has_cuda: bool) -> None:
+    installed = Path(sysconfig.get_path("platlib"), "lazygraph").resolve()
+    assert {Path(folder).resolve() for folder in lazygraph.__path__} == {installed}, lazygraph.__path__
+    assert any(installed.glob("_cuda.*so")) == has_cuda, sorted(installed.glob("*.so"))
+    if has_cuda:
+        importlib.import_module("lazygraph._cuda")
+
+
+def check_info(has_cuda: bool, folder: Path) -> None:
+    info = " ".join(output_of(COMMAND, "info", folder=folder).split())
+    expected = ["CUDA kernels built" if has_cuda else "CUDA kernels not built: reinstall with nvcc"]
+    if torch.cuda.is_available():
+        expected += ["Search CUDA" if has_cuda else "lazygraph was built without CUDA"]
+    elif torch.backends.cuda.is_built():
+        expected += ["Search C++", "torch sees no GPU"]
+    else:
+        expected += ["Search C++", f"torch {torch.__version__} was built without CUDA"]
+    for words in expected:
+        assert words in info, f"`lazygraph info` does not say {words!r}: {info}"
+
+
+def check_bench(folder: Path) -> None:
+    report = output_of(COMMAND, "bench", folder=folder)
+    print(report, flush=True)
+    assert "Nearest(12)" in report
+    assert "Radius(5)" in report
+
+
+def write_cifs(cifs: Path) -> None:
+    cifs.mkdir()
+    for symbol, a in LATTICE_CONSTANTS.items():
+        ase.build.bulk(symbol, "fcc", a=a, cubic=True).write(cifs / f"{symbol}.cif")
+    (cifs / "id_prop.csv").write_text("".join(f"{s}.cif,{a}\n" for s, a in LATTICE_CONSTANTS.items()))
+
+
+def check_readme(folder: Path) -> None:
+    examples = re.findall(r"^```python\n(.*?)^```", README.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    assert "lazygraph" in examples[0]
+    (folder / "example.py").write_text(examples[0], "utf-8")
+    output_of(sys.executable, "example.py", folder=folder)
+
+
+def check_graph(cifs: Path) -> None:
+    build = lazygraph.GraphBuilder(lazygraph.Nearest(12), lazygraph.LineGraph())
+    graph = build(lazygraph.load(cifs, extensive=[]))
+    nearest = torch.tensor(list(LATTICE_CONSTANTS.values())) / math.sqrt(2)
+    torch.testing.assert_close(graph.distances.cpu(), nearest.repeat_interleave(12))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--cuda", action=argparse.BooleanOptionalAction, required=True, help="whether nvcc built it"
+    )
+    has_cuda = parser.parse_args().cuda
+    check_origin(has_cuda)
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        check_info(has_cuda, folder)
+        check_bench(folder)
+        write_cifs(folder / "cifs")
+        check_readme(folder)
+        check_graph(folder / "cifs")
+
+
+if __name__ == "__main__":
+    main()
