@@ -49,7 +49,7 @@ def skipping_without_extras():
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in OPTIONAL:
+        if str(error.name).partition(".")[0] not in OPTIONAL:
             raise
         pytest.skip(f"needs {error.name}")
 
