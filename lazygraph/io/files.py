@@ -12,11 +12,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
 
+import numpy as np
+
 from lazygraph.errors import StructureError
 
 # About four million atoms of XYZ. A file may hold any number of structures of this size.
 MAX_STRUCTURE_BYTES = 256 * 2**20
 MAX_STRUCTURE_LINES = 5_000_000
+_PIECE = 2**16
+# gzip unpacks to at most 1,032 times its size, so a smaller file is within the limit.
+_MEASURED_FROM_BYTES = MAX_STRUCTURE_BYTES // 1032
 
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
@@ -61,7 +66,7 @@ class File:
             stream = stack.enter_context(self.open_raw())
             if suffix := split_compression(self.name)[1]:
                 stream = stack.enter_context(_DECOMPRESSORS[suffix](stream))
-            yield io.BufferedReader(_Metered(stream, self), buffer_size=2**16)
+            yield io.BufferedReader(_Metered(stream, self), buffer_size=_PIECE)
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
@@ -69,12 +74,54 @@ class File:
             yield _as_text(stream)
 
     def read_text(self) -> str:
-        if split_compression(self.name)[1] or self.size > MAX_STRUCTURE_BYTES:
+        if split_compression(self.name)[1]:
+            if self.path is not None and self.size > _MEASURED_FROM_BYTES:
+                self._measure()
             with self.text() as stream:
                 return stream.read()
         # Its size is known, so it needs no meter, which would take longer than the reading.
+        if self.size > MAX_STRUCTURE_BYTES:
+            raise _too_large()
         with self.open_raw() as raw:
             return _as_text(raw).read()
+
+    def sections(self, mark: str, is_end: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
+        """Yield the text above each line that `is_end`, with True, and last what is left, with False.
+
+        Every such line must hold `mark`. Text without it is not cut into lines, which is most of the work.
+        """
+        pieces: list[str] = []
+        with self.text() as stream:
+            while text := stream.read(_PIECE) + stream.readline():
+                if mark not in text:
+                    pieces.append(text)
+                    continue
+                for line in io.StringIO(text):
+                    if is_end(line):
+                        yield "".join(pieces), True
+                        pieces = []
+                    else:
+                        pieces.append(line)
+        yield "".join(pieces), False
+
+    def _measure(self) -> None:
+        """Unpack the file without keeping it, which finds one too large several times sooner."""
+        with self.binary() as stream:
+            while stream.read(_PIECE):
+                pass
+
+
+def _too_large() -> StructureError:
+    return StructureError(
+        f"more than {MAX_STRUCTURE_BYTES // 2**20} MiB or {MAX_STRUCTURE_LINES:,} lines would have "
+        "to be read at once, which is the limit. Unpack or split the file."
+    )
+
+
+def _count_lines(data: bytes) -> int:
+    """NumPy counts several times as fast as `bytes.count`."""
+    codes = np.frombuffer(data, np.uint8)
+    return max(int(np.count_nonzero(codes == end)) for end in b"\n\r")
 
 
 def _as_text(stream: IO[bytes]) -> IO[str]:
@@ -94,11 +141,8 @@ class _Metered(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         data = self._stream.read(len(buffer))
         self._file.bytes_pending += len(data)
-        self._file.lines_pending += max(data.count(b"\n"), data.count(b"\r"))
+        self._file.lines_pending += _count_lines(data)
         if self._file.bytes_pending > MAX_STRUCTURE_BYTES or self._file.lines_pending > MAX_STRUCTURE_LINES:
-            raise StructureError(
-                f"more than {MAX_STRUCTURE_BYTES // 2**20} MiB or {MAX_STRUCTURE_LINES:,} lines would have "
-                "to be read at once, which is the limit. Unpack or split the file."
-            )
+            raise _too_large()
         buffer[: len(data)] = data
         return len(data)

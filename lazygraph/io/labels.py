@@ -105,24 +105,32 @@ class IdMatcher:
         self._row_of = {_composed(name): row for row, name in enumerate(table.ids)}
         self._is_used = np.zeros(len(table.ids), dtype=bool)
         self._untaken = sorted(table.faults.items())
+        self._advice: dict[int, str] = {}
+
+    def row(self, name: str) -> int:
+        """Return the row of an id, or -1."""
+        name = _composed(name)
+        return self._row_of[name] if name in self._row_of else self._row_of.get(strip_extension(name), -1)
 
     def rows(self, ids: Sequence[str]) -> Integers:
-        """Return the row of each id, or -1."""
-        find = self._row_of.get
-        rows = np.array(
-            [find(name, find(strip_extension(name), -1)) for name in map(_composed, ids)], np.int64
-        )
-        self._is_used[rows[rows >= 0]] = True
-        for name in self.table.headings.intersection(ids) - self._row_of.keys():
+        """Return the row of each id, or -1, and count those rows as used."""
+        if mistaken := self.table.headings.intersection(ids) - self._row_of.keys():
             raise StructureError(
-                f"{self.table.location}: the row of {name!r} holds no number. Give it its labels."
+                f"{self.table.location}: the row of {min(mistaken)!r} holds no number. Give it its labels."
             )
+        rows = np.array([self.row(name) for name in ids], np.int64)
+        self._is_used[rows[rows >= 0]] = True
         return rows
+
+    def note_ambiguous(self, name: str, longer: str) -> None:
+        """Prepare the advice for a row that says `name`, where several files go by `longer` ones."""
+        self._advice.setdefault(self.row(name), f"several files have this name. Write it as in {longer!r}.")
 
     def take_faults(self, is_complete: bool) -> list[tuple[int, str]]:
         """Return, each once, the rows with a bad label, and when all is read those that nothing claimed."""
         faults, self._untaken = self._untaken, []
-        for row in np.flatnonzero(~self._is_used).tolist() if is_complete else ():
-            if row not in self.table.faults:
-                faults.append((row, "no file or structure has this id. Add it, or remove the row."))
+        if is_complete:
+            missing = "no file or structure has this id. Add it, or remove the row."
+            unused = (row for row in np.flatnonzero(~self._is_used).tolist() if row not in self.table.faults)
+            faults += [(row, self._advice.get(row, missing)) for row in unused]
         return faults

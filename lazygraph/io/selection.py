@@ -1,6 +1,6 @@
 """Which files of a collection are read, in which order, and with which labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
 from lazygraph.errors import StructureError
@@ -56,6 +56,12 @@ class Selector:
                 return
             self.matcher, naming = IdMatcher(table), Naming.OWN
         yield from _unlabelled_entries(collection, names, naming)
+
+    def preview_ids(self, collections: Iterable[Collection]) -> Iterator[str]:
+        """Yield the ids that `entries` will give to these parts of a source, and report nothing."""
+        trial = Selector(self.targets, self._format, Report())
+        trial.matcher = self.matcher
+        return (entry.id for part in collections for entry in trial.entries(part, is_only_part=False))
 
     def _record_entries(self, collection: Collection, name: str) -> Iterator[Entry]:
         self.match_by_id()

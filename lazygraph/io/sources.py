@@ -12,6 +12,7 @@ from typing import Any
 from lazygraph.errors import StructureError
 from lazygraph.io import store
 from lazygraph.io.dataframes import dataframe_records, dataframe_table, is_dataframe
+from lazygraph.io.distinct import DistinctIds
 from lazygraph.io.entries import Entry
 from lazygraph.io.files import File
 from lazygraph.io.listing import Archive, Collection, Origin, from_folder, from_paths, is_archive
@@ -24,7 +25,7 @@ from lazygraph.report import Report
 from lazygraph.structures import Structures
 
 # Raise it when the same files come to be read differently, so that stores of them are packed again.
-_READER_REVISION = 2
+_READER_REVISION = 3
 # A rank counts rows within a part, and parts above these bits.
 _PART_BITS = 40
 _MANY_FILES = 100
@@ -80,6 +81,7 @@ class Source:
         is_one_collection = len(self._listed) == 1 and isinstance(self._listed[0], Collection)
         if not is_one_collection:
             self.selector.match_by_id()
+        distinct = self._distinct_ids()
         for number, part in enumerate(self._listed or self._parts):
             if isinstance(part, Collection):
                 entries = self.selector.entries(part, is_one_collection)
@@ -87,7 +89,16 @@ class Source:
                 entries = stored_entries(part, is_final=True) if isinstance(part, Structures) else part
             for entry in entries:
                 entry.rank += number << _PART_BITS
+                if distinct and isinstance(part, Collection):
+                    entry.id = distinct.id_of(entry.id, part.top_folder())
                 yield entry
+
+    def _distinct_ids(self) -> DistinctIds | None:
+        collections = [part for part in self._listed if isinstance(part, Collection)]
+        if len(collections) < 2:
+            return None
+        folders = [part.top_folder() for part in collections]
+        return DistinctIds(self.selector.preview_ids(collections), folders, self.selector.matcher)
 
     def _expand(self, items: Iterable[Any]) -> Iterator[Part]:
         for are_paths, run in groupby(enumerate(items), lambda item: is_path(item[1])):

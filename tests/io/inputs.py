@@ -2,6 +2,8 @@
 
 import gzip
 import io
+import tarfile
+import zipfile
 from collections import Counter
 from functools import cache
 
@@ -35,6 +37,21 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return folder
+
+
+def archive(path, members):
+    members = {name: data if isinstance(data, bytes) else data.encode() for name, data in members.items()}
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed:
+            for name, data in members.items():
+                packed.writestr(name, data)
+        return path
+    with tarfile.open(path, "w" if path.suffix == ".tar" else "w:gz") as packed:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            packed.addfile(info, io.BytesIO(data))
+    return path
 
 
 def composition(structures):

@@ -1,4 +1,4 @@
-"""Folders, globs, archives and objects: what is read, under which id, and in which order."""
+"""Folders, globs and archives: what is read, under which id, and in which order."""
 
 import gzip
 import io
@@ -6,17 +6,14 @@ import json
 import subprocess
 import sys
 import tarfile
-import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
 from ase.build import bulk
-from pymatgen.io.ase import AseAtomsAdaptor
 
-from lazygraph import StructureError, Structures, load
-from lazygraph.io import files
-from tests.io.inputs import assert_same, frame, poscar, write
+from lazygraph import StructureError, load
+from tests.io.inputs import archive, assert_same, frame, poscar, write
 
 DATASET = {
     "b.vasp": poscar(2),
@@ -27,21 +24,6 @@ DATASET = {
     "._a.vasp": b"\0\5",
 }
 TABLE = {"id_prop.csv": "c,3\nmore/POSCAR,4\na,1\n"}
-
-
-def archive(path, members):
-    members = {name: data if isinstance(data, bytes) else data.encode() for name, data in members.items()}
-    if path.suffix == ".zip":
-        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as packed:
-            for name, data in members.items():
-                packed.writestr(name, data)
-        return path
-    with tarfile.open(path, "w" if path.suffix == ".tar" else "w:gz") as packed:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            packed.addfile(info, io.BytesIO(data))
-    return path
 
 
 def test_importing_needs_only_torch_and_numpy():
@@ -107,28 +89,6 @@ def test_a_truncated_archive_is_refused(name, size, tmp_path):
         load(path, errors="skip")
 
 
-@pytest.mark.parametrize("name", ["a.cif", "a.xyz", "a.json", "a.sdf", "a.traj"])
-def test_the_size_of_a_structure_is_limited(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 2**20)
-    large = b" " * 2**21 + b"1" if name != "a.json" else b'["' + b" " * 2**21
-    write(tmp_path, {name: large, f"{name}.gz": gzip.compress(large)})
-    for path in (tmp_path / f"{name}.gz", archive(tmp_path / "set.zip", {name: large})):
-        with pytest.raises(StructureError, match="more than 1 MiB"):
-            load(path)
-
-
-def test_so_is_the_number_of_its_lines(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_STRUCTURE_LINES", 100_000)
-    with pytest.raises(StructureError, match="100,000 lines"):
-        load(write(tmp_path, {"a.xyz": "\n" * 200_000 + frame("a")}))
-
-
-def test_a_file_of_many_structures_may_pass_that_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 2**20)
-    write(tmp_path, {"a.xyz": frame("a", info="note=" + "x" * 10_000) * 300})
-    assert len(load(tmp_path / "a.xyz")) == 300
-
-
 def test_globs_and_lists(tmp_path, monkeypatch):
     monkeypatch.chdir(
         write(tmp_path, {"x/run[1]/POSCAR": poscar(1), "x/run2/POSCAR": poscar(2), "b.vasp": poscar(3)})
@@ -146,7 +106,43 @@ def test_each_folder_of_a_list_has_its_own_table(tmp_path):
         tmp_path,
         {"x/a.vasp": poscar(1), "x/id_prop.csv": "a,1", "y/a.vasp": poscar(2), "y/id_prop.csv": "a,2"},
     )
-    assert load([tmp_path / "y", tmp_path / "x"]).properties["target"].tolist() == [2, 1]
+    structures = load([tmp_path / "y", tmp_path / "x"])
+    assert (structures.ids, structures.properties["target"].tolist()) == (["y/a", "x/a"], [2, 1])
+
+
+RUNS = {"runs/a/POSCAR": poscar(1), "runs/b/POSCAR": poscar(2), "runs/b/only.vasp": poscar(3)}
+
+
+def test_only_names_that_repeat_get_their_folder(tmp_path):
+    frames = frame("") * 2
+    write(tmp_path, RUNS | {"runs/POSCAR": poscar(4), "runs/a/md.xyz": frames, "runs/notes.txt": ""})
+    archive(tmp_path / "runs/c.zip", {"md.xyz": frames})
+    structures = load(tmp_path / "runs/*")
+    assert structures.ids == [
+        *("POSCAR", "a/POSCAR", "a/md.xyz@0", "a/md.xyz@1"),
+        *("b/POSCAR", "only.vasp", "c.zip/md.xyz@0", "c.zip/md.xyz@1"),
+    ]
+    assert structures.numbers.tolist() == [4, 1, 29, 29, 2, 3, 29, 29]
+    assert structures.report.ignored == ["notes.txt"]
+
+
+def test_a_folder_before_a_name_makes_no_new_repeat(tmp_path):
+    write(tmp_path, RUNS | {"runs/c/a/POSCAR": poscar(4)})
+    assert load(tmp_path / "runs/*").ids == [f"{tmp_path}/runs/a/POSCAR", "b/POSCAR", "only.vasp", "a/POSCAR"]
+
+
+@pytest.mark.parametrize(
+    "ids", [["only", "b/POSCAR", "a/POSCAR"], ["b/only.vasp", "runs/b/POSCAR", "runs/a/POSCAR"]]
+)
+def test_a_table_names_the_files_of_several_folders_by_any_distinct_path(ids, tmp_path):
+    structures = load(write(tmp_path, RUNS) / "runs/*", targets=pd.Series([3, 2, 1], ids))
+    assert structures.ids == ids
+    assert structures.numbers.tolist() == structures.properties["target"].tolist() == [3, 2, 1]
+
+
+def test_one_row_does_not_label_the_files_of_several_folders(tmp_path):
+    with pytest.raises(StructureError, match=r"several files have this name\. Write it as in 'a/POSCAR'"):
+        load(write(tmp_path, RUNS) / "runs/*", targets=pd.Series({"POSCAR": 1}))
 
 
 def test_one_table_for_several_folders(tmp_path):
@@ -220,48 +216,6 @@ def test_nothing_gives_empty_structures(tmp_path):
     assert len(load([])) == len(load(iter([]), store=tmp_path / "store")) == 0
 
 
-def test_objects_are_consumed_lazily():
-    def structures():
-        yield bulk("Cu")
-        yield Structures([1], [[np.nan, 0, 0]], np.zeros((1, 3, 3)), [[False] * 3], [0, 1], ids=["bad"])
-        yield from [bulk("Cu")] * 1000
-        pytest.fail("it was read to the end before any was checked")
-
-    with pytest.raises(StructureError, match="Structure bad: atom 0"):
-        load(structures())
-
-
-def test_a_generator_may_change_and_yield_one_object():
-    def steps(wrap):
-        atoms = bulk("Cu")
-        for step in range(3):
-            atoms.positions[0, 0] = step
-            yield wrap(atoms)
-
-    for wrap in (lambda atoms: atoms, lambda atoms: (atoms, 1.0), lambda atoms: {"atoms": atoms}):
-        assert load(steps(wrap)).positions[:, 0].tolist() == [0, 1, 2]
-
-
-def test_objects_are_reduced_with_their_targets():
-    structures = load(
-        [(bulk("Cu", cubic=True), 8), (Structures.from_objects(bulk("W", cubic=True)), 8)], extensive="target"
-    )
-    assert (structures.num_atoms.tolist(), structures.properties["target"].tolist()) == ([1, 1], [2, 4])
-
-
-@pytest.mark.parametrize("ids", ["column", "index"])
-def test_a_dataframe_of_structures(ids):
-    members = [AseAtomsAdaptor.get_structure(bulk(symbol)) for symbol in ("Cu", "Si")]
-    forces = [np.ones((1, 3)), np.zeros((2, 3))]
-    data = pd.DataFrame(
-        {"mbid": ["007", "x"], "crystal": members, "gap": [0, 1.1], "forces": forces, "note": "text"}
-    )
-    structures = load(data.rename(columns={"mbid": "task_id"}) if ids == "column" else data.set_index("mbid"))
-    assert (structures.ids, structures.numbers.tolist()) == (["007", "x"], [29, 14, 14])
-    assert {name: values.tolist() for name, values in structures.properties.items()} == {"gap": [0, 1.1]}
-    assert structures.atom_properties["forces"][:, 0].tolist() == [1, 0, 0]
-
-
 @pytest.mark.parametrize("source", ["runs", "runs.zip"])
 def test_a_table_may_name_the_top_folder(source, tmp_path):
     members = {"runs/a/POSCAR": poscar(1), "runs/b/POSCAR": poscar(2)}
@@ -269,33 +223,3 @@ def test_a_table_may_name_the_top_folder(source, tmp_path):
     archive(tmp_path / "runs.zip", members)
     structures = load(tmp_path / source, targets=tmp_path / "labels.csv")
     assert structures.numbers.tolist() == structures.properties["target"].tolist() == [2, 1]
-
-
-def test_a_generator_may_change_and_yield_one_record():
-    def records():
-        atoms = {"lattice_mat": 2.5 * np.eye(3), "coords": [[0, 0, 0]], "elements": [""], "cartesian": True}
-        spectrum = np.zeros(2)
-        for symbol, spectrum[:] in (("H", 1), ("He", 2)):
-            atoms["elements"][0] = symbol
-            yield {"atoms": atoms, "spectrum": spectrum}
-
-    structures = load(records())
-    assert structures.numbers.tolist() == structures.properties["spectrum"][:, 0].tolist() == [1, 2]
-
-
-def test_arrays_that_some_rows_of_a_dataframe_lack_are_nan():
-    copper = AseAtomsAdaptor.get_structure(bulk("Cu"))
-    rows = [{"structure": copper}, {"structure": copper, "forces": np.ones((1, 3)), "stress": np.ones(6)}]
-    structures = load(pd.DataFrame(rows))
-    np.testing.assert_array_equal(structures.atom_properties["forces"][:, 0], [np.nan, 1])
-    np.testing.assert_array_equal(structures.properties["stress"][:, 0, 0], [np.nan, 1])
-    assert structures.report.incomplete == {"forces": 1, "stress": 1}
-
-
-def test_pairs_are_told_from_two_items(tmp_path):
-    copper, silver = bulk("Cu"), AseAtomsAdaptor.get_structure(bulk("Ag")).as_dict()
-    assert load([(silver, 1.5)]).properties["target"].tolist() == [1.5]
-    for second in (silver, {"structure": silver}, write(tmp_path, {"a.vasp": poscar(47)}) / "a.vasp"):
-        assert load([copper, second]).numbers.tolist() == [29, 47]
-    with pytest.raises(StructureError, match=r"^Structure 1: it has the target None"):
-        load([(copper, 1), (copper, None)])

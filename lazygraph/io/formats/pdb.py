@@ -1,5 +1,6 @@
 """PDB and mmCIF, through gemmi: the atoms as listed, and a structure for each model."""
 
+import io
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -19,29 +20,20 @@ from lazygraph.io.text import truncated
 # Until 1996 columns 73 to 80 held the entry's code and a line number, where the element now stands.
 _OLD_LAYOUT = re.compile(r"^(?:ATOM  |HETATM).{66}\w{4}[ \d]{3}\d$", re.MULTILINE)
 _OLD_WIDTH = 72
+_ATOM_LINES = ("ATOM", "HETATM")
 
 
 def split(file: File) -> Iterator[Parse]:
     # A trajectory ends each frame with ENDMDL or END, and may give each a cell of its own.
-    lines: list[str] = []
-    cell_line, has_atoms, in_model = "", False, False
-    with file.text() as stream:
-        for line in stream:
-            if line.startswith("CRYST1"):
-                cell_line = line
-            elif line.startswith("MODEL"):
-                in_model = True
-            elif line[:6].strip() in ("END", "ENDMDL"):
-                if has_atoms:
-                    yield partial(parse_pdb, cell_line + "".join(lines))
-                lines, has_atoms, in_model = [], False, False
-            elif line.startswith(("ATOM", "HETATM", "SCALE")):
-                lines.append(line)
-                has_atoms = has_atoms or not line.startswith("SCALE")
-    if in_model:
-        raise truncated("the last MODEL lacks its ENDMDL")
-    if has_atoms:
-        yield partial(parse_pdb, cell_line + "".join(lines))
+    cell_line = ""
+    for text, is_ended in file.sections("END", lambda line: line[:6].strip() in ("END", "ENDMDL")):
+        lines = io.StringIO(text).readlines()
+        if not is_ended and any(line.startswith("MODEL") for line in lines):
+            raise truncated("the last MODEL lacks its ENDMDL")
+        cell_line = next((line for line in reversed(lines) if line.startswith("CRYST1")), cell_line)
+        if any(line.startswith(_ATOM_LINES) for line in lines):
+            kept = (line for line in lines if line.startswith((*_ATOM_LINES, "SCALE")))
+            yield partial(parse_pdb, cell_line + "".join(kept))
 
 
 def parse_pdb(text: str) -> Frame:

@@ -16,6 +16,7 @@ from lazygraph.io.parsing import Parse
 from lazygraph.io.text import excerpt, is_number, to_float, to_floats, truncated
 
 _COUNTS_LINE = 3
+_END = "$$$$"
 _DATA_FIELD = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.+)(?:\n\s*$|\Z)", re.MULTILINE)
 _V3000_ATOMS = re.compile(r"^M  V30 BEGIN ATOM\s*\n(.*?)^M  V30 END ATOM", re.MULTILINE | re.DOTALL)
 
@@ -29,18 +30,11 @@ def split(file: File) -> Iterator[Parse]:
 
 
 def _records(file: File) -> Iterator[str]:
-    lines: list[str] = []
-    with file.text() as stream:
-        for line in stream:
-            if line.startswith("$$$$"):
-                yield "".join(lines)
-                lines = []
-            else:
-                lines.append(line)
-    if (last := "".join(lines)).strip():
-        if "\nM  END" not in last:
+    for record, is_ended in file.sections(_END, lambda line: line.startswith(_END)):
+        if is_ended or "\nM  END" in record:
+            yield record
+        elif record.strip():
             raise truncated('the last molecule lacks its "M  END"')
-        yield last
 
 
 def parse_record(record: str, title_is_id: bool) -> Frame:

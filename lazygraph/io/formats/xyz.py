@@ -14,7 +14,7 @@ from lazygraph._frames import NO_CELL, OPEN, PERIODIC, Columns, Frame
 from lazygraph._ragged import Integers
 from lazygraph._toolkits import ID_KEYS, doubt_occupancy, find_id, structure_labels
 from lazygraph.errors import StructureError
-from lazygraph.io.files import File
+from lazygraph.io.files import MAX_STRUCTURE_LINES, File
 from lazygraph.io.parsing import Parse, failing_as
 from lazygraph.io.text import excerpt, is_number, to_float, to_floats, truncated
 
@@ -67,7 +67,12 @@ def _atom_count(line: str, line_number: int) -> int:
             f"line {line_number} is {excerpt(line)}, where a number of atoms should start a frame. "
             "Check the count of the frame before, and the file's format."
         )
-    return int(words[0])
+    if (count := int(words[0])) > MAX_STRUCTURE_LINES:
+        raise StructureError(
+            f"line {line_number} announces {count:,} atoms, and the limit is {MAX_STRUCTURE_LINES:,} lines "
+            "for a structure. Correct the count, or split the structure."
+        )
+    return count
 
 
 def _skip_qm9_trailer(stream: Iterator[str]) -> int:

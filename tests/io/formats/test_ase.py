@@ -1,0 +1,75 @@
+"""The labels, ids and doubts in what ASE writes."""
+
+import ase.db
+import ase.io
+import numpy as np
+import pytest
+from ase.build import bulk
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.constraints import FixAtoms
+
+from lazygraph import StructureError, load
+from tests.io.formats.samples import read
+from tests.io.inputs import cif, write
+
+
+def labelled():
+    atoms = bulk("Cu", cubic=True)
+    atoms.set_constraint(FixAtoms([0, 1]))
+    atoms.set_initial_magnetic_moments([1, -1, 1, -1])
+    results = {"energy": -3.5, "forces": np.arange(1.0, 13).reshape(4, 3), "stress": np.arange(1.0, 7)}
+    atoms.calc = SinglePointCalculator(atoms, magmoms=np.full(4, 0.5), **results)
+    return atoms
+
+
+@pytest.mark.parametrize("name", ["a.extxyz", "a.traj", "a.db"])
+def test_labels_arrive_wherever_ase_puts_them_and_constraints_zero_no_force(name, tmp_path):
+    atoms = labelled()
+    if name == "a.extxyz":
+        atoms.set_constraint()  # ASE's writer itself would zero them.
+    ase.io.write(tmp_path / name, atoms)
+    structures = load(tmp_path / name)
+    assert structures.properties["energy"].tolist() == [-3.5]
+    assert structures.properties["stress"].tolist() == [[[1, 6, 5], [6, 2, 4], [5, 4, 3]]]
+    assert structures.atom_properties["forces"].flatten().tolist() == list(range(1, 13))
+    assert structures.atom_properties["magmoms"].tolist() == [0.5] * 4
+    assert structures.atom_properties["initial_magmoms"].tolist() == [1, -1, 1, -1]
+
+
+def test_a_database_gives_its_keys_and_data(tmp_path):
+    ase.db.connect(tmp_path / "a.db").write(bulk("Cu"), gap=1.5, jid="x-1", data={"dos": [1, 2]})
+    structures = load(tmp_path / "a.db")
+    assert structures.ids == ["x-1"]
+    assert {name: values.tolist() for name, values in structures.properties.items()} == {
+        "gap": [1.5],
+        "dos": [[1, 2]],
+    }
+
+
+def test_forces_in_the_data_of_a_database_belong_to_the_atoms(tmp_path):
+    database = ase.db.connect(tmp_path / "a.db")
+    for size in (1, 2):
+        database.write(bulk("Cu") * (size, 1, 1), data={"forces": np.full((size, 3), size)})
+    assert load(tmp_path / "a.db").atom_properties["forces"][:, 0].tolist() == [1, 2, 2]
+
+
+@pytest.mark.parametrize("share", [1, 0.6])
+@pytest.mark.parametrize("name", ["a.extxyz", "a.traj"])
+def test_disorder_that_ase_has_filled_in_is_reported(name, share, tmp_path):
+    atoms = ase.io.read(write(tmp_path, {"a.cif": cif([f"A Fe 0 0 0 {share}"], 2.5)}) / "a.cif")
+    ase.io.write(tmp_path / name, atoms)
+    for source in (atoms, tmp_path / name):
+        assert sum("partly occupied" in note for _, note in load(source).report.warnings) == (share < 1)
+
+
+def test_quotes_in_an_id_come_back(tmp_path):
+    atoms = bulk("Cu")
+    atoms.info["id"] = 'the "best" one'
+    ase.io.write(tmp_path / "a.extxyz", atoms)
+    assert load(tmp_path / "a.extxyz").ids == ['the "best" one']
+
+
+def test_an_empty_database_is_not_written_to(tmp_path):
+    with pytest.raises(StructureError, match="empty"):
+        read(tmp_path, "a.db", b"")
+    assert (tmp_path / "a.db").read_bytes() == b""

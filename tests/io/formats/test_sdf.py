@@ -1,0 +1,46 @@
+"""SDF and MOL."""
+
+import numpy as np
+import pytest
+
+from lazygraph import StructureError
+from tests.io.formats.samples import read, sdf
+
+V3000 = """name
+
+
+  0  0  0     0  0            999 V3000
+M  V30 BEGIN CTAB
+M  V30 COUNTS 2 0 0 0 0
+M  V30 BEGIN ATOM
+M  V30 1 Cl 0 0 -
+M  V30 1.27 0
+M  V30 2 H 0 0 0 0 CHG=1
+M  V30 END ATOM
+M  V30 END CTAB
+M  END
+"""
+
+
+def test_records_and_their_fields(tmp_path):
+    structures = read(tmp_path, "a.sdf", sdf("first") + sdf("", gap="n/a").removesuffix("$$$$\n"))
+    assert structures.ids == ["first", "a.sdf@1"]
+    assert structures.numbers.tolist() == [8, 1, 1] * 2
+    assert structures.positions[1].tolist() == [-1000.75, -1000.59, 0]
+    np.testing.assert_array_equal(structures.properties.pop("gap"), [7.5, np.nan])
+    assert (structures.properties, structures.report.incomplete) == ({}, {"gap": 1})
+
+
+def test_v3000(tmp_path):
+    structures = read(tmp_path, "a.mol", V3000)
+    assert (structures.numbers.tolist(), structures.positions[0].tolist()) == ([17, 1], [0, 0, 1.27])
+
+
+def test_a_drawing_is_reported(tmp_path):
+    with pytest.warns(UserWarning, match="2D drawing"):
+        read(tmp_path, "a.sdf", sdf(dimension="2D"))
+
+
+def test_truncation(tmp_path):
+    with pytest.raises(StructureError, match="cut short"):
+        read(tmp_path, "a.sdf", sdf() + sdf()[:120])

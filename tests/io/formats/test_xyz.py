@@ -1,0 +1,79 @@
+"""XYZ: plain, extended, and QM9's."""
+
+import pytest
+
+from lazygraph import StructureError
+from tests.io.formats.samples import read
+from tests.io.inputs import frame
+
+QM9 = """2
+gdb 7\t1\t2\t3\t4\t5\t6\t7\t8\t9\t10\t11\t12\t13\t14\t15\t
+F\t0.\t0.\t1.5*^-1\t-0.25
+H\t0.\t0.\t1.07\t0.25
+4000.1
+F\tF
+InChI=1S/FH/h1H\tInChI=1S/FH/h1H
+"""
+
+
+def test_values_of_every_kind(tmp_path):
+    comment = 'id=007 empty= n=3 x = 1.5d-1 ok=T v="1 2 3" '
+    comment += 'm=[[1, 2], [3, 4]] j="_JSON [5, 6]" text="a \\"b=1" bare'
+    structures = read(tmp_path, "a.xyz", f"1\n{comment}\nH 0 0 0\n")
+    assert structures.ids == ["007"]
+    assert {name: values[0].tolist() for name, values in structures.properties.items()} == {
+        "n": 3, "x": 0.15, "ok": True, "v": [1, 2, 3], "m": [[1, 2], [3, 4]], "j": [5, 6]
+    }  # fmt: skip
+
+
+def test_forces_beside_constraints(tmp_path):
+    text = "1\nProperties=Z:I:1:pos:R:3:move_mask:L:1:forces:R:3\n8 0 0 0 F 1 2 3\n"
+    structures = read(tmp_path, "a.xyz", text)
+    assert {name: values.tolist() for name, values in structures.atom_properties.items()} == {
+        "forces": [[1, 2, 3]]
+    }
+
+
+@pytest.mark.parametrize("species", [("O", "Cl"), ("o", "CL"), ("O1", "Cl12"), ("8", "17")])
+def test_species(species, tmp_path):
+    text = "2\nit's a \"title\n{} 0 0 0\n{} 0 0 1.6\n".format(*species)
+    assert read(tmp_path, "a.xyz", text).numbers.tolist() == [8, 17]
+
+
+def test_qm9(tmp_path):
+    structures = read(tmp_path, "a.xyz", QM9 * 2)
+    assert structures.positions[:, 2].tolist() == [0.15, 1.07] * 2
+    assert structures.properties["gap"].tolist() == [8, 8]
+    assert structures.atom_properties["charges"].tolist() == [-0.25, 0.25] * 2
+
+
+def test_unnamed_columns_are_reported(tmp_path):
+    with pytest.warns(UserWarning, match="columns after x, y and z"):
+        read(tmp_path, "a.xyz", "1\n\nH 0 0 0 0.1\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (frame("a") + "2\n\nH 0 0 0\n", "announces 2 atoms, but 1 follow"),
+        (frame("a") + "2\n\nH 0 0 0\nH 0 0", "lacks columns"),
+        (frame("a") + "1\n", "announces 1 atoms, but 0 follow"),
+        ("1\n\nH 0 0 0\nH 0 0 1\n", "line 4 is 'H 0 0 1'"),
+        ("1\n\n1 0 0 0\n1 0 0 1\n", "line 4 is '1 0 0 1'"),
+        ("999999999999\n\nH 0 0 0\n", "announces"),
+        ("1\n\nH 0 0,5 0\n", "'0,5' stands where a number should"),
+        ("1\n\nH 0 nan 0\n", "finite"),
+        ("1\n\nQq 0 0 0\n", "not an element"),
+        ("1\n\n300 0 0 0\n", "300 is not an atomic number"),
+        ('1\nLattice="3 0 0 0 3 0"\nH 0 0 0\n', "nine numbers"),
+        ("1\nLattice=3 0 0 0 3 0 0 0 3\nH 0 0 0\n", "nine numbers"),
+        ('1\nLattice="3 0 0 0 3 0 0 0 3\nH 0 0 0\n', "nine numbers"),
+        ("1\n\nH 0 1e300 0\n", "finite"),
+        ('1\npbc="T T T"\nH 0 0 0\n', "zero, dependent"),
+        ("1\nProperties=species:S:1:pos:R:3\nH 0 0 0 1\n", "more columns"),
+        ("0\n\n", "no atoms"),
+    ],
+)
+def test_refusals(text, cause, tmp_path):
+    with pytest.raises(StructureError, match=rf"a\.xyz.*{cause}"):
+        read(tmp_path, "a.xyz", text)

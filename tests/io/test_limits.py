@@ -1,0 +1,55 @@
+"""The limits on what is read at once."""
+
+import gzip
+import io
+
+import pytest
+
+from lazygraph import StructureError, load
+from lazygraph.io import files
+from tests.io.inputs import archive, frame, poscar, write
+
+
+@pytest.mark.parametrize("name", ["a.cif", "a.xyz", "a.json", "a.sdf", "a.traj"])
+def test_the_size_of_a_structure_is_limited(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 2**20)
+    large = b" " * 2**21 + b"1" if name != "a.json" else b'["' + b" " * 2**21
+    write(tmp_path, {name: large, f"{name}.gz": gzip.compress(large)})
+    for path in (tmp_path / f"{name}.gz", archive(tmp_path / "set.zip", {name: large})):
+        with pytest.raises(StructureError, match="more than 1 MiB"):
+            load(path)
+
+
+def test_a_large_packed_file_is_measured_and_then_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_MEASURED_FROM_BYTES", 0)
+    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", len(poscar(29)))
+    assert load(write(tmp_path, {"a.vasp.gz": gzip.compress(poscar(29).encode())})).numbers.tolist() == [29]
+
+
+def test_the_lines_of_a_structure_are_limited(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_STRUCTURE_LINES", 100_000)
+    with pytest.raises(StructureError, match="100,000 lines"):
+        load(write(tmp_path, {"a.xyz": "\n" * 200_000 + frame("a")}))
+
+
+def test_what_is_known_to_be_too_large_is_refused_unread(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 100)
+    with pytest.raises(StructureError, match="which is the limit"):
+        files.File("a.cif", "a.cif", 101, lambda: pytest.fail("it was opened")).read_text()
+    with pytest.raises(StructureError, match="5,000,001 atoms, and the limit"):
+        load(write(tmp_path, {"a.xyz": "5000001\n\nH 0 0 0\n"}))
+
+
+@pytest.mark.parametrize("piece", [1, 3, 7, 100])
+def test_sections_do_not_depend_on_where_a_read_ends(piece, monkeypatch):
+    monkeypatch.setattr(files, "_PIECE", piece)
+    data = b"a\r\nno END\r\nEND\r\nEND\r\nb\r\nc"
+    file = files.File("a", "a", len(data), lambda: io.BytesIO(data))
+    sections = file.sections("END", lambda line: line.startswith("END"))
+    assert list(sections) == [("a\nno END\n", True), ("", True), ("b\nc", False)]
+
+
+def test_a_file_of_many_structures_may_pass_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 2**20)
+    write(tmp_path, {"a.xyz": frame("a", info="note=" + "x" * 10_000) * 300})
+    assert len(load(tmp_path / "a.xyz")) == 300
