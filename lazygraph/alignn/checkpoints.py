@@ -76,6 +76,12 @@ class Checkpoint:
         # The trainer sets the model's flag only after it has written the config.
         return self.config.model.classification or self.config.classification_threshold is not None
 
+    @property
+    def is_force_field(self) -> bool:
+        """Whether it gives one energy, and was trained on its gradient."""
+        is_energy = self.config.model.output_features == 1 and not self.is_classifier
+        return is_energy and configs.fits_forces(self.config)
+
     def load_model(self) -> torch.nn.Module:
         """Return the model on the CPU."""
         model_config = self.config.model.model_copy()

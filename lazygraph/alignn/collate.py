@@ -18,7 +18,7 @@ from lazygraph._cells import complete_cells, volumes
 from lazygraph._datasets import gather_in_chunks
 from lazygraph.alignn import backends, cells, configs
 from lazygraph.alignn.elements import check_elements, feature_table
-from lazygraph.alignn.fields import fields_of, geometry_inputs
+from lazygraph.alignn.fields import check_label_names, fields_of, geometry_inputs
 from lazygraph.alignn.labels import EXTRA_FEATURES, Labels
 from lazygraph.alignn.records import gather
 from lazygraph.alignn.strategies import Strategy
@@ -116,6 +116,7 @@ class Collate:
             classification_threshold,
             target_multiplication_factor,
         )
+        check_label_names(self._strategy, self._labels)
         self._atom_features = atom_features if isinstance(atom_features, str) else tuple(atom_features)
         feature_table(self._atom_features, CPU, torch.float32)  # Refuses an unknown set now, not in a worker.
         self._use_lattice_prop = use_lattice_prop

@@ -80,3 +80,12 @@ def label_options(config: TrainingConfig) -> dict[str, Any]:
         and model.get("additional_output_weight"),
     }
     return {option: TRAINER_NAMES[option] for option, weight in in_loss.items() if weight}
+
+
+def fits_forces(config: TrainingConfig) -> bool:
+    return "target_grad" in label_options(config)
+
+
+def fits_energy_per_atom(config: TrainingConfig) -> bool:
+    model = dict(config.model)
+    return fits_forces(config) and bool(model.get("energy_mult_natoms")) and not model.get("mlp_first")

@@ -5,11 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.graph import Graph
 
 # A fractional coordinate this close under a whole number was that number before it became Cartesian.
 _WRAP_SLACK = 1e-9
+# Besides `frac_coords`. The other strategies have only `V`, the volume.
+_GEOMETRY_OF_ATOMS = {"radius_graph_jarvis": ["home", "pos", "Z"], "pure_torch": ["V", "Z"]}
 
 
 class Fields(NamedTuple):
@@ -18,6 +21,17 @@ class Fields(NamedTuple):
     atoms: dict[str, Tensor]
     edges: dict[str, Tensor]
     triplets: dict[str, Tensor]
+
+
+def check_label_names(strategy: Strategy, labels: Labels) -> None:
+    """Labels go among the atoms' data, where each would replace whatever else has its name."""
+    taken = {"frac_coords", *_GEOMETRY_OF_ATOMS.get(strategy.neighbor_strategy, ["V"])}
+    of_structures, of_atoms = set(labels.structure_names), set(labels.atom_names)
+    if clashes := (taken & (of_structures | of_atoms)) | (of_structures & of_atoms):
+        raise ValueError(
+            f"The label {min(clashes)!r} cannot go into g.ndata, where the name is taken by the geometry "
+            f"({', '.join(sorted(taken))}) or by another label. Rename it."
+        )
 
 
 def geometry_inputs(

@@ -22,11 +22,11 @@ TRAINER_NAMES = {
     "target_additional_output": "additional",
 }
 # The factor in ALIGNN's models, whose stresses are in GPa, tension positive.
-_GPA_PER_EV_PER_CUBIC_ANGSTROM = 160.21766208
+GPA_PER_EV_PER_CUBIC_ANGSTROM = 160.21766208
 # Where the structures have nothing under the trainer's name: the usual name, and the factor to its unit.
 _USUAL = {
     "atomwise_grad": ("forces", 1.0),
-    "stresses": ("stress", _GPA_PER_EV_PER_CUBIC_ANGSTROM),
+    "stresses": ("stress", GPA_PER_EV_PER_CUBIC_ANGSTROM),
     "additional": ("additional_output", 1.0),
 }
 

@@ -94,7 +94,7 @@ class _JarvisSource(Source):
             if isinstance(file := entry.content, File):
                 format = self._options.format or format_of(file.name) or "poscar"
                 if format in _JARVIS_OPTIONS and (format != "xyz" or _is_one_molecule(file)):
-                    entry.content = partial(_parse, file.portable(), format)
+                    entry.content = partial(_parse, file, format)
             yield entry
 
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from lazygraph._frames import TARGET
+from lazygraph._frames import TARGET, as_numeric
+from lazygraph._toolkits import ATOM_RESULTS, ID_KEYS, VOIGT
 from lazygraph.alignn import configs
 from lazygraph.alignn.datasets import gather_dataset
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
 from lazygraph.alignn.reading import Reading, read_records
+from lazygraph.alignn.records import Record
 from lazygraph.errors import StructureError
 from lazygraph.io.loading import load
 from lazygraph.structures import Structures
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # ASE's energies are those of the whole cell, and its stress is in eV/Å³.
 _ASE_ENERGIES, _ASE_STRESS = {"energy", "free_energy"}, "stress"
+_USUAL_TARGETS = ("total_energy", TARGET)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def read_training_data(
     """Return the structures, and how they were read in the end. `options` go to `Reading.read`."""
     wanted = {option: getattr(keys, option) for option in configs.label_options(config)}
     structures = _read(source, reading, keys, wanted, options)
-    targets = keys.targets or (_only_target(structures, wanted),)
+    targets = keys.targets or (_only_target(set(structures.properties), wanted),)
     # Labels of the atoms, or of the whole cell, hold for the cell as given, and so will the predictions.
     if reading.primitive and (structures.atom_properties or set(targets) & _ASE_ENERGIES):
         reading = replace(reading, primitive=False)
@@ -60,7 +61,7 @@ def read_training_data(
     if not follows_ase and wanted.get("target_stress") == Keys.target_stress and stress_keys == {_ASE_STRESS}:
         wanted["target_stress"] = _ASE_STRESS
     structures = _rename_for_trainer(structures, targets, wanted)
-    if follows_ase and set(targets) <= _ASE_ENERGIES and _fits_energy_per_atom(config):
+    if follows_ase and set(targets) <= _ASE_ENERGIES and configs.fits_energy_per_atom(config):
         warnings.warn(f"The target is {targets[0]!r} per atom, as this force field expects.", stacklevel=1)
         structures.properties[TARGET] = structures.properties[TARGET] / structures.num_atoms
     return structures, reading
@@ -79,11 +80,7 @@ def _rename_for_trainer(
     if EXTRA_FEATURES in found:
         properties[EXTRA_FEATURES] = found[EXTRA_FEATURES]
     if (stresses := properties.get("stresses")) is not None and stresses.shape[1:] == (6,):
-        from ase.stress import voigt_6_to_full_3x3_stress
-
-        properties["stresses"] = torch.from_numpy(
-            np.stack(list(map(voigt_6_to_full_3x3_stress, stresses.numpy())))
-        )
+        properties["stresses"] = stresses[:, VOIGT]
     return structures.replace(properties=properties, atom_properties=renamed(labels.of_atoms(structures)))
 
 
@@ -97,13 +94,27 @@ def _read(
         if keys.id != Keys.id:
             warnings.warn(f"--id_key is not used, as {source} has no id_prop.json.", stacklevel=1)
         return reading.read(source, **options)
-    structures, _ = gather_dataset(records, Labels(keys.targets or "total_energy", **wanted), keys.id)
+    targets = keys.targets or (_only_target(_label_keys(records) - {keys.id}, wanted),)
+    structures, _ = gather_dataset(records, Labels(targets, **wanted), keys.id)
     return load([structures], extensive=()) if reading.primitive else structures
 
 
-def _only_target(structures: Structures, wanted: dict[str, str]) -> str:
-    names = structures.properties.keys() - {*wanted.values(), _ASE_STRESS, EXTRA_FEATURES}
-    if usual := [name for name in ("total_energy", TARGET) if name in names]:
+def _label_keys(records: list[Record]) -> set[str]:
+    """Return the keys that could hold a structure's target."""
+    found: set[str] = set()
+    for record in records:
+        found |= {key for key in record.keys() - found if key in _USUAL_TARGETS or _is_numeric(record[key])}
+    return found - {*ID_KEYS, *ATOM_RESULTS}
+
+
+def _is_numeric(value: Any) -> bool:
+    """JARVIS marks a missing array by an empty one."""
+    return (array := as_numeric(value)) is not None and array.size > 0
+
+
+def _only_target(labels: set[str], wanted: dict[str, str]) -> str:
+    names = labels - {*wanted.values(), _ASE_STRESS, EXTRA_FEATURES}
+    if usual := [name for name in _USUAL_TARGETS if name in names]:
         return usual[0]
     if not names:
         raise StructureError(
@@ -112,9 +123,3 @@ def _only_target(structures: Structures, wanted: dict[str, str]) -> str:
     if len(names) > 1:
         raise StructureError(f"The structures have the labels {sorted(names)}. Choose with --target_key.")
     return names.pop()
-
-
-def _fits_energy_per_atom(config: TrainingConfig) -> bool:
-    model = dict(config.model)
-    is_force_field = "target_grad" in configs.label_options(config)
-    return is_force_field and bool(model.get("energy_mult_natoms")) and not model.get("mlp_first")

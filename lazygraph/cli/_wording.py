@@ -22,11 +22,12 @@ _AS_OPTIONS = {
 @contextmanager
 def in_plain_words(*also: type[Exception]) -> Iterator[None]:
     """Print each warning once, and make messages without tracebacks of lazygraph's errors and `also`."""
+    expected: tuple[type[Exception], ...] = (LazygraphError, *also)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
             yield
-        except (LazygraphError, *also) as error:
+        except expected as error:
             raise LazygraphError(_as_options(str(error))) from error
     for_users = (str(item.message) for item in caught if item.category in (UserWarning, RuntimeWarning))
     for message in dict.fromkeys(for_users):

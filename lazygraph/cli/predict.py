@@ -1,25 +1,18 @@
 """`lazygraph predict`."""
 
-import csv
-import sys
-from collections.abc import Iterator
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
-from torch import Tensor
 
-from lazygraph._printable import printable
+from lazygraph.alignn import configs
 from lazygraph.alignn.checkpoints import Checkpoint
-from lazygraph.alignn.prediction import predict_batches
+from lazygraph.alignn.prediction import Prediction, run_model
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, describe
+from lazygraph.cli._predictions import write_frames, write_table
 from lazygraph.cli._wording import in_plain_words
-
-# A spreadsheet runs a cell that starts with one of these.
-_FORMULA_STARTS = ("=", "+", "-", "@")
+from lazygraph.io.progress import progress_bar
 
 
 def predict(
@@ -33,14 +26,19 @@ def predict(
     file_format: FileFormat = None,
     disorder: loading.Disorder = loading.OnDisorder.RAISE,
     errors: loading.Errors = loading.OnError.RAISE,
+    forces: Annotated[
+        Path | None,
+        typer.Option(dir_okay=False, help="Also write energies, forces and stresses, as extended XYZ."),
+    ] = None,
 ) -> None:
     """Write the id and a trained ALIGNN model's prediction for each structure, in the order of the input."""
-    from tqdm import tqdm
-
     with in_plain_words(*COMPLAINTS):
-        if output and not output.absolute().parent.is_dir():
-            raise ValueError(f"The folder of {output} does not exist. Create it.")
+        _check_paths(output, forces)
         checkpoint = Checkpoint.open(model)
+        if forces and not checkpoint.is_force_field:
+            raise ValueError(
+                f"{checkpoint.weights} was not trained on an energy and forces. Leave out --forces."
+            )
         network = checkpoint.load_model()
         structures = checkpoint.reading.read(
             source, format=file_format, disorder=disorder.value, errors=errors.value
@@ -50,32 +48,22 @@ def predict(
                 f"{source} holds no structure that can be read. Check it with `lazygraph inspect`."
             )
         batches = []
-        with tqdm(
-            desc="Predicting", total=len(structures), unit=" structures", leave=False, disable=None
-        ) as bar:
-            for batch in predict_batches(checkpoint, network, structures, batch_size, device):
+        with progress_bar("Predicting", len(structures)) as bar:
+            for batch in run_model(checkpoint, network, structures, batch_size, device, bool(forces)):
                 batches.append(batch)
-                bar.update(len(batch))
-        columns = _columns(torch.cat(batches), checkpoint.is_classifier)
-        with output.open("w", newline="", encoding="utf-8") if output else nullcontext(sys.stdout) as stream:
-            writer = csv.writer(stream, lineterminator="\n")
-            writer.writerow(["id", *columns])
-            writer.writerows(zip(map(_as_text, structures.ids), *map(_digits, columns.values()), strict=True))
+                bar.update(len(batch.outputs))
+        prediction = Prediction.join(batches)
+        write_table(output, structures.ids, prediction.outputs, checkpoint.is_classifier)
+        if forces:
+            write_frames(forces, structures, prediction, configs.fits_energy_per_atom(checkpoint.config))
     typer.echo(f"Predicted {describe(structures)}.", err=True)
+    if checkpoint.is_force_field and not forces:
+        typer.echo("This is a force field: --forces FILE.extxyz writes its forces and stresses.", err=True)
 
 
-def _columns(outputs: Tensor, is_classifier: bool) -> dict[str, Tensor]:
-    if is_classifier:
-        return {"prediction": outputs.argmax(1), "probability": outputs.amax(1).exp()}
-    if outputs.shape[1] == 1:
-        return {"prediction": outputs[:, 0]}
-    return {f"prediction_{number}": column for number, column in enumerate(outputs.T)}
-
-
-def _digits(values: Tensor) -> Iterator[str]:
-    """The fewest digits that give each value back in its own precision."""
-    return map(str, (values.float() if values.dtype == torch.bfloat16 else values).numpy())
-
-
-def _as_text(name: str) -> str:
-    return printable(f"'{name}" if name.lstrip().startswith(_FORMULA_STARTS) else name)
+def _check_paths(output: Path | None, forces: Path | None) -> None:
+    for path in filter(None, (output, forces)):
+        if not path.absolute().parent.is_dir():
+            raise ValueError(f"The folder of {path} does not exist. Create it.")
+    if output and forces and output.resolve() == forces.resolve():
+        raise ValueError(f"--output and --forces are both {output}. Give each its own file.")

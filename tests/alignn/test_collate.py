@@ -1,4 +1,4 @@
-"""What `Collate` takes, its labels, and its refusals."""
+"""What `Collate` takes, and its options and refusals."""
 
 import json
 import pickle
@@ -8,84 +8,16 @@ import sys
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Subset
 
-from lazygraph import BudgetSampler, GraphTooLargeError, Loader, StructureError, Structures
-from lazygraph.alignn import Collate, get_train_val_loaders
+from lazygraph import StructureError, Structures
+from lazygraph.alignn import Collate
 from lazygraph.structures import concatenate
 from tests.alignn import reference
-from tests.alignn.reference import alignn_batch, assert_same_batch, prototype_records
+from tests.alignn.collating import MARKS, collate, labelled_records
+from tests.alignn.reference import assert_same_batch, prototype_records
 from tests.samples import copper, mixed_batch, random_structure, single
 
-pytestmark = reference.QUIET
-
-STRATEGIES = [
-    {"neighbor_strategy": "k-nearest"},
-    {"neighbor_strategy": "k-nearest", "use_canonize": False},
-    {"neighbor_strategy": "radius_graph", "cutoff": 2.0, "cutoff_extra": 0.7},
-    {"neighbor_strategy": "radius_graph_jarvis", "cutoff": 3.0},
-    {"neighbor_strategy": "fast_graph", "cutoff": 3.0, "max_neighbors": None},
-    {"neighbor_strategy": "pure_torch", "cutoff": 4.0, "three_body_cutoff": 3.0},
-]
-
-
-@pytest.fixture(autouse=True)
-def _needs_alignn():
-    pytest.importorskip("jarvis")
-    pytest.importorskip("alignn")
-
-
-def collate(**options):
-    return Collate(**{"backend": "torch", "device": "cpu"} | options)
-
-
-def labelled_records():
-    rng = np.random.default_rng(0)
-    return [
-        record
-        | {
-            "target": rng.normal(size=3).tolist(),
-            "charges": rng.integers(-2, 3, len(record["atoms"]["elements"])).tolist(),
-            "forces": rng.normal(size=(len(record["atoms"]["elements"]), 3)).tolist(),
-            "stress": rng.normal(size=(3, 3)).tolist(),
-            "dos": rng.normal(size=5).tolist(),
-            "extra_features": rng.normal(size=2).tolist(),
-            "formula": "ignored",
-        }
-        for record in prototype_records(8)
-    ]
-
-
-@pytest.mark.parametrize("kind", ["dgl", "torch"])
-def test_every_kind_of_label_equals_alignns(tmp_path, kind):
-    options = {
-        "target_atomwise": "charges",
-        "target_grad": "forces",
-        "target_stress": "stress",
-        "target_additional_output": "dos",
-    }
-    reference.require_alignn()
-    records = labelled_records()
-    assert_same_batch(
-        collate(backend=kind, **options)(records), alignn_batch(records, tmp_path, kind, **options)
-    )
-
-
-def test_classes_equal_alignns(tmp_path):
-    records = [record | {"target": place % 2} for place, record in enumerate(prototype_records(4))]
-    reference.require_alignn()
-    ours = collate(backend="dgl", classification=True)(records)
-    assert_same_batch(ours, alignn_batch(records, tmp_path, classification=True))
-    assert ours[-1].dtype == torch.int64
-
-
-def test_the_threshold_is_applied_after_the_factor_and_before_rounding_to_float32():
-    pairs = [(copper(), target) for target in (0.04, 0.05, 0.05 + 1e-12)]
-    assert collate(target_multiplication_factor=2, classification_threshold=0.1)(pairs)[-1].tolist() == [
-        0,
-        0,
-        1,
-    ]
+pytestmark = MARKS
 
 
 def test_every_kind_of_input_gives_the_same_batch():
@@ -115,28 +47,6 @@ def test_it_serves_as_the_collate_fn_of_a_worker(kind):
     batches = torch.utils.data.DataLoader(records, batch_size=4, num_workers=1, collate_fn=build)
     for batch, start in zip(batches, (0, 4), strict=True):
         assert_same_batch(batch, build(records[start : start + 4]), tolerance=0)
-
-
-def test_ases_labels_reach_the_trainers_names_and_units():
-    stress, forces = torch.eye(3)[None] * 0.5, torch.rand(4, 3)
-    structure = copper(properties={"energy": [-3.0], "stress": stress}, atom_properties={"forces": forces})
-    g, *_, targets = collate(target="energy", target_grad="atomwise_grad", target_stress="stresses")(
-        structure
-    )
-    assert targets.tolist() == [-3.0]
-    torch.testing.assert_close(g.ndata["atomwise_grad"], forces)
-    torch.testing.assert_close(g.ndata["stresses"], 80.1088 * torch.eye(3).expand(4, 3, 3))
-
-
-def test_several_properties_are_columns_of_the_target():
-    structure = copper(properties={"gap": [1.5], "count": [3]})
-    assert collate(target=["count", "gap"])(structure)[-1].tolist() == [[3.0, 1.5]]
-
-
-def test_targets_are_nan_without_labels_and_a_warning_names_the_candidates():
-    assert collate(classification=True)(copper())[-1].isnan().tolist() == [True]
-    with pytest.warns(UserWarning, match=r"pass one of \['gap'\] as target"):
-        assert collate()(copper(properties={"gap": [1.5]}))[-1].isnan().all()
 
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat", torch.float16])
@@ -226,6 +136,7 @@ def _training_config(config):
         ({"cutoff": -1}, "cutoff is -1"),
         ({"neighbor_strategy": "pure_torch", "cutoff": 3, "three_body_cutoff": 4}, "must not exceed"),
         ({"neighbor_strategy": "fast_graph", "tie_tolerance": 1e-4}, "keeps no ties"),
+        ({"target_atomwise": "magmom", "target_additional_output": "magmom"}, "label 'magmom' cannot go"),
         ({"backend": "pyg"}, "backend is 'pyg'"),
         ({"dtype": "int8"}, "dtype is 'int8'"),
         ({"threads": 0}, "threads is 0"),
@@ -241,25 +152,6 @@ def test_alignns_surprises_are_announced():
         collate(three_body_cutoff=3.0)
     with pytest.warns(UserWarning, match="squares"):
         collate(neighbor_strategy="radius_graph_jarvis")
-
-
-@pytest.mark.parametrize(
-    ("change", "options", "message"),
-    [
-        ({"forces": [[0, 0, 0]] * 9}, {"target_grad": "forces"}, r"Record odd: 'forces' has shape \(9, 3\)"),
-        ({"stress": [0] * 6}, {"target_stress": "stress"}, r"Record odd: 'stress' has rows of shape \(6,\)"),
-        ({"target": "high"}, {}, "Record odd: 'target' is 'high'"),
-        ({"atoms": "POSCAR"}, {}, "Record 1 has no structure"),
-        ({}, {"target": "gap"}, "no label 'gap'"),
-        ({}, {"target_grad": "force"}, "no label 'force'"),
-        ({}, {"classification_threshold": 0.5}, "apply to a single number"),
-        ({"target": "na"}, {"classification": True}, "odd has the target NaN"),
-    ],
-)
-def test_a_bad_record_is_named(change, options, message):
-    first, second = labelled_records()[:2]
-    with pytest.raises(ValueError, match=message):
-        collate(**options)([first, second | {"jid": "odd"} | change])
 
 
 @pytest.mark.parametrize(
@@ -294,112 +186,3 @@ def test_a_broken_dgl_is_not_passed_over_in_silence(monkeypatch, tmp_path):
 def test_importing_it_imports_neither_alignn_nor_dgl():
     code = "import sys, lazygraph.alignn; print({'alignn', 'dgl', 'jarvis'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-
-
-def engine_sample():
-    structures = mixed_batch(4, sizes=(3, 2, 5)) + copper() + single([0, 0, 0], 2.5 * np.eye(3))
-    return structures.replace(
-        properties={"target": torch.arange(5.0), "stress": torch.arange(45.0).view(5, 3, 3)},
-        atom_properties={"forces": torch.arange(45.0).view(15, 3)},
-    )
-
-
-@pytest.fixture(scope="module")
-def batches_of_the_cpu():
-    """Module-scoped, so that it is made before `backend` changes the engine."""
-    pytest.importorskip("jarvis")
-    pytest.importorskip("alignn")
-    return [build(engine_sample()) for build in builders_on("cpu")]
-
-
-def builders_on(device):
-    labels = {"target_grad": "forces", "target_stress": "stress"}
-    return [collate(device=device, **{"max_neighbors": 4} | options, **labels) for options in STRATEGIES]
-
-
-@pytest.mark.filterwarnings("ignore:As in ALIGNN")
-def test_every_engine_gives_the_batches_of_the_cpu(batches_of_the_cpu, backend):
-    for build, expected in zip(builders_on(backend.device), batches_of_the_cpu, strict=True):
-        assert_same_batch([part.to("cpu") for part in build(engine_sample())], expected, tolerance=1e-5)
-
-
-@pytest.mark.filterwarnings("ignore:As in ALIGNN")
-@pytest.mark.parametrize("options", STRATEGIES)
-@pytest.mark.parametrize("is_resident", [False, True])
-def test_a_loader_with_workers_builds_on_the_gpu_what_the_cpu_does(gpu, options, is_resident):
-    structures = concatenate([mixed_batch(seed) for seed in range(8)] + [copper((2, 2, 2))])
-    structures = structures.replace(properties={"target": torch.arange(len(structures))})
-    source, workers = (structures.to(gpu), 0) if is_resident else (structures, 2)
-    on_gpu = Loader(source, collate(device=None, **options), batch_size=16, num_workers=workers)
-    for batch, expected in zip(on_gpu, Loader(structures, collate(**options), batch_size=16), strict=True):
-        assert {part.device for part in batch} == {gpu}
-        assert_same_batch([part.to("cpu") for part in batch], expected, tolerance=1e-5)
-
-
-def sizes_of(batch):
-    g, lg, *_ = batch
-    return [len(g.ndata["atom_features"]), len(g.edata["r"]), len(lg.edata["h"])]
-
-
-@pytest.mark.parametrize("options", STRATEGIES)
-def test_counts_are_the_sizes_of_the_graphs(options, monkeypatch):
-    monkeypatch.setattr("lazygraph.alignn.growth._ATOMS_SEARCHED_AT_ONCE", 16)
-    structures = mixed_batch(3) + copper() + single([[0, 0, 0], [0, 0, 1], [0, 0, 9]]) + single([0, 0, 0])
-    build = collate(**options)
-    expected = [sizes_of(build(structure)) for structure in structures]
-    assert torch.stack(collate(**options, max_bytes=1).count(structures), 1).tolist() == expected
-    assert torch.stack(build.count(Subset(structures, [9, 0])), 1).tolist() == [expected[9], expected[0]]
-    assert [len(counts) for counts in build.count(structures[:0])] == [0] * 3
-
-
-@pytest.mark.parametrize("workers", [0, 1])
-def test_records_are_loaded_under_a_triplet_budget(workers):
-    records = [record | {"target": place} for place, record in enumerate(prototype_records())]
-    build, dataset = collate(), ConcatDataset([records[:3], records[3:]])
-    largest = int(build.count(records).num_triplets.max())
-    sampler = BudgetSampler(dataset, build, max_triplets=2 * largest)
-    batches = list(Loader(dataset, build, batch_sampler=sampler, num_workers=workers))
-    assert [batch[-1].tolist() for batch in batches] == list(sampler)
-    assert largest < max(sizes_of(batch)[2] for batch in batches) <= 2 * largest
-    with pytest.raises(GraphTooLargeError, match=f"has {largest:,}"):
-        BudgetSampler(records, build, max_triplets=largest - 1)
-    with pytest.raises(ValueError, match="no LineGraph"):
-        BudgetSampler(records, collate(line_graph=False), max_triplets=largest)
-
-
-def test_alignns_loaders_take_torchs_wrappers(tmp_path):
-    def training_ids(dataset):
-        options = {"target": "target", "use_pure_torch": True, "output_dir": tmp_path}
-        return list(get_train_val_loaders(dataset_array=dataset, **options)[0].dataset.ids)
-
-    records = [record | {"target": 1.0, "jid": place} for place, record in enumerate(prototype_records())]
-    assert training_ids(Subset(records, [4, 0, 2])) == training_ids([records[4], records[0], records[2]])
-    crystals = concatenate([copper(ids=[name], properties={"target": [1.0]}) for name in "abc"])
-    wrapped = ConcatDataset([Subset(crystals, [2]), crystals[:2]])
-    assert training_ids(wrapped) == training_ids(crystals[[2, 0, 1]])
-
-
-def test_a_fraction_is_not_cut_down_to_a_class():
-    with pytest.raises(StructureError, match=r"target 0\.7, which is no class"):
-        collate(classification=True)(copper(properties={"target": [0.7]}))
-
-
-def test_ranks_shuffle_anew_for_a_trainer_that_sets_no_epoch(tmp_path):
-    crystals = concatenate([copper(properties={"target": [float(place)]}) for place in range(9)])
-    options = {"target": "target", "use_pure_torch": True, "output_dir": tmp_path, "world_size": 2}
-    first, second = (
-        get_train_val_loaders(
-            dataset_array=crystals, rank=rank, train_ratio=1.0, val_ratio=0, test_ratio=0, **options
-        )[0]
-        for rank in (0, 1)
-    )
-
-    def epoch():
-        return [target for loader in (first, second) for batch in loader for target in batch[-1].tolist()]
-
-    epochs = [epoch() for _ in range(3)]
-    assert [len(set(targets)) for targets in epochs] == [8] * 3
-    assert set().union(*epochs) == set(range(9))
-    for loader in (first, second):
-        loader.sampler.set_epoch(1)
-    assert epoch() == epoch() == epochs[1]

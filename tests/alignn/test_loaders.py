@@ -15,15 +15,7 @@ from tests.alignn import reference
 from tests.alignn.reference import TINY_MODEL, assert_same_batch, prototype_records
 from tests.samples import copper
 
-pytestmark = reference.QUIET
-
-
-@pytest.fixture(autouse=True)
-def alignn_data(monkeypatch, tmp_path):
-    """ALIGNN writes its caches into the current folder."""
-    reference.require_alignn()
-    monkeypatch.chdir(tmp_path)
-    return pytest.importorskip("alignn.data")
+pytestmark = [reference.QUIET, pytest.mark.usefixtures("in_a_folder_of_its_own")]
 
 
 def our_loaders(records, **options):
@@ -45,10 +37,12 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_the_signature_is_alignns(alignn_data):
+def test_the_signature_is_alignns():
+    import alignn.data
+
     ours, theirs = (
         [(p.name, p.default, p.kind) for p in inspect.signature(function).parameters.values()]
-        for function in (get_train_val_loaders, alignn_data.get_train_val_loaders)
+        for function in (get_train_val_loaders, alignn.data.get_train_val_loaders)
     )
     assert ours[: len(theirs)] == theirs
 

@@ -1,0 +1,230 @@
+"""`lazygraph predict`, beside ALIGNN's models on one structure at a time."""
+
+import csv
+import gzip
+import io
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.alignn import reference
+from tests.alignn.commands import (
+    FORCE_FIELD,
+    MARKS,
+    PROPERTY_MODEL,
+    alignns_predictions,
+    alignns_results,
+    predict,
+    read_with_jarvis,
+    run,
+    train,
+    untrained_folder,
+    values_of,
+    write_config,
+    write_folder,
+)
+from tests.alignn.reference import TINY_MODEL
+
+pytestmark = MARKS
+
+SMALL_MODEL = {"alignn_layers": 1, "gcn_layers": 1, "atom_input_features": 92, "hidden_features": 8}
+DGL_FORCE_FIELD = FORCE_FIELD | {"name": "alignn_atomwise"}
+# To this model an atom's own image is 1 Å away, where rounding would decide the penalty.
+E_FORCE_FIELD = SMALL_MODEL | {"name": "ealignn_atomwise", "use_penalty": False}
+
+
+@pytest.mark.parametrize("name", ["ealignn_atomwise", "alignn_atomwise_pure_smooth"])
+def test_predict_repeats_the_trainers_test_results_for_the_other_force_fields(name):
+    folder = reference.shared_path("data/alignn_sample_ff")
+    write_config(SMALL_MODEL | {"name": name}, epochs=1, neighbor_strategy="radius_graph", cutoff=3.2)
+    train(folder)
+    expected = [
+        np.ravel(result["pred_out"]) for result in json.loads(Path("ours/Test_results.json").read_text())
+    ]
+    np.testing.assert_allclose(values_of(predict("ours/last_model.pt", folder))[-2:], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (PROPERTY_MODEL, {}),
+        (PROPERTY_MODEL | {"use_cutoff_function": True}, {}),
+        (PROPERTY_MODEL | {"energy_mult_natoms": True, "output_features": 2}, {}),
+        (FORCE_FIELD, {"neighbor_strategy": "pure_torch", "max_neighbors": None}),
+    ],
+)
+def test_a_molecules_short_bonds_do_not_change_the_predictions_for_its_batch(model, options):
+    from ase.build import molecule
+    from jarvis.core.atoms import Atoms
+
+    Path("data").mkdir()
+    names = ["C2H6", "CH3CH2OCH3", "H2", "H2O", "isobutane"]
+    for name in names:
+        atoms = molecule(name)
+        atoms.rattle(0.01)
+        atoms.write(f"data/{name}.xyz", format="xyz")
+    options = {"neighbor_strategy": "radius_graph"} | options
+    rows = predict(untrained_folder(model, **options), "data")
+    molecules = [Atoms.from_xyz(f"data/{row['id']}", box_size=500) for row in rows]
+    np.testing.assert_allclose(values_of(rows), alignns_predictions("model", molecules), atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        FORCE_FIELD,
+        FORCE_FIELD | {"stresswise_weight": 0, "energy_mult_natoms": False},
+        DGL_FORCE_FIELD,
+        DGL_FORCE_FIELD | {"force_mult_natoms": True},
+        DGL_FORCE_FIELD | {"batch_stress": False},
+        DGL_FORCE_FIELD | {"use_cutoff_function": True},
+        E_FORCE_FIELD | {"stresswise_weight": 0.1, "remove_torque": False},
+        SMALL_MODEL | {"name": "alignn_atomwise_pure_smooth", "energy_mult_natoms": False},
+    ],
+)
+def test_forces_and_stresses_are_those_of_each_structure_alone(model):
+    from ase.build import bulk
+    from ase.io import read, write
+    from jarvis.core.atoms import ase_to_atoms
+
+    frames = [bulk(name, "zincblende", 5.2) for name in ("GaP", "SiC", "ZnS", "AlN")]
+    frames[1] *= (2, 1, 1)
+    frames[3].positions[1] = 0.5  # So the second batch has a bond that the models penalize.
+    for place, atoms in enumerate(frames):
+        atoms.rattle(0.1, seed=place)
+        atoms.info["id"] = f"crystal {place}"
+    write("frames.extxyz", frames)
+    folder = untrained_folder(model, neighbor_strategy="radius_graph")
+    rows = predict(folder, "frames.extxyz", "--batch_size", 2, "--forces", "out.extxyz")
+    assert list(rows[0]) == ["id", "prediction"]
+
+    expected = alignns_results(folder, map(ase_to_atoms, frames))
+    for found, given, row, result in zip(read("out.extxyz", ":"), frames, rows, expected, strict=True):
+        assert found.info["id"] == row["id"] == given.info["id"]
+        np.testing.assert_allclose(found.positions, given.positions, atol=1e-7)
+        assert float(row["prediction"]) == pytest.approx(result["out"].item(), abs=1e-4)
+        atoms = len(given) if model.get("energy_mult_natoms", True) else 1
+        assert found.get_potential_energy() == pytest.approx(atoms * float(row["prediction"]))
+        assert np.abs(result["grad"]).max() > 1e-4
+        np.testing.assert_allclose(found.get_forces(), result["grad"].reshape(-1, 3), atol=1e-5, rtol=1e-3)
+        if model.get("stresswise_weight"):
+            stress = result["stresses"].reshape(3, 3)
+            np.testing.assert_allclose(
+                160.21766 * found.get_stress(voigt=False), (stress + stress.T) / 2, atol=1e-3, rtol=1e-3
+            )
+        else:
+            assert "stress" not in found.calc.results
+
+
+def test_only_a_force_field_offers_and_writes_forces():
+    from ase.build import molecule
+    from ase.io import read
+
+    molecule("H2O").write("water.xyz", format="xyz")
+    model = untrained_folder(FORCE_FIELD, neighbor_strategy="radius_graph")
+    plain = run("predict", model, "water.xyz")
+    assert "--forces" in plain.stderr
+    assert run("predict", model, "water.xyz", "--forces", "out.xyz").stdout == plain.stdout
+    assert read("out.xyz").get_forces().shape == (3, 3)
+    assert "own file" in run("predict", model, "water.xyz", "--forces", "a", "-o", "a", fails=True).stderr
+    shutil.rmtree(model)
+    refusal = run("predict", untrained_folder(), "water.xyz", "--forces", "no.xyz", fails=True)
+    assert "not trained on an energy and forces" in refusal.stderr
+
+
+def test_a_cell_too_small_to_have_its_torque_removed_is_named():
+    from ase.build import bulk
+
+    bulk("Si").write("small.vasp")
+    refusal = run("predict", untrained_folder(E_FORCE_FIELD), "small.vasp", "--forces", "out.xyz", fails=True)
+    assert "small.vasp has fewer than three atoms" in refusal.stderr
+
+
+def test_the_outputs_alone_come_in_batches():
+    from lazygraph.alignn.checkpoints import Checkpoint
+    from lazygraph.alignn.prediction import predict_batches
+
+    folder, checkpoint = write_folder("data", "poscar"), Checkpoint.open(Path(untrained_folder()))
+    structures = checkpoint.reading.read(str(folder))
+    batches = list(predict_batches(checkpoint, checkpoint.load_model(), structures, 5, "cpu"))
+    assert [len(batch) for batch in batches] == [5, 5, 2]
+    np.testing.assert_allclose(torch.cat(batches), values_of(predict("model", folder)), atol=1e-6)
+
+
+def test_every_source_gives_the_same_predictions():
+    from ase.io import write
+    from jarvis.core.atoms import Atoms
+
+    folder = write_folder("data", "poscar")
+    model = untrained_folder(neighbor_strategy="radius_graph", cutoff=4.3217)
+    rows = predict(model, folder)
+    crystals = read_with_jarvis(folder, rows, "poscar")
+    write("frames.xyz", [atoms.ase_converter() for atoms in crystals])
+    Path("records.json").write_text(json.dumps([{"atoms": Atoms.to_dict(atoms)} for atoms in crystals]))
+    run("pack", folder, "store", "--no-primitive")
+    for source in (shutil.make_archive("archive", "zip", folder), "frames.xyz", "records.json", "store"):
+        np.testing.assert_allclose(values_of(predict(model, source)), values_of(rows), atol=1e-4)
+    Path("one.vasp.gz").write_bytes(gzip.compress((folder / rows[1]["id"]).read_bytes()))
+    np.testing.assert_allclose(values_of(predict(model, "one.vasp.gz")), values_of(rows[1:2]), atol=1e-6)
+
+
+def test_the_first_model_and_its_older_checkpoints():
+    folder = write_folder("data", "poscar")
+    model = untrained_folder({"name": "alignn", **TINY_MODEL})
+    state = torch.load("model/best_model.pt", weights_only=True)
+    torch.save({"model": state, "optimizer": {}}, "model/checkpoint_300.pt")
+    rows = predict("model/checkpoint_300.pt", folder)
+    np.testing.assert_allclose(
+        values_of(rows), values_of(predict(model, folder, "--batch_size", 1)), atol=1e-6
+    )
+    assert values_of(rows).std() > 1e-3
+
+
+def test_ids_stay_text():
+    from ase.build import bulk
+
+    Path("data").mkdir()
+    for name in ("=1+1", "a,b", "red\x1b[31m", "é"):
+        bulk("Cu").write(f"data/{name}.vasp")
+    run("predict", untrained_folder(), "data", "--output", "out.csv")
+    ids = [row[0] for row in csv.reader(io.StringIO(Path("out.csv").read_text(encoding="utf-8")))]
+    assert ids == ["id", "'=1+1.vasp", "a,b.vasp", "red\\x1b[31m.vasp", "é.vasp"]
+
+
+class Trap:
+    def __reduce__(self):
+        return Path.touch, (Path("sprung"),)
+
+
+def test_weights_that_hold_code_are_refused():
+    folder, model = write_folder("data", "poscar"), untrained_folder()
+    torch.save({"weight": Trap()}, "model/best_model.pt")
+    write_config()
+    assert "holds more than weights" in run("predict", model, folder, fails=True).stderr
+    assert "holds more than weights" in train(folder, "--restart_model_path", model, fails=True).stderr
+    assert not Path("sprung").exists()
+
+
+def test_a_file_that_jarvis_cannot_read_is_named_or_skipped():
+    folder, model = write_folder("data", "poscar"), untrained_folder()
+    (folder / "crystal-3.poscar").write_text("not a structure")
+    message = run("predict", model, folder, fails=True).stderr
+    assert "crystal-3.poscar" in message
+    assert "--errors skip" in message
+    assert len(predict(model, folder, "--errors", "skip")) == 11
+
+
+def test_so_is_a_link_in_an_archive():
+    link = tarfile.TarInfo("data/link.vasp")
+    link.type, link.linkname = tarfile.SYMTYPE, "crystal-0.poscar"
+    with tarfile.open("data.tar", "w") as archive:
+        archive.add(write_folder("data", "poscar") / "crystal-0.poscar")
+        archive.addfile(link)
+    model = untrained_folder()
+    assert "link.vasp: this member is a link" in run("predict", model, "data.tar", fails=True).stderr
+    assert [row["id"] for row in predict(model, "data.tar", "--errors", "skip")] == ["crystal-0.poscar"]

@@ -1,0 +1,200 @@
+"""`lazygraph train`, from the files to the predictions, beside ALIGNN's own script."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.alignn import reference
+from tests.alignn.commands import (
+    FORCE_FIELD,
+    MARKS,
+    PROPERTY_MODEL,
+    alignns_predictions,
+    predict,
+    read_with_jarvis,
+    run,
+    train,
+    train_with_alignn,
+    values_of,
+    write_config,
+    write_folder,
+)
+from tests.alignn.reference import prototype_records
+
+pytestmark = MARKS
+
+
+@pytest.mark.parametrize("format", ["poscar", "cif"])
+def test_training_and_predictions_repeat_alignns(tmp_path, format):
+    folder = write_folder("data", format)
+    write_config()
+    train_with_alignn(folder, file_format=format)
+    train(folder, "--reader", "alignn", "--file_format", format)
+    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    for model in ("theirs", "ours"):
+        rows = predict(model, folder, "--batch_size", 5)
+        assert [row["id"] for row in rows] == [f"crystal-{place}.{format}" for place in range(12)]
+        expected = alignns_predictions(model, read_with_jarvis(folder, rows, format))
+        np.testing.assert_allclose(values_of(rows), expected, atol=1e-4)
+
+
+def test_alignns_own_sample_repeats(tmp_path):
+    folder = reference.shared_path("data/alignn_sample")
+    write_config()
+    train_with_alignn(folder)
+    train(folder, "--reader", "alignn")
+    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    rows = predict("theirs", folder)
+    assert len(rows) == 50
+    expected = alignns_predictions("theirs", read_with_jarvis(folder, rows, "poscar"))
+    np.testing.assert_allclose(values_of(rows), expected, atol=1e-4)
+
+
+def test_a_force_field_from_zipped_records_repeats_alignns(tmp_path):
+    from ase.stress import full_3x3_to_voigt_6_stress
+
+    records = [
+        {"name": record["jid"], "atoms": record["atoms"], "e": record["total_energy"], "f": record["forces"]}
+        | {"s": full_3x3_to_voigt_6_stress(np.array(record["stresses"])).tolist(), "dos": [place, 1.0]}
+        | {"bader": [[0.1 * place]] * 10}
+        for place, record in enumerate(reference.force_records()[:12])
+    ]
+    with zipfile.ZipFile("id_prop.json.zip", "w") as archive:
+        archive.writestr("id_prop.json", json.dumps(records))
+    more = {"atomwise_output_features": 1, "atomwise_weight": 1, "additional_output_features": 2}
+    write_config(FORCE_FIELD | more | {"additional_output_weight": 0.1}, neighbor_strategy="radius_graph")
+    keys = {"id": "name", "target": "e", "atomwise": "bader", "stresswise": "s", "additional_output": "dos"}
+    train_with_alignn(".", gradwise_key="f", **{f"{kind}_key": key for kind, key in keys.items()})
+    train(".", "--force_key", "f", *(word for kind, key in keys.items() for word in (f"--{kind}_key", key)))
+    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    assert min(json.loads(Path("ours/history_train.json").read_text())[0]) > 0
+    assert json.loads(Path("ours/lazygraph.json").read_text())["reading"]["primitive"] is False
+
+
+def test_several_targets(tmp_path):
+    folder = write_folder("data", "poscar", lambda record: [record["target"], -2 * record["target"], 1])
+    write_config()
+    train_with_alignn(folder)
+    train(folder, "--reader", "alignn")
+    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    rows = predict("theirs", folder)
+    assert list(rows[0]) == ["id", "prediction_0", "prediction_1", "prediction_2"]
+    expected = alignns_predictions("theirs", read_with_jarvis(folder, rows, "poscar"))
+    np.testing.assert_allclose(values_of(rows), expected, atol=1e-4)
+
+
+def test_classification(tmp_path):
+    folder = write_folder("data", "poscar")
+    threshold = np.mean([record["target"] for record in prototype_records(12)[-2:]])
+    write_config()
+    train_with_alignn(folder, classification_threshold=threshold)
+    train(folder, "--reader", "alignn", "--classification_threshold", threshold)
+    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    rows = predict("theirs", folder)
+    expected = np.exp(alignns_predictions("theirs", read_with_jarvis(folder, rows, "poscar")))
+    np.testing.assert_allclose(
+        values_of(rows), np.column_stack([expected.argmax(1), expected.max(1)]), atol=1e-4
+    )
+
+
+def test_restarts_move_between_the_tools(tmp_path):
+    folder = write_folder("data", "poscar")
+    write_config()
+    train(folder, "--reader", "alignn", "--epochs", 1, output="first")
+    train_with_alignn(folder, restart_model_path="first/current_model.pt")
+    Path("first/lazygraph.json").unlink()
+    train(folder, "--restart_model_path", "first/current_model.pt")
+    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    assert json.loads(Path("ours/lazygraph.json").read_text())["reading"]["reader"] == "alignn"
+
+
+def test_a_new_run_reduces_and_so_do_its_predictions_and_restarts():
+    from ase.build import bulk
+
+    folder = write_folder("data", "poscar")
+    write_config(epochs=1)
+    assert "reduced to primitive cells" in train(folder, "--tie_tolerance", 1e-4).stderr
+    train(folder, "--restart_model_path", "ours/best_model.pt", output="again")
+    assert Path("again/lazygraph.json").read_text() == Path("ours/lazygraph.json").read_text()
+    Path("salt").mkdir()
+    bulk("NaCl", "rocksalt", 5.64).write("salt/a.vasp")
+    bulk("NaCl", "rocksalt", 5.64, cubic=True).write("salt/b.vasp")
+    primitive, cubic = values_of(predict("ours", "salt"))
+    assert primitive == pytest.approx(cubic, abs=1e-5)
+    Path("ours/lazygraph.json").unlink()
+    primitive, cubic = values_of(predict("ours", "salt"))
+    assert primitive != pytest.approx(cubic, abs=1e-3)
+
+
+def test_other_graph_options_than_the_recorded_ones_are_not_used_in_silence():
+    folder = write_folder("data", "poscar")
+    write_config(epochs=1)
+    train(folder)
+    write_config(epochs=1, max_neighbors=6)
+    assert "changes max_neighbors" in train(folder, "--restart_model_path", "ours", output="tuned").stderr
+    shutil.copy("tuned/config.json", "ours")
+    assert "disagree on max_neighbors" in run("predict", "ours", folder, fails=True).stderr
+
+
+def test_a_restart_saves_the_config_of_the_model_that_it_trained():
+    folder = write_folder("data", "poscar")
+    write_config(epochs=1)
+    train(folder, output="first")
+    restart = "--restart_model_path", "first"
+    write_config(PROPERTY_MODEL | {"use_cutoff_function": True, "graphwise_weight": 0.5}, epochs=1)
+    assert "keeps the use_cutoff_function of" in train(folder, *restart).stderr
+    first, second = (json.loads(Path(name, "config.json").read_text())["model"] for name in ("first", "ours"))
+    assert second == first | {"graphwise_weight": 0.5}
+    assert "is no classifier" in train(folder, *restart, "--classification_threshold", 0, fails=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "message"),
+    [
+        ({"model": {"name": "alignn"}}, [], "no longer trains"),
+        ({"neighbor_strategy": "voronoi"}, [], "'voronoi', but must be"),
+        ({"cutof": 4}, [], "config.json is not one that ALIGNN accepts (cutof: "),
+        (
+            {"model": PROPERTY_MODEL | {"gcn_layer": 1}},
+            [],
+            "accepts (gcn_layer: Extra inputs are not permitted).",
+        ),
+        ({"n_test": 0}, [], "test set is empty"),
+        ({"model": FORCE_FIELD}, [], "no label 'stress"),
+        ({"atom_features": "basic"}, [], "11 features an atom, but"),
+        ({"model": PROPERTY_MODEL | {"output_features": 2}}, [], "output_features is 2, but"),
+        ({"model": PROPERTY_MODEL | {"extra_features": 6}}, [], "takes 6 extra_features"),
+        ({}, ["--batch_size", 64], "fill no batch of 64"),
+        ({}, ["--target_key", "gap"], "no label 'gap'"),
+        ({}, ["--device", "cuda:99"], "device is 'cuda:99'"),
+        ({}, ["--reader", "alignn", "--primitive"], "--reader lazygraph"),
+        ({}, ["--restart_model_path", "absent.pt"], "absent.pt is no file of weights"),
+    ],
+)
+def test_refusals_come_before_training(config, flags, message):
+    write_config(**config)
+    assert message in train(write_folder("data", "poscar"), *flags, fails=True).stderr
+    assert not Path("ours/history_train.json").exists()
+
+
+def test_the_commands_and_the_demo_need_no_dgl():
+    write_folder("data", "poscar")
+    write_config(PROPERTY_MODEL | {"name": "alignn_atomwise_pure"}, epochs=1, num_workers=1)
+    code = f"""
+import runpy, sys
+sys.modules["dgl"] = None
+from lazygraph.cli import app
+app("train --root_dir data --config_name config.json --output_dir ours".split(), standalone_mode=False)
+app("predict ours data -o out.csv".split(), standalone_mode=False)
+runpy.run_path({str(Path(__file__).parents[2] / "examples" / "demo.py")!r})["main"](epochs=1)
+"""
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert len(Path("out.csv").read_text().splitlines()) == 13
+    assert "Training ALIGNNAtomWisePure" in output
+    assert "held-out crystals" in output
