@@ -16,8 +16,8 @@ from matgl.ext.pymatgen import Structure2Graph
 from matgl.graph.data import collate_fn_graph
 from pymatgen.core import Structure
 
-from bench.real_data import DATA
-from lazygraph import Structures, load
+from bench.real_data import read_data
+from lazygraph import Structures
 from lazygraph.adapters import chgnet, matgl
 from lazygraph.benchmark.display import format_number
 from lazygraph.benchmark.machine import describe_machine, installed_version
@@ -69,7 +69,7 @@ def main() -> None:
     options = parser.parse_args()
 
     torch.set_num_threads(1)
-    crystals = load(DATA / "crystals.extxyz.gz", primitive=False)[: 8 * options.crystals : 8]
+    crystals = read_data("crystals")[: 8 * options.crystals : 8]
     batches = split_batches(crystals, BATCH_SIZE)
     twins = [to_pymatgen(batch) for batch in batches]
     comparisons: list[tuple[str, Collate, Collate, int]] = [

@@ -13,9 +13,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle, islice
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +23,10 @@ from alignn.lmdb_dataset import TorchLMDBDataset, get_torch_dataset
 from jarvis.core.atoms import Atoms
 
 import lazygraph
-from bench.loading import MB, resident_megabytes
-from bench.real_data import DATA
+from bench.footprint import MB, in_fresh_process, resident_megabytes
+from bench.real_data import read_data
 from lazygraph.alignn import Collate, get_train_val_loaders
+from lazygraph.benchmark.memory import forget_peak
 
 TARGET = "formation_energy_per_atom"
 BATCH_SIZE = 64
@@ -99,7 +98,7 @@ def memory_of_an_epoch(path: Path) -> tuple[float, int]:
     """Return the MB that the loaders add at their peak to the imports and the records, and the triplets."""
     torch.set_num_threads(1)
     records = list(islice(cycle(json.loads(path.read_bytes())), EPOCH_SIZE))
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    forget_peak()
     before = resident_megabytes("VmRSS")
     train, val, test, _ = get_train_val_loaders(
         dataset_array=records, target=TARGET, batch_size=BATCH_SIZE, output_dir=path.parent, device="cpu"
@@ -115,10 +114,10 @@ def measure_memory(crystals: lazygraph.Structures) -> None:
     bytes_a_triplet = sum(len(pickle.dumps(item)) for item in samples) / sum(
         item[1].num_edges() for item in samples
     )
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "records.json"
         path.write_text(json.dumps(records))
-        added, triplets = fresh.submit(memory_of_an_epoch, path).result()
+        added, triplets = in_fresh_process(memory_of_an_epoch, path)
     cached = bytes_a_triplet * triplets / MB
     print(f"An epoch of {EPOCH_SIZE:,} crystals")
     print(f"  lazygraph's loaders add     {added:10,.0f} MB at their peak")
@@ -132,7 +131,7 @@ def main() -> None:
     only = parser.parse_args().only
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", module="alignn")
-    crystals = lazygraph.load(DATA / "crystals.extxyz.gz", primitive=False)
+    crystals = read_data("crystals")
     for name, measure in measures.items():
         if only in (None, name):
             measure(crystals)

@@ -5,9 +5,10 @@ Run as `python -m bench.features`.
 
 import torch
 
-from bench.real_data import DATA
-from lazygraph import Graph, GraphBuilder, LineGraph, Nearest, Radius, Structures, load
+from bench.real_data import read_data
+from lazygraph import Graph, GraphBuilder, LineGraph, Nearest, Radius, Structures
 from lazygraph.benchmark.timing import Work, one_pass, time_interleaved
+from lazygraph.benchmark.workload import split_batches
 from lazygraph.features import BesselBasis, ElementTable, GaussianBasis, LegendreBasis, SphericalHarmonics
 from lazygraph.transforms import Rattle, Rotate, Strain
 
@@ -61,8 +62,8 @@ def print_steps(batches: list[Structures]) -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
-    crystals = load(DATA / "crystals.extxyz.gz", primitive=False)[:8192:8]
-    batches = [crystals[start : start + BATCH_SIZE] for start in range(0, len(crystals), BATCH_SIZE)]
+    crystals = read_data("crystals")[:8192:8]
+    batches = split_batches(crystals, BATCH_SIZE)
     print(f"Median for a batch of {BATCH_SIZE} real crystals, one thread, float32, forward only\n")
     print_gradients(batches)
     print_steps(batches)

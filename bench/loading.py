@@ -1,16 +1,12 @@
-"""Time and memory of loading: python bench/loading.py CRYSTALS.extxyz.gz [BENCHMARK ...]
+"""Time and memory of loading: python -m bench.loading [BENCHMARK ...]
 
 Each measurement runs in a fresh process on one thread. Times are wall-clock, with the CPU time beside them.
 """
 
 import argparse
-import json
 import os
 import pickle
-import platform
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 import timeit
@@ -26,19 +22,15 @@ import numpy as np
 import torch
 
 import lazygraph
+from bench.footprint import MB, folder_bytes, in_fresh_process, resident_megabytes
+from bench.real_data import DATA
+from lazygraph.benchmark.machine import describe_machine
 
 NUM_CIFS = 28_000
 ALIGNN_SAMPLE = 200
 READER_SAMPLE = 300
-MB = 1e6
 
 Figures = dict[str, float]
-
-
-def resident_megabytes(field: str) -> float:
-    """Return VmRSS, the memory now, or VmHWM, its peak."""
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status[field].split()[0]) * 1024 / MB
 
 
 @contextmanager
@@ -48,7 +40,7 @@ def timed(figures: Figures, name: str) -> Iterator[None]:
     figures[name], figures[f"{name}_cpu"] = time.perf_counter() - wall, time.process_time() - cpu
 
 
-def train_on_folder(folder: str) -> Figures:
+def train_on_folder(folder: Path) -> Figures:
     """The imports are torch and lazygraph. Those that `load` makes at first use count against it."""
     figures = {"imports": resident_megabytes("VmRSS")}
     with timed(figures, "first_batch"):
@@ -61,7 +53,7 @@ def train_on_folder(folder: str) -> Figures:
     return figures | {"peak": resident_megabytes("VmHWM"), "count": count}
 
 
-def cache_with_alignn(folder: str) -> Figures:
+def cache_with_alignn(folder: Path) -> Figures:
     """ALIGNN at its best: no attempt to call cif2cell, no import timed, and nothing written to disk."""
     from alignn.graphs import Graph
     from jarvis.core.atoms import Atoms
@@ -71,7 +63,7 @@ def cache_with_alignn(folder: str) -> Figures:
         graphs = Graph.atom_dgl_multigraph(atoms, cutoff=8.0, max_neighbors=12, use_canonize=True)
         return len(pickle.dumps(graphs))
 
-    paths = sorted(Path(folder).glob("*.cif"))
+    paths = sorted(folder.glob("*.cif"))
     sample = [
         paths[index] for index in np.random.default_rng(0).choice(len(paths), ALIGNN_SAMPLE, replace=False)
     ]
@@ -82,27 +74,18 @@ def cache_with_alignn(folder: str) -> Figures:
     return {name: value * len(paths) / len(sample) for name, value in figures.items()}
 
 
-def pack(source: str, store: str) -> Figures:
+def pack(source: Path, store: Path) -> Figures:
     figures = {"imports": resident_megabytes("VmRSS")}
     with timed(figures, "seconds"):
         figures["count"] = len(lazygraph.load(source, store=store))
     return figures | {"peak": resident_megabytes("VmHWM")}
 
 
-def open_store(store: str) -> Figures:
+def open_store(store: Path) -> Figures:
     figures = {"before": resident_megabytes("VmRSS")}
     with timed(figures, "seconds"):
         structures = lazygraph.load(store)
     return figures | {"after": resident_megabytes("VmRSS"), "count": len(structures)}
-
-
-def measure(function: Callable[..., Figures], *paths: Path) -> Figures:
-    command = [sys.executable, __file__, "--measure", function.__name__, *map(str, paths)]
-    environment = os.environ | dict.fromkeys(
-        ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
-    )
-    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return json.loads(output.splitlines()[-1])
 
 
 def write_cifs(crystals: Path, work: Path, count: int = NUM_CIFS) -> Path:
@@ -122,17 +105,13 @@ def write_cifs(crystals: Path, work: Path, count: int = NUM_CIFS) -> Path:
     return folder
 
 
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.iterdir())
-
-
 def seconds(figures: Figures, name: str) -> str:
     return f"{figures[name]:,.2f} s ({figures[f'{name}_cpu']:,.2f} s of CPU)"
 
 
 def first_batch(crystals: Path, work: Path) -> None:
     folder = write_cifs(crystals, work)
-    ours, theirs = measure(train_on_folder, folder), measure(cache_with_alignn, folder)
+    ours, theirs = in_fresh_process(train_on_folder, folder), in_fresh_process(cache_with_alignn, folder)
     print(f"{ours['count']:,} CIFs to the first batch: {seconds(ours, 'first_batch')}")
     print(
         f"ALIGNN, from {ALIGNN_SAMPLE} of them: {seconds(theirs, 'seconds')}, {theirs['bytes'] / MB:,.0f} MB"
@@ -157,7 +136,7 @@ def size(crystals: Path, work: Path) -> None:
 def opening(crystals: Path, work: Path) -> None:
     structures = lazygraph.load(crystals, primitive=False)
     structures[np.arange(1_000_000) % len(structures)].save(store := work / "million.store")
-    figures = measure(open_store, store)
+    figures = in_fresh_process(open_store, store)
     print(
         f"{figures['count']:,} structures, {folder_bytes(store) / MB:,.0f} MB: {seconds(figures, 'seconds')}"
     )
@@ -173,7 +152,7 @@ def scaling(crystals: Path, work: Path) -> None:
         runs = []
         for source in sources:
             shutil.rmtree(work / "scaling.store", ignore_errors=True)
-            runs.append(run := measure(pack, source, work / "scaling.store"))
+            runs.append(run := in_fresh_process(pack, source, work / "scaling.store"))
             above = run["peak"] - run["imports"]
             memory = f"{run['peak']:.0f} MB, {above:.0f} above the imports"
             print(f"{run['count']:,} {kind}: {seconds(run, 'seconds')}, {memory}")
@@ -221,19 +200,18 @@ BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (first_batch, size,
 
 
 def main() -> None:
-    warnings.simplefilter("ignore")
-    if sys.argv[1:2] == ["--measure"]:
-        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
-        return
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("crystals", type=Path, help="an extended XYZ file of real crystals")
     parser.add_argument("benchmarks", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all")
+    parser.add_argument("--crystals", type=Path, default=DATA / "crystals.extxyz.gz", help="extended XYZ")
     parser.add_argument("--work", type=Path, help="keep the CIFs here, for the next run on the same crystals")
     arguments = parser.parse_args()
     if unknown := set(arguments.benchmarks) - BENCHMARKS.keys():
         parser.error(f"unknown benchmarks: {sorted(unknown)}")
-    cpu = next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line), "")
-    print(f"{cpu.partition(': ')[2] or platform.machine()}, load average {os.getloadavg()[0]:.1f}")
+    # Fresh processes inherit these, and read them as they start.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    os.environ["PYTHONWARNINGS"] = "ignore"
+    warnings.simplefilter("ignore")
+    print(f"{describe_machine(torch.device('cpu'), threads=1)}, load average {os.getloadavg()[0]:.1f}")
     with tempfile.TemporaryDirectory() as scratch:
         work = arguments.work or Path(scratch)
         work.mkdir(parents=True, exist_ok=True)

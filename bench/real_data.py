@@ -3,4 +3,11 @@
 import os
 from pathlib import Path
 
+from lazygraph import Structures, load
+
 DATA = Path(os.environ.get("LAZYGRAPH_SHARED", Path(__file__).resolve().parents[2] / "shared")) / "data"
+
+
+def read_data(name: str) -> Structures:
+    """Return "crystals", "mofs", "slabs" or "molecules", with their cells as they are written."""
+    return load(DATA / f"{name}.extxyz.gz", primitive=False)

@@ -1,14 +1,8 @@
-"""The structures and graphs that the training benchmarks share."""
+"""The graphs and the budget that the training benchmarks share."""
 
-import lazygraph
-from bench.real_data import DATA
 from lazygraph import GraphBuilder, LineGraph, Nearest, Structures
 
 BUILD = GraphBuilder(Nearest(12), LineGraph(), device="cpu", threads=1)
-
-
-def read(name: str) -> Structures:
-    return lazygraph.load(DATA / f"{name}.extxyz.gz", primitive=False)
 
 
 def twice_the_largest(structures: Structures) -> int:

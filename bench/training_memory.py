@@ -11,12 +11,13 @@ import numpy as np
 import psutil
 
 import lazygraph
-from bench.training_data import BUILD, read, twice_the_largest
+from bench.footprint import MB, folder_bytes
+from bench.real_data import read_data
+from bench.training_data import BUILD, twice_the_largest
 from lazygraph import BudgetSampler, GraphBuilder, Loader, Radius
 
 RANKS, WORKERS = 2, 4
 STORE_BYTES = 1e9
-MB = 1e6
 PATIENCE = 600  # seconds
 
 
@@ -59,25 +60,23 @@ def proportional_memory(store: Path) -> float:
 
 
 def store() -> None:
-    def size_of(path: Path) -> int:
-        return sum(file.stat().st_size for file in path.iterdir())
-
-    crystals = read("crystals")
+    crystals = read_data("crystals")
     with tempfile.TemporaryDirectory() as folder:
         tiny, large = Path(folder, "tiny"), Path(folder, "large")
         crystals.save(tiny)
-        count = int(len(crystals) * STORE_BYTES / size_of(tiny))
+        count = int(len(crystals) * STORE_BYTES / folder_bytes(tiny))
         crystals[np.arange(count) % len(crystals)].save(large)
         base, full = proportional_memory(tiny), proportional_memory(large)
-        print(
-            f"PSS of {RANKS} ranks of {WORKERS} workers: {base / MB:.0f} MB with a store of "
-            f"{size_of(tiny) / MB:.0f} MB, {full / MB:.0f} MB with one of {size_of(large) / MB:.0f} MB "
-            f"({count:,} crystals): {(full - base) / size_of(large):.2f} times the store (target 1.3)"
-        )
+        tiny_bytes, large_bytes = folder_bytes(tiny), folder_bytes(large)
+    print(
+        f"PSS of {RANKS} ranks of {WORKERS} workers: {base / MB:.0f} MB with a store of "
+        f"{tiny_bytes / MB:.0f} MB, {full / MB:.0f} MB with one of {large_bytes / MB:.0f} MB "
+        f"({count:,} crystals): {(full - base) / large_bytes:.2f} times the store (target 1.3)"
+    )
 
 
 def epochs() -> None:
-    structures = read("crystals") + read("mofs")
+    structures = read_data("crystals") + read_data("mofs")
     sampler = BudgetSampler(structures, BUILD, max_triplets=twice_the_largest(structures))
     for workers in (0, 2):
         loader = Loader(structures, BUILD, batch_sampler=sampler, num_workers=workers)

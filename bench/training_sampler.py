@@ -5,7 +5,8 @@ from itertools import islice
 
 import numpy as np
 
-from bench.training_data import BUILD, read, twice_the_largest
+from bench.real_data import read_data
+from bench.training_data import BUILD, twice_the_largest
 from lazygraph import BudgetSampler, Structures
 from lazygraph.builder import Counts
 
@@ -74,7 +75,7 @@ def planning(name: str, structures: Structures) -> None:
 
 
 if __name__ == "__main__":
-    crystals, mofs = read("crystals"), read("mofs")
+    crystals, mofs = read_data("crystals"), read_data("mofs")
     fill_and_balance("10,000 crystals and 600 MOFs", crystals + mofs)
     fill_and_balance("600 crystals and 600 MOFs", crystals[:600] + mofs)
     planning("crystals", crystals)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -46,11 +47,16 @@ def _measure_growth(pickled: bytes) -> int:
     build, batches = pickle.loads(pickled)
     # One lone atom pages the code in, which is not what is being measured.
     build(Structures([1], torch.zeros(1, 3), torch.zeros(1, 3, 3), [[False] * 3], [0, 1]))
-    _CLEAR_REFS.write_text("5")  # resets the high-water mark: see proc(5)
-    before = _high_water_mark()
+    forget_peak()
+    before = resident_bytes("VmHWM")
     one_pass(build, batches)()
-    return _high_water_mark() - before
+    return resident_bytes("VmHWM") - before
 
 
-def _high_water_mark() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+) kB", _STATUS.read_text())[0])
+def resident_bytes(field: Literal["VmRSS", "VmHWM"]) -> int:
+    """Return this process's resident memory now, or at its peak. Only Linux can tell."""
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())[0])
+
+
+def forget_peak() -> None:
+    _CLEAR_REFS.write_text("5")  # See proc(5).
