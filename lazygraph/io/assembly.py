@@ -105,7 +105,7 @@ class Assembly:
     def _refuse_rows(self, matcher: IdMatcher, is_complete: bool) -> None:
         for row, cause in matcher.take_faults(is_complete):
             name = matcher.table.ids[row]
-            reason = f"{name} ({matcher.table.place(row)}): {cause}"
+            reason = printable(f"{name} ({matcher.table.place(row)}): {cause}")
             if self._options.errors == "raise":
                 raise StructureError(f"{reason}\n{SKIP_REMEDY}")
             self.report.skipped.append(Remark(name, reason))

@@ -82,6 +82,12 @@ def test_a_truncated_file_is_skipped_whole_and_a_bad_frame_alone(padding, tmp_pa
     assert [remark.id for remark in structures.report.skipped] == ["cut.xyz", "bad"]
 
 
+def test_a_row_that_names_no_frame_cannot_steer_the_terminal(tmp_path):
+    write(tmp_path, {"md.xyz": frame("a") + frame("b"), "t.csv": "a,1\n\x1b[2Jb,2\n"})
+    with pytest.raises(StructureError, match=r"^\\x1b\[2Jb \(.*no file or structure"):
+        load(tmp_path / "md.xyz", targets=tmp_path / "t.csv")
+
+
 def test_a_name_cannot_steer_the_terminal(tmp_path):
     with pytest.raises(StructureError, match=r"\\x1b\[2J"):
         load(write(tmp_path, {"\x1b[2J.vasp": ""}))

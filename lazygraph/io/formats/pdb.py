@@ -38,6 +38,10 @@ def split(file: File) -> Iterator[Parse]:
 
 def parse_pdb(text: str) -> Frame:
     structure = gemmi.read_pdb_string(text, max_line_length=_OLD_WIDTH if _OLD_LAYOUT.search(text) else 0)
+    # gemmi passes over the line after a NUL, which a crash can leave in a file.
+    listed = sum(line.startswith(_ATOM_LINES) for line in text.split("\n"))
+    if (read := structure[0].count_atom_sites()) < listed:
+        raise StructureError(f"{listed} atoms are listed, but only {read} can be read. Write the file again.")
     return from_model(structure, structure[0])
 
 

@@ -35,3 +35,9 @@ def test_alternate_locations(name, tmp_path):
     with pytest.raises(StructureError, match="in several places"):
         read(tmp_path, name, text)
     assert load(tmp_path / name, disorder="majority").positions[:, 0].tolist() == [0, -1.5]
+
+
+def test_no_atom_is_lost_after_a_damaged_line(tmp_path):
+    text = atom(" N  ", 0).replace("\n", "\0\n") + atom(" CA ", 1.5) + atom(" C  ", 3)
+    with pytest.raises(StructureError, match="3 atoms are listed, but only 2"):
+        read(tmp_path, "a.pdb", text)
