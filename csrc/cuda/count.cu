@@ -52,40 +52,36 @@ __global__ void count_edges(Search search, double max_edges) {
 
 // Row 0 sums edges. Row 1 sums triplets: each short edge into an atom pairs with each short edge out of it.
 struct AtomCounts {
-    const Degree* degrees;
-    int64_t *edge_ptr, *triplet_ptr;
-    bool symmetric;
+    Search search;
 
     __device__ int64_t value(unsigned row, int64_t atom) const {
-        const Degree degree = degrees[atom];
+        const Degree degree = search.degrees[atom];
         if (row == 0) return degree.all;
-        return int64_t(symmetric ? degree.short_out : degree.short_in) * degree.short_out -
+        return int64_t(search.rule.symmetric ? degree.short_out : degree.short_in) * degree.short_out -
                degree.lost_triplets;
     }
+
+    // A structure's count is the sum at its last atom, less that at the last atom before it.
     __device__ void store(unsigned row, int64_t atom, int64_t sum) const {
-        (row == 0 ? edge_ptr : triplet_ptr)[atom + 1] = sum;
+        if (search.is_refused()) return;
+        if (row == 0) search.edge_ptr[atom + 1] = sum;
+        const bool is_last = atom + 1 == search.batch.num_atoms;
+        const int32_t structure = search.structure_of[atom];
+        if (!is_last && search.structure_of[atom + 1] == structure) return;
+        int64_t* counts = search.counts + int64_t(row + 1) * search.batch.num_structures;
+        add_atomically(counts[structure], sum);
+        if (is_last)
+            (row == 0 ? search.totals->num_edges : search.totals->num_triplets) = sum;
+        else
+            add_atomically(counts[search.structure_of[atom + 1]], -sum);
     }
 };
 
-__global__ void count_structures(Search search, int64_t* counts) {
-    const int64_t structure = thread_number(), num_structures = search.batch.num_structures;
-    if (structure >= num_structures || search.is_refused()) return;
-    const int64_t begin = search.batch.ptr[structure], end = search.batch.ptr[structure + 1];
-    counts[structure] = end - begin;
-    counts[num_structures + structure] = search.edge_ptr[end] - search.edge_ptr[begin];
-    counts[2 * num_structures + structure] = search.triplet_ptr[end] - search.triplet_ptr[begin];
-    if (structure + 1 < num_structures) return;
-    search.totals->num_edges = search.edge_ptr[end];
-    search.totals->num_triplets = search.triplet_ptr[end];
-}
-
 }  // namespace
 
-void count(const Search& search, double max_edges, int64_t* counts, cudaStream_t stream) {
+void count(const Search& search, double max_edges, cudaStream_t stream) {
     launch_warps(count_edges, search.batch.num_atoms, stream, search, max_edges);
-    scan(AtomCounts{search.degrees, search.edge_ptr, search.triplet_ptr, search.rule.symmetric}, 2,
-         search.batch.num_atoms, search.tile_sums, stream);
-    launch_threads(count_structures, search.batch.num_structures, stream, search, counts);
+    scan(AtomCounts{search}, 2, search.batch.num_atoms, search.tile_sums, stream);
 }
 
 }  // namespace lazygraph::cuda

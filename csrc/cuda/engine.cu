@@ -26,12 +26,14 @@ private:
     size_t used_ = 0;
 };
 
-Search make_search(const Batch& batch, const Rule& rule, uintptr_t workspace) {
+Search make_search(const Request& request) {
+    const Batch& batch = request.batch;
     const int64_t atoms = batch.num_atoms;
     Search search{};
     search.batch = batch;
-    search.rule = rule;
-    Carver carve(workspace);
+    search.rule = request.rule;
+    search.counts = request.counts;
+    Carver carve(request.workspace);
     carve(search.totals, 1);
     carve(search.tallies, (atoms / kLargeStructure + 1) * kLevels);
     carve(search.bucket_sizes, atoms);
@@ -39,7 +41,6 @@ Search make_search(const Batch& batch, const Rule& rule, uintptr_t workspace) {
     carve(search.degrees, atoms);
     carve(search.added_reach, atoms);
     carve(search.edge_ptr, atoms + 1);
-    carve(search.triplet_ptr, atoms + 1);
     search.zeroed_bytes = carve.used();
     carve(search.layouts, batch.num_structures);
     carve(search.grids, batch.num_structures);
@@ -70,27 +71,32 @@ __global__ void do_nothing() {}
 void probe(int device) { launch_threads(do_nothing, 1, enter(device, 0)); }
 
 size_t workspace_bytes(int32_t num_structures, int32_t num_atoms) {
-    return make_search({nullptr, nullptr, nullptr, nullptr, num_structures, num_atoms}, {}, 0).total_bytes;
+    Request request{};
+    request.batch.num_structures = num_structures;
+    request.batch.num_atoms = num_atoms;
+    return make_search(request).total_bytes;
 }
 
 int64_t link_words(int64_t num_edges) { return 3 * num_edges + count_tiles(num_edges); }
 
-void start_count(const Request& request, const int64_t* host_ptr, double max_edges, int64_t* counts) {
+void start_count(const Request& request, const int64_t* host_ptr, double max_edges) {
     const cudaStream_t stream = enter(request.queue.device, request.queue.stream);
-    const Search search = make_search(request.batch, request.rule, request.workspace);
+    const Search search = make_search(request);
     const bool may_bin = may_need_bins(request.batch, host_ptr);
     prepare(search, may_bin, stream);
     if (may_bin) bin_atoms(search, stream);
     if (search.rule.is_nearest()) find_last_selected(search, stream);
-    count(search, max_edges, counts, stream);
+    count(search, max_edges, stream);
 }
 
-Outcome finish_count(const Request& request) {
+void wait_for(const Queue& queue) { check(cudaStreamSynchronize(enter(queue.device, queue.stream))); }
+
+Outcome finish_count(const Request& request, char* pinned) {
     const cudaStream_t stream = enter(request.queue.device, request.queue.stream);
-    const Search search = make_search(request.batch, request.rule, request.workspace);
-    Totals totals;
-    check(cudaMemcpyAsync(&totals, search.totals, sizeof totals, cudaMemcpyDeviceToHost, stream));
+    check(
+        cudaMemcpyAsync(pinned, make_search(request).totals, sizeof(Totals), cudaMemcpyDeviceToHost, stream));
     check(cudaStreamSynchronize(stream));
+    const Totals totals = *reinterpret_cast<const Totals*>(pinned);
     return {totals.fault(), totals.structure(),
             totals.refusal ? int64_t(totals.crowded_edges) : totals.num_edges, totals.num_triplets};
 }
@@ -98,7 +104,7 @@ Outcome finish_count(const Request& request) {
 template <class Real, class Index>
 void fill_graph(const Request& request, const GraphArrays<Real, Index>& arrays, int64_t num_edges) {
     int64_t* tile_sums = arrays.links.triplet_end ? arrays.links.triplet_end + num_edges : nullptr;
-    fill(make_search(request.batch, request.rule, request.workspace), arrays, num_edges, tile_sums,
+    fill(make_search(request), arrays, num_edges, tile_sums,
          enter(request.queue.device, request.queue.stream));
 }
 

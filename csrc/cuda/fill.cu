@@ -5,10 +5,16 @@
 namespace lazygraph::cuda {
 namespace {
 
+// Zeroes the sums of the tiles that start among these edges, for link_edges. A memset would be one more call.
+__device__ void clear_tiles(int64_t* tile_sums, int64_t first_edge, int64_t end_edge) {
+    for (int64_t tile = count_tiles(first_edge) + lane(); tile < count_tiles(end_edge); tile += kWarpSize)
+        tile_sums[tile] = 0;
+}
+
 // A warp writes all edges of its centre, also those that other atoms add to it: it searches as far as the
 // longest of them, and repeats their decisions.
 template <class Real, class Index>
-__global__ void write_edges(Search search, GraphArrays<Real, Index> arrays) {
+__global__ void write_edges(Search search, GraphArrays<Real, Index> arrays, int64_t* tile_sums) {
     int32_t centre;
     if (!claim_centre(search, centre)) return;
     const Rule& rule = search.rule;
@@ -17,6 +23,7 @@ __global__ void write_edges(Search search, GraphArrays<Real, Index> arrays) {
     const Degree degree = search.degrees[centre];
     const int64_t first_edge = search.edge_ptr[centre];
     if (lane() == 0) arrays.batch[centre] = search.structure_of[centre];
+    if (tile_sums) clear_tiles(tile_sums, first_edge, first_edge + degree.all);
 
     int32_t next_short = 0, next_long = degree.short_out;
     const auto write = [&](bool wanted, const Neighbor& neighbor, bool is_added) {
@@ -43,11 +50,9 @@ __global__ void write_edges(Search search, GraphArrays<Real, Index> arrays) {
         });
 }
 
-// Leaves each edge's number of triplets in triplet_end, to be summed in place.
+// Returns the edge's number of triplets, and leaves it in triplet_end to be summed in place.
 template <class Real, class Index>
-__global__ void link_edges(Search search, GraphArrays<Real, Index> arrays, int64_t num_edges) {
-    const int64_t edge = thread_number();
-    if (edge >= num_edges) return;
+__device__ int64_t link_edge(const Search& search, const GraphArrays<Real, Index>& arrays, int64_t edge) {
     const Index centre = arrays.centres[edge], neighbor = arrays.neighbors[edge];
     const bool is_short = edge - search.edge_ptr[centre] < search.degrees[centre].short_out;
     const int64_t begin = search.edge_ptr[neighbor],
@@ -62,7 +67,15 @@ __global__ void link_edges(Search search, GraphArrays<Real, Index> arrays, int64
     }
     arrays.links.first_successor[edge] = begin;
     arrays.links.skipped[edge] = skipped;
-    arrays.links.triplet_end[edge] = end - begin - (skipped != kNothingSkipped);
+    return arrays.links.triplet_end[edge] = end - begin - (skipped != kNothingSkipped);
+}
+
+template <class Real, class Index>
+__global__ void link_edges(Search search, GraphArrays<Real, Index> arrays, int64_t num_edges,
+                           int64_t* tile_sums) {
+    const int64_t edge = thread_number();
+    const int64_t triplets = warp_sum(edge < num_edges ? link_edge(search, arrays, edge) : 0);
+    if (lane() == 0 && triplets > 0) add_atomically(tile_sums[edge / kTileSize], triplets);
 }
 
 struct InPlace {
@@ -77,10 +90,10 @@ struct InPlace {
 template <class Real, class Index>
 void fill(const Search& search, const GraphArrays<Real, Index>& arrays, int64_t num_edges, int64_t* tile_sums,
           cudaStream_t stream) {
-    launch_warps(write_edges<Real, Index>, search.batch.num_atoms, stream, search, arrays);
+    launch_warps(write_edges<Real, Index>, search.batch.num_atoms, stream, search, arrays, tile_sums);
     if (!search.rule.has_line_graph()) return;
-    launch_threads(link_edges<Real, Index>, num_edges, stream, search, arrays, num_edges);
-    scan(InPlace{arrays.links.triplet_end}, 1, num_edges, tile_sums, stream);
+    launch_threads(link_edges<Real, Index>, num_edges, stream, search, arrays, num_edges, tile_sums);
+    scan_summed(InPlace{arrays.links.triplet_end}, 1, num_edges, tile_sums, stream);
 }
 
 template void fill(const Search&, const GraphArrays<float, int32_t>&, int64_t, int64_t*, cudaStream_t);

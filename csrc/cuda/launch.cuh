@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <math.h>
 #include <stdint.h>
 
 #include <stdexcept>
@@ -48,11 +49,18 @@ void launch_warps(Kernel kernel, int64_t warps, cudaStream_t stream, const Argum
 
 __device__ inline int64_t thread_number() { return int64_t(blockIdx.x) * kBlockSize + threadIdx.x; }
 __device__ inline int64_t warp_number() { return thread_number() / kWarpSize; }
+__device__ inline int warp_in_block() { return int(threadIdx.x / kWarpSize); }
 __device__ inline int lane() { return int(threadIdx.x % kWarpSize); }
 
 template <class T> __device__ T warp_sum(T value) {
     for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
         value += __shfl_xor_sync(kAllLanes, value, distance);
+    return value;
+}
+
+__device__ inline double warp_max(double value) {
+    for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
+        value = fmax(value, __shfl_xor_sync(kAllLanes, value, distance));
     return value;
 }
 
@@ -63,6 +71,11 @@ template <class T> __device__ T take_slot(T& next, bool wanted) {
     const T slot = next + __popc(takers & ((1u << lane()) - 1));
     next += __popc(takers);
     return slot;
+}
+
+// CUDA has no atomic sum of signed 64-bit numbers, and the unsigned one gives the same bits.
+__device__ inline void add_atomically(int64_t& target, int64_t value) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(&target), static_cast<unsigned long long>(value));
 }
 
 // Raises `target` to `value`, for doubles of one sign or zero, whose bits order them by magnitude.

@@ -12,23 +12,33 @@ template <class T> T* as_pointer(nb::handle address) {
 // From (device, stream).
 Queue read_queue(const nb::tuple& queue) { return {nb::cast<int>(queue[0]), nb::cast<uintptr_t>(queue[1])}; }
 
+// From (source, bytes, offset).
+Piece read_piece(nb::handle piece) {
+    return {as_pointer<const char>(piece[0]), nb::cast<size_t>(piece[1]), nb::cast<size_t>(piece[2])};
+}
+
 // From (source, target, bytes, narrows).
 Copy read_copy(nb::handle copy) {
     return {as_pointer<const char>(copy[0]), as_pointer<char>(copy[1]), nb::cast<size_t>(copy[2]),
             nb::cast<bool>(copy[3])};
 }
 
-std::vector<Copy> read_copies(const nb::list& copies) {
-    std::vector<Copy> result;
-    for (const nb::handle copy : copies) result.push_back(read_copy(copy));
+template <class T> std::vector<T> read_list(const nb::list& items, T (*read)(nb::handle)) {
+    std::vector<T> result;
+    result.reserve(items.size());
+    for (const nb::handle item : items) result.push_back(read(item));
     return result;
 }
 
-// From a lazygraph.engine.cuda.Request.
-Request read_request(nb::handle request) {
-    return {read_batch(request.attr("addresses")), read_rule(request.attr("plan")),
-            field<uintptr_t>(request, "workspace"), read_queue(field<nb::tuple>(request, "queue"))};
+// Read once, for all steps of a search.
+nb::capsule make_request(nb::handle addresses, nb::handle plan, uintptr_t workspace, nb::handle counts,
+                         const nb::tuple& queue) {
+    const Request request{read_batch(addresses), read_rule(plan), workspace, as_pointer<int64_t>(counts),
+                          read_queue(queue)};
+    return nb::capsule(new Request(request), [](void* made) noexcept { delete static_cast<Request*>(made); });
 }
+
+const Request& read_request(const nb::capsule& request) { return *static_cast<Request*>(request.data()); }
 
 // The arguments are read first, and the call runs without the GIL.
 template <class Function, class... Arguments>
@@ -41,7 +51,7 @@ template <class T> T* address_of(const nb::dict& tensors, const char* name) {
     return tensors.contains(name) ? as_pointer<T>(tensors[name].attr("data_ptr")()) : nullptr;
 }
 
-void fill(nb::handle request, const nb::dict& tensors, int64_t num_edges, bool float64, bool int64) {
+void fill(const nb::capsule& request, const nb::dict& tensors, int64_t num_edges, bool float64, bool int64) {
     with_output_types(float64, int64, [&](auto real, auto index) {
         using Real = decltype(real);
         using Index = decltype(index);
@@ -63,19 +73,21 @@ void define(nb::module_& module) {
     module.def("probe", probe);
     module.def("workspace_bytes", workspace_bytes);
     module.def("link_words", link_words);
-    module.def("upload", [](const nb::list& pieces, nb::handle whole, const nb::tuple& queue) {
-        call_unlocked(upload, read_copies(pieces), read_copy(whole), read_queue(queue));
+    module.def("upload", [](const nb::list& pieces, nb::handle pinned, nb::handle target, size_t bytes,
+                            const nb::tuple& queue) {
+        call_unlocked(upload, read_list(pieces, read_piece), as_pointer<char>(pinned),
+                      as_pointer<char>(target), bytes, read_queue(queue));
     });
     module.def("copy_on_device", [](const nb::list& copies, const nb::tuple& queue) {
-        copy_on_device(read_copies(copies), read_queue(queue));
+        call_unlocked(copy_on_device, read_list(copies, read_copy), read_queue(queue));
     });
-    module.def("start_count",
-               [](nb::handle request, nb::handle host_ptr, double max_edges, nb::handle counts) {
-                   call_unlocked(start_count, read_request(request), as_pointer<const int64_t>(host_ptr),
-                                 max_edges, as_pointer<int64_t>(counts));
-               });
-    module.def("finish_count", [](nb::handle request) {
-        const Outcome outcome = call_unlocked(finish_count, read_request(request));
+    module.def("wait", [](const nb::tuple& queue) { call_unlocked(wait_for, read_queue(queue)); });
+    module.def("make_request", make_request);
+    module.def("start_count", [](const nb::capsule& request, nb::handle host_ptr, double max_edges) {
+        call_unlocked(start_count, read_request(request), as_pointer<const int64_t>(host_ptr), max_edges);
+    });
+    module.def("finish_count", [](const nb::capsule& request, nb::handle pinned) {
+        const Outcome outcome = call_unlocked(finish_count, read_request(request), as_pointer<char>(pinned));
         return nb::make_tuple(int(outcome.fault), outcome.structure, outcome.num_edges, outcome.num_triplets);
     });
     module.def("fill", fill);

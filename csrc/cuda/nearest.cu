@@ -6,6 +6,8 @@ namespace {
 
 // Candidates that a warp ranks at once. More are no limit: a sample of them narrows the search.
 constexpr int32_t kShortlist = 128;
+// For each multiprocessor. That leaves a thread 80 registers, the fewest with which none spills.
+constexpr int kResidentBlocks = 6;
 
 // The neighbor of the given rank, counting from one. No two neighbors compare equal.
 __device__ Neighbor neighbor_of_rank(const Neighbor* shortlist, int32_t count, int32_t rank) {
@@ -24,9 +26,9 @@ __device__ Neighbor neighbor_of_rank(const Neighbor* shortlist, int32_t count, i
 
 // Each turn gathers the neighbors in (passed, trial]. Too few move the interval outwards, and too many
 // shrink it to a pivot drawn from an even sample, as in quickselect. Most atoms need one turn.
-__global__ void select_nearest(Search search) {
+__global__ void __launch_bounds__(kBlockSize, kResidentBlocks) select_nearest(Search search) {
     __shared__ Neighbor shortlists[kWarpsPerBlock][kShortlist];
-    Neighbor* shortlist = shortlists[threadIdx.x / kWarpSize];
+    Neighbor* shortlist = shortlists[warp_in_block()];
     int32_t centre;
     if (!claim_centre(search, centre)) return;
     const Rule& rule = search.rule;

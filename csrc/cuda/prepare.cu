@@ -5,6 +5,10 @@
 namespace lazygraph::cuda {
 namespace {
 
+static_assert(kLargeStructure >= kFewestBinnedAtoms, "only locate_atoms tallies distances");
+
+__device__ bool is_binned(const Layout& layout) { return layout.num_atoms >= kFewestBinnedAtoms; }
+
 // A probed structure has kLargeStructure atoms or more, so no two share a tally.
 __device__ int32_t* tally_of(const Search& search, const Layout& layout) {
     return search.tallies + int64_t(layout.first_atom / kLargeStructure) * kLevels;
@@ -36,12 +40,61 @@ __device__ void tally_distances(const Search& search, const Layout& layout, cons
     }
 }
 
-__global__ void start_layouts(Search search) {
-    if (thread_number() >= search.batch.num_structures) return;
-    const int32_t structure = int32_t(thread_number());
-    Layout layout;
-    search.refuse(start_layout(search.batch, search.rule, structure, layout), structure);
-    search.layouts[structure] = layout;
+// Returns false if it refuses the atom.
+__device__ bool place_atom(const Search& search, const Layout& layout, int32_t structure, int32_t atom,
+                           Site& site, double& magnitude) {
+    const Vec3d* positions = search.batch.positions;
+    const Fault fault = locate(layout.frame, positions[layout.first_atom], positions[atom], site, magnitude);
+    if (fault != Fault::none) return search.refuse(fault, structure), false;
+    search.structure_of[atom] = structure;
+    search.sites[atom] = site;
+    search.points[atom] = {site.fraction.as<float>(), atom};
+    return true;
+}
+
+// The lanes share out the atoms, and the first completes the layout.
+__device__ void finish_small_structure(const Search& search, Layout& layout, int32_t structure) {
+    Vec3d low{}, high{};
+    double most = 0;
+    bool placed = true;
+    for (int32_t index = lane(); index < layout.num_atoms; index += kWarpSize) {
+        Site site;
+        double magnitude;
+        placed = place_atom(search, layout, structure, layout.first_atom + index, site, magnitude);
+        if (!placed) break;
+        most = greater(most, magnitude);
+        for (int axis = 0; axis < 3; ++axis) {
+            low[axis] = lesser(low[axis], site.fraction[axis]);
+            high[axis] = greater(high[axis], site.fraction[axis]);
+        }
+    }
+    if (__ballot_sync(kAllLanes, !placed)) return;
+    most = warp_max(most);
+    for (int axis = 0; axis < 3; ++axis) low[axis] = -warp_max(-low[axis]), high[axis] = warp_max(high[axis]);
+    __syncwarp();  // every lane has read the layout
+    if (lane() != 0) return;
+    layout.low = low, layout.high = high, layout.magnitude = most;
+    search.refuse(finish_layout(layout, search.rule, tally_of(search, layout)), structure);
+    search.grids[structure] = {{}, {{1, 1, 1}}, false};
+}
+
+// A warp for each structure. Only one that needs a cell list is left to the two kernels below.
+__global__ void prepare_structures(Search search, bool may_bin) {
+    // Lattice reduction indexes the frame at run time, which would move it from registers to local memory.
+    __shared__ Layout layouts[kWarpsPerBlock];
+    Layout& layout = layouts[warp_in_block()];
+    const int64_t num_structures = search.batch.num_structures;
+    if (warp_number() >= num_structures) return;
+    const int32_t structure = int32_t(warp_number());
+
+    const Fault fault =
+        lane() == 0 ? start_layout(search.batch, search.rule, structure, layout) : Fault::none;
+    search.refuse(fault, structure);
+    __syncwarp();
+    if (__ballot_sync(kAllLanes, fault != Fault::none)) return;
+    if (lane() < 3) search.counts[lane() * num_structures + structure] = lane() == 0 ? layout.num_atoms : 0;
+    if (!(may_bin && is_binned(layout))) finish_small_structure(search, layout, structure);
+    if (lane() == 0) search.layouts[structure] = layout;
 }
 
 __global__ void locate_atoms(Search search) {
@@ -50,13 +103,7 @@ __global__ void locate_atoms(Search search) {
     Layout& layout = search.layouts[structure];
     Site site;
     double magnitude;
-    const Fault fault = locate(layout.frame, search.batch.positions[layout.first_atom],
-                               search.batch.positions[atom], site, magnitude);
-    if (fault != Fault::none) return search.refuse(fault, structure);
-
-    search.structure_of[atom] = structure;
-    search.sites[atom] = site;
-    search.points[atom] = {site.fraction.as<float>(), atom};
+    if (!is_binned(layout) || !place_atom(search, layout, structure, atom, site, magnitude)) return;
     raise_magnitude(layout.magnitude, magnitude);
     for (int axis = 0; axis < 3; ++axis) {
         if (site.fraction[axis] < 0) raise_magnitude(layout.low[axis], site.fraction[axis]);
@@ -65,23 +112,24 @@ __global__ void locate_atoms(Search search) {
     if (is_probed(layout, search.rule)) tally_distances(search, layout, site);
 }
 
-__global__ void finish_layouts(Search search, bool may_bin) {
+__global__ void finish_layouts(Search search) {
     if (thread_number() >= search.batch.num_structures || search.is_refused()) return;
     const int32_t structure = int32_t(thread_number());
     Layout& layout = search.layouts[structure];
+    if (!is_binned(layout)) return;
     const Fault fault = finish_layout(layout, search.rule, tally_of(search, layout));
     if (fault != Fault::none) return search.refuse(fault, structure);
-    search.grids[structure] =
-        may_bin && layout.num_atoms >= kFewestBinnedAtoms ? make_grid(layout) : Grid{{}, {{1, 1, 1}}, false};
+    search.grids[structure] = make_grid(layout);
 }
 
 }  // namespace
 
 void prepare(const Search& search, bool may_bin, cudaStream_t stream) {
     check(cudaMemsetAsync(search.totals, 0, search.zeroed_bytes, stream));
-    launch_threads(start_layouts, search.batch.num_structures, stream, search);
+    launch_warps(prepare_structures, search.batch.num_structures, stream, search, may_bin);
+    if (!may_bin) return;
     launch_threads(locate_atoms, search.batch.num_atoms, stream, search);
-    launch_threads(finish_layouts, search.batch.num_structures, stream, search, may_bin);
+    launch_threads(finish_layouts, search.batch.num_structures, stream, search);
 }
 
 }  // namespace lazygraph::cuda

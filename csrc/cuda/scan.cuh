@@ -4,13 +4,14 @@
 #pragma once
 
 #include "cuda/launch.cuh"
+#include "geometry/vec3.hpp"
 
 namespace lazygraph::cuda {
 
 constexpr int kItemsPerThread = 16;
 constexpr int kTileSize = kBlockSize * kItemsPerThread;
 
-inline int64_t count_tiles(int64_t length) { return (length + kTileSize - 1) / kTileSize; }
+LG_INLINE int64_t count_tiles(int64_t length) { return (length + kTileSize - 1) / kTileSize; }
 
 // Returns the sum over the threads before this one, and sets `total` to the sum over the block.
 __device__ inline int64_t sum_before(int64_t value, int64_t& total) {
@@ -20,7 +21,7 @@ __device__ inline int64_t sum_before(int64_t value, int64_t& total) {
         const int64_t earlier = __shfl_up_sync(kAllLanes, sum, distance);
         if (lane() >= distance) sum += earlier;
     }
-    const int warp = int(threadIdx.x / kWarpSize);
+    const int warp = warp_in_block();
     if (lane() == kWarpSize - 1) warp_totals[warp] = sum;
     __syncthreads();
     total = 0;
@@ -59,12 +60,20 @@ template <class Series> __global__ void scan_tiles(Series series, int64_t length
         if (begin + item < length) series.store(blockIdx.y, begin + item, sum += values[item]);
 }
 
+// For a series whose `tile_sums` an earlier kernel has written.
+template <class Series>
+void scan_summed(const Series& series, int rows, int64_t length, const int64_t* tile_sums,
+                 cudaStream_t stream) {
+    launch_blocks(scan_tiles<Series>, dim3(unsigned(count_tiles(length)), unsigned(rows)), stream, series,
+                  length, tile_sums);
+}
+
 // `tile_sums` is scratch for rows * count_tiles(length) numbers.
 template <class Series>
 void scan(const Series& series, int rows, int64_t length, int64_t* tile_sums, cudaStream_t stream) {
     const dim3 blocks(unsigned(count_tiles(length)), unsigned(rows));
     if (blocks.x > 1) launch_blocks(sum_tiles<Series>, blocks, stream, series, length, tile_sums);
-    launch_blocks(scan_tiles<Series>, blocks, stream, series, length, tile_sums);
+    scan_summed(series, rows, length, tile_sums, stream);
 }
 
 }  // namespace lazygraph::cuda

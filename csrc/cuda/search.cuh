@@ -33,6 +33,7 @@ struct Degree {
 struct Search {
     Batch batch;
     Rule rule;
+    int64_t* counts;  // (3, B) the atoms, edges and triplets of each structure: an output
 
     // These start at zero.
     Totals* totals;
@@ -40,9 +41,8 @@ struct Search {
     int32_t* bucket_sizes;
     int32_t* bucket_ptr;  // (N + 1) A structure's buckets start at its first atom.
     Degree* degrees;
-    double* added_reach;   // the longest edge that another atom adds to this one
-    int64_t* edge_ptr;     // (N + 1)
-    int64_t* triplet_ptr;  // (N + 1) by middle atom, which serves only to count each structure's triplets
+    double* added_reach;  // the longest edge that another atom adds to this one
+    int64_t* edge_ptr;    // (N + 1)
 
     Layout* layouts;  // (B)
     Grid* grids;      // (B)
@@ -78,8 +78,7 @@ __device__ inline bool claim_centre(const Search& search, int32_t& centre) {
 void prepare(const Search& search, bool may_bin, cudaStream_t stream);
 void bin_atoms(const Search& search, cudaStream_t stream);
 void find_last_selected(const Search& search, cudaStream_t stream);
-// Writes the (3, B) atoms, edges and triplets of each structure, and the totals.
-void count(const Search& search, double max_edges, int64_t* counts, cudaStream_t stream);
+void count(const Search& search, double max_edges, cudaStream_t stream);
 template <class Real, class Index>
 void fill(const Search& search, const GraphArrays<Real, Index>& arrays, int64_t num_edges, int64_t* tile_sums,
           cudaStream_t stream);

@@ -30,11 +30,20 @@ public:
     template <class Visit> __device__ bool for_each_within(double radius, const Visit& visit) const {
         radius = lesser(radius, final_radius(layout_, search_.rule));
         radius += screening_margin(layout_, radius);
-        const Fault fault = check_radius(layout_.frame, radius);
+        // The first radius has passed this check, which costs six divisions in float64.
+        const Fault fault =
+            radius <= layout_.first_radius ? Fault::none : check_radius(layout_.frame, radius);
         if (fault != Fault::none) return refuse(fault), false;
 
-        const Screen screen = make_screen(radius);
-        const Rectangle near = buckets_near(screen);
+        // These are alike in all lanes. In registers they would cost each lane 34, and so limit occupancy.
+        __shared__ Screen screens[kWarpsPerBlock];
+        __shared__ Rectangle rectangles[kWarpsPerBlock];
+        Screen& screen = screens[warp_in_block()];
+        Rectangle& near = rectangles[warp_in_block()];
+        __syncwarp();  // an earlier search may still read them
+        if (lane() == 0) screen = make_screen(radius), near = buckets_near(screen);
+        __syncwarp();
+
         const int32_t places = screen.window[0] * screen.window[1] * screen.window[2];
         int place_bits = 0;
         while (1 << place_bits < lesser(places, kWarpSize)) ++place_bits;
@@ -61,7 +70,7 @@ public:
     }
 
 private:
-    struct Screen {
+    struct alignas(16) Screen {
         Rows<float> basis;
         Vec3f centre, reach;  // as fractions
         Shift window;

@@ -28,18 +28,20 @@ template <class Source, class Target> __device__ size_t copy_as(const Copy& copy
 
 __global__ void copy_all(Copies all) {
     const Copy copy = all.copies[blockIdx.y];
-    const size_t tail =
-        (copy.narrows ? copy_as<double, float>(copy) : copy_as<Word, Word>(copy)) + thread_number();
+    const bool is_aligned = reinterpret_cast<uintptr_t>(copy.source) % sizeof(Word) == 0;
+    const size_t copied = copy.narrows ? copy_as<double, float>(copy)
+                          : is_aligned ? copy_as<Word, Word>(copy)
+                                       : copy_as<char, char>(copy);
+    const size_t tail = copied + thread_number();
     if (tail < copy.bytes) copy.target[tail] = copy.source[tail];
 }
 
 }  // namespace
 
-void upload(const std::vector<Copy>& pieces, const Copy& whole, const Queue& queue) {
-    for (const Copy& piece : pieces)
-        if (piece.bytes > 0) memcpy(piece.target, piece.source, piece.bytes);
-    check(cudaMemcpyAsync(whole.target, whole.source, whole.bytes, cudaMemcpyHostToDevice,
-                          enter(queue.device, queue.stream)));
+void upload(const std::vector<Piece>& pieces, char* pinned, char* target, size_t bytes, const Queue& queue) {
+    for (const Piece& piece : pieces)
+        if (piece.bytes > 0) memcpy(pinned + piece.offset, piece.source, piece.bytes);
+    check(cudaMemcpyAsync(target, pinned, bytes, cudaMemcpyHostToDevice, enter(queue.device, queue.stream)));
 }
 
 void copy_on_device(const std::vector<Copy>& copies, const Queue& queue) {

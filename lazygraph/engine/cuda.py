@@ -12,8 +12,7 @@ from lazygraph.engine.inputs import Addresses, search_inputs
 from lazygraph.engine.job import Job
 from lazygraph.engine.limits import Limits, output_limits
 from lazygraph.engine.oversize import explain_size
-from lazygraph.engine.parcel import Parcel, Queue
-from lazygraph.engine.plan import Plan
+from lazygraph.engine.parcel import Parcel
 from lazygraph.engine.refusals import Fault, explain_fault
 from lazygraph.structures import Structures
 
@@ -21,22 +20,13 @@ from lazygraph.structures import Structures
 _NO_LIMITS = Limits(math.inf, math.inf, 1, 1)
 
 
-class Request(NamedTuple):
-    """Read as `Request` in csrc/cuda/engine.hpp."""
+class _Search(NamedTuple):
+    """A search that has been queued. The native `request` holds addresses within `memory`."""
 
-    addresses: Addresses
-    plan: Plan
-    workspace: int
-    queue: Queue
-
-
-class _Counted(NamedTuple):
-    request: Request
+    request: object
+    memory: Tensor
     counts: Tensor
-    num_edges: int
-    num_triplets: int
-    carried: list[Tensor]
-    read_by_request: list[Tensor]
+    pinned_address: int
 
 
 class CudaEngine:
@@ -47,81 +37,74 @@ class CudaEngine:
 
     def __init__(self, native: ModuleType) -> None:
         self.native = native
+        self._idle_pinned: list[Tensor] = []
 
     def build(
         self, structures: Structures, carried: list[Tensor], job: Job
     ) -> tuple[dict[str, Tensor], list[Tensor]]:
-        with current_device(job.device):
-            counted = self._count(structures, carried, job, output_limits(job))
-            fields = self._allocate(structures.numbers.shape[0], counted.num_edges, job)
-            self.native.fill(
-                counted.request,
-                fields,
-                counted.num_edges,
-                job.dtype is torch.float64,
-                job.index_dtype is torch.int64,
-            )
-            if job.plan.has_line_graph:
+        inputs, limits, device = _inputs_for(structures, job), output_limits(job), job.device
+        with current_device(device), Parcel(self.native, job, inputs, carried, self._idle_pinned) as parcel:
+            search = self._start(inputs, parcel, job, limits)
+
+            # All that needs no count is done while the device counts.
+            carried = parcel.unpack()
+            fields = {"batch": allocate((inputs[0].shape[0],), job.index_dtype, device)}
+            fields["num_atoms"], fields["num_edges"], fields["num_triplets"] = search.counts.unbind()
+
+            num_edges, num_triplets = self._wait(search, structures, job, limits)
+            self._fill(search, fields, num_edges, job)
+            if "links" in fields:
                 from lazygraph.engine.triplets import expand_links
 
-                expand_links(fields, counted.num_triplets)
-        fields["num_atoms"], fields["num_edges"], fields["num_triplets"] = counted.counts.unbind()
-        return fields, counted.carried
+                expand_links(fields, num_triplets)
+        return fields, carried
 
     def count(self, structures: Structures, job: Job) -> Tensor:
-        with current_device(job.device):
-            return self._count(structures, [], job, _NO_LIMITS).counts
+        inputs = _inputs_for(structures, job)
+        with current_device(job.device), Parcel(self.native, job, inputs, [], self._idle_pinned) as parcel:
+            search = self._start(inputs, parcel, job, _NO_LIMITS)
+            self._wait(search, structures, job, _NO_LIMITS)
+        return search.counts
 
-    def _count(self, structures: Structures, carried: list[Tensor], job: Job, limits: Limits) -> _Counted:
-        device = job.device
-        queue = (
-            (device.index, torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else (0, 0)
-        )
-        inputs = [tensor if tensor.is_cpu else tensor.to(device) for tensor in search_inputs(structures)]
-        num_atoms, num_structures, ptr = inputs[0].shape[0], inputs[1].shape[0], inputs[3]
-        parcel = Parcel(self.native, job, queue)
-        for tensor in inputs:
-            if tensor.is_cpu:
-                parcel.pack(tensor, tensor.dtype)
-        for tensor in carried:
-            if tensor.is_cpu and not tensor.requires_grad:
-                parcel.pack(tensor, job.dtype_of(tensor))
-
+    def _start(self, inputs: list[Tensor], parcel: Parcel, job: Job, limits: Limits) -> _Search:
+        positions, cell, _, ptr = inputs
+        num_atoms, num_structures = positions.shape[0], cell.shape[0]
         workspace_bytes = self.native.workspace_bytes(num_structures, num_atoms)
-        memory = allocate((workspace_bytes + parcel.size,), torch.uint8, device)
-        parcel.send(memory.data_ptr() + workspace_bytes)
-        addresses = [parcel.address_of(tensor) if tensor.is_cpu else tensor.data_ptr() for tensor in inputs]
-        request = Request(
-            Addresses._make([*addresses, num_structures, num_atoms]), job.plan, memory.data_ptr(), queue
-        )
-        counts = torch.empty((3, num_structures), dtype=torch.int64, device=device)
+        memory = allocate((workspace_bytes + parcel.size,), torch.uint8, job.device)
+        workspace = memory.data_ptr()
+        addresses = Addresses._make([*parcel.send(workspace + workspace_bytes), num_structures, num_atoms])
+        counts = allocate((3, num_structures), torch.int64, job.device)
+        request = self.native.make_request(addresses, job.plan, workspace, counts.data_ptr(), parcel.queue)
         max_edges = min(limits.max_edges, limits.max_bytes / limits.edge_bytes)
-        self.native.start_count(request, ptr.data_ptr() if ptr.is_cpu else 0, max_edges, counts.data_ptr())
-        carried = parcel.unpack(carried)  # while the device counts
+        self.native.start_count(request, ptr.data_ptr() if ptr.is_cpu else 0, max_edges)
+        return _Search(request, memory, counts, parcel.pinned_address)
 
-        fault, structure, num_edges, num_triplets = self.native.finish_count(request)
-        if fault == Fault.TOO_MANY_BYTES:
-            raise explain_size(structures, structure, num_edges, 0, limits)
+    def _wait(self, search: _Search, structures: Structures, job: Job, limits: Limits) -> tuple[int, int]:
+        """Return the numbers of edges and triplets, or raise why there are none."""
+        fault, structure, num_edges, num_triplets = self.native.finish_count(
+            search.request, search.pinned_address
+        )
         if fault:
+            if fault == Fault.TOO_MANY_BYTES:
+                raise explain_size(structures, structure, num_edges, 0, limits)
             raise explain_fault(fault, structures, structure, job)
         if not limits.admit(num_edges, num_triplets):
-            _, edges, triplets = counts.tolist()
-            largest = max(
-                range(num_structures), key=lambda index: limits.bytes(edges[index], triplets[index])
-            )
-            raise explain_size(structures, largest, num_edges, num_triplets, limits)
-        return _Counted(request, counts, num_edges, num_triplets, carried, [memory, *inputs])
+            sizes = list(map(limits.bytes, *search.counts[1:].tolist()))
+            raise explain_size(structures, sizes.index(max(sizes)), num_edges, num_triplets, limits)
+        return num_edges, num_triplets
 
-    def _allocate(self, num_atoms: int, num_edges: int, job: Job) -> dict[str, Tensor]:
-        layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
-            "batch": ((num_atoms,), job.index_dtype),
-            "edge_index": ((2, num_edges), job.index_dtype),
-            "shifts": ((num_edges, 3), torch.int32),
-            "vectors": ((num_edges, 3), job.working_dtype),
-            "distances": ((num_edges,), job.working_dtype),
-        }
+    def _fill(self, search: _Search, fields: dict[str, Tensor], num_edges: int, job: Job) -> None:
+        real, index, device = job.working_dtype, job.index_dtype, job.device
+        fields["edge_index"] = allocate((2, num_edges), index, device)
+        fields["shifts"] = allocate((num_edges, 3), torch.int32, device)
+        fields["vectors"] = allocate((num_edges, 3), real, device)
+        fields["distances"] = allocate((num_edges,), real, device)
         if job.plan.repeats:
-            layout["_added"] = (num_edges,), torch.bool
+            fields["_added"] = allocate((num_edges,), torch.bool, device)
         if job.plan.has_line_graph:
-            layout["links"] = (self.native.link_words(num_edges),), torch.int64
-        return {name: allocate(shape, dtype, job.device) for name, (shape, dtype) in layout.items()}
+            fields["links"] = allocate((self.native.link_words(num_edges),), torch.int64, device)
+        self.native.fill(search.request, fields, num_edges, real is torch.float64, index is torch.int64)
+
+
+def _inputs_for(structures: Structures, job: Job) -> list[Tensor]:
+    return [tensor if tensor.is_cpu else tensor.to(job.device) for tensor in search_inputs(structures)]

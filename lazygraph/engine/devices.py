@@ -11,6 +11,17 @@ _SMALLEST_ROUNDED_BYTES = 2**20
 # Four sizes to each doubling: at most a quarter is wasted, and a freed block fits the next batch.
 _SIGNIFICANT_BITS = 3
 
+Queue = tuple[int, int]  # the device's index, and the stream
+
+# What Triton and torch.compile call for each launch. The public way makes a Stream object each time.
+_raw_stream = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+def current_queue(device: torch.device) -> Queue:
+    return (device.index, _raw_stream(device.index)) if device.type == "cuda" else (0, 0)
+
 
 def current_device(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` the one that kernels launch on, whichever was current."""
@@ -22,6 +33,7 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     """Like `torch.empty`, but asks the allocator for one of a few regular sizes."""
     count = math.prod(shape)
     if count * dtype.itemsize < _SMALLEST_ROUNDED_BYTES:
-        return torch.empty(shape, dtype=dtype, device=device)
+        # Torch parses a shape that is given by position slowly, and a torch.Size most of all.
+        return torch.empty(size=shape, dtype=dtype, device=device)
     step = 1 << (count.bit_length() - _SIGNIFICANT_BITS)
-    return torch.empty(-(-count // step) * step, dtype=dtype, device=device).resize_(shape)
+    return torch.empty(-(-count // step) * step, dtype=dtype, device=device).resize_(*shape)

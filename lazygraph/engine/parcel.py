@@ -1,74 +1,99 @@
 """Many small tensors in one upload. Each call into torch costs more than moving a typical batch does."""
 
+from __future__ import annotations
+
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from lazygraph.engine.devices import allocate
+from lazygraph.engine.devices import allocate, current_queue
 from lazygraph.engine.inputs import plain
 from lazygraph.engine.job import Job
 
 # The copying kernel moves 16 bytes at a time.
 _ALIGNMENT = 16
-
-Queue = tuple[int, int]  # the device's index, and the stream
+# Enough for a typical batch, and for the totals that come back even where nothing is sent.
+_SMALLEST_PINNED_BYTES = 2**17
 
 
 class Parcel:
-    """Pack tensors, send them, then read them in place or unpack them. Keep it until the stream has been
-    waited for, because torch does not know that its pinned memory is being read."""
+    """Takes to the device the `inputs` that a search reads in place, and the `carried` that a graph copies.
 
-    def __init__(self, native: ModuleType, job: Job, queue: Queue) -> None:
-        self._native, self._job, self._queue = native, job, queue
-        # By the identity of what was packed: that tensor, what travels for it, and its offset.
-        self._contents: dict[int, tuple[Tensor, Tensor, int]] = {}
-        self._address = 0
-        self._pinned: Tensor | None = None
+    Torch does not know that the device uses the pinned memory. So a `with` block must wait for the stream
+    before it ends, which is done for it if it raises. The memory then joins `idle`, for the next parcel.
+    """
+
+    def __init__(
+        self, native: ModuleType, job: Job, inputs: list[Tensor], carried: list[Tensor], idle: list[Tensor]
+    ) -> None:
+        self._native, self._job, self._idle = native, job, idle
+        self.queue = current_queue(job.device)
         self.size = 0
+        self._address = 0
+        self._offsets: dict[int, int] = {}  # by the identity of a tensor that travels
+        self._pieces: list[tuple[int, int, int]] = []
+        self._inputs = [self._pack(tensor) for tensor in inputs]
+        self._carried = [self._carry(tensor) for tensor in carried]
 
-    def pack(self, tensor: Tensor, dtype: torch.dtype) -> None:
-        """`dtype` is what `tensor` will be unpacked as. The device only narrows float64 to float32."""
-        if id(tensor) in self._contents:
-            return
-        converts = tensor.dtype is not dtype and not _narrows(tensor, dtype)
-        content = plain(tensor.to(dtype) if converts else tensor)
-        self._contents[id(tensor)] = tensor, content, self.size
-        self.size += -(-content.nbytes // _ALIGNMENT) * _ALIGNMENT
+    def __enter__(self) -> Parcel:
+        try:
+            pinned = self._idle.pop()
+        except IndexError:
+            pinned = None
+        if pinned is None or pinned.nbytes < self.size:
+            size = max(_SMALLEST_PINNED_BYTES, 1 << self.size.bit_length())
+            is_gpu = self._job.device.type == "cuda"
+            pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_gpu)
+        self._pinned, self.pinned_address = pinned, pinned.data_ptr()
+        return self
 
-    def send(self, address: int) -> None:
-        """Queue the copy to `size` bytes at `address` on the device."""
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        if error is not None:
+            self._native.wait(self.queue)
+        self._idle.append(self._pinned)
+
+    def send(self, address: int) -> list[int]:
+        """Queue the copy to `size` bytes at `address` on the device. Return the inputs' addresses there."""
         self._address = address
-        if self.size == 0:
-            return
-        is_gpu = self._job.device.type == "cuda"
-        self._pinned = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=is_gpu)
-        start = self._pinned.data_ptr()
-        pieces = [
-            (content.data_ptr(), start + offset, content.nbytes, False)
-            for _, content, offset in self._contents.values()
-        ]
-        self._native.upload(pieces, (start, address, self.size, False), self._queue)
+        if self.size > 0:
+            self._native.upload(self._pieces, self.pinned_address, address, self.size, self.queue)
+        return [self._address_of(tensor) for tensor in self._inputs]
 
-    def address_of(self, tensor: Tensor) -> int:
-        return self._address + self._contents[id(tensor)][2]
-
-    def unpack(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Return a copy of each tensor on the device, in its dtype in the graph."""
-        copies, results = [], []
-        for tensor in tensors:
-            dtype = self._job.dtype_of(tensor)
-            _, content, offset = self._contents.get(id(tensor), (None, None, 0))
-            if content is None or not (content.dtype is dtype or _narrows(content, dtype)):
+    def unpack(self) -> list[Tensor]:
+        """Return a copy of each carried tensor on the device, in its dtype in the graph."""
+        device, copies, results = self._job.device, [], []
+        for tensor, dtype in self._carried:
+            if dtype is None:
                 results.append(self._job.copy(tensor))
                 continue
-            results.append(allocate(tensor.shape, dtype, self._job.device))
+            result = allocate(tensor.shape, dtype, device)
+            results.append(result)
             copies.append(
-                (self._address + offset, results[-1].data_ptr(), content.nbytes, content.dtype is not dtype)
+                (self._address_of(tensor), result.data_ptr(), tensor.nbytes, tensor.dtype is not dtype)
             )
-        self._native.copy_on_device(copies, self._queue)
+        self._native.copy_on_device(copies, self.queue)
         return results
 
+    def _carry(self, tensor: Tensor) -> tuple[Tensor, torch.dtype | None]:
+        """Return what to copy, and the dtype that the kernel writes. None leaves the copy to torch."""
+        if tensor.requires_grad or not (tensor.is_cpu or tensor.device == self._job.device):
+            return tensor, None
+        given, wanted = tensor.dtype, self._job.dtype_of(tensor)
+        # The kernel converts only float64 to float32.
+        if given is not wanted and not (given is torch.float64 and wanted is torch.float32):
+            tensor = tensor.to(wanted)
+        # A tensor that is packed already is plain.
+        return (tensor if id(tensor) in self._offsets else self._pack(plain(tensor))), wanted
 
-def _narrows(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return tensor.dtype is torch.float64 and dtype is torch.float32
+    def _pack(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu:
+            size = tensor.nbytes
+            self._offsets[id(tensor)] = self.size
+            self._pieces.append((tensor.data_ptr(), size, self.size))
+            self.size += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return tensor
+
+    def _address_of(self, tensor: Tensor) -> int:
+        offset = self._offsets.get(id(tensor))
+        return tensor.data_ptr() if offset is None else self._address + offset

@@ -8,18 +8,35 @@ The search links each edge `a` to a run of successors, less at most one that is 
 Every decision was made by the search, in float64. This kernel compares no length.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lazygraph.engine.devices import allocate, current_device
 
-# A row of 16 holds the triplets of most edges, and rows follow each other in the output.
-TILE = {"EDGES": 64, "SLOTS": 16}
+# A row of 16 holds the triplets of most edges, and rows follow each other in the output. These are no
+# parameters, because Triton's releases differ on whether a compiled kernel takes its constants again.
+EDGES = tl.constexpr(64)
+SLOTS = tl.constexpr(16)
+
+# Launching these spares Triton's look at every argument, which takes longer than the launch.
+_compiled: dict[tuple[object, ...], Any] = {}
 
 
-# Specializing on the sizes would compile anew for batches whose sizes divide by 16.
-@triton.jit(do_not_specialize=["num_edges", "num_triplets"])
+# Specializing would compile anew for sizes and addresses that divide by 16, and gain nothing.
+@triton.jit(
+    do_not_specialize=[
+        "links",
+        "vectors",
+        "distances",
+        "triplet_index",
+        "cosines",
+        "num_edges",
+        "num_triplets",
+    ]
+)
 def write_triplets(
     links: tl.tensor,
     vectors: tl.tensor,
@@ -28,8 +45,6 @@ def write_triplets(
     cosines: tl.tensor,
     num_edges: tl.int64,
     num_triplets: tl.int64,
-    EDGES: tl.constexpr,
-    SLOTS: tl.constexpr,
 ) -> None:
     edge = tl.program_id(0).to(tl.int64) * EDGES + tl.arange(0, EDGES)[:, None]
     is_edge = edge < num_edges
@@ -67,11 +82,15 @@ def expand_links(fields: dict[str, Tensor], num_triplets: int) -> None:
     """Replace `links` among a graph's fields by `triplet_index` and `cosines`."""
     links, vectors, distances = fields.pop("links"), fields["vectors"], fields["distances"]
     num_edges, device = distances.shape[0], distances.device
-    triplet_index = allocate((2, num_triplets), fields["edge_index"].dtype, device)
-    cosines = allocate((num_triplets,), distances.dtype, device)
-    if num_triplets > 0:
-        with current_device(device):
-            write_triplets[(-(-num_edges // TILE["EDGES"]),)](
-                links, vectors, distances, triplet_index, cosines, num_edges, num_triplets, **TILE
-            )
-    fields.update(triplet_index=triplet_index, cosines=cosines)
+    real, index = distances.dtype, fields["edge_index"].dtype
+    triplet_index = fields["triplet_index"] = allocate((2, num_triplets), index, device)
+    cosines = fields["cosines"] = allocate((num_triplets,), real, device)
+    if num_triplets == 0:
+        return
+    # Older releases of Triton type a whole number by its value, whatever its annotation.
+    variant = device, real, index, num_edges < 2**31, num_triplets < 2**31
+    with current_device(device):
+        launch = _compiled.get(variant, write_triplets)[-(-num_edges // EDGES.value), 1, 1]
+        kernel = launch(links, vectors, distances, triplet_index, cosines, num_edges, num_triplets)
+    if kernel is not None:  # only a launch that may compile returns one, and not under the interpreter
+        _compiled[variant] = kernel

@@ -22,6 +22,7 @@ inline void __sanitizer_finish_switch_fiber(void*, const void**, size_t*) {}
 
 #define __global__
 #define __device__
+#define __launch_bounds__(...)
 #define __shared__ static thread_local
 
 struct dim3 {
@@ -79,7 +80,8 @@ public:
     template <class T> const uint64_t* exchange(T value) {
         Warp& warp = warps_[threadIdx.x / kWarpSize];
         uint64_t* posted = warp.posted[warp.barrier.generation % 2];
-        posted[threadIdx.x % kWarpSize] = uint64_t(value);
+        posted[threadIdx.x % kWarpSize] = 0;
+        memcpy(&posted[threadIdx.x % kWarpSize], &value, sizeof value);
         wait(warp.barrier, kWarpSize);
         return posted;
     }
@@ -157,7 +159,22 @@ private:
     uint64_t progress_ = 0;
 };
 
+template <class T> T read_from_lane(T value, unsigned lane) {
+    memcpy(&value, Block::current().exchange(value) + lane, sizeof value);
+    return value;
+}
+
+// What the host has asked of the device, which tests read through ctypes.
+struct Calls {
+    int64_t launches, memsets, uploads, downloads, waits;
+};
+inline thread_local Calls calls;
+
 }  // namespace emulation
+
+extern "C" __attribute__((visibility("default"), used)) inline emulation::Calls* emulated_calls() {
+    return &emulation::calls;
+}
 
 // The kernels only ever name all lanes, so the masks are not read.
 inline void __syncthreads() { emulation::Block::current().sync_threads(); }
@@ -171,13 +188,12 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 
 template <class T> T __shfl_xor_sync(unsigned, T value, unsigned bits) {
-    const unsigned lane = threadIdx.x % emulation::kWarpSize;
-    return T(emulation::Block::current().exchange(value)[lane ^ bits]);
+    return emulation::read_from_lane(value, (threadIdx.x % emulation::kWarpSize) ^ bits);
 }
 
 template <class T> T __shfl_up_sync(unsigned, T value, unsigned distance) {
     const unsigned lane = threadIdx.x % emulation::kWarpSize;
-    return T(emulation::Block::current().exchange(value)[lane >= distance ? lane - distance : lane]);
+    return emulation::read_from_lane(value, lane >= distance ? lane - distance : lane);
 }
 
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
@@ -204,17 +220,22 @@ struct cudaLaunchConfig_t {
 
 inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
 inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) {
+    ++emulation::calls.waits;
+    return cudaSuccess;
+}
 
 // One call clears several arrays, and the poisoned gaps between them.
 __attribute__((no_sanitize_address)) inline cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes,
                                                                         cudaStream_t) {
+    ++emulation::calls.memsets;
     for (size_t at = 0; at < bytes; ++at) static_cast<volatile char*>(target)[at] = char(value);
     return cudaSuccess;
 }
 
-inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind,
+inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
                                    cudaStream_t) {
+    ++(kind == cudaMemcpyHostToDevice ? emulation::calls.uploads : emulation::calls.downloads);
     memcpy(target, source, bytes);
     return cudaSuccess;
 }
@@ -222,6 +243,7 @@ inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t byte
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
                                const Arguments&... arguments) {
+    ++emulation::calls.launches;
     gridDim = config->gridDim;
     const std::function<void()> call = [&] { kernel(arguments...); };
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
