@@ -11,6 +11,9 @@ _SMALLEST_ROUNDED_BYTES = 2**20
 # Four sizes to each doubling: at most a quarter is wasted, and a freed block fits the next batch.
 _SIGNIFICANT_BITS = 3
 
+# Options for every Triton kernel. Its default changes in release 3.10, and 3.9 warns whoever relies on it.
+ROUNDING = {"enable_fp_fusion": True}
+
 Queue = tuple[int, int]  # the device's index, and the stream
 
 # What Triton and torch.compile call for each launch. The public way makes a Stream object each time.

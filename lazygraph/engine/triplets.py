@@ -14,12 +14,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lazygraph.engine.devices import allocate, current_device
+from lazygraph.engine.devices import ROUNDING, allocate, current_device
 
 # A row of 16 holds the triplets of most edges, and rows follow each other in the output. These are no
 # parameters, because Triton's releases differ on whether a compiled kernel takes its constants again.
 EDGES = tl.constexpr(64)
 SLOTS = tl.constexpr(16)
+# Two slots for each thread. With eight it takes some 180 registers, and only 8 warps fit on a multiprocessor.
+_WARPS = 16
 
 # Launching these spares Triton's look at every argument, which takes longer than the launch.
 _compiled: dict[tuple[object, ...], Any] = {}
@@ -89,8 +91,10 @@ def expand_links(fields: dict[str, Tensor], num_triplets: int) -> None:
         return
     # Older releases of Triton type a whole number by its value, whatever its annotation.
     variant = device, real, index, num_edges < 2**31, num_triplets < 2**31
+    grid = -(-num_edges // EDGES.value), 1, 1
+    arguments = links, vectors, distances, triplet_index, cosines, num_edges, num_triplets
     with current_device(device):
-        launch = _compiled.get(variant, write_triplets)[-(-num_edges // EDGES.value), 1, 1]
-        kernel = launch(links, vectors, distances, triplet_index, cosines, num_edges, num_triplets)
-    if kernel is not None:  # only a launch that may compile returns one, and not under the interpreter
-        _compiled[variant] = kernel
+        if (kernel := _compiled.get(variant)) is not None:
+            kernel[grid](*arguments)
+        else:  # always, under the interpreter, which returns None
+            _compiled[variant] = write_triplets[grid](*arguments, num_warps=_WARPS, **ROUNDING)

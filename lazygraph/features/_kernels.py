@@ -12,15 +12,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lazygraph.engine.devices import allocate, current_device
+from lazygraph.engine.devices import ROUNDING, allocate, current_device
 from lazygraph.features._expansion import Kernel
 
-# Eight values for each thread of four warps.
-_TILE = 1024
+# Four values for each thread. With eight, the sine in float64 spills registers.
+_TILE, _WARPS = 1024, 8
+
+# Specializing would compile anew where the number of rows, or the address of the values, divides by 16.
+_kernel = triton.jit(do_not_specialize=["values", "num_rows"])
 
 
-# Specializing on the number of rows would compile anew for batches whose sizes divide by 16.
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit
+def _place(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The (ROWS, 1) rows and (1, COLUMNS) columns of this program's tile."""
+    return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+
+
+@_kernel
 def gaussians(
     values: tl.tensor,
     constants: tl.tensor,
@@ -30,8 +38,7 @@ def gaussians(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
+    row, column = _place(ROWS, COLUMNS)
     per_width, deepest = tl.load(constants), tl.load(constants + 1)
     center = tl.load(constants + 2 + column, column < SIZE, other=0)
     scaled = (tl.load(values + row, row < num_rows, other=0) - center) * per_width
@@ -39,7 +46,7 @@ def gaussians(
     tl.store(out + row * SIZE + column, tile, (row < num_rows) & (column < SIZE))
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@_kernel
 def bessels(
     values: tl.tensor,
     constants: tl.tensor,
@@ -49,8 +56,7 @@ def bessels(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
+    row, column = _place(ROWS, COLUMNS)
     scale, shortest = tl.load(constants), tl.load(constants + 1)
     frequency = tl.load(constants + 2 + column, column < SIZE, other=0)
     distance = tl.maximum(tl.load(values + row, row < num_rows, other=1), shortest)
@@ -58,7 +64,7 @@ def bessels(
     tl.store(out + row * SIZE + column, tile, (row < num_rows) & (column < SIZE))
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@_kernel
 def polynomials(
     values: tl.tensor,
     constants: tl.tensor,
@@ -68,8 +74,7 @@ def polynomials(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
+    row, column = _place(ROWS, COLUMNS)
     x = tl.load(values + row, row < num_rows, other=0)
     before, current = tl.zeros_like(x), tl.zeros_like(x) + 1
     tile = tl.broadcast_to(current, (ROWS, COLUMNS))
@@ -82,7 +87,7 @@ def polynomials(
     tl.store(out + row * SIZE + column, tile, (row < num_rows) & (column < SIZE))
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@_kernel
 def harmonics(
     values: tl.tensor,
     constants: tl.tensor,
@@ -92,8 +97,7 @@ def harmonics(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, COLUMNS)[None, :]
+    row, column = _place(ROWS, COLUMNS)
     x = tl.load(values + 3 * row, row < num_rows, other=1)
     y = tl.load(values + 3 * row + 1, row < num_rows, other=1)
     z = tl.load(values + 3 * row + 2, row < num_rows, other=1)
@@ -136,7 +140,9 @@ def launch(kernel: Kernel, values: Tensor) -> Tensor:
         constants = _upload(kernel.constants, values.dtype, values.device)
         with current_device(values.device):
             grid = (-(-num_rows // tile["ROWS"]),)
-            KERNELS[kernel.name][grid](values.contiguous(), constants, out, num_rows, **tile)
+            KERNELS[kernel.name][grid](
+                values.contiguous(), constants, out, num_rows, **tile, num_warps=_WARPS, **ROUNDING
+            )
     return out
 
 
