@@ -5,10 +5,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from bench.gpu import rattled_fcc
-from lazygraph import GraphBuilder, LineGraph, Nearest
-from lazygraph.benchmark.timing import synchronizer, time_interleaved
+from bench import gpu
+from bench.markdown_table import print_table
+from lazygraph import Graph, GraphBuilder, LineGraph, Nearest
 from lazygraph.features import BesselBasis, FourierBasis, GaussianBasis, LegendreBasis, SphericalHarmonics
+from lazygraph.features._expansion import Expansion
 
 BASES = (
     GaussianBasis(0, 8, 80),
@@ -23,23 +24,26 @@ BASES = (
 REPEATS = (7, 20)
 
 
+def compare(basis: Expansion, graph: Graph) -> dict[str, str]:
+    values = getattr(graph, basis.field)
+    # A basis fuses when it is given the graph, and is plain torch on a tensor.
+    work = {"Fused": partial(basis, graph), "Torch": partial(basis, values)}
+    times = gpu.milliseconds(work, num_batches=1, seconds=0.5)
+    return (
+        {"Basis": f"`{basis}`", "Rows": f"{len(values):,}"}
+        | {name: f"{time:.3f}" for name, time in times.items()}
+        | {"Ratio": f"{times['Torch'] / times['Fused']:.1f}"}
+        | {"Largest difference": f"{(basis(graph) - basis(values)).abs().max():.0e}"}
+    )
+
+
 def main() -> None:
-    device = torch.device("cuda", torch.cuda.current_device())
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; median ms, float32\n")
-    print("| Basis | Rows | Fused | Torch | Ratio | Largest difference |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    for repeats in REPEATS:
-        copper = rattled_fcc(np.random.default_rng(0), (repeats,) * 3)
-        graph = GraphBuilder(Nearest(12), LineGraph(), device=device)(copper)
-        for basis in BASES:
-            values = getattr(graph, basis.field)
-            # A basis fuses when it is given the graph, and is plain torch on a tensor.
-            work = {"fused": partial(basis, graph), "torch": partial(basis, values)}
-            timings = time_interleaved(work, seconds=0.5, synchronize=synchronizer(device))
-            fused, plain = (1e3 * timing.median for timing in timings.values())
-            difference = (basis(graph) - basis(values)).abs().max()
-            times = f"{fused:.3f} | {plain:.3f} | {plain / fused:.1f}"
-            print(f"| `{basis}` | {len(values):,} | {times} | {difference:.0e} |", flush=True)
+    build = GraphBuilder(Nearest(12), LineGraph(), device=gpu.current_gpu())
+    graphs = (build(gpu.rattled_fcc(np.random.default_rng(0), (repeats,) * 3)) for repeats in REPEATS)
+    print_table(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}; median ms, float32:",
+        [compare(basis, graph) for graph in graphs for basis in BASES],
+    )
 
 
 if __name__ == "__main__":

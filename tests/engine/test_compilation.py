@@ -1,68 +1,74 @@
-"""Every kernel compiles for Ampere and Hopper without spilling registers. No GPU is needed."""
+"""Every kernel compiles for Ampere and Hopper without spilling, and Triton's only once. No GPU is needed."""
 
+import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from bench.gpu_kernels import ARCHITECTURES, CUDA_SOURCES, Usage, cuda_usage, read_report, summarize
 from tests.native import ROOT
 
-ARCHITECTURES = (80, 90)
+TRITON_KERNELS = {"write_triplets", "gaussians", "bessels", "polynomials", "harmonics"}
+# Nearly all of the device's time goes to these. With so many registers, 24 warps fit on a multiprocessor.
+HOT_KERNELS, MOST_REGISTERS = {"select_nearest", "count_edges", "write_edges", "write_triplets"}, 80
 
-# In a process of its own, because the suite's Triton is set to interpret.
-TRITON_SCRIPT = """
-import itertools, pathlib, sys, triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from lazygraph.engine.triplets import TILE, write_triplets
-
-for architecture, real, index in itertools.product(sys.argv[2:], ("*fp32", "*fp64"), ("*i32", "*i64")):
-    types = ["*i64", real, real, index, real, "i64", "i64", "constexpr", "constexpr"]
-    source = ASTSource(write_triplets, dict(zip(write_triplets.arg_names, types)), TILE)
-    kernel = triton.compile(source, target=GPUTarget("cuda", int(architecture), 32))
-    pathlib.Path(sys.argv[1], f"{architecture}-{real[1:]}-{index[1:]}.cubin").write_bytes(kernel.asm["cubin"])
-print(triton.knobs.nvidia.cuobjdump.path)
+SPILLING_REPORT = """
+ptxas info    : Compiling entry function '_ZN3foo12_GLOBAL__N_15writeIfEEvT_' for 'sm_80'
+    136 bytes stack frame, 220 bytes spill stores, 244 bytes spill loads
+ptxas info    : Used 80 registers, used 0 barriers
+ptxas info    : Compiling entry function 'read' for 'sm_90a'
+    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
+ptxas info    : Used 32 registers, used 1 barriers, 496 bytes smem
 """
 
 
-def run(*command, **options):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=ROOT, **options)
+@pytest.fixture(scope="module")
+def jit():
+    """What Triton compiles, found in a process of its own because the suite's is set to interpret."""
+    pytest.importorskip("triton", minversion="3.6")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.engine.jit_trial"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
     assert result.returncode == 0, result.stderr
-    return result
+    return json.loads(result.stdout)
+
+
+def would_stall(usage):
+    return usage.spills > 0 or (usage.name in HOT_KERNELS and usage.registers > MOST_REGISTERS)
+
+
+def test_report_is_read():
+    assert list(read_report(SPILLING_REPORT)) == [("write", 80, 80, 0, 136, 220), ("read", 90, 32, 496, 0, 0)]
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("source", sorted((ROOT / "csrc" / "cuda").glob("*.cu")), ids=lambda path: path.name)
-def test_cuda_kernels_do_not_spill(source, tmp_path):
-    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in ARCHITECTURES]
-    report = run(
-        "nvcc",
-        "-std=c++17",
-        "--fmad=false",
-        "-Xptxas=-v",
-        "-Icsrc",
-        *targets,
-        "-fatbin",
-        source,
-        "-o",
-        tmp_path / "out",
-    ).stderr
-    assert set(re.findall(r"for 'sm_(\d+)'", report)) == set(map(str, ARCHITECTURES))
-    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+@pytest.mark.parametrize("source", CUDA_SOURCES, ids=lambda path: path.name)
+def test_cuda_kernels_do_not_spill(source):
+    usages = list(cuda_usage(source))
+    assert {usage.architecture for usage in usages} == set(ARCHITECTURES)
+    assert [usage for usage in usages if would_stall(usage) or usage.stack] == []
 
 
-def test_triton_kernel_does_not_spill(tmp_path):
-    pytest.importorskip("triton", minversion="3.4")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    cuobjdump = run(
-        sys.executable, "-c", TRITON_SCRIPT, tmp_path, *ARCHITECTURES, env=environment
-    ).stdout.strip()
-    binaries = list(tmp_path.glob("*.cubin"))
-    assert len(binaries) == 8
-    for binary in binaries:
-        assert re.findall(
-            r"(?:STACK|LOCAL):(\d+)", run(cuobjdump, "--dump-resource-usage", binary).stdout
-        ) == ["0", "0"]
+def test_triton_kernels_do_not_spill(jit):
+    usages = [Usage(*usage) for usage in jit["usages"]]
+    assert {row["Kernel"] for row in summarize(usages)} == {f"`{name}`" for name in TRITON_KERNELS}
+    assert [usage for usage in usages if would_stall(usage)] == []
+    # The sine keeps a table on the stack, which only a huge argument reads.
+    assert {usage.name for usage in usages if usage.stack} <= {"bessels"}
+
+
+def test_no_size_or_address_compiles_a_kernel_again(jit):
+    assert jit["compiled"] == dict.fromkeys(TRITON_KERNELS, 1)
+
+
+def test_the_same_trial_compiles_a_specializing_kernel_again(jit):
+    assert jit["compiled_if_specializing"] == 6
+
+
+def test_compiled_line_graph_is_launched_as_the_jit_would(jit):
+    through_jit, direct = jit["launches"]
+    assert direct == through_jit
+    assert jit["direct_launches_skip_the_jit"]

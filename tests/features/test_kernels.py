@@ -1,7 +1,4 @@
-"""The fused kernels give torch's values, and compile for Ampere and Hopper."""
-
-import os
-import sys
+"""The fused kernels give torch's values."""
 
 import pytest
 import torch
@@ -9,7 +6,6 @@ import torch
 from lazygraph import GraphBuilder, LineGraph, Radius
 from lazygraph.features import BesselBasis, FourierBasis, GaussianBasis, LegendreBasis, SphericalHarmonics
 from lazygraph.features import _expansion as expansion
-from tests.engine.test_compilation import ARCHITECTURES, run
 from tests.samples import mixed_batch, single
 
 pytest.importorskip("triton")
@@ -19,19 +15,6 @@ BASES = [
     *(LegendreBasis(0), LegendreBasis(6), FourierBasis(8), SphericalHarmonics(0), SphericalHarmonics(4)),
 ]
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.bfloat16: 2e-2}
-
-COMPILE = """
-import itertools, sys, triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from lazygraph.features._kernels import KERNELS, tile_for
-
-targets = zip(sys.argv[1:], ("*fp32", "*fp64"))
-for kernel, (architecture, real) in itertools.product(KERNELS.values(), targets):
-    types = dict(zip(kernel.arg_names, [real, real, real, "i64", *["constexpr"] * 3]))
-    target = GPUTarget("cuda", int(architecture), 32)
-    print(len(triton.compile(ASTSource(kernel, types, tile_for(9)), target=target).asm["cubin"]))
-"""
 
 
 @pytest.fixture
@@ -84,10 +67,3 @@ def test_derivatives_bypass_the_kernels(interpreter, launches):
     )
     assert slope.any()
     assert not launches
-
-
-def test_kernels_compile():
-    pytest.importorskip("triton", minversion="3.4")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    sizes = run(sys.executable, "-c", COMPILE, *ARCHITECTURES, env=environment).stdout.split()
-    assert [int(size) > 0 for size in sizes] == [True] * 8

@@ -1,0 +1,133 @@
+"""What each GPU kernel takes of a multiprocessor, as ptxas reports it. Needs nvcc and Triton, and no GPU.
+
+Run as `python -m bench.gpu_kernels`. It also prints the tables of `bench.gpu_host`.
+"""
+
+import re
+import subprocess
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from bench import gpu_host
+from bench.markdown_table import print_table
+from lazygraph.features import BesselBasis, FourierBasis, GaussianBasis, SphericalHarmonics
+
+ARCHITECTURES = (80, 90)
+CSRC = Path(__file__).resolve().parents[1] / "csrc"
+CUDA_SOURCES = sorted((CSRC / "cuda").glob("*.cu"))
+# One for each Triton kernel of the features.
+BASES = GaussianBasis(0, 8, 80), BesselBasis(8.0, 8), FourierBasis(15), SphericalHarmonics(3)
+
+_REPORT = re.compile(
+    r"entry function '(?P<name>.*?)' for 'sm_(?P<architecture>\d+)a?'.*?"
+    r"(?P<stack>\d+) bytes stack frame, (?P<spills>\d+) bytes spill stores.*?"
+    r"Used (?P<registers>\d+) registers(?:[^\n]*?(?P<shared>\d+) bytes smem)?",
+    re.DOTALL,
+)
+
+
+class Usage(NamedTuple):
+    """Of one variant of a kernel. Shared memory is in bytes a block, stack and spills in bytes a thread."""
+
+    name: str
+    architecture: int
+    registers: int
+    shared: int
+    stack: int
+    spills: int
+
+
+def read_report(report: str) -> Iterator[Usage]:
+    for match in _REPORT.finditer(_run("c++filt", input=report)):
+        # The last name before the template's or the function's arguments.
+        name = re.split("[<(]", match["name"].replace("(anonymous namespace)", ""))[0].split("::")[-1]
+        yield Usage(name, *(int(match[field] or 0) for field in Usage._fields[1:]))
+
+
+def cuda_usage(source: Path) -> Iterator[Usage]:
+    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in ARCHITECTURES]
+    options = "-std=c++17", "--fmad=false", "-Xptxas=-v", f"-I{CSRC}", "-fatbin"
+    with tempfile.TemporaryDirectory() as folder:
+        return read_report(_run("nvcc", *options, *targets, source, "-o", Path(folder, "out")))
+
+
+def launch_triplets(
+    num_edges: int, num_triplets: int, real: torch.dtype, index: torch.dtype, offset: int = 0
+) -> None:
+    """For a driver that runs nothing. The inputs start `offset` numbers past an aligned address."""
+    from lazygraph.engine.triplets import expand_links
+
+    types = {"links": torch.int64, "edge_index": index, "vectors": real, "distances": real}
+    expand_links(
+        {name: torch.empty(offset + num_edges, dtype=dtype)[offset:] for name, dtype in types.items()},
+        num_triplets,
+    )
+
+
+def launch_features(num_rows: int, real: torch.dtype, offset: int = 0) -> None:
+    from lazygraph.features._kernels import launch
+
+    for basis in BASES:
+        assert basis._kernel is not None
+        launch(basis._kernel, torch.empty(offset + num_rows, dtype=real)[offset:])
+
+
+def triton_usage(architecture: int) -> Iterator[Usage]:
+    from triton.backends.nvidia.compiler import get_ptxas
+    from triton.runtime.cache import get_cache_manager
+
+    from bench.idle_triton import IdleDriver
+
+    driver = IdleDriver(architecture)
+    for real in (torch.float32, torch.float64):
+        for index in (torch.int32, torch.int64):
+            launch_triplets(1, 1, real, index)
+        launch_features(1, real)
+    with tempfile.TemporaryDirectory() as folder:
+        for kernel in driver.loaded:
+            ptx = get_cache_manager(kernel.hash).get_file(f"{kernel.name}.ptx")
+            target = "sm_90a" if architecture == 90 else f"sm_{architecture}"  # as Triton's PTX asks
+            command = get_ptxas(architecture).path, "-v", f"-arch={target}", ptx, "-o", Path(folder, "out")
+            for usage in read_report(_run(*command)):
+                yield usage._replace(shared=usage.shared + kernel.shared)
+
+
+def summarize(usages: list[Usage]) -> list[dict[str, str]]:
+    """Return a row for each kernel, with the most that any of its variants takes."""
+    variants = defaultdict(list)
+    for usage in usages:
+        variants[usage.name].append(usage)
+    return [
+        {"Kernel": f"`{name}`"}
+        | {
+            f"Registers, sm_{number}": str(
+                max(usage.registers for usage in found if usage.architecture == number)
+            )
+            for number in ARCHITECTURES
+        }
+        | {field.title(): f"{max(getattr(usage, field) for usage in found):,}" for field in Usage._fields[3:]}
+        for name, found in sorted(variants.items())
+    ]
+
+
+def _run(*command: str | Path, input: str | None = None) -> str:
+    result = subprocess.run(command, input=input, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{result.stdout}")
+    return result.stdout
+
+
+def main() -> None:
+    usages = [usage for source in CUDA_SOURCES for usage in cuda_usage(source)]
+    usages += [usage for architecture in ARCHITECTURES for usage in triton_usage(architecture)]
+    print_table("Shared memory in bytes a block; stack and spills in bytes a thread:", summarize(usages))
+    gpu_host.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""The GPU's benchmarks, with the CPU in its place, so that none fails for the first time on a GPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from bench import features_gpu, gpu, nvalchemi
+from lazygraph import GraphBuilder, Radius
+from lazygraph.benchmark.timing import Timing
+from lazygraph.structures import concatenate
+from tests.samples import copper
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def cpu_for_gpu(monkeypatch):
+    """Each piece of work runs once, and the n-th is said to take n ms."""
+
+    def run_once(work, *, seconds, synchronize):
+        for call in work.values():
+            call()
+            synchronize()
+        return {name: Timing(1e-3 * place, 0, 0, 1) for place, name in enumerate(work, 1)}
+
+    monkeypatch.setattr(gpu, "time_interleaved", run_once)
+    monkeypatch.setattr(gpu, "current_gpu", lambda: CPU)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "No GPU")
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
+
+
+@pytest.fixture
+def workloads():
+    rng = np.random.default_rng(0)
+    crystals = concatenate([gpu.rattled_fcc(rng, (size, 1, 2)) for size in (1, 2, 3, 1)])
+    return [
+        gpu.Workload("pairs", gpu.in_batches(crystals, 2, 2), target=0.25),
+        gpu.Workload("one", [crystals[1]], target=4.096),
+    ]
+
+
+def search_like_the_peer(prepared, method, padded):
+    if padded or method == "naive_scalar":
+        raise ValueError("not on this device")
+    expected = prepared.expected
+    kept = expected.distances < (4.0 if method == "naive_tile" else gpu.CUTOFF)
+    return expected.edge_index[:, kept], None, expected.shifts[kept]
+
+
+def test_engines_are_compared_and_targets_judged(workloads, monkeypatch, capsys):
+    monkeypatch.setattr(gpu, "make_workloads", lambda: workloads)
+    monkeypatch.setattr(nvalchemi, "is_installed", lambda: False)
+    gpu.main()
+    output = capsys.readouterr().out
+    assert "| GPU | Already on the GPU | CPU + upload | Cache + upload | Floor | GPU / floor |" in output
+    assert "| pairs | `Radius(5)` | 4,000 | 0.500 | 1.000 | 1.500 | 2.000 | 2.500 | 0.2× |" in output
+    assert "| pairs | 0.500 ms, 4,000 a second | 0.250 ms, 8,000 a second | **no** |" in output
+    assert "| one | 1.000 ms, 1,000 a second | 4.096 ms, 244 a second | yes |" in output
+    assert "is not installed" in output
+    assert "profile of 2 batches of pairs" in output
+
+
+def test_crystals_are_generated_without_the_real_ones(monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu, "DATA", tmp_path / "missing")
+    small = copper()
+    monkeypatch.setattr(gpu, "rattled_fcc", lambda rng, repeats: small)
+    assert [(name, len(batches[-1]), target) for name, batches, target in gpu.make_workloads()] == [
+        ("64 generated crystals", 64, 0.25),
+        ("4,096 generated crystals", 4096, 1e3 * 4096 / 1e6),
+        ("one cell of 55,296 atoms", 1, None),
+    ]
+
+
+def test_only_methods_that_find_the_same_edges_are_timed(workloads, monkeypatch, capsys):
+    monkeypatch.setattr(nvalchemi, "is_installed", lambda: True)
+    monkeypatch.setattr(nvalchemi, "search", search_like_the_peer)
+    gpu.report_nvalchemi(workloads)
+    output = capsys.readouterr().out
+    assert "`naive_scalar` is left out: ValueError: not on this device" in output
+    assert "`naive_tile` is left out: OtherEdgesError: it misses" in output
+    assert "| one | 1.000 | 2.000 (`cell_list_atom_centric`), 2.00× | no method agrees |" in output
+
+
+@pytest.mark.parametrize("fault", ["repeated", "shifted"])
+def test_other_edges_are_noticed(fault):
+    prepared, graph = nvalchemi.prepare(copper(), 3.0, CPU), GraphBuilder(Radius(3.0), device=CPU)(copper())
+    nvalchemi.check_edges(prepared, graph.edge_index, graph.shifts)
+    rows = [0, *range(48)] if fault == "repeated" else list(range(48))
+    shifts = graph.shifts[rows]
+    shifts[0, 2] += 5 * (fault == "shifted")
+    with pytest.raises(nvalchemi.OtherEdgesError, match="has 1 too many"):
+        nvalchemi.check_edges(prepared, graph.edge_index[:, rows], shifts)
+
+
+@pytest.mark.skipif(not nvalchemi.is_installed(), reason="needs nvalchemi-toolkit-ops")
+def test_nvalchemi_finds_the_same_edges(workloads):
+    for name, batches, _ in workloads:
+        assert "no method agrees" not in gpu.compare_nvalchemi(name, batches).values()
+
+
+def test_every_basis_is_compared(monkeypatch, capsys):
+    monkeypatch.setattr(features_gpu, "REPEATS", (1,))
+    features_gpu.main()
+    assert capsys.readouterr().out.count("| 1.000 | 2.000 | 2.0 |") == len(features_gpu.BASES)
