@@ -39,13 +39,8 @@ std::vector<Degrees> sample_degrees(const Problem& problem, int32_t count) {
         const auto end = std::lower_bound(begin, atoms.end(), problem.batch.ptr[structure + 1]);
         workspace.centres.assign(begin, end);
         search_structure(problem, structure, &workspace, 1, [&](const Selection& selection, int) {
-            const auto is_short = [&](const Neighbor& neighbor) {
-                return problem.rule.is_short(neighbor.distance);
-            };
-            const auto short_edges =
-                std::count_if(selection.neighbors, selection.neighbors + selection.count, is_short);
-            sample.push_back(
-                {double(selection.count), double(short_edges) * double(short_edges - 1), structure});
+            const double short_edges = selection.num_short;
+            sample.push_back({double(selection.count), short_edges * (short_edges - 1), structure});
         });
         begin = end;
     }

@@ -9,19 +9,13 @@ namespace {
 // Below either of these, testing every image is as fast as binning them. The first is tuned on MOFs.
 constexpr int32_t kFewestBinnedImages = 512;
 constexpr size_t kFewestBinnedCentres = 64;
-// 20 bytes each. Only a radius of many cells around many atoms comes near.
+// 28 bytes each. Only a radius of many cells around many atoms comes near.
 constexpr double kMaxImages = 1 << 28;
-
-// Baseline x86-64 has no instruction for floor. The value must fit.
-template <class Real> int32_t round_down(Real value) {
-    const int32_t truncated = int32_t(value);
-    return truncated - (value < Real(truncated));
-}
+// Room is made for about this many images at a time.
+constexpr double kImagesPerLot = 1 << 13;
 
 // The fractions that lie within reach of the centres.
-struct Window {
-    Vec3d low, high;
-};
+using Window = Interval<Vec3d>;
 
 Window window_around(const Problem& problem, const Layout& layout, const Buffer<int32_t>& centres,
                      double reach) {
@@ -44,64 +38,47 @@ Window window_around(const Problem& problem, const Layout& layout, const Buffer<
 
 }  // namespace
 
-void ImageCloud::Cloud::make_room(size_t count) {
+void ImageCloud::Storage::make_room(size_t count) {
     if (images.size() >= count + kPadding) return;
     const size_t size = count + count / 2 + kPadding;
     images.resize(size);
     for (Buffer<float>* coordinates : {&x, &y, &z}) coordinates->resize(size);
 }
 
+Cloud ImageCloud::Storage::from(size_t first) {
+    return {{{&x[first], &y[first], &z[first]}}, &images[first]};
+}
+
 void ImageCloud::gather(const Problem& problem, int32_t structure, const Buffer<int32_t>& centres,
                         double reach) {
     const Layout& layout = problem.layouts[structure];
-    const Frame frame = layout.frame;
     const Window window = window_around(problem, layout, centres, reach);
-    const Rows<int32_t> steps = {
-        {frame.steps[0].as<int32_t>(), frame.steps[1].as<int32_t>(), frame.steps[2].as<int32_t>()}};
-
-    double expected = layout.num_atoms;
-    for (int axis = 0; axis < 3; ++axis)
-        if (frame.periodic[axis]) expected *= greater(1.0, window.high[axis] - window.low[axis]);
+    double expected = layout.num_atoms, most_of_one_atom = 1;
+    for (int axis = 0; axis < 3; ++axis) {
+        if (!layout.frame.periodic[axis]) continue;
+        const double cells = window.high[axis] - window.low[axis];
+        expected *= greater(1.0, cells);
+        most_of_one_atom *= cells + 1.001;  // the excess covers rounding
+    }
     if (expected > kMaxImages) throw Refusal{Fault::too_many_neighbors, structure};
     cloud_.make_room(size_t(expected));
 
-    int32_t size = 0;
-    for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom) {
-        const Site site = problem.sites[atom];
-        Shift first{}, count{};
-        for (int axis = 0; axis < 3; ++axis) {
-            const double below = site.fraction[axis] - window.low[axis],
-                         above = window.high[axis] - site.fraction[axis];
-            if (frame.periodic[axis]) first[axis] = -round_down(below);
-            count[axis] =
-                frame.periodic[axis] ? round_down(above) - first[axis] + 1 : below >= 0 && above >= 0;
-        }
-        const int64_t needed = size + int64_t(count[0]) * count[1] * count[2];
+    const int32_t atom_end = layout.first_atom + layout.num_atoms;
+    const int32_t atoms_per_lot = int32_t(kImagesPerLot / most_of_one_atom) + 1;
+    size_ = 0;
+    for (Range lot{0, layout.first_atom}; lot.end < atom_end;) {
+        lot = {lot.end, lot.end + lesser(atoms_per_lot, atom_end - lot.end)};
+        const double needed = size_ + (lot.end - lot.begin) * most_of_one_atom;
         if (needed > 4 * kMaxImages) throw Refusal{Fault::too_many_neighbors, structure};
         cloud_.make_room(size_t(needed));
-
-        float *x = cloud_.x.data(), *y = cloud_.y.data(), *z = cloud_.z.data();
-        Image* images = cloud_.images.data();
-        for (int32_t a = first[0]; a < first[0] + count[0]; ++a) {
-            const Vec3d point_a = (site.fraction[0] + a) * frame.basis[0];
-            const Shift shift_a = a * steps[0] - site.home;
-            for (int32_t b = first[1]; b < first[1] + count[1]; ++b) {
-                const Vec3d point_b = point_a + (site.fraction[1] + b) * frame.basis[1];
-                const Shift shift_b = shift_a + b * steps[1];
-                for (int32_t c = first[2]; c < first[2] + count[2]; ++c, ++size) {
-                    const Vec3f point = (point_b + (site.fraction[2] + c) * frame.basis[2]).as<float>();
-                    x[size] = point[0], y[size] = point[1], z[size] = point[2];
-                    images[size] = {atom, shift_b + c * steps[2]};
-                }
-            }
-        }
+        size_ +=
+            problem.kernels.list_images(layout.frame, window, problem.sites.data(), lot, cloud_.from(size_));
     }
-    size_ = size;
-    binned_ = size >= kFewestBinnedImages && centres.size() >= kFewestBinnedCentres;
+    binned_ = size_ >= kFewestBinnedImages && centres.size() >= kFewestBinnedCentres;
     if (binned_) sort_into_bins(reach);
+    arrays_ = cloud_.from(0);
     // Leftovers there could be denormal numbers, which are slow.
-    for (Buffer<float>* coordinates : {&cloud_.x, &cloud_.y, &cloud_.z})
-        std::fill_n(coordinates->data() + size, kPadding, 0.0f);
+    for (int axis = 0; axis < 3; ++axis) std::fill_n(arrays_.points[axis] + size_, kPadding, 0.0f);
 }
 
 // The hash is linear, so bins that follow each other along z share one range. Bins that share a bucket

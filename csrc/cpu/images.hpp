@@ -16,21 +16,22 @@ public:
     // Writes disjoint ranges that hold all images within reach of `centre`, and returns how many.
     int ranges_near(Vec3f centre, Range* ranges) const;
 
-    Points points() const { return {cloud_.x.data(), cloud_.y.data(), cloud_.z.data()}; }
-    const Image* images() const { return cloud_.images.data(); }
+    const Cloud& arrays() const { return arrays_; }
 
 private:
-    struct Cloud {
+    struct Storage {
         Buffer<float> x, y, z;
         Buffer<Image> images;
 
         void make_room(size_t count);
+        Cloud from(size_t first);
     };
 
     void sort_into_bins(double width);
     uint32_t bucket_of(float x, float y, float z) const;
 
-    Cloud cloud_, sorted_;
+    Storage cloud_, sorted_;
+    Cloud arrays_{};
     int32_t size_ = 0;
 
     // The cell list: bins as wide as the reach, hashed into a table that follows the number of images.

@@ -94,9 +94,10 @@ Block* map_block(size_t bytes) {
     return new (memory) Block{bytes, 0, nullptr};
 }
 
+// Not aligned to a cache line: posix_memalign passes by malloc's caches, and takes several times as long.
 Block* small_block(size_t bytes) {
-    void* memory = nullptr;
-    if (posix_memalign(&memory, kCacheLine, bytes) != 0) throw std::bad_alloc();
+    void* memory = std::malloc(bytes);
+    if (!memory) throw std::bad_alloc();
     return new (memory) Block{0, 0, nullptr};
 }
 

@@ -8,7 +8,7 @@
 
 namespace lazygraph::cpu {
 
-// Returns uninitialized memory aligned to a cache line, or throws std::bad_alloc.
+// Returns uninitialized memory, aligned at least as malloc's is, or throws std::bad_alloc.
 void* acquire(size_t bytes);
 void release(void* memory) noexcept;
 
@@ -40,15 +40,17 @@ template <class T> T* room_for(Buffer<T>& buffer, size_t count) {
 // Hands out runs of elements that never move, and frees them all at once.
 template <class T> class Arena {
 public:
-    T* take(size_t count) {
+    // Room to write in. The next call returns the same room, less what was kept of its start.
+    T* reserve(size_t count) {
         if (count > room_) {
-            room_ = count > next_size_ ? count : next_size_;
+            room_ = 2 * count > next_size_ ? 2 * count : next_size_;
             next_ = blocks_.emplace_back(room_).data();
             if (next_size_ < kLargestBlock) next_size_ *= 2;
         }
-        room_ -= count;
-        return std::exchange(next_, next_ + count);
+        return next_;
     }
+
+    void keep(size_t count) { next_ += count, room_ -= count; }
 
 private:
     static constexpr size_t kLargestBlock = (size_t(16) << 20) / sizeof(T);

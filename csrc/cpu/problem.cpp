@@ -9,7 +9,7 @@ namespace {
 
 // Waking a thread takes about as long as searching this many atoms.
 constexpr int32_t kAtomsPerThread = 128;
-constexpr int32_t kStructuresPerTask = 256;
+constexpr int32_t kStructuresPerTask = 8;
 
 Fault locate_atoms(const Batch& batch, Layout& layout, Site* sites) {
     for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
@@ -12,11 +13,39 @@
 namespace lazygraph::cpu {
 namespace {
 
+// Waking a thread takes as long as building some crystals. So a waiting thread stays awake for this long,
+// which bridges the phases of a batch, and the Python between two batches.
+constexpr std::chrono::microseconds kStayAwake{200};
+
+// A number that threads can wait on.
+class Signal {
+public:
+    std::atomic<int> value{0};
+
+    template <class Predicate> void wait_until(const Predicate& holds) {
+        const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+        while (!holds(value) && std::chrono::steady_clock::now() < bedtime) std::this_thread::yield();
+        if (holds(value)) return;
+        std::unique_lock lock(mutex_);
+        changed_.wait(lock, [&] { return holds(value); });
+    }
+
+    void add(int amount) {
+        {
+            const std::lock_guard lock(mutex_);
+            value += amount;
+        }
+        changed_.notify_all();
+    }
+
+private:
+    std::mutex mutex_;
+    std::condition_variable changed_;
+};
+
 struct Job {
     const std::function<void(int64_t, int)>& work;
     const int64_t tasks;
-    int vacancies;    // guarded by the pool's mutex
-    int helpers = 0;  // likewise
     std::atomic<int64_t> next_task{0};
     std::atomic<bool> failed{false};
     std::exception_ptr error{};
@@ -32,41 +61,32 @@ struct Job {
 
 class Pool {
 public:
-    void run(Job& job) {
-        std::unique_lock lock(mutex_);
-        if (job_) {
-            lock.unlock();
-            return job.drain(0);
-        }
-        for (; threads_ < job.vacancies; ++threads_) std::thread([this] { serve(); }).detach();
+    void run(Job& job, int helpers) {
+        const std::unique_lock is_ours(in_use_, std::try_to_lock);
+        if (!is_ours) return job.drain(0);
+        for (; threads_ < helpers; ++threads_) std::thread([this] { serve(); }).detach();
         job_ = &job;
-        lock.unlock();
-        posted_.notify_all();
+        finished_.value = 0;
+        vacancies_.add(helpers);
         job.drain(0);
-        lock.lock();
-        job.vacancies = 0;
-        finished_.wait(lock, [&] { return job.helpers == 0; });
-        job_ = nullptr;
+        const int joined = helpers - vacancies_.value.exchange(0);
+        finished_.wait_until([&](int finished) { return finished == joined; });
     }
 
 private:
     [[noreturn]] void serve() {
-        std::unique_lock lock(mutex_);
         while (true) {
-            posted_.wait(lock, [&] { return job_ && job_->vacancies > 0; });
-            Job& job = *job_;
-            const int worker = job.vacancies--;
-            ++job.helpers;
-            lock.unlock();
-            job.drain(worker);
-            lock.lock();
-            if (--job.helpers == 0) finished_.notify_one();
+            vacancies_.wait_until([](int vacancies) { return vacancies > 0; });
+            int worker = vacancies_.value;
+            if (worker == 0 || !vacancies_.value.compare_exchange_strong(worker, worker - 1)) continue;
+            job_->drain(worker);
+            finished_.add(1);
         }
     }
 
-    std::mutex mutex_;
-    std::condition_variable posted_, finished_;
-    Job* job_ = nullptr;
+    std::mutex in_use_;
+    Signal vacancies_, finished_;
+    Job* job_ = nullptr;  // read only by a thread that has taken a vacancy
     int threads_ = 0;
 };
 
@@ -78,8 +98,8 @@ Pool* pool = new Pool;
 }  // namespace
 
 void run_on_pool(int threads, int64_t tasks, const std::function<void(int64_t, int)>& work) {
-    Job job{work, tasks, int(std::min<int64_t>(threads, tasks)) - 1};
-    pool->run(job);
+    Job job{work, tasks};
+    pool->run(job, int(std::min<int64_t>(threads, tasks)) - 1);
     if (job.error) std::rethrow_exception(job.error);
 }
 

@@ -21,7 +21,7 @@ Topology::Topology(const Problem& problem, const Limits& limits)
       triplet_ptr(size_t(problem.batch.num_atoms) + 1, 0),
       problem_(problem),
       budget_(problem, limits),
-      last_selected_(problem.batch.num_atoms),
+      reaches_(problem.rule.is_nearest() ? problem.batch.num_atoms : 0),
       workspaces_(problem.threads),
       shares_(problem.threads) {
     // Each structure gets one thread, unless it is so much of the batch that the others would wait for it.
@@ -35,6 +35,7 @@ Topology::Topology(const Problem& problem, const Limits& limits)
     });
     for (int32_t structure = 0; structure < problem.batch.num_structures; ++structure)
         if (is_shared(structure)) connect(structure, 0, problem.threads);
+    for (Workspace& workspace : workspaces_) stored_ends_.push_back(std::move(workspace.ends));
     workspaces_.clear();
 
     std::partial_sum(edge_ptr.begin(), edge_ptr.end(), edge_ptr.begin());
@@ -50,72 +51,103 @@ void Topology::connect(int32_t structure, int first_worker, int num_workers) {
     std::iota(centres.begin(), centres.end(), layout.first_atom);
     search_structure(problem_, structure, &workspaces_[first_worker], num_workers,
                      [this, first_worker](const Selection& selection, int worker) {
-                         keep(selection, shares_[first_worker + worker]);
+                         keep(selection, first_worker + worker);
                      });
-    if (problem_.rule.adds_edges()) add_reverse_edges(structure, shares_[first_worker]);
+    if (problem_.rule.adds_edges()) add_reverse_edges(structure, first_worker);
     for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom)
-        edge_ptr[atom + 1] = int64_t(atoms[atom].num_selected) + atoms[atom].num_added;
+        edge_ptr[atom + 1] = atoms[atom].count;
     if (problem_.rule.has_line_graph()) count_triplets(structure);
 }
 
-void Topology::keep(const Selection& selection, Share& share) {
-    if ((share.unspent_edges += selection.count) >= kEdgesPerLot)
-        budget_.spend(std::exchange(share.unspent_edges, 0));
-    Neighbor* kept = share.arena.take(selection.count);
-    std::copy_n(selection.neighbors, selection.count, kept);
-    int32_t num_short = 0;
-    if (problem_.rule.has_line_graph())
-        for (int32_t at = 0; at < selection.count; ++at)
-            num_short += problem_.rule.is_short(selection.neighbors[at].distance);
-    atoms[selection.centre] = {kept, nullptr, selection.count, 0, num_short};
-    last_selected_[selection.centre] = selection.last;
+void Topology::keep(const Selection& selection, int worker) {
+    int64_t& unspent_edges = shares_[worker].unspent_edges;
+    if ((unspent_edges += selection.count) >= kEdgesPerLot) budget_.spend(std::exchange(unspent_edges, 0));
+    workspaces_[worker].ends.keep(selection.count);
+    atoms[selection.centre] = {selection.ends, selection.count, selection.count, selection.num_short};
+    if (!problem_.rule.is_nearest()) return;
+    workspaces_[worker].distances.keep(selection.count);
+    reaches_[selection.centre] = {selection.last, selection.distances};
 }
 
-void Topology::add_reverse_edges(int32_t structure, Share& share) {
+void Topology::list_missing_reverses(int32_t structure, Buffer<Addition>& additions) const {
     const Rule rule = problem_.rule;
-    const Layout& layout = problem_.layouts[structure];
+    const Layout layout = problem_.layouts[structure];
     const Rows<double>& cell = problem_.batch.cells[structure];
-    const int32_t atom_end = layout.first_atom + layout.num_atoms;
-
-    size_t count = 0;
-    for (int32_t atom = layout.first_atom; atom < atom_end; ++atom) {
+    const Reach* reaches = reaches_.data();
+    // Then a pair is equally long from both ends, and one that is mutual adds nothing.
+    const bool is_plain = !rule.shift_first && rule.repeats == Repeats::never;
+    additions.clear();
+    for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom) {
         const AtomEdges edges = atoms[atom];
-        auto* additions = room_for(share.additions, count + size_t(edges.num_selected));
-        for (int32_t at = 0; at < edges.num_selected; ++at) {
-            const Neighbor& neighbor = edges.selected[at];
-            const Neighbor reverse = reverse_of(rule, problem_.batch.positions, cell, atom, neighbor);
-            const bool mutual = selects(rule, last_selected_[neighbor.atom], reverse);
-            if (adds_reverse(rule, neighbor.atom == atom, mutual))
-                additions[count++] = {neighbor.atom, reverse};
+        const double* distances = reaches[atom].distances;
+        for (int64_t at = 0; at < edges.count; ++at) {
+            const Image& end = edges.ends[at];
+            const Neighbor& last = reaches[end.atom].last;
+            if (distances[at] < last.distance && is_plain) continue;
+            const Neighbor reverse =
+                reverse_of(rule, problem_.batch.positions, cell, atom, {distances[at], end.atom, end.shift});
+            if (adds_reverse(rule, end.atom == atom, selects(rule, last, reverse)))
+                additions.push_back({end.atom, rule.is_short(reverse.distance), {atom, reverse.shift}});
         }
     }
+}
 
-    // A counting sort by centre, which keeps the order in which the edges were selected.
-    for (size_t at = 0; at < count; ++at) ++atoms[share.additions[at].first].num_added;
-    for (int32_t atom = layout.first_atom; atom < atom_end; ++atom)
-        atoms[atom].added = share.arena.take(std::exchange(atoms[atom].num_added, 0));
-    for (size_t at = 0; at < count; ++at) {
-        const auto& [centre, neighbor] = share.additions[at];
-        AtomEdges& edges = atoms[centre];
-        edges.added[edges.num_added++] = neighbor;
-        edges.num_short += rule.is_short(neighbor.distance);
+// An atom that gains edges moves to a longer list, which keeps the order in which they were selected.
+void Topology::add_reverse_edges(int32_t structure, int worker) {
+    const Layout& layout = problem_.layouts[structure];
+    Share& share = shares_[worker];
+    list_missing_reverses(structure, share.additions);
+    const auto cursor_of = [&](const Addition& addition) -> int32_t& {
+        Cursors& cursors = share.cursors[addition.centre - layout.first_atom];
+        return addition.is_short ? cursors.of_short : cursors.of_long;
+    };
+    share.cursors.assign(layout.num_atoms, Cursors{});
+    for (const Addition& addition : share.additions) ++cursor_of(addition);
+
+    Arena<Image>& arena = workspaces_[worker].ends;
+    for (const Addition& addition : share.additions) {
+        AtomEdges& edges = atoms[addition.centre];
+        const bool has_moved = edges.count > edges.num_selected;
+        if (!has_moved) {
+            Cursors& cursors = share.cursors[addition.centre - layout.first_atom];
+            const int32_t count = edges.count + cursors.of_short + cursors.of_long;
+            const int32_t num_short = edges.num_short + cursors.of_short;
+            Image* ends = arena.reserve(size_t(count) + kEdgesAtOnce);
+            arena.keep(count);
+            std::copy(edges.ends, edges.ends + edges.num_short, ends);
+            std::copy(edges.ends + edges.num_short, edges.ends + edges.count, ends + num_short);
+            std::fill_n(ends + count, kEdgesAtOnce, addition.end);
+            cursors = {edges.num_short, edges.count + cursors.of_short};
+            edges = {ends, count, edges.num_selected, num_short};
+        }
+        edges.ends[cursor_of(addition)++] = addition.end;
     }
+}
+
+// How many of an atom's short edges lose a successor to the line graph's exclusion.
+int32_t Topology::count_lost_successors(int32_t structure, int32_t atom) const {
+    const Rule& rule = problem_.rule;
+    const AtomEdges& edges = atoms[atom];
+    if (rule.symmetric && rule.exclude == Exclude::reverse) return edges.num_short;
+    int32_t lost = 0;
+    for (int32_t at = 0; at < edges.num_short; ++at) {
+        const Image& end = edges.ends[at];
+        const bool has_reverse =
+            rule.symmetric ||
+            selects(rule, reaches_[end.atom].last,
+                    reverse_of(rule, problem_.batch.positions, problem_.batch.cells[structure], atom,
+                               {reaches_[atom].distances[at], end.atom, end.shift}));
+        lost += loses_successor(rule, end.atom == atom, has_reverse);
+    }
+    return lost;
 }
 
 void Topology::count_triplets(int32_t structure) {
-    const Rule rule = problem_.rule;
     const Layout& layout = problem_.layouts[structure];
-    const Rows<double>& cell = problem_.batch.cells[structure];
     for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom) {
-        int64_t count = 0;
-        for_each_edge(atoms[atom], [&](const Neighbor& neighbor, bool) {
-            const bool has_reverse =
-                rule.symmetric || selects(rule, last_selected_[neighbor.atom],
-                                          reverse_of(rule, problem_.batch.positions, cell, atom, neighbor));
-            const int32_t successors =
-                atoms[neighbor.atom].num_short - loses_successor(rule, neighbor.atom == atom, has_reverse);
-            count += rule.is_short(neighbor.distance) ? successors : 0;
-        });
+        const AtomEdges edges = atoms[atom];
+        int64_t count = -count_lost_successors(structure, atom);
+        for (int32_t at = 0; at < edges.num_short; ++at) count += atoms[edges.ends[at].atom].num_short;
         triplet_ptr[atom + 1] = count;
     }
 }

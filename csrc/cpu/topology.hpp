@@ -6,12 +6,6 @@
 
 namespace lazygraph::cpu {
 
-struct AtomEdges {
-    const Neighbor* selected;
-    Neighbor* added;
-    int32_t num_selected, num_added, num_short;
-};
-
 class Topology {
 public:
     // Searches the whole batch. Throws a Refusal if its graph would exceed the limits.
@@ -25,30 +19,44 @@ public:
     Buffer<int64_t> edge_ptr, triplet_ptr;
 
 private:
-    // What one thread has found. Aligned so that threads share no cache line.
+    // What the later passes over a structure need of an atom's search under Nearest.
+    struct Reach {
+        Neighbor last;
+        const double* distances;
+    };
+
+    struct Addition {
+        int32_t centre;
+        bool is_short;
+        Image end;
+    };
+
+    // An atom's added edges: first how many there are, and then where the next one goes.
+    struct Cursors {
+        int32_t of_short, of_long;
+    };
+
+    // One thread's scratch memory. Aligned so that threads share no cache line.
     struct alignas(64) Share {
-        Arena<Neighbor> arena;
         int64_t unspent_edges = 0;
-        Buffer<std::pair<int32_t, Neighbor>> additions;
+        Buffer<Addition> additions;
+        Buffer<Cursors> cursors;
     };
 
     void connect(int32_t structure, int first_worker, int num_workers);
-    void keep(const Selection& selection, Share& share);
-    void add_reverse_edges(int32_t structure, Share& share);
+    void keep(const Selection& selection, int worker);
+    void list_missing_reverses(int32_t structure, Buffer<Addition>& additions) const;
+    void add_reverse_edges(int32_t structure, int worker);
+    int32_t count_lost_successors(int32_t structure, int32_t atom) const;
     void count_triplets(int32_t structure);
     void check_size(const Limits& limits) const;
 
     const Problem& problem_;
     Budget budget_;
-    Buffer<Neighbor> last_selected_;
+    Buffer<Reach> reaches_;
     std::vector<Workspace> workspaces_;
     std::vector<Share> shares_;
+    std::vector<Arena<Image>> stored_ends_;  // all that outlives the search
 };
-
-// Calls visit(neighbor, is_added) for each edge of an atom.
-template <class Visit> void for_each_edge(const AtomEdges& edges, const Visit& visit) {
-    for (int32_t at = 0; at < edges.num_selected; ++at) visit(edges.selected[at], false);
-    for (int32_t at = 0; at < edges.num_added; ++at) visit(edges.added[at], true);
-}
 
 }  // namespace lazygraph::cpu

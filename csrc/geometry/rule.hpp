@@ -32,6 +32,7 @@ struct Rule {
     LG_INLINE bool adds_edges() const { return symmetric && is_nearest(); }
     // Only short edges form triplets. They come first among their centre's edges.
     LG_INLINE bool is_short(double distance) const { return distance <= line_cutoff; }
+    LG_INLINE bool has_long_edges() const { return has_line_graph() && line_cutoff < cutoff; }
 };
 
 // The far end of an edge. Neighbors are ordered by (distance, atom, shift).

@@ -19,21 +19,23 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
-template <class T> struct VectorOf {
-    typedef T type __attribute__((vector_size(kVectorBytes)));
+template <class T, int kCount> struct VectorOf {
+    typedef T type __attribute__((vector_size(kCount * sizeof(T))));
 };
-template <class T> using Pack = typename VectorOf<T>::type;
 template <class T> constexpr int kLanes = kVectorBytes / sizeof(T);
+template <class T> using Pack = typename VectorOf<T, kLanes<T>>::type;
 // What comparing two Pack<T> gives: -1 in the lanes where it holds, and 0 elsewhere.
 template <class T> using Mask = decltype(Pack<T>{} < Pack<T>{});
 
-template <class T> Pack<T> load(const T* source) {
-    Pack<T> pack;
-    memcpy(&pack, source, sizeof pack);
-    return pack;
+template <class Vector> Vector load_as(const void* source) {
+    Vector vector;
+    memcpy(&vector, source, sizeof vector);
+    return vector;
 }
 
-template <class T> void store(T* target, Pack<T> pack) { memcpy(target, &pack, sizeof pack); }
+template <class T> Pack<T> load(const T* source) { return load_as<Pack<T>>(source); }
+
+template <class Vector> void store(void* target, Vector vector) { memcpy(target, &vector, sizeof vector); }
 
 template <class T> Pack<T> splat(T value) { return value - Pack<T>{}; }
 
@@ -44,18 +46,19 @@ template <class T> Pack<T> lane_numbers() {
 
 constexpr int kFloatLanes = kLanes<float>;
 
-// A vector of value(lane).
-template <class Vector, class Value> Vector gather(const Value& value) {
-    if constexpr (sizeof(Vector) / sizeof(value(0)) == 4)
-        return Vector{value(0), value(1), value(2), value(3)};
-    else
-        return Vector{value(0), value(1)};
+template <class Vector> Vector clamp_to_one(Vector values) {
+    values = values < 1 ? values : 1;
+    return values > -1 ? values : -1;
 }
 
 #ifdef __AVX2__
 
+// GCC would compare and blend.
+Pack<float> clamp_to_one(Pack<float> values) {
+    return _mm256_max_ps(_mm256_min_ps(values, splat(1.0f)), splat(-1.0f));
+}
+
 unsigned lane_bits(Mask<float> mask) { return unsigned(_mm256_movemask_ps(__m256(mask))); }
-unsigned lane_bits(Mask<double> mask) { return unsigned(_mm256_movemask_pd(__m256d(mask))); }
 int count_lanes(unsigned bits) { return __builtin_popcount(bits); }
 
 // Only for screening, whose margin covers either rounding.
@@ -73,7 +76,7 @@ struct LaneLists {
 };
 constexpr LaneLists kLaneLists;
 
-// Stores some lanes of a vector side by side, and may write a whole vector.
+// Stores some lanes of a vector, or their numbers from `first` on, side by side. May write a whole vector.
 class LaneChoice {
 public:
     explicit LaneChoice(unsigned bits)
@@ -82,6 +85,9 @@ public:
 
     template <class T> void store_to(T* target, Pack<T> pack) const {
         store(target, Pack<T>(_mm256_permutevar8x32_epi32(__m256i(pack), order_)));
+    }
+    void store_numbers(int32_t* target, Pack<int32_t> first) const {
+        store(target, first + Pack<int32_t>(order_));
     }
 
 private:
@@ -94,7 +100,6 @@ unsigned lane_bits(Mask<float> mask) {
     const Mask<float> bits = mask & Mask<float>{1, 2, 4, 8};
     return unsigned(bits[0] | bits[1] | bits[2] | bits[3]);
 }
-unsigned lane_bits(Mask<double> mask) { return unsigned((mask[0] & 1) | (mask[1] & 2)); }
 // Baseline x86-64 has no popcount, so the sixteen answers are the digits of a constant.
 int count_lanes(unsigned bits) { return int(0x4332322132212110 >> 4 * bits & 15); }
 
@@ -112,6 +117,9 @@ public:
             *target = pack[lane];
             target += bits_ >> lane & 1;
         }
+    }
+    void store_numbers(int32_t* target, Pack<int32_t> first) const {
+        store_to(target, first + lane_numbers<int32_t>());
     }
 
 private:

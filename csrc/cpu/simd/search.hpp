@@ -1,42 +1,50 @@
 // The inner loops of the search. For kernels.cpp alone.
 #pragma once
 
-#include "cpu/simd/kernels.hpp"
-#include "cpu/simd/packs.hpp"
+#include "cpu/simd/columns.hpp"
 
 namespace lazygraph::cpu {
 namespace {
 
-int32_t screen(Points points, const Range* ranges, int num_ranges, Vec3f centre, float radius_squared,
+int32_t screen(const Cloud& cloud, const Range* ranges, int num_ranges, Vec3f centre, float radius_squared,
                int32_t* hits, float* squares) {
+    const Vec3<float*> points = cloud.points;
     size_t count = 0;
     for (int index = 0; index < num_ranges; ++index) {
-        const Range range = ranges[index];
-        Pack<int32_t> ids = lane_numbers<int32_t>() + range.begin;
-        for (int64_t at = range.begin; at < range.end; at += kFloatLanes, ids += kFloatLanes) {
-            const Pack<float> x = centre[0] - load(points.x + at);
-            const Pack<float> y = centre[1] - load(points.y + at);
-            const Pack<float> z = centre[2] - load(points.z + at);
+        const int64_t end = ranges[index].end;
+        int64_t at = ranges[index].begin;
+        Pack<int32_t> first = splat(ranges[index].begin);
+        const auto screen_pack = [&](unsigned present) {
+            const Pack<float> x = centre[0] - load(points[0] + at);
+            const Pack<float> y = centre[1] - load(points[1] + at);
+            const Pack<float> z = centre[2] - load(points[2] + at);
             const Pack<float> square = multiply_add(x, x, multiply_add(y, y, z * z));
-            const unsigned bits = lane_bits((square <= radius_squared) & (ids < range.end));
+            const unsigned bits = lane_bits(square <= radius_squared) & present;
             const LaneChoice choice(bits);
-            choice.store_to(hits + count, ids);
+            choice.store_numbers(hits + count, first);
             choice.store_to(squares + count, square);
             count += count_lanes(bits);
-        }
+            at += kFloatLanes, first += kFloatLanes;
+        };
+        while (at + 2 * kFloatLanes <= end) screen_pack(~0u), screen_pack(~0u);
+        const unsigned rest = (1u << (end - at)) - 1;
+        screen_pack(rest), screen_pack(rest >> kFloatLanes);
     }
     return int32_t(count);
 }
 
-int32_t narrow(int32_t* hits, const float* squares, int32_t count, float limit) {
-    int32_t kept = 0;
+Narrowed narrow(const int32_t* hits, const float* squares, int32_t count, Interval<float> band,
+                int32_t* kept) {
+    Narrowed narrowed{};
     for (int32_t at = 0; at < count; at += kFloatLanes) {
-        const unsigned bits =
-            lane_bits((load(squares + at) <= limit) & (lane_numbers<int32_t>() < count - at));
-        LaneChoice(bits).store_to(hits + kept, load(hits + at));
-        kept += count_lanes(bits);
+        const Mask<float> present = lane_numbers<int32_t>() < count - at;
+        const Mask<float> is_below = load(squares + at) <= band.low;
+        const unsigned bits = lane_bits(present & ~is_below & (load(squares + at) <= band.high));
+        LaneChoice(bits).store_to(kept + narrowed.kept, load(hits + at));
+        narrowed.kept += count_lanes(bits);
+        narrowed.below += count_lanes(lane_bits(present & is_below));
     }
-    return kept;
+    return narrowed;
 }
 
 // The k-th smallest is the largest value with fewer than k below it. For a few dozen values, counting
@@ -52,60 +60,41 @@ template <class T> T kth_smallest(T* values, int32_t count, int32_t k) {
         for (int32_t other = 0; other < count; ++other)
             for (int pack = 0; pack < kPacks; ++pack) below[pack] -= values[other] < candidates[pack];
         for (int pack = 0; pack < kPacks; ++pack)
-            best = (below[pack] < k) & (candidates[pack] > best) ? candidates[pack] : best;
+            best = ((below[pack] < k) & (candidates[pack] > best)) ? candidates[pack] : best;
     }
     T result = 0;
     for (int lane = 0; lane < kLanes<T>; ++lane) result = greater(result, best[lane]);
     return result;
 }
 
+void look_up(const Image* images, int32_t* hits, int32_t count, Shift home, Image* ends) {
+    if (count == 0) return;
+    const PackedImage move = pack_image(0, home);
+    for (int lane = 0; lane < kEdgesAtOnce; ++lane) hits[count + lane] = hits[0];
+    for (int64_t at = 0; at < count; at += kEdgesAtOnce)
+        for (int lane = 0; lane < kEdgesAtOnce; ++lane)
+            store(ends + at + lane, load_as<PackedImage>(images + hits[at + lane]) + move);
+}
+
 // The shared pair decision, with a pair in each lane.
-Measured measure(const Hits& shared_hits, const Rule& shared_rule, Neighbor* neighbors) {
-    constexpr int kPairs = kLanes<double>;
-    typedef int32_t Integers __attribute__((vector_size(kPairs * sizeof(int32_t))));
-    typedef int32_t PackedImage __attribute__((vector_size(sizeof(Image))));
-    const Hits hits = shared_hits;  // copies, which the stores below cannot alias
-    const Rule rule = shared_rule;
-    const PackedImage home = {0, hits.home[0], hits.home[1], hits.home[2]};
-    Vec3<Pack<double>> centre;
-    Rows<Pack<double>> cell;
-    for (int axis = 0; axis < 3; ++axis) {
-        centre[axis] = splat(hits.positions[hits.centre][axis]);
-        for (int row = 0; row < 3; ++row) cell[row][axis] = splat((*hits.cell)[row][axis]);
+Interval<double> measure(const Rule& shared_rule, const Vec3d* positions, const Rows<double>& shared_cell,
+                         int32_t atom, const Image* ends, int32_t count, double* distances) {
+    const Rule rule = shared_rule;  // copies, which the stores below cannot alias
+    const Vec3<Column<double>> centre = in_every_lane(positions[atom]);
+    const Rows<Column<double>> cell = in_every_lane(shared_cell);
+    Column<double> least = splat(kInfinity), greatest{};
+    for (int64_t at = 0; at < count; at += kColumnLanes) {
+        const Column<double> column =
+            square_roots(squared_distance(rule, centre, positions_of(positions, ends + at),
+                                          to_doubles(load_columns(ends + at).shifts), cell));
+        store(distances + at, column);
+        least = least < column ? least : column;
+        greatest = greatest > column ? greatest : column;
     }
-
-    Neighbor* next = neighbors;
-    int32_t too_close = 0;
-    for (int lane = 0; lane < kPairs; ++lane) hits.ids[hits.count + lane] = 0;
-    for (int32_t at = 0; at < hits.count; at += kPairs) {
-        const Image* images[kPairs];
-        for (int lane = 0; lane < kPairs; ++lane) images[lane] = hits.images + hits.ids[at + lane];
-        Vec3<Pack<double>> position, shift;
-        for (int axis = 0; axis < 3; ++axis) {
-            position[axis] =
-                gather<Pack<double>>([&](int lane) { return hits.positions[images[lane]->atom][axis]; });
-            const Integers steps = gather<Integers>([&](int lane) { return images[lane]->shift[axis]; });
-            shift[axis] = __builtin_convertvector(steps + hits.home[axis], Pack<double>);
-        }
-        const Pack<double> distances = square_roots(squared_distance(rule, centre, position, shift, cell));
-
-        const unsigned present = (1u << lesser(kPairs, hits.count - at)) - 1;
-        const unsigned close = present & lane_bits(distances <= rule.min_distance);
-        unsigned admitted = present & ~close & lane_bits(distances <= rule.cutoff);
-        too_close += count_lanes(close);
-        if (rule.skip_own_images)
-            for (int lane = 0; lane < kPairs; ++lane)
-                admitted &= ~(unsigned(images[lane]->atom == hits.centre) << lane);
-        for (int lane = 0; lane < kPairs; ++lane) {
-            PackedImage image;
-            memcpy(&image, images[lane], sizeof image);
-            image += home;
-            next->distance = distances[lane];
-            memcpy(reinterpret_cast<char*>(next) + offsetof(Neighbor, atom), &image, sizeof image);
-            next += admitted >> lane & 1;
-        }
-    }
-    return {int32_t(next - neighbors), too_close};
+    Interval<double> extremes{least[0], greatest[0]};
+    for (int lane = 1; lane < kColumnLanes; ++lane)
+        extremes = {lesser(extremes.low, least[lane]), greater(extremes.high, greatest[lane])};
+    return extremes;
 }
 
 }  // namespace
