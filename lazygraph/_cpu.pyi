@@ -7,6 +7,7 @@ from lazygraph.engine.plan import Plan
 def simd_levels() -> list[str]: ...
 def build(
     addresses: Addresses,
+    numbers: int,
     plan: Plan,
     limits: Limits,
     stage: int,

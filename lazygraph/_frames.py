@@ -132,6 +132,8 @@ def numeric_items(values: Mapping[str, Any], without: Sequence[str] = ()) -> Col
 
 def stack(frames: Sequence[Frame], report: Report) -> Block:
     """Copy `frames` into flat arrays. A property that only some have is NaN for the rest."""
+    if len(frames) == 1:
+        return _stack_one(frames[0])
     sizes = [len(frame.numbers) for frame in frames]
     rows = [{name: row[None] for name, row in frame.properties.items()} for frame in frames]
     return Block(
@@ -143,6 +145,21 @@ def stack(frames: Sequence[Frame], report: Report) -> Block:
         ids=Ids.from_texts([frame.id for frame in frames]),
         properties=_join(frames, rows, [1] * len(frames), report),
         atom_properties=_join(frames, [frame.atom_properties for frame in frames], sizes, report),
+    )
+
+
+def _stack_one(frame: Frame) -> Block:
+    """Dynamics builds one structure at each step, where joining would take longer than the search."""
+    return Block(
+        frame.numbers.astype(np.int64, casting="same_kind"),
+        frame.positions.astype(np.float64, order="C", casting="same_kind"),
+        np.array(frame.cell, np.float64, order="C", ndmin=3),
+        np.array(frame.pbc, bool, ndmin=2),
+        np.array((0, len(frame.numbers)), np.int64),
+        Ids.from_text(str(frame.id)),
+        # Unlike a copy, joining gives the byte order that torch needs.
+        {name: np.concatenate([row[None]]) for name, row in frame.properties.items()},
+        {name: np.concatenate([rows]) for name, rows in frame.atom_properties.items()},
     )
 
 

@@ -44,6 +44,11 @@ class Ids(Sequence[str]):
         return cls(data, ptr_from_sizes([len(text) for text in encoded]))
 
     @classmethod
+    def from_text(cls, text: str) -> Ids:
+        encoded = text.encode(errors=_ERRORS)
+        return cls(np.frombuffer(encoded, np.uint8), np.array((0, len(encoded)), np.int64))
+
+    @classmethod
     def concatenate(cls, parts: Sequence[Ids]) -> Ids:
         return cls(np.concatenate([part.data for part in parts]), join_ptrs([part.ptr for part in parts]))
 

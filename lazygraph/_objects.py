@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -29,6 +29,8 @@ def gather_objects(items: Any, positions: Iterable[int] | None = None) -> Struct
     """
     if isinstance(items, Structures):
         return items
+    if positions is None and (converter := converter_for(items)):
+        return _from_frames([_to_frame(converter, items, 0)])
     if (
         is_structure(items)
         or is_pair(items)
@@ -65,16 +67,21 @@ def is_pair(item: Any) -> bool:
     )
 
 
+def _to_frame(converter: Callable[[Any], Frame], item: Any, position: int) -> Frame:
+    """`position` is the id of an object that has none."""
+    try:
+        frame = converter(item)
+    except StructureError as error:
+        raise StructureError(f"Structure {position}: {error}") from error
+    if frame.id is None:
+        frame.id = str(position)
+    return frame
+
+
 def _convert(item: Any, position: int) -> Frame | Structures:
-    """Convert one object or pair. `position` is the id of an object that has none."""
+    """Convert one object or pair."""
     if converter := converter_for(item):
-        try:
-            frame = converter(item)
-        except StructureError as error:
-            raise StructureError(f"Structure {position}: {error}") from error
-        if frame.id is None:
-            frame.id = str(position)
-        return frame
+        return _to_frame(converter, item, position)
     if is_pair(item):
         structure, target = item
         converted: Any = structure if isinstance(structure, Structures) else _convert(structure, position)

@@ -45,7 +45,10 @@ def _converter_for_class(kind: type) -> Callable[[Any], Frame] | None:
 
 
 def find_id(values: Mapping[str, Any]) -> str | None:
-    return next((str(values[key]) for key in ID_KEYS if values.get(key) is not None), None)
+    for key in ID_KEYS:
+        if (value := values.get(key)) is not None:
+            return str(value)
+    return None
 
 
 def structure_labels(values: Mapping[str, Any]) -> Columns:

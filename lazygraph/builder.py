@@ -33,7 +33,6 @@ __all__ = ["GraphBuilder"]
 _DTYPES = (None, torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _MAX_THREADS = 1024
 _OUT_OF_MEMORY = (MemoryError, torch.cuda.OutOfMemoryError)
-_GEOMETRY = ("numbers", "positions", "cell", "pbc", "ptr")
 
 
 class Counts(NamedTuple):
@@ -122,7 +121,9 @@ class GraphBuilder:
 
     def __call__(self, items: Any) -> Graph:
         """Build the graph of a `Structures`, or of anything that `Structures.from_objects` takes."""
-        structures = self._transform(gather_objects(items))
+        structures = gather_objects(items)
+        if self.transforms:
+            structures = self._transform(structures)
         job = self._job()
         try:
             return self._build(structures, job)
@@ -142,9 +143,8 @@ class GraphBuilder:
         return builder
 
     def _transform(self, structures: Structures) -> Structures:
-        if self.transforms:
-            # These may be the dataset itself, and a transform may work in place.
-            structures = structures._map_tensors(torch.clone)
+        # These may be the dataset itself, and a transform may work in place.
+        structures = structures._map_tensors(torch.clone)
         for transform in self.transforms:
             structures = transform(structures)
             if not isinstance(structures, Structures):
@@ -154,32 +154,16 @@ class GraphBuilder:
         return structures
 
     def _build(self, structures: Structures, job: Job) -> Graph:
-        has_gradients = requires_gradients(structures)
+        engine, has_gradients = choice.choose_engine(job), requires_gradients(structures)
         if self._featurizer is None and not has_gradients:
-            return self._search(structures, job)._round_floats(job.dtype)
+            return engine.build(structures, job)._round_floats(job.dtype)
         # Half precision comes last: a distance in bfloat16 can be off by a good part of a Gaussian's width.
-        graph = self._search(structures, job._replace(dtype=job.working_dtype))
+        graph = engine.build(structures, job._replace(dtype=job.working_dtype))
         if has_gradients:
             attach_gradients(graph)
         if self._featurizer is not None:
             self._featurizer.fill(graph)
         return graph._round_floats(job.dtype)
-
-    def _search(self, structures: Structures, job: Job) -> Graph:
-        carried = [
-            *(getattr(structures, name) for name in _GEOMETRY),
-            *structures.properties.values(),
-            *structures.atom_properties.values(),
-        ]
-        fields, carried = choice.choose_engine(job).build(structures, carried, job)
-        copies = iter(carried)
-        return Graph(
-            **fields,
-            **{name: next(copies) for name in _GEOMETRY},
-            properties={name: next(copies) for name in structures.properties},
-            atom_properties={name: next(copies) for name in structures.atom_properties},
-            ids=structures.ids,
-        )
 
     def count(self, structures: Any) -> Counts:
         """Return each structure's atoms, edges and triplets, before transforms and without building.

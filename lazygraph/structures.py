@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Structures"]
 
-_FIELDS = ("numbers", "positions", "cell", "pbc", "ptr", "ids", "properties", "atom_properties", "report")
+GEOMETRY = ("numbers", "positions", "cell", "pbc", "ptr")
+_FIELDS = (*GEOMETRY, "ids", "properties", "atom_properties", "report")
 
 
 class Structures(Dataset["Structures"]):
@@ -162,7 +163,7 @@ class Structures(Dataset["Structures"]):
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Structures:
         return _unchecked(
-            **{name: change(getattr(self, name)) for name in ("numbers", "positions", "cell", "pbc", "ptr")},
+            **{name: change(getattr(self, name)) for name in GEOMETRY},
             ids=self.ids,
             properties={name: change(values) for name, values in self.properties.items()},
             atom_properties={name: change(values) for name, values in self.atom_properties.items()},

@@ -205,3 +205,20 @@ def test_whole_numbers_keep_their_precision_beside_narrow_floats():
     assert (whole + narrow).properties["n"].tolist() == [2**24 + 1, 1]
     assert (narrow + whole).properties["n"].tolist() == [1, 2**24 + 1]
     assert (whole + whole).properties["n"].dtype == torch.int64
+
+
+def test_one_object_gives_what_it_gives_among_others(salt):
+    salt.arrays["positions"] = np.asfortranarray(salt.positions, dtype=np.float32)
+    salt.arrays["spins"] = np.arange(len(salt), dtype=">f4")
+    salt.info = {"id": "é", "gap": np.float32(5), "tensor": np.eye(3, dtype=int)}
+    alone, among = Structures.from_objects(salt), Structures.from_objects([salt, salt])[0]
+    for name in ("numbers", "positions", "cell", "pbc", "ptr", "properties", "atom_properties"):
+        torch.testing.assert_close(getattr(alone, name), getattr(among, name), rtol=0, atol=0)
+    assert alone.ids == among.ids == ["é"]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_fractional_atomic_numbers_are_not_rounded(salt, count):
+    salt.arrays["numbers"] = salt.numbers + 0.5
+    with pytest.raises(TypeError, match="cast"):
+        Structures.from_objects([salt] * count)

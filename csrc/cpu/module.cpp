@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
 
@@ -37,11 +38,14 @@ const Kernels& kernels_named(const std::string& name) {
 // keeping one tensor of a batch does not keep the others.
 class Outputs {
 public:
-    template <class T> T* add(const char* name, std::vector<size_t> shape) {
+    Outputs() { arrays_.reserve(kMostArrays); }
+
+    template <class T> T* add(const char* name, std::initializer_list<size_t> shape) {
         size_t bytes = sizeof(T);
         for (const size_t size : shape)
             if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
-        arrays_.push_back({name, {acquire(bytes), release}, std::move(shape), nb::dtype<T>()});
+        arrays_.push_back({name, {acquire(bytes), release}, {}, shape.size(), nb::dtype<T>()});
+        std::copy(shape.begin(), shape.end(), arrays_.back().shape);
         return static_cast<T*>(arrays_.back().memory.get());
     }
 
@@ -49,17 +53,19 @@ public:
         nb::dict result;
         for (Array& array : arrays_) {
             const nb::capsule owner(array.memory.get(), release);
-            result[array.name] = nb::ndarray<nb::numpy>(array.memory.release(), array.shape.size(),
-                                                        array.shape.data(), owner, nullptr, array.dtype);
+            result[array.name] = nb::ndarray<nb::numpy>(array.memory.release(), array.rank, array.shape,
+                                                        owner, nullptr, array.dtype);
         }
         return result;
     }
 
 private:
+    static constexpr size_t kMostArrays = 16;
+
     struct Array {
         const char* name;
         std::unique_ptr<void, void (*)(void*)> memory;
-        std::vector<size_t> shape;
+        size_t shape[3], rank;
         nb::dlpack::dtype dtype;
     };
     std::vector<Array> arrays_;
@@ -79,6 +85,19 @@ void add_counts(const Batch& batch, const Topology& topology, Outputs& outputs) 
         edges[structure] = topology.edge_ptr[end] - topology.edge_ptr[begin];
         triplets[structure] = topology.triplet_ptr[end] - topology.triplet_ptr[begin];
     }
+}
+
+// A graph owns copies of its structures' arrays. Torch takes longer over those than a small search takes.
+template <class Real> void add_geometry(const Batch& batch, const int64_t* numbers, Outputs& outputs) {
+    const size_t atoms = size_t(batch.num_atoms), structures = size_t(batch.num_structures);
+    std::copy_n(numbers, atoms, outputs.add<int64_t>("numbers", {atoms}));
+    std::copy_n(reinterpret_cast<const double*>(batch.positions), 3 * atoms,
+                outputs.add<Real>("positions", {atoms, 3}));
+    std::copy_n(reinterpret_cast<const double*>(batch.cells), 9 * structures,
+                outputs.add<Real>("cell", {structures, 3, 3}));
+    std::copy_n(reinterpret_cast<const uint8_t*>(batch.pbc), 3 * structures,
+                outputs.add<bool>("pbc", {structures, 3}));
+    std::copy_n(batch.ptr, structures + 1, outputs.add<int64_t>("ptr", {structures + 1}));
 }
 
 template <class Real, class Index>
@@ -106,8 +125,8 @@ void add_graph(const Problem& problem, const Topology& topology, Stage stage, Ou
 }
 
 // Returns the arrays by name, or a refusal as (fault, structure, edges, triplets).
-nb::object build(nb::handle addresses, nb::handle plan, nb::handle limits, int stage, bool float64,
-                 bool int64, const std::string& simd, int threads) {
+nb::object build(nb::handle addresses, uintptr_t numbers, nb::handle plan, nb::handle limits, int stage,
+                 bool float64, bool int64, const std::string& simd, int threads) {
     const Batch batch = read_batch(addresses);
     const Rule rule = read_rule(plan);
     const Limits size_limits{field<double>(limits, "max_bytes"), field<double>(limits, "max_edges"),
@@ -120,6 +139,7 @@ nb::object build(nb::handle addresses, nb::handle plan, nb::handle limits, int s
         add_counts(batch, topology, outputs);
         if (Stage(stage) != Stage::counts) {
             with_output_types(float64, int64, [&](auto real, auto index) {
+                add_geometry<decltype(real)>(batch, reinterpret_cast<const int64_t*>(numbers), outputs);
                 add_graph<decltype(real), decltype(index)>(problem, topology, Stage(stage), outputs);
             });
         }

@@ -15,10 +15,8 @@ from lazygraph import _cpu
 from lazygraph.engine.cpu import CpuEngine
 from lazygraph.engine.cuda import CudaEngine
 from lazygraph.engine.devices import current_device
-from lazygraph.engine.job import Engine, Job
+from lazygraph.engine.job import CPU, Engine, Job
 from lazygraph.errors import LazygraphError
-
-CPU = torch.device("cpu")
 
 # One byte that forked workers share, so that new ones in each epoch do not repeat the warning.
 _worker_has_warned = mmap.mmap(-1, 1)

@@ -14,7 +14,8 @@ from lazygraph.engine.limits import Limits, output_limits
 from lazygraph.engine.oversize import explain_size
 from lazygraph.engine.parcel import Parcel
 from lazygraph.engine.refusals import Fault, explain_fault
-from lazygraph.structures import Structures
+from lazygraph.graph import Graph
+from lazygraph.structures import GEOMETRY, Structures
 
 # Counting on the device stores no edge.
 _NO_LIMITS = Limits(math.inf, math.inf, 1, 1)
@@ -39,16 +40,26 @@ class CudaEngine:
         self.native = native
         self._idle_pinned: list[Tensor] = []
 
-    def build(
-        self, structures: Structures, carried: list[Tensor], job: Job
-    ) -> tuple[dict[str, Tensor], list[Tensor]]:
-        inputs, limits, device = _inputs_for(structures, job), output_limits(job), job.device
+    def build(self, structures: Structures, job: Job) -> Graph:
+        limits, device = output_limits(job), job.device
+        numbers, *inputs = search_inputs(structures, device)
+        carried = [
+            numbers,
+            structures.positions,
+            structures.cell,
+            *inputs[2:],
+            *structures.properties.values(),
+            *structures.atom_properties.values(),
+        ]
         with current_device(device), Parcel(self.native, job, inputs, carried, self._idle_pinned) as parcel:
             search = self._start(inputs, parcel, job, limits)
 
             # All that needs no count is done while the device counts.
-            carried = parcel.unpack()
-            fields = {"batch": allocate((inputs[0].shape[0],), job.index_dtype, device)}
+            copies = iter(parcel.unpack())
+            fields = dict(zip(GEOMETRY, copies, strict=False))
+            properties = dict(zip(structures.properties, copies, strict=False))
+            atom_properties = dict(zip(structures.atom_properties, copies, strict=True))
+            fields["batch"] = allocate(numbers.shape, job.index_dtype, device)
             fields["num_atoms"], fields["num_edges"], fields["num_triplets"] = search.counts.unbind()
 
             num_edges, num_triplets = self._wait(search, structures, job, limits)
@@ -57,10 +68,10 @@ class CudaEngine:
                 from lazygraph.engine.triplets import expand_links
 
                 expand_links(fields, num_triplets)
-        return fields, carried
+        return Graph(**fields, ids=structures.ids, properties=properties, atom_properties=atom_properties)
 
     def count(self, structures: Structures, job: Job) -> Tensor:
-        inputs = _inputs_for(structures, job)
+        _, *inputs = search_inputs(structures, job.device)
         with current_device(job.device), Parcel(self.native, job, inputs, [], self._idle_pinned) as parcel:
             search = self._start(inputs, parcel, job, _NO_LIMITS)
             self._wait(search, structures, job, _NO_LIMITS)
@@ -104,7 +115,3 @@ class CudaEngine:
         if job.plan.has_line_graph:
             fields["links"] = allocate((self.native.link_words(num_edges),), torch.int64, device)
         self.native.fill(search.request, fields, num_edges, real is torch.float64, index is torch.int64)
-
-
-def _inputs_for(structures: Structures, job: Job) -> list[Tensor]:
-    return [tensor if tensor.is_cpu else tensor.to(job.device) for tensor in search_inputs(structures)]

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from lazygraph._fields import as_field
 from lazygraph.errors import GraphTooLargeError, StructureError
 from lazygraph.structures import Structures
 
@@ -23,24 +25,36 @@ class Addresses(NamedTuple):
     num_atoms: int
 
 
-def search_inputs(structures: Structures) -> list[Tensor]:
-    """Return positions, cell, pbc and ptr, contiguous and of the shapes and dtypes that the search assumes.
+def search_inputs(structures: Structures, device: torch.device) -> list[Tensor]:
+    """Return numbers, positions, cell, pbc and ptr as the search assumes them, on the CPU or on `device`.
 
-    The constructor of `Structures` ensures that too, but its attributes can be assigned afterwards.
+    The constructor of `Structures` checks shapes and dtypes too, but attributes can be assigned afterwards.
     """
     num_atoms, num_structures = structures.numbers.shape[0], len(structures)
-    if max(num_atoms, num_structures) > MAX_ATOMS:
+    if num_atoms > MAX_ATOMS or num_structures > MAX_ATOMS:
         raise GraphTooLargeError(
             f"The batch has {num_atoms:,} atoms, and the limit is {MAX_ATOMS:,}. Split it."
         )
     if num_structures == 0 and num_atoms > 0:
         raise StructureError(f"ptr gives no structure for the {num_atoms:,} atoms. Use Structures.replace.")
-    return [
-        _checked("positions", structures.positions, torch.float64, (num_atoms, 3)),
-        _checked("cell", structures.cell, torch.float64, (num_structures, 3, 3)),
-        _checked("pbc", structures.pbc, torch.bool, (num_structures, 3)),
-        _checked("ptr", structures.ptr, torch.int64, (num_structures + 1,)),
-    ]
+    inputs = []
+    for name, dtype, shape in (
+        ("numbers", torch.int64, (num_atoms,)),
+        ("positions", torch.float64, (num_atoms, 3)),
+        ("cell", torch.float64, (num_structures, 3, 3)),
+        ("pbc", torch.bool, (num_structures, 3)),
+        ("ptr", torch.int64, (num_structures + 1,)),
+    ):
+        tensor = getattr(structures, name)
+        if not isinstance(tensor, Tensor) or tensor.shape != shape:
+            raise StructureError(
+                f"{name} must be a tensor of shape {shape}, but is a {type(tensor).__name__} of shape "
+                f"{tuple(getattr(tensor, 'shape', ()))}. Change fields with Structures.replace."
+            )
+        if tensor.dtype is not dtype or tensor.requires_grad or tensor.is_neg() or not tensor.is_contiguous():
+            tensor = plain(as_field(name, tensor.detach(), dtype, shape))
+        inputs.append(tensor if tensor.is_cpu else tensor.to(device))
+    return inputs
 
 
 def requires_gradients(structures: Structures) -> bool:
@@ -50,17 +64,11 @@ def requires_gradients(structures: Structures) -> bool:
     )
 
 
+def has_derivatives(tensor: Tensor) -> bool:
+    """Whether a copy must be torch's, as one of the bytes alone would lose a gradient or a tangent."""
+    return tensor.requires_grad or unpack_dual(tensor).tangent is not None
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Return a tensor whose memory holds its values, in order."""
     return tensor.resolve_conj().resolve_neg().contiguous()
-
-
-def _checked(name: str, tensor: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    if not isinstance(tensor, Tensor) or tensor.shape != shape:
-        raise StructureError(
-            f"{name} must be a tensor of shape {shape}, but is a {type(tensor).__name__} of shape "
-            f"{tuple(getattr(tensor, 'shape', ()))}. Change fields with Structures.replace."
-        )
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    return plain(tensor if tensor.dtype is dtype else tensor.to(dtype))

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from lazygraph.engine.plan import Plan
+from lazygraph.graph import Graph
 from lazygraph.structures import Structures
+
+CPU = torch.device("cpu")
 
 
 class Job(NamedTuple):
@@ -37,14 +40,8 @@ class Job(NamedTuple):
 class Engine(Protocol):
     atoms_counted_at_once: int
 
-    def build(
-        self, structures: Structures, carried: list[Tensor], job: Job
-    ) -> tuple[dict[str, Tensor], list[Tensor]]:
-        """Return the fields of a `Graph` that a search gives, and copies of `carried`, on the job's device.
-
-        The fields' floats are in `working_dtype`. The engine makes those copies so that they can
-        share the upload of the geometry.
-        """
+    def build(self, structures: Structures, job: Job) -> Graph:
+        """Return a graph without features, on the job's device. Its geometry may be in `working_dtype`."""
 
     def count(self, structures: Structures, job: Job) -> Tensor:
         """Return the (3, B) atoms, edges and triplets of each structure."""

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 import torch
 
-from lazygraph.engine.job import Job
+from lazygraph.engine.job import CPU, Job
 
 _INT32_MAX = 2**31 - 1
-# What the CPU's search keeps of an edge: Neighbor in csrc/geometry/rule.hpp.
-_SEARCH_BYTES_PER_EDGE = 24
+# What the CPU's search keeps of an edge: its far end, and under Nearest also its distance and, where its
+# centre gains reverse edges, a second copy.
+_RADIUS_BYTES_PER_EDGE, _NEAREST_BYTES_PER_EDGE = 16, 48
 
 
 class Limits(NamedTuple):
@@ -44,9 +45,10 @@ def output_limits(job: Job) -> Limits:
     )
 
 
-def counting_limits() -> Limits:
+def counting_limits(job: Job) -> Limits:
     """Counting has no output, but on the CPU its edges pass through memory."""
-    return Limits(memory_of(torch.device("cpu")) / 2, math.inf, _SEARCH_BYTES_PER_EDGE, 0)
+    edge_bytes = _NEAREST_BYTES_PER_EDGE if job.plan.k else _RADIUS_BYTES_PER_EDGE
+    return Limits(memory_of(CPU) / 2, math.inf, edge_bytes, 0)
 
 
 @cache

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lazygraph.engine.devices import allocate, current_queue
-from lazygraph.engine.inputs import plain
+from lazygraph.engine.inputs import has_derivatives, plain
 from lazygraph.engine.job import Job
 
 # The copying kernel moves 16 bytes at a time.
@@ -77,7 +77,7 @@ class Parcel:
 
     def _carry(self, tensor: Tensor) -> tuple[Tensor, torch.dtype | None]:
         """Return what to copy, and the dtype that the kernel writes. None leaves the copy to torch."""
-        if tensor.requires_grad or not (tensor.is_cpu or tensor.device == self._job.device):
+        if has_derivatives(tensor) or not (tensor.is_cpu or tensor.device == self._job.device):
             return tensor, None
         given, wanted = tensor.dtype, self._job.dtype_of(tensor)
         # The kernel converts only float64 to float32.

@@ -4,6 +4,7 @@ from operator import attrgetter
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from lazygraph import GraphBuilder, LineGraph, Nearest, Radius, StructureError, Structures
 from lazygraph.features import (
@@ -210,3 +211,11 @@ def test_forces_and_stresses_are_ases(backend):
 def test_forces_and_stresses_of_real_structures_are_ases(name):
     build = GraphBuilder(Radius(5.0), dtype=torch.float64)
     assert_pair_potential_is_ases(real_geometry(name, 8), build, sigma=1.2)
+
+
+def test_graph_keeps_the_tangents_of_its_structures(backend):
+    structure = single([[0, 0, 0], [0, 0, 1]])
+    with forward_ad.dual_level():
+        moving = forward_ad.make_dual(structure.positions, 3 * structure.positions)
+        graph = backend.build(structure.replace(positions=moving), Radius(2.0)).with_geometry()
+        assert forward_ad.unpack_dual(graph.distances).tangent.tolist() == [3, 3]

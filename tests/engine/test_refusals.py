@@ -157,6 +157,7 @@ def test_open_vector_may_be_huge(backend):
         ("positions", torch.zeros(3, 3)),
         ("positions", np.zeros((8, 3))),
         ("cell", torch.zeros(1, 3, 3)),
+        ("numbers", torch.full((8,), 1.5)),
     ],
 )
 def test_fields_assigned_past_the_checks_cannot_crash(backend, field, value):
