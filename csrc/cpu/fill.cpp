@@ -7,8 +7,6 @@
 namespace lazygraph::cpu {
 namespace {
 
-constexpr int32_t kAtomsPerTask = 64;
-
 template <class T> T* allocate_padded(Buffer<T>& buffer, int64_t count) {
     buffer.resize(size_t(count) + kPadding);
     std::fill(buffer.end() - kPadding, buffer.end(), T(0));

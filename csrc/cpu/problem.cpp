@@ -1,15 +1,10 @@
 #include "cpu/problem.hpp"
 
-#include <algorithm>
-
-#include "cpu/threads.hpp"
-
 namespace lazygraph::cpu {
 namespace {
 
 // Waking a thread takes about as long as searching this many atoms.
 constexpr int32_t kAtomsPerThread = 128;
-constexpr int32_t kStructuresPerTask = 8;
 
 Fault locate_atoms(const Batch& batch, Layout& layout, Site* sites) {
     for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom) {
@@ -51,17 +46,14 @@ Problem::Problem(const Batch& batch, const Rule& rule, const Kernels& kernels, i
     for (int32_t structure = 0; structure < batch.num_structures; ++structure)
         if (!has_sound_ptr(batch, structure)) throw Refusal{Fault::bad_ptr, structure};
 
-    parallel_runs(
-        this->threads, batch.num_structures, kStructuresPerTask, [&](int32_t begin, int32_t end, int) {
-            for (int32_t structure = begin; structure < end; ++structure) {
-                Layout& layout = layouts[structure];
-                refuse_if(start_layout(batch, rule, structure, layout), structure);
-                refuse_if(locate_atoms(batch, layout, sites.data()), structure);
-                const auto tally =
-                    is_probed(layout, rule) ? tally_distances(layout, sites.data()) : std::vector<int32_t>();
-                refuse_if(finish_layout(layout, rule, tally.data()), structure);
-            }
-        });
+    for_each_structure([&](int32_t structure, int) {
+        Layout& layout = layouts[structure];
+        refuse_if(start_layout(batch, rule, structure, layout), structure);
+        refuse_if(locate_atoms(batch, layout, sites.data()), structure);
+        const auto tally =
+            is_probed(layout, rule) ? tally_distances(layout, sites.data()) : std::vector<int32_t>();
+        refuse_if(finish_layout(layout, rule, tally.data()), structure);
+    });
 }
 
 int32_t Problem::structure_of(int32_t atom) const {

@@ -5,7 +5,6 @@
 namespace lazygraph::cpu {
 namespace {
 
-constexpr int32_t kCentresPerTask = 64;
 // Before gathering this many images, one centre is tried alone: it may have too many neighbors.
 constexpr double kImagesWorthATrial = 1 << 21;
 
@@ -27,7 +26,7 @@ void search_structure(const Problem& problem, int32_t structure, Workspace* work
             select(round, centres[0], workspaces[0], unused);
         }
         cloud.gather(problem, structure, centres, round.reach);
-        parallel_runs(num_workspaces, int32_t(centres.size()), kCentresPerTask,
+        parallel_runs(num_workspaces, int32_t(centres.size()), kAtomsPerTask,
                       [&](int32_t begin, int32_t end, int worker) {
                           for (int32_t at = begin; at < end; ++at) {
                               Selection selection;

@@ -6,57 +6,121 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <deque>
 #include <exception>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 namespace lazygraph::cpu {
 namespace {
 
 // Waking a thread takes as long as building some crystals. So a waiting thread stays awake for this long,
 // which bridges the phases of a batch, and the Python between two batches.
-constexpr std::chrono::microseconds kStayAwake{200};
+constexpr std::chrono::microseconds kStayAwake{300};
 
-// A number that threads can wait on.
-class Signal {
+// Each worker starts on its own stretch of the tasks, and only then helps with the others'. So it meets the
+// same atoms in every phase, and the same recycled memory in every batch. A cache line that another core
+// wrote can take longer to fetch than one from memory.
+class Job {
 public:
-    std::atomic<int> value{0};
-
-    template <class Predicate> void wait_until(const Predicate& holds) {
-        const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
-        while (!holds(value) && std::chrono::steady_clock::now() < bedtime) std::this_thread::yield();
-        if (holds(value)) return;
-        std::unique_lock lock(mutex_);
-        changed_.wait(lock, [&] { return holds(value); });
+    Job(const std::function<void(int64_t, int)>& work, int64_t tasks, int workers)
+        : work_(work), stretches_(workers), first_failed_(tasks) {
+        for (int worker = 0; worker < workers; ++worker) {
+            stretches_[worker].next = tasks * worker / workers;
+            stretches_[worker].end = tasks * (worker + 1) / workers;
+        }
     }
 
-    void add(int amount) {
+    void drain(int worker) noexcept {
+        for (size_t turn = 0; turn < stretches_.size(); ++turn) {
+            Stretch& stretch = stretches_[(worker + turn) % stretches_.size()];
+            for (int64_t task; (task = stretch.next++) < stretch.end && task < first_failed_;)
+                run(task, worker);
+        }
+    }
+
+    void rethrow() const {
+        if (error_) std::rethrow_exception(error_);
+    }
+
+private:
+    struct alignas(64) Stretch {
+        std::atomic<int64_t> next;
+        int64_t end;
+    };
+
+    void run(int64_t task, int worker) noexcept {
+        try {
+            work_(task, worker);
+        } catch (...) {
+            const std::lock_guard lock(failure_mutex_);
+            if (task < first_failed_) first_failed_ = task, error_ = std::current_exception();
+        }
+    }
+
+    const std::function<void(int64_t, int)>& work_;
+    std::vector<Stretch> stretches_;
+    std::atomic<int64_t> first_failed_;
+    std::mutex failure_mutex_;
+    std::exception_ptr error_;
+};
+
+// A thread that never ends, and always is the same worker.
+class alignas(64) Helper {
+public:
+    explicit Helper(int worker) {
+        std::thread([this, worker] { serve(worker); }).detach();
+    }
+
+    void offer(Job& job) {
+        job_ = &job;
+        announce(State::offered);
+    }
+
+    // Takes the offer back, or waits until the helper has done its part.
+    void dismiss() {
+        change(State::offered, State::idle);
+        while (state_ != State::idle) doze_until(State::idle);
+    }
+
+private:
+    enum class State { idle, offered, working };
+
+    [[noreturn]] void serve(int worker) {
+        while (true) {
+            doze_until(State::offered);
+            if (!change(State::offered, State::working)) continue;
+            job_->drain(worker);
+            announce(State::idle);
+        }
+    }
+
+    bool change(State from, State to) { return state_.compare_exchange_strong(from, to); }
+
+    void announce(State state) {
         {
             const std::lock_guard lock(mutex_);
-            value += amount;
+            state_ = state;
         }
         changed_.notify_all();
     }
 
-private:
+    // May return early after a sleep. So a helper that wakes too late for one phase is awake for the next.
+    void doze_until(State state) {
+        const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+        do {
+            if (state_ == state) return;
+            std::this_thread::yield();
+        } while (std::chrono::steady_clock::now() < bedtime);
+        std::unique_lock lock(mutex_);
+        if (state_ != state) changed_.wait(lock);
+    }
+
+    std::atomic<State> state_{State::idle};
+    Job* job_ = nullptr;
     std::mutex mutex_;
     std::condition_variable changed_;
-};
-
-struct Job {
-    const std::function<void(int64_t, int)>& work;
-    const int64_t tasks;
-    std::atomic<int64_t> next_task{0};
-    std::atomic<bool> failed{false};
-    std::exception_ptr error{};
-
-    void drain(int worker) noexcept {
-        try {
-            for (int64_t task; !failed && (task = next_task++) < tasks;) work(task, worker);
-        } catch (...) {
-            if (!failed.exchange(true)) error = std::current_exception();
-        }
-    }
 };
 
 class Pool {
@@ -64,30 +128,15 @@ public:
     void run(Job& job, int helpers) {
         const std::unique_lock is_ours(in_use_, std::try_to_lock);
         if (!is_ours) return job.drain(0);
-        for (; threads_ < helpers; ++threads_) std::thread([this] { serve(); }).detach();
-        job_ = &job;
-        finished_.value = 0;
-        vacancies_.add(helpers);
+        while (int(helpers_.size()) < helpers) helpers_.emplace_back(int(helpers_.size()) + 1);
+        for (int helper = 0; helper < helpers; ++helper) helpers_[helper].offer(job);
         job.drain(0);
-        const int joined = helpers - vacancies_.value.exchange(0);
-        finished_.wait_until([&](int finished) { return finished == joined; });
+        for (int helper = 0; helper < helpers; ++helper) helpers_[helper].dismiss();
     }
 
 private:
-    [[noreturn]] void serve() {
-        while (true) {
-            vacancies_.wait_until([](int vacancies) { return vacancies > 0; });
-            int worker = vacancies_.value;
-            if (worker == 0 || !vacancies_.value.compare_exchange_strong(worker, worker - 1)) continue;
-            job_->drain(worker);
-            finished_.add(1);
-        }
-    }
-
     std::mutex in_use_;
-    Signal vacancies_, finished_;
-    Job* job_ = nullptr;  // read only by a thread that has taken a vacancy
-    int threads_ = 0;
+    std::deque<Helper> helpers_;
 };
 
 // Never destroyed, as its threads wait on it until the process ends. A forked child has none of those
@@ -98,9 +147,10 @@ Pool* pool = new Pool;
 }  // namespace
 
 void run_on_pool(int threads, int64_t tasks, const std::function<void(int64_t, int)>& work) {
-    Job job{work, tasks};
-    pool->run(job, int(std::min<int64_t>(threads, tasks)) - 1);
-    if (job.error) std::rethrow_exception(job.error);
+    const int workers = int(std::min<int64_t>(threads, tasks));
+    Job job(work, tasks, workers);
+    pool->run(job, workers - 1);
+    job.rethrow();
 }
 
 }  // namespace lazygraph::cpu

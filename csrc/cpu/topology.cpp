@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cpu/threads.hpp"
-
 namespace lazygraph::cpu {
 namespace {
 
@@ -27,11 +25,11 @@ Topology::Topology(const Problem& problem, const Limits& limits)
     // Each structure gets one thread, unless it is so much of the batch that the others would wait for it.
     const int32_t too_many_for_one =
         std::max(kFewestSharedAtoms, problem.batch.num_atoms / problem.threads / 2);
-    const auto is_shared = [&](int64_t structure) {
-        return problem.layouts[structure].num_atoms > too_many_for_one;
+    const auto is_shared = [&](int32_t structure) {
+        return problem.batch.ptr[structure + 1] - problem.batch.ptr[structure] > too_many_for_one;
     };
-    parallel_for(problem.threads, problem.batch.num_structures, [&](int64_t structure, int worker) {
-        if (!is_shared(structure)) connect(int32_t(structure), worker, 1);
+    problem.for_each_structure([&](int32_t structure, int worker) {
+        if (!is_shared(structure)) connect(structure, worker, 1);
     });
     for (int32_t structure = 0; structure < problem.batch.num_structures; ++structure)
         if (is_shared(structure)) connect(structure, 0, problem.threads);
