@@ -20,7 +20,7 @@ constexpr size_t kSmallestRecycled = 32 << 10;  // malloc recycles smaller block
 constexpr size_t kSmallestWithHugePages = 4 << 20;
 // Idle blocks are bounded in size and in age, so that one huge batch is not remembered for long.
 constexpr size_t kMaxIdleBytes = size_t(512) << 20;
-constexpr uint64_t kMaxIdleRequests = 512;  // some twenty batches
+constexpr uint64_t kMaxIdleRequests = 1024;  // 25 to 50 batches
 
 // Sits in the cache line before the memory that a caller sees.
 struct Block {
