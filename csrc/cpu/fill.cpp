@@ -7,10 +7,11 @@
 namespace lazygraph::cpu {
 namespace {
 
-template <class T> T* allocate_padded(Buffer<T>& buffer, int64_t count) {
-    buffer.resize(size_t(count) + kPadding);
-    std::fill(buffer.end() - kPadding, buffer.end(), T(0));
-    return buffer.data();
+// The line graph reads four arrays at the same place. They share one block, which may then get huge pages,
+// and start at different places of a page, so that they do not compete for one set of the cache.
+size_t scratch_stride(int64_t num_edges) {
+    constexpr size_t kPage = 1024, kStagger = 272;  // in floats
+    return (size_t(num_edges) + kPadding + kPage - 1) / kPage * kPage + kStagger;
 }
 
 }  // namespace
@@ -36,11 +37,14 @@ void fill_graph(const Problem& problem, const Topology& topology, const GraphArr
     const Writers<Real, Index>& writers = problem.kernels;
     if (!problem.rule.has_line_graph()) return over_atoms(writers.write_edges);
 
-    Buffer<uint32_t> tags;
-    Buffer<Real> directions[3];
-    whole.tags = allocate_padded(tags, topology.num_edges());
+    const size_t stride = scratch_stride(topology.num_edges());
+    Buffer<std::byte> scratch(stride * (3 * sizeof(Real) + sizeof(uint32_t)));
+    Real* directions = reinterpret_cast<Real*>(scratch.data());
+    whole.directions = {{directions, directions + stride, directions + 2 * stride}};
+    whole.tags = reinterpret_cast<uint32_t*>(directions + 3 * stride);
     for (int axis = 0; axis < 3; ++axis)
-        whole.directions[axis] = allocate_padded(directions[axis], topology.num_edges());
+        std::fill_n(whole.directions[axis] + topology.num_edges(), kPadding, Real(0));
+    std::fill_n(whole.tags + topology.num_edges(), kPadding, 0);
     // Two passes, because an edge's successors belong to other atoms.
     over_atoms(writers.write_edges);
     over_atoms(writers.write_line_graph);

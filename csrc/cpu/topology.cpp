@@ -76,6 +76,7 @@ void Topology::list_missing_reverses(int32_t structure, Buffer<Addition>& additi
     const bool is_plain = !rule.shift_first && rule.repeats == Repeats::never;
     additions.clear();
     for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom) {
+        prefetch_edges_ahead(atoms.data(), atom, layout.first_atom + layout.num_atoms);
         const AtomEdges edges = atoms[atom];
         const double* distances = reaches[atom].distances;
         for (int64_t at = 0; at < edges.count; ++at) {
@@ -143,6 +144,7 @@ int32_t Topology::count_lost_successors(int32_t structure, int32_t atom) const {
 void Topology::count_triplets(int32_t structure) {
     const Layout& layout = problem_.layouts[structure];
     for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom) {
+        prefetch_edges_ahead(atoms.data(), atom, layout.first_atom + layout.num_atoms);
         const AtomEdges edges = atoms[atom];
         int64_t count = -count_lost_successors(structure, atom);
         for (int32_t at = 0; at < edges.num_short; ++at) count += atoms[edges.ends[at].atom].num_short;

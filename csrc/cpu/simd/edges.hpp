@@ -33,6 +33,7 @@ void write_edges_of(const AtomRun<Real, Index>& shared_run, Range atoms, const R
     // Whole vectors overrun an atom's edges, and the next atom writes over the excess.
     const int64_t vectors_end = run.edge_ptr[run.atoms.end] - kColumnLanes;
     for (int32_t atom = atoms.begin; atom < atoms.end; ++atom) {
+        prefetch_edges_ahead(run.edges, atom, run.batch.num_atoms);
         const Vec3<Column<double>> centre = in_every_lane(run.batch.positions[atom]);
         const Column<Index> centres = Column<Index>{} + Index(atom);
         const Image* ends = run.edges[atom].ends;

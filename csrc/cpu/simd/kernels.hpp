@@ -42,6 +42,15 @@ struct AtomEdges {
     int32_t count, num_selected, num_short;
 };
 
+// Lists lie in the order in which they were finished, which in a large structure defeats the hardware's
+// prefetch. So a loop over atoms below `end` asks for one that it will need soon.
+LG_INLINE void prefetch_edges_ahead(const AtomEdges* edges, int32_t atom, int32_t end) {
+    constexpr int kAtomsAhead = 4, kCacheLines = 4;
+    if (end - atom <= kAtomsAhead) return;
+    for (int line = 0; line < kCacheLines; ++line)
+        __builtin_prefetch(reinterpret_cast<const char*>(edges[atom + kAtomsAhead].ends) + 64 * line);
+}
+
 // Consecutive atoms whose edges or triplets are to be written. Nothing is written outside of those, so runs
 // can be filled in parallel.
 template <class Real, class Index> struct AtomRun {

@@ -44,6 +44,7 @@ __attribute__((noinline)) int32_t find_edge(const AtomEdges& edges, const uint32
 // Calls visit(link) for each short edge of an atom.
 template <Exclude kExclude, class Real, class Index, class Visit>
 LG_INLINE void for_each_link(const AtomRun<Real, Index>& run, int32_t atom, const Visit& visit) {
+    prefetch_edges_ahead(run.edges, atom, run.batch.num_atoms);
     const Image* end = run.edges[atom].ends;
     const int64_t short_end = run.edge_ptr[atom] + run.edges[atom].num_short;
     for (int64_t edge = run.edge_ptr[atom]; edge < short_end; ++edge, ++end) {
