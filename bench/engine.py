@@ -133,11 +133,18 @@ def one_at_a_time() -> Iterator[Row]:
 
 
 def two_threads() -> Iterator[Row]:
-    crystals = read("crystals")
-    batches = split_batches(crystals, BATCH_SIZE)
     with_two = GraphBuilder(NEAREST.neighbors, NEAREST.line_graph, device="cpu", threads=2)
-    times = time_each({"two": one_pass(with_two, batches), "one": one_pass(NEAREST, batches)}, len(crystals))
-    yield Row(f"{NEAREST_NAME}, crystals, two threads", "one thread", times["two"], times["one"], "µs", 1.7)
+    for name, structures, batch_size in (
+        ("crystals", read("crystals"), BATCH_SIZE),
+        ("crystals in batches of 512", read("crystals"), 512),
+        ("mofs", read("mofs"), BATCH_SIZE),
+        ("one cell of 50,000 atoms", supercell(LARGE_CELL), 1),
+    ):
+        batches = split_batches(structures, batch_size)
+        work = {"two": one_pass(with_two, batches), "one": one_pass(NEAREST, batches)}
+        # Each core of a shared machine changes pace by itself, which taking turns does not even out.
+        times = time_each(work, len(structures), seconds=15)
+        yield Row(f"{NEAREST_NAME}, two threads, {name}", "one thread", times["two"], times["one"], "µs", 1.7)
 
 
 GROUPS: dict[str, Callable[[], Iterator[Row]]] = {

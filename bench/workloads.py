@@ -36,7 +36,7 @@ def radius_builder(cutoff: float) -> GraphBuilder:
     return GraphBuilder(Radius(cutoff), device="cpu", threads=1)
 
 
-def time_each(work: dict[str, Work], count: int = 1) -> dict[str, float]:
+def time_each(work: dict[str, Work], count: int = 1, seconds: float = 3) -> dict[str, float]:
     """Return the microseconds for each of the `count` structures that every piece of work goes through."""
-    timings = time_interleaved(work, seconds=3, min_rounds=5)
+    timings = time_interleaved(work, seconds=seconds, min_rounds=5)
     return {name: 1e6 * timing.median / count for name, timing in timings.items()}

@@ -41,7 +41,6 @@ Topology::Topology(const Problem& problem, const Limits& limits)
     check_size(limits);
 }
 
-// Leaves each atom's counts one place on in edge_ptr and triplet_ptr, ready to be summed.
 void Topology::connect(int32_t structure, int first_worker, int num_workers) {
     const Layout& layout = problem_.layouts[structure];
     Buffer<int32_t>& centres = workspaces_[first_worker].centres;
@@ -51,10 +50,22 @@ void Topology::connect(int32_t structure, int first_worker, int num_workers) {
                      [this, first_worker](const Selection& selection, int worker) {
                          keep(selection, first_worker + worker);
                      });
-    if (problem_.rule.adds_edges()) add_reverse_edges(structure, first_worker);
-    for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom)
-        edge_ptr[atom + 1] = atoms[atom].count;
-    if (problem_.rule.has_line_graph()) count_triplets(structure);
+    const auto in_parts = [&](const auto& work) {
+        const auto start = [&](int64_t part) {
+            return layout.first_atom + int32_t(part * layout.num_atoms / num_workers);
+        };
+        parallel_for(num_workers, num_workers, [&](int64_t part, int) {
+            work(Range{start(part), start(part + 1)}, shares_[first_worker + part]);
+        });
+    };
+    if (problem_.rule.adds_edges()) {
+        in_parts([&](Range part, Share& share) { list_missing_reverses(structure, part, share.additions); });
+        Buffer<Addition>& all = shares_[first_worker].additions;
+        for (int worker = first_worker + 1; worker < first_worker + num_workers; ++worker)
+            all.insert(all.end(), shares_[worker].additions.begin(), shares_[worker].additions.end());
+        add_listed_edges(layout, first_worker);
+    }
+    in_parts([&](Range part, Share&) { count(structure, part); });
 }
 
 void Topology::keep(const Selection& selection, int worker) {
@@ -67,16 +78,15 @@ void Topology::keep(const Selection& selection, int worker) {
     reaches_[selection.centre] = {selection.last, selection.distances};
 }
 
-void Topology::list_missing_reverses(int32_t structure, Buffer<Addition>& additions) const {
+void Topology::list_missing_reverses(int32_t structure, Range part, Buffer<Addition>& additions) const {
     const Rule rule = problem_.rule;
-    const Layout layout = problem_.layouts[structure];
     const Rows<double>& cell = problem_.batch.cells[structure];
     const Reach* reaches = reaches_.data();
     // Then a pair is equally long from both ends, and one that is mutual adds nothing.
     const bool is_plain = !rule.shift_first && rule.repeats == Repeats::never;
     additions.clear();
-    for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom) {
-        prefetch_edges_ahead(atoms.data(), atom, layout.first_atom + layout.num_atoms);
+    for (int32_t atom = part.begin; atom < part.end; ++atom) {
+        prefetch_edges_ahead(atoms.data(), atom, part.end);
         const AtomEdges edges = atoms[atom];
         const double* distances = reaches[atom].distances;
         for (int64_t at = 0; at < edges.count; ++at) {
@@ -92,10 +102,8 @@ void Topology::list_missing_reverses(int32_t structure, Buffer<Addition>& additi
 }
 
 // An atom that gains edges moves to a longer list, which keeps the order in which they were selected.
-void Topology::add_reverse_edges(int32_t structure, int worker) {
-    const Layout& layout = problem_.layouts[structure];
+void Topology::add_listed_edges(const Layout& layout, int worker) {
     Share& share = shares_[worker];
-    list_missing_reverses(structure, share.additions);
     const auto cursor_of = [&](const Addition& addition) -> int32_t& {
         Cursors& cursors = share.cursors[addition.centre - layout.first_atom];
         return addition.is_short ? cursors.of_short : cursors.of_long;
@@ -141,14 +149,16 @@ int32_t Topology::count_lost_successors(int32_t structure, int32_t atom) const {
     return lost;
 }
 
-void Topology::count_triplets(int32_t structure) {
-    const Layout& layout = problem_.layouts[structure];
-    for (int32_t atom = layout.first_atom; atom < layout.first_atom + layout.num_atoms; ++atom) {
-        prefetch_edges_ahead(atoms.data(), atom, layout.first_atom + layout.num_atoms);
+// Leaves each atom's counts one place on in edge_ptr and triplet_ptr, ready to be summed.
+void Topology::count(int32_t structure, Range part) {
+    for (int32_t atom = part.begin; atom < part.end; ++atom) edge_ptr[atom + 1] = atoms[atom].count;
+    if (!problem_.rule.has_line_graph()) return;
+    for (int32_t atom = part.begin; atom < part.end; ++atom) {
+        prefetch_edges_ahead(atoms.data(), atom, part.end);
         const AtomEdges edges = atoms[atom];
-        int64_t count = -count_lost_successors(structure, atom);
-        for (int32_t at = 0; at < edges.num_short; ++at) count += atoms[edges.ends[at].atom].num_short;
-        triplet_ptr[atom + 1] = count;
+        int64_t triplets = -count_lost_successors(structure, atom);
+        for (int32_t at = 0; at < edges.num_short; ++at) triplets += atoms[edges.ends[at].atom].num_short;
+        triplet_ptr[atom + 1] = triplets;
     }
 }
 

@@ -45,10 +45,10 @@ private:
 
     void connect(int32_t structure, int first_worker, int num_workers);
     void keep(const Selection& selection, int worker);
-    void list_missing_reverses(int32_t structure, Buffer<Addition>& additions) const;
-    void add_reverse_edges(int32_t structure, int worker);
+    void list_missing_reverses(int32_t structure, Range part, Buffer<Addition>& additions) const;
+    void add_listed_edges(const Layout& layout, int worker);
     int32_t count_lost_successors(int32_t structure, int32_t atom) const;
-    void count_triplets(int32_t structure);
+    void count(int32_t structure, Range part);
     void check_size(const Limits& limits) const;
 
     const Problem& problem_;

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lazygraph import GraphBuilder, LineGraph, Nearest, StructureError
+from lazygraph.structures import concatenate
 from tests.engine.checks import assert_identical, tensors_of
 from tests.samples import mixed_batch, single
 
@@ -66,3 +67,13 @@ def test_forks_taken_while_the_builder_runs():
             stop.set()
     for future in running:
         future.result()
+
+
+def test_threads_name_the_first_of_several_broken_structures():
+    first, later = (single([[torch.nan, 0, 0]] * 20, ids=[name]) for name in ("first", "later"))
+    # The second thread starts among the later ones, while the first is still far from any.
+    batch = concatenate([mixed_batch(0, sizes=[20] * 200), first, *[later] * 210])
+    build = GraphBuilder(Nearest(6), device="cpu", threads=2)
+    for _ in range(50):
+        with pytest.raises(StructureError, match="first"):
+            build(batch)
