@@ -3,7 +3,7 @@
 Run as `python -m bench.gpu`. Without the real data it generates crystals.
 """
 
-import importlib
+import importlib.util
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -51,11 +51,10 @@ def in_batches(structures: Structures, size: int, count: int) -> list[Structures
 
 
 def read_real(name: str, count: int) -> Structures:
-    try:
+    if importlib.util.find_spec("ase"):
         return load(DATA / f"{name}.extxyz.gz", primitive=False)
-    except ImportError as error:
-        print(f"The {name} are read without their labels: {error}.\n")
-        return importlib.import_module("tests.samples").real_geometry(name, count)
+    print(f"Without ASE, the {name} are read without their elements and labels.\n")
+    return importlib.import_module("tests.samples").real_geometry(name, count)
 
 
 def make_workloads() -> Iterator[Workload]:

@@ -93,7 +93,7 @@ def test_outputs_share_no_memory_with_the_input_or_a_living_batch(backend):
     batch = mixed_batch(3, sizes=[5] if backend.is_slow else [40] * 16).to(backend.device)
     build = backend.builder(Nearest(12), LineGraph(), dtype=torch.float64)
     positions, kept = batch.positions.clone(), build(batch)
-    snapshot = pickle.loads(pickle.dumps(kept))
+    snapshot = kept._map_tensors(torch.clone)
     only_cosines = build(batch).cosines
     for _ in range(3):
         for tensor in tensors_of(build(batch)).values():
