@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+import os
+import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
@@ -31,7 +33,7 @@ from lazygraph.benchmark.machine import describe_machine, installed_version
 from lazygraph.benchmark.memory import peak_host_bytes
 from lazygraph.benchmark.peer import Peer
 from lazygraph.benchmark.radius_peers import RADIUS_PEERS, Vesin
-from lazygraph.benchmark.timing import one_pass
+from lazygraph.benchmark.timing import Work, one_pass
 from lazygraph.benchmark.workload import split_batches
 from lazygraph.engine.choice import simd_level
 
@@ -132,7 +134,19 @@ def one_at_a_time() -> Iterator[Row]:
     yield Row(name, "vesin", times["lazygraph"], times["vesin"], "µs", 1)
 
 
+def on_cores(cores: set[int], work: Work) -> Work:
+    def pinned() -> None:
+        allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, cores)
+        work()
+        os.sched_setaffinity(0, allowed)
+
+    return pinned
+
+
 def two_threads() -> Iterator[Row]:
+    """The cores of a shared machine differ in pace, so one thread's is its mean on the two."""
+    cores = sorted(os.sched_getaffinity(0))[:2]
     with_two = GraphBuilder(NEAREST.neighbors, NEAREST.line_graph, device="cpu", threads=2)
     for name, structures, batch_size in (
         ("crystals", read("crystals"), BATCH_SIZE),
@@ -141,10 +155,11 @@ def two_threads() -> Iterator[Row]:
         ("one cell of 50,000 atoms", supercell(LARGE_CELL), 1),
     ):
         batches = split_batches(structures, batch_size)
-        work = {"two": one_pass(with_two, batches), "one": one_pass(NEAREST, batches)}
-        # Each core of a shared machine changes pace by itself, which taking turns does not even out.
+        work = {"two": on_cores(set(cores), one_pass(with_two, batches))}
+        work |= {f"core {core}": on_cores({core}, one_pass(NEAREST, batches)) for core in cores}
         times = time_each(work, len(structures), seconds=15)
-        yield Row(f"{NEAREST_NAME}, two threads, {name}", "one thread", times["two"], times["one"], "µs", 1.7)
+        two, one = times.pop("two"), statistics.harmonic_mean(times.values())
+        yield Row(f"{NEAREST_NAME}, two threads, {name}", "one thread", two, one, "µs", 1.7)
 
 
 GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
