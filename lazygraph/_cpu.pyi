@@ -1,4 +1,4 @@
-import numpy as np
+from typing import Any
 
 from lazygraph.engine.inputs import Addresses
 from lazygraph.engine.limits import Limits
@@ -16,4 +16,4 @@ def build(
     simd: str,
     threads: int,
     /,
-) -> dict[str, np.ndarray] | tuple[int, int, float, float]: ...
+) -> dict[str, Any] | tuple[int, int, float, float]: ...

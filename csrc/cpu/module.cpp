@@ -34,7 +34,7 @@ const Kernels& kernels_named(const std::string& name) {
     throw std::invalid_argument("This processor cannot run the SIMD level " + name);
 }
 
-// Arrays that are allocated without the GIL, and handed to NumPy afterwards. Each has its own memory, so
+// Arrays that are allocated without the GIL, and handed to torch through DLPack. Each has its own memory, so
 // keeping one tensor of a batch does not keep the others.
 class Outputs {
 public:
@@ -53,8 +53,8 @@ public:
         nb::dict result;
         for (Array& array : arrays_) {
             const nb::capsule owner(array.memory.get(), release);
-            result[array.name] = nb::ndarray<nb::numpy>(array.memory.release(), array.rank, array.shape,
-                                                        owner, nullptr, array.dtype);
+            result[array.name] = nb::ndarray<>(array.memory.release(), array.rank, array.shape, owner,
+                                               nullptr, array.dtype, nb::device::cpu::value);
         }
         return result;
     }

@@ -71,7 +71,7 @@ class CpuEngine:
             addresses, numbers.data_ptr(), job.plan, limits, stage, float64, int64, self.simd, job.threads
         )
         if isinstance(result, dict):
-            return dict(zip(result, map(torch.from_numpy, result.values()), strict=True))
+            return dict(zip(result, map(torch.from_dlpack, result.values()), strict=True))
         fault, structure, edges, triplets = result
         if fault == Fault.TOO_MANY_BYTES:
             raise explain_size(structures, structure, edges, triplets, limits)
