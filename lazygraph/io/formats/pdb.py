@@ -21,12 +21,16 @@ from lazygraph.io.text import truncated
 _OLD_LAYOUT = re.compile(r"^(?:ATOM  |HETATM).{66}\w{4}[ \d]{3}\d$", re.MULTILINE)
 _OLD_WIDTH = 72
 _ATOM_LINES = ("ATOM", "HETATM")
+# A record starts in the first column. Blanks, control characters or a terminal's colours before it hide it.
+_HIDDEN_ATOM = re.compile(r"^(?:\x1b\[[\d;]*m|[\x00\t \ufeff])+(?:ATOM  |HETATM)[ \d]{4}\d", re.MULTILINE)
 
 
 def split(file: File) -> Iterator[Parse]:
     # A trajectory ends each frame with ENDMDL or END, and may give each a cell of its own.
     cell_line = ""
     for text, is_ended in file.sections("END", lambda line: line[:6].strip() in ("END", "ENDMDL")):
+        if hidden := _HIDDEN_ATOM.search(text):
+            raise StructureError(f"the line {hidden[0]!r} has characters before its record. Remove them.")
         lines = io.StringIO(text).readlines()
         if not is_ended and any(line.startswith("MODEL") for line in lines):
             raise truncated("the last MODEL lacks its ENDMDL")

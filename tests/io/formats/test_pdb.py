@@ -41,3 +41,9 @@ def test_no_atom_is_lost_after_a_damaged_line(tmp_path):
     text = atom(" N  ", 0).replace("\n", "\0\n") + atom(" CA ", 1.5) + atom(" C  ", 3)
     with pytest.raises(StructureError, match="3 atoms are listed, but only 2"):
         read(tmp_path, "a.pdb", text)
+
+
+@pytest.mark.parametrize("stray", [" ", "\t", "\0", "\ufeff", "\x1b[1;32m"])
+def test_no_atom_is_lost_behind_stray_characters(stray, tmp_path):
+    with pytest.raises(StructureError, match="characters before its record"):
+        read(tmp_path, "a.pdb", atom(" N  ", 0) + stray + atom(" CA ", 1.5))
