@@ -19,6 +19,7 @@ from lazygraph import Graph, GraphBuilder, Structures
 from lazygraph.benchmark.display import format_number
 from lazygraph.benchmark.timing import one_pass
 from lazygraph.benchmark.workload import split_batches
+from lazygraph.training.streams import tensors_in
 
 
 def workloads() -> Iterator[tuple[str, GraphBuilder, Structures]]:
@@ -32,7 +33,7 @@ def workloads() -> Iterator[tuple[str, GraphBuilder, Structures]]:
 
 
 def output_bytes(graph: Graph) -> list[int]:
-    return [value.nbytes for value in vars(graph).values() if isinstance(value, torch.Tensor)]
+    return [tensor.nbytes for tensor in tensors_in(graph, graph.device)]
 
 
 def allocate_and_write(sizes: list[int]) -> list[np.ndarray]:

@@ -121,9 +121,7 @@ class GraphBuilder:
 
     def __call__(self, items: Any) -> Graph:
         """Build the graph of a `Structures`, or of anything that `Structures.from_objects` takes."""
-        structures = gather_objects(items)
-        if self.transforms:
-            structures = self._transform(structures)
+        structures = self._transform(gather_objects(items))
         job = self._job()
         try:
             return self._build(structures, job)
@@ -143,8 +141,9 @@ class GraphBuilder:
         return builder
 
     def _transform(self, structures: Structures) -> Structures:
-        # These may be the dataset itself, and a transform may work in place.
-        structures = structures._map_tensors(torch.clone)
+        if self.transforms:
+            # These may be the dataset itself, and a transform may work in place.
+            structures = structures._map_tensors(torch.clone)
         for transform in self.transforms:
             structures = transform(structures)
             if not isinstance(structures, Structures):

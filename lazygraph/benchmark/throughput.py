@@ -6,7 +6,7 @@ from lazygraph.benchmark.memory import peak_gpu_bytes, peak_host_bytes
 from lazygraph.benchmark.timing import one_pass, time_interleaved
 from lazygraph.benchmark.workload import Workload, split_batches
 from lazygraph.builder import GraphBuilder
-from lazygraph.structures import Structures
+from lazygraph.structures import GEOMETRY, Structures
 
 # What a cache would have to hold besides the structures.
 _CACHED_FIELDS = ("edge_index", "shifts", "vectors", "distances", "triplet_index", "cosines")
@@ -42,7 +42,7 @@ def measure_throughput(workload: Workload) -> Throughput:
 
 def weigh_structures(structures: Structures) -> int:
     """Return the bytes that the geometry takes, which is all that lazygraph keeps."""
-    return sum(getattr(structures, name).nbytes for name in ("numbers", "positions", "cell", "pbc", "ptr"))
+    return sum(getattr(structures, name).nbytes for name in GEOMETRY)
 
 
 def weigh_cache(build: GraphBuilder, structures: Structures, batch_size: int) -> int:

@@ -22,7 +22,7 @@ from lazygraph.errors import StoreError
 from lazygraph.io.columns import map_array
 from lazygraph.io.store.manifest import ArrayEntry, Manifest, checksum, damaged, is_store, read_manifest
 from lazygraph.report import Reduction, Remark, Report
-from lazygraph.structures import Structures
+from lazygraph.structures import GEOMETRY, Structures
 
 _PIECE = 2**17
 
@@ -35,7 +35,7 @@ class StoredStructures(Structures):
             ids=Ids(arrays["ids"], arrays["ids_ptr"]),
             properties={name: arrays[array] for name, array in manifest.properties.items()},
             atom_properties={name: arrays[array] for name, array in manifest.atom_properties.items()},
-            **{name: arrays[name] for name in ("numbers", "positions", "cell", "pbc", "ptr")},
+            **{name: arrays[name] for name in GEOMETRY},
         )
         # Tensors made in inference mode do not count their changes.
         with torch.inference_mode(False):
