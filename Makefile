@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-NATIVE_SOURCES := $(shell find csrc tests/emulation -type f)
+NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/emulation/*pp)
 INSTALLED := $(VENV)/lazygraph-installed
 
 .PHONY: demo test lint format sanitize gpu-check install-check install clean
@@ -29,7 +29,7 @@ sanitize: $(INSTALLED)
 	bash .ci/sanitize $(BIN)/python
 
 # GPU machines are often offline, so a Python that already has what the check needs is used as it is.
-GPU_NEEDS := hypothesis nanobind pytest rich setuptools torch triton typer
+GPU_NEEDS := filelock hypothesis nanobind pytest rich setuptools torch triton typer
 gpu-check:
 	@nvidia-smi --list-gpus || { echo "make gpu-check needs an NVIDIA GPU, and found none." >&2; exit 1; }
 	@if $(PYTHON) -c "$(foreach name,$(GPU_NEEDS),import $(name);) assert torch.cuda.is_available()" 2>/dev/null \

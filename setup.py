@@ -18,7 +18,7 @@ from setuptools.errors import CompileError
 ROOT = Path(__file__).resolve().parent
 REMEDY = (
     "It needs a C++17 compiler and Python's headers: `apt install g++ python3-dev` on Debian or Ubuntu, "
-    "`xcode-select --install` on macOS. CXX names a compiler, and LAZYGRAPH_CUDA=OFF builds without nvcc."
+    "`xcode-select --install` on macOS. CXX names a compiler."
 )
 
 
@@ -29,32 +29,20 @@ def cmake(*arguments: str | Path) -> None:
 
 class BuildWithCMake(build_ext):
     def build_extensions(self) -> None:
-        options = [
-            f"-DPython_EXECUTABLE={sys.executable}",
-            f"-DLAZYGRAPH_CUDA={os.environ.get('LAZYGRAPH_CUDA') or 'AUTO'}",
-            *shlex.split(os.environ.get("CMAKE_ARGS", "")),
-        ]
+        options = [f"-DPython_EXECUTABLE={sys.executable}", *shlex.split(os.environ.get("CMAKE_ARGS", ""))]
         with TemporaryDirectory() as build_dir:
             cmake("-S", ROOT, "-B", build_dir, "-GNinja", *options)
             cmake("--build", build_dir)
             for extension in self.extensions:
                 target = Path(self.get_ext_fullpath(extension.name))
-                module = Path(build_dir, target.name)
-                if module.exists() or not extension.optional:
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy(module, target)
-
-    def copy_extensions_to_source(self) -> None:
-        # Or a build in place without CUDA would keep the CUDA module of an earlier one.
-        for extension in self.extensions:
-            Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
-        super().copy_extensions_to_source()
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(Path(build_dir, target.name), target)
 
 
 # A wheel takes all that lies in the build folder, so that must hold nothing of an earlier build.
 with TemporaryDirectory() as build_base:
     setup(
-        ext_modules=[Extension("lazygraph._cpu", []), Extension("lazygraph._cuda", [], optional=True)],
+        ext_modules=[Extension("lazygraph._cpu", []), Extension("lazygraph._cuda", [])],
         cmdclass={"build_ext": BuildWithCMake},
         options={"build": {"build_base": build_base}},
     )

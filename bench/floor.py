@@ -33,7 +33,7 @@ def workloads() -> Iterator[tuple[str, GraphBuilder, Structures]]:
 
 
 def output_bytes(graph: Graph) -> list[int]:
-    return [tensor.nbytes for tensor in tensors_in(graph, graph.device)]
+    return [tensor.nbytes for tensor in tensors_in(graph)]
 
 
 def allocate_and_write(sizes: list[int]) -> list[np.ndarray]:

@@ -83,7 +83,7 @@ def milliseconds(work: Mapping[str, Work], num_batches: int, seconds: float) -> 
 
 def floor_of(graphs: list[Graph], device: torch.device) -> Work:
     """The work of allocating each graph's tensors, and of writing as many bytes with a single launch."""
-    outputs = [list(tensors_in(graph, graph.device)) for graph in graphs]
+    outputs = [list(tensors_in(graph)) for graph in graphs]
     layouts = [[(tensor.numel(), tensor.dtype) for tensor in tensors] for tensors in outputs]
     blocks = [
         torch.empty(sum(tensor.nbytes for tensor in tensors) // 8, dtype=torch.int64, device=device)
@@ -185,7 +185,7 @@ def report_profiles(workloads: list[Workload]) -> None:
                 one_pass(build, batches)()
                 synchronizer(current_gpu())()
             print(f"Torch's profile of {len(batches)} batches of {name}:")
-            print(trace.key_averages().table(row_limit=-1), flush=True)
+            print(trace.key_averages().table(row_limit=-1, max_name_column_width=30), flush=True)
 
 
 def main() -> None:

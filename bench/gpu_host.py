@@ -4,13 +4,13 @@ Run as `python -m bench.gpu_host`. It needs no GPU: the calls are counted in the
 Python is timed with the native calls stubbed out.
 """
 
-import ctypes
 import importlib
 import timeit
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import ModuleType, SimpleNamespace
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from bench import gpu
 from bench.markdown_table import print_table
 from lazygraph import GraphBuilder, Structures
-from lazygraph.engine import choice
+from lazygraph.engine import choice, links
 from lazygraph.engine.cuda import CudaEngine
 from lazygraph.structures import concatenate
 
@@ -34,7 +34,7 @@ BATCHES = {
 
 
 class Calls(NamedTuple):
-    """The first five are `Calls` in tests/emulation/cuda_runtime.h. Triton's launch is among the launches."""
+    """Triton's launch is among the launches."""
 
     launches: int
     memsets: int
@@ -64,31 +64,23 @@ def _building_with(engine: CudaEngine) -> AbstractContextManager[object]:
     return mock.patch.object(choice, "choose_engine", choose_engine)
 
 
-def counters_of(emulated: ModuleType) -> Any:
-    """Return the emulation's counters for this thread, set to zero."""
-    find = ctypes.CDLL(emulated.__file__).emulated_calls
-    find.restype = ctypes.POINTER(ctypes.c_int64 * 5)
-    counters = find().contents
-    counters[:] = [0] * len(counters)
-    return counters
-
-
-def count_calls(emulated: ModuleType, build: GraphBuilder, structures: Structures) -> Calls:
-    """Count the calls for a batch that is not the first. `build` has the CPU as its device."""
+def count_calls(build: Callable[[], object]) -> Calls:
+    """Count the calls for a batch. `build` uses a builder that has the CPU as its device."""
     from lazygraph.engine import triplets
 
-    counters, engine = counters_of(emulated), CudaEngine(emulated)
-    engine._idle_pinned.append(torch.empty(2**20, dtype=torch.uint8))
+    emulation = importlib.import_module("tests.emulation")
     with (
-        _building_with(engine),
+        _building_with(emulation.engine()),
         mock.patch.object(triplets, "write_triplets") as kernel,
-        mock.patch.dict(triplets._compiled, clear=True),
+        mock.patch.dict(links.compiled, clear=True),
         _TorchCalls() as made,
     ):
-        build(structures)
-    launches = counters[0] + kernel.__getitem__.call_count
-    allocations = made.counts.pop("empty")
-    return Calls._make([launches, *counters[1:], allocations, made.counts.total()])
+        emulation.take_calls()
+        build()
+    calls = Counter(emulation.take_calls())
+    memsets, uploads, downloads, waits, *_ = (calls.pop(name, 0) for name in emulation.NOT_LAUNCHES)
+    launches, allocations = calls.total() + kernel.__getitem__.call_count, made.counts.pop("empty")
+    return Calls(launches, memsets, uploads, downloads, waits, allocations, made.counts.total())
 
 
 def python_microseconds(build: GraphBuilder, structures: Structures) -> float:
@@ -96,12 +88,11 @@ def python_microseconds(build: GraphBuilder, structures: Structures) -> float:
     from bench.idle_triton import IdleDriver
 
     edges, triplets = (int(counts.sum()) for counts in build.count(structures)[1:])
-    results = {"workspace_bytes": 2**18, "link_words": 3 * edges, "finish_count": (0, 0, edges, triplets)}
-    names = *results, "upload", "copy_on_device", "make_request", "start_count", "fill"
-    stub: Any = SimpleNamespace(**{name: _returning(results.get(name)) for name in names})
-    engine = CudaEngine(stub)
+    results = {"count": None, "copy": None, "wait": (0, 0, edges, triplets), "fill": None}
+    steps = SimpleNamespace(bytes=2**18, **{name: _returning(result) for name, result in results.items()})
+    stub: Any = SimpleNamespace(start=_returning(steps))
     IdleDriver(90)
-    with _building_with(engine):
+    with _building_with(CudaEngine(stub)):
         return 1e6 * min(timeit.repeat(lambda: build(structures), number=1, repeat=10_000))
 
 
@@ -116,13 +107,12 @@ def crystals(count: int, repeats: tuple[int, ...]) -> Structures:
 
 
 def main() -> None:
-    emulated = importlib.import_module("tests.native").load("_cuda")
     builders = {rule: GraphBuilder(*rules, device="cpu") for rule, rules in gpu.RULES.items()}
     rows = [
         {"Rule": rule, "Batch": name}
         | {
             field.replace("_", " ").capitalize(): str(count)
-            for field, count in count_calls(emulated, build, crystals(*size))._asdict().items()
+            for field, count in count_calls(partial(build, crystals(*size)))._asdict().items()
         }
         for rule, build in builders.items()
         for name, size in BATCHES.items()

@@ -1,4 +1,4 @@
-"""What each GPU kernel takes of a multiprocessor, as ptxas reports it. Needs nvcc and Triton, and no GPU.
+"""What each GPU kernel takes of a multiprocessor, as ptxas reports it. Needs NVRTC and Triton, and no GPU.
 
 Run as `python -m bench.gpu_kernels`. It also prints the tables of `bench.gpu_host`.
 """
@@ -15,11 +15,13 @@ import torch
 
 from bench import gpu_host
 from bench.markdown_table import print_table
+from lazygraph import _cuda
+from lazygraph.engine import cubins
+from lazygraph.engine.links import add_triplets, expand_links
+from lazygraph.engine.nvrtc import Nvrtc
 from lazygraph.features import BesselBasis, FourierBasis, GaussianBasis, SphericalHarmonics
 
 ARCHITECTURES = (80, 90)
-CSRC = Path(__file__).resolve().parents[1] / "csrc"
-CUDA_SOURCES = sorted((CSRC / "cuda").glob("*.cu"))
 # One for each Triton kernel of the features.
 BASES = GaussianBasis(0, 8, 80), BesselBasis(8.0, 8), FourierBasis(15), SphericalHarmonics(3)
 
@@ -43,30 +45,24 @@ class Usage(NamedTuple):
 
 
 def read_report(report: str) -> Iterator[Usage]:
-    for match in _REPORT.finditer(_run("c++filt", input=report)):
-        # The last name before the template's or the function's arguments.
-        name = re.split("[<(]", match["name"].replace("(anonymous namespace)", ""))[0].split("::")[-1]
-        yield Usage(name, *(int(match[field] or 0) for field in Usage._fields[1:]))
+    for match in _REPORT.finditer(report):
+        yield Usage(match["name"], *(int(match[field] or 0) for field in Usage._fields[1:]))
 
 
-def cuda_usage(source: Path) -> Iterator[Usage]:
-    targets = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in ARCHITECTURES]
-    options = "-std=c++17", "--fmad=false", "-Xptxas=-v", f"-I{CSRC}", "-fatbin"
-    with tempfile.TemporaryDirectory() as folder:
-        return read_report(_run("nvcc", *options, *targets, source, "-o", Path(folder, "out")))
+def compile_cuda(nvrtc: Nvrtc, architecture: int) -> tuple[bytes, list[Usage]]:
+    options = *cubins.OPTIONS, f"--gpu-architecture=sm_{architecture}", "--ptxas-options=-v"
+    cubin, log = nvrtc.compile(cubins.MAIN_SOURCE, _cuda.kernel_sources(), options)
+    return cubin, list(read_report(log))
 
 
 def launch_triplets(
     num_edges: int, num_triplets: int, real: torch.dtype, index: torch.dtype, offset: int = 0
 ) -> None:
     """For a driver that runs nothing. The inputs start `offset` numbers past an aligned address."""
-    from lazygraph.engine.triplets import expand_links
-
     types = {"links": torch.int64, "edge_index": index, "vectors": real, "distances": real}
-    expand_links(
-        {name: torch.empty(offset + num_edges, dtype=dtype)[offset:] for name, dtype in types.items()},
-        num_triplets,
-    )
+    fields = {name: torch.empty(offset + num_edges, dtype=dtype)[offset:] for name, dtype in types.items()}
+    add_triplets(fields, num_triplets)
+    expand_links(fields)
 
 
 def launch_features(num_rows: int, real: torch.dtype, offset: int = 0) -> None:
@@ -115,15 +111,17 @@ def summarize(usages: list[Usage]) -> list[dict[str, str]]:
     ]
 
 
-def _run(*command: str | Path, input: str | None = None) -> str:
-    result = subprocess.run(command, input=input, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def _run(*command: str | Path) -> str:
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if result.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{result.stdout}")
     return result.stdout
 
 
 def main() -> None:
-    usages = [usage for source in CUDA_SOURCES for usage in cuda_usage(source)]
+    usages = [
+        usage for architecture in ARCHITECTURES for usage in compile_cuda(Nvrtc.find(), architecture)[1]
+    ]
     usages += [usage for architecture in ARCHITECTURES for usage in triton_usage(architecture)]
     print_table("Shared memory in bytes a block; stack and spills in bytes a thread:", summarize(usages))
     gpu_host.main()

@@ -3,8 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "geometry/batch.hpp"
-#include "geometry/rule.hpp"
+#include "geometry/outputs.hpp"
 
 namespace lazygraph {
 
@@ -12,18 +11,12 @@ namespace nb = nanobind;
 
 template <class T> T field(nb::handle record, const char* name) { return nb::cast<T>(record.attr(name)); }
 
-template <class T> T* address_field(nb::handle record, const char* name) {
-    return reinterpret_cast<T*>(field<uintptr_t>(record, name));
+template <class T> T* as_pointer(nb::handle address) {
+    return reinterpret_cast<T*>(nb::cast<uintptr_t>(address));
 }
 
-// From a lazygraph.engine.inputs.Addresses.
-inline Batch read_batch(nb::handle addresses) {
-    return {address_field<const Vec3d>(addresses, "positions"),
-            address_field<const Rows<double>>(addresses, "cell"),
-            address_field<const Vec3<uint8_t>>(addresses, "pbc"),
-            address_field<const int64_t>(addresses, "ptr"),
-            field<int32_t>(addresses, "num_structures"),
-            field<int32_t>(addresses, "num_atoms")};
+inline nb::tuple to_python(const Verdict& verdict) {
+    return nb::make_tuple(verdict.fault, verdict.structure, verdict.edges, verdict.triplets);
 }
 
 // From a lazygraph.engine.plan.Plan.
@@ -39,14 +32,6 @@ inline Rule read_rule(nb::handle plan) {
             field<bool>(plan, "symmetric"),
             field<bool>(plan, "shift_first"),
             field<bool>(plan, "skip_own_images")};
-}
-
-// Calls visit(Real{}, Index{}) with the output types that were asked for.
-template <class Visit> void with_output_types(bool float64, bool int64, const Visit& visit) {
-    if (float64)
-        int64 ? visit(double{}, int64_t{}) : visit(double{}, int32_t{});
-    else
-        int64 ? visit(float{}, int64_t{}) : visit(float{}, int32_t{});
 }
 
 }  // namespace lazygraph

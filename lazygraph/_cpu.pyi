@@ -1,19 +1,21 @@
 from typing import Any
 
-from lazygraph.engine.inputs import Addresses
+from lazygraph.engine.job import Capacity
 from lazygraph.engine.limits import Limits
 from lazygraph.engine.plan import Plan
 
 def simd_levels() -> list[str]: ...
 def build(
-    addresses: Addresses,
-    numbers: int,
+    addresses: list[int],
+    num_structures: int,
+    num_atoms: int,
     plan: Plan,
     limits: Limits,
     stage: int,
+    capacity: Capacity | None,
     float64: bool,
     int64: bool,
     simd: str,
     threads: int,
     /,
-) -> dict[str, Any] | tuple[int, int, float, float]: ...
+) -> dict[str, Any] | tuple[int, int, int, int]: ...

@@ -38,7 +38,9 @@ def as_field(name: str, values: Any, dtype: torch.dtype, shape: tuple[int | None
     if tensor.is_complex():
         raise StructureError(f"{name} is complex. Pass real numbers.")
     converted = tensor.to(dtype)
-    if not dtype.is_floating_point and not torch.equal(converted.to(tensor.dtype), tensor):
+    # Comparing waits for a GPU, so it is left to conversions that can lose something.
+    can_lose = dtype is torch.bool or (tensor.is_floating_point() and not dtype.is_floating_point)
+    if can_lose and not torch.equal(converted.to(tensor.dtype), tensor):
         wanted = "booleans" if dtype == torch.bool else "whole numbers"
         raise StructureError(f"{name} must hold {wanted}, but holds other values.")
     return converted

@@ -73,6 +73,10 @@ def recompute(graph: Graph, positions: Tensor, cell: Tensor, strain: Tensor | No
     _check("cell", cell, graph.cell.shape)
     dtype = torch.promote_types(graph.vectors.dtype, torch.promote_types(positions.dtype, cell.dtype))
     positions, cell = positions.to(graph.device, dtype), cell.to(graph.device, dtype)
+    if graph._verdict is not None:
+        # A product, so that the derivatives of a padded graph that does not fit are NaN too.
+        soundness = torch.where(graph._verdict[0] == 0, 1.0, torch.nan)
+        positions, cell = positions * soundness, cell * soundness
     if strain is not None:
         _check("strain", strain, cell.shape, (3, 3))
         strain = strain.to(graph.device, dtype).expand_as(cell)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice, pairwise
 from typing import overload
 
@@ -85,3 +86,22 @@ class Ids(Sequence[str]):
 
     def _decode(self, start: int, end: int) -> str:
         return self.data[start:end].tobytes().decode(errors=_ERRORS)
+
+
+class PaddedIds(Ids):
+    """The ids of a padded graph. They are joined when first read, so a compiler never sees their text."""
+
+    def __init__(self, real: Iterable[str]) -> None:
+        self._real = real
+
+    @cached_property
+    def data(self) -> NDArray[np.uint8]:  # type: ignore[override]
+        return self._joined.data
+
+    @cached_property
+    def ptr(self) -> Integers:  # type: ignore[override]
+        return self._joined.ptr
+
+    @cached_property
+    def _joined(self) -> Ids:
+        return Ids.concatenate([Ids.from_texts(self._real), Ids.from_text("padding")])

@@ -17,11 +17,14 @@ from lazygraph._arguments import check_choice, check_whole_number
 from lazygraph._datasets import gather_in_chunks
 from lazygraph._featurizer import FeatureError, Features, Featurizer, check_callable
 from lazygraph._geometry import attach_gradients
+from lazygraph._host_numbers import remember_on_host
 from lazygraph._objects import gather_objects
-from lazygraph.engine import choice
+from lazygraph._tracing import is_compiling
+from lazygraph.engine import calls, choice
 from lazygraph.engine.inputs import requires_gradients
-from lazygraph.engine.job import Job
+from lazygraph.engine.job import Capacity, Job
 from lazygraph.engine.oversize import explain_out_of_memory
+from lazygraph.engine.padding import build_padded
 from lazygraph.engine.plan import Plan
 from lazygraph.errors import GraphTooLargeError
 from lazygraph.graph import Graph
@@ -32,6 +35,7 @@ __all__ = ["GraphBuilder"]
 
 _DTYPES = (None, torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _MAX_THREADS = 1024
+_MAX_CAPACITY = 2**48
 _OUT_OF_MEMORY = (MemoryError, torch.cuda.OutOfMemoryError)
 
 
@@ -124,7 +128,7 @@ class GraphBuilder:
         structures = self._transform(gather_objects(items))
         job = self._job()
         try:
-            return self._build(structures, job)
+            return self._finish(calls.build, structures, job)
         except GraphTooLargeError:
             raise
         except _OUT_OF_MEMORY:
@@ -133,6 +137,25 @@ class GraphBuilder:
         with suppress(*_OUT_OF_MEMORY):
             counts = self._count(structures)
         raise explain_out_of_memory(structures, counts, job)
+
+    def padded(self, structures: Any, *, max_edges: int, max_triplets: int | None = None) -> Graph:
+        """Build a graph of fixed shapes, for CUDA graphs and `torch.compile`.
+
+        It has exactly `max_edges` edges and `max_triplets` triplets. The spare ones belong to one more
+        structure of one atom, last in the batch, whose labels are zero. That needs at least one edge.
+
+        For structures on the GPU this never waits for it, so it raises nothing about their values or their
+        size. A batch that does not fit or is refused has NaN as its geometry, and `Graph.check` says why.
+        """
+        check_whole_number("max_edges", max_edges, highest=_MAX_CAPACITY)
+        if (max_triplets is None) != (self._line_graph is None):
+            raise ValueError(
+                f"max_triplets is {max_triplets!r}, but must be given with a LineGraph, and only then."
+            )
+        if max_triplets is not None:
+            check_whole_number("max_triplets", max_triplets, lowest=0, highest=_MAX_CAPACITY)
+        job = self._job(Capacity(int(max_edges), int(max_triplets or 0)))
+        return self._finish(build_padded, self._transform(gather_objects(structures)), job)
 
     def without_transforms(self) -> GraphBuilder:
         """Return a builder of the same graphs and features that leaves the atoms alone, for evaluation."""
@@ -152,15 +175,19 @@ class GraphBuilder:
                 )
         return structures
 
-    def _build(self, structures: Structures, job: Job) -> Graph:
-        engine, has_gradients = choice.choose_engine(job), requires_gradients(structures)
+    def _finish(self, build: Callable[[Structures, Job], Graph], structures: Structures, job: Job) -> Graph:
+        has_gradients = requires_gradients(structures)
         if self._featurizer is None and not has_gradients:
-            return engine.build(structures, job)._round_floats(job.dtype)
+            return build(structures, job)._round_floats(job.dtype)
         # Half precision comes last: a distance in bfloat16 can be off by a good part of a Gaussian's width.
-        graph = engine.build(structures, job._replace(dtype=job.working_dtype))
-        if has_gradients:
+        graph = build(structures, job._replace(dtype=job.working_dtype))
+        if has_gradients and is_compiling():
+            graph = graph.with_geometry()
+        elif has_gradients:
             attach_gradients(graph)
         if self._featurizer is not None:
+            if not job.capacity:
+                remember_on_host(graph.numbers, structures.numbers)
             self._featurizer.fill(graph)
         return graph._round_floats(job.dtype)
 
@@ -177,14 +204,13 @@ class GraphBuilder:
 
     def _count(self, structures: Structures) -> Tensor:
         job = self._job()
-        engine = choice.choose_engine(job)
         counts = torch.empty((3, len(structures)), dtype=torch.int64, device="cpu")
         ptr = structures.ptr.numpy(force=True)
-        begin, atoms_at_once = 0, engine.atoms_counted_at_once
+        begin, atoms_at_once = 0, choice.choose_engine(job).atoms_counted_at_once
         while begin < len(structures):
             end = max(begin + 1, int(np.searchsorted(ptr, ptr[begin] + atoms_at_once, "right")) - 1)
             try:
-                counts[:, begin:end] = engine.count(structures[begin:end], job)
+                counts[:, begin:end] = calls.count(structures[begin:end], job)
                 begin = end
             except GraphTooLargeError:
                 if end == begin + 1:
@@ -192,7 +218,7 @@ class GraphBuilder:
                 atoms_at_once = int(ptr[end] - ptr[begin]) // 4
         return counts
 
-    def _job(self) -> Job:
+    def _job(self, capacity: Capacity | None = None) -> Job:
         device, threads = choice.place_work(self.device, self.threads)
         dtype = self.dtype or torch.get_default_dtype()
-        return Job(self._plan, device, dtype, self.index_dtype, threads, self.max_bytes)
+        return Job(self._plan, device, dtype, self.index_dtype, threads, self.max_bytes, capacity)

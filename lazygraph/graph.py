@@ -73,6 +73,9 @@ class Graph:
     _is_recomputed: bool = False
     # (E,) bool, under a rule that repeats edges: true for the copy that the other end added.
     _added: Tensor | None = None
+    # Of a padded graph: what the search found, which starts with zero if all is well, and what raises if not.
+    _verdict: Tensor | None = None
+    _judge: Callable[[Tensor], None] | None = None
 
     def __init__(self, **fields: Any) -> None:
         self.atom_features, self.edge_features = {}, {}
@@ -111,6 +114,20 @@ class Graph:
         if self._recipe is not None:
             self._recipe.fill(graph)
         return graph._round_floats(self.vectors.dtype)
+
+    def check(self) -> None:
+        """Wait for a padded graph, and raise the error that building it would have. Other graphs pass."""
+        if self._judge is None or self._verdict is None:
+            return
+        self._judge(self._verdict)
+        # A feature that would have to wait to refuse a structure gives it values that are not finite instead.
+        kinds = self.atom_features, self.edge_features, self.triplet_features, self.structure_features
+        if self._recipe is not None and not all(
+            values.isfinite().all() for kind in kinds for values in kind.values()
+        ):
+            patient = self._map_tensors(Tensor.detach)
+            patient._verdict = None
+            self._recipe.fill(patient)
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Graph:
         return self._map_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))

@@ -23,6 +23,7 @@ __all__ = ["Structures"]
 
 GEOMETRY = ("numbers", "positions", "cell", "pbc", "ptr")
 _FIELDS = (*GEOMETRY, "ids", "properties", "atom_properties", "report")
+_KEEP_SIZES = ("positions", "cell", "pbc", "properties", "atom_properties")
 
 
 class Structures(Dataset["Structures"]):
@@ -67,18 +68,14 @@ class Structures(Dataset["Structures"]):
     ) -> None:
         self.numbers = as_field("numbers", numbers, torch.int64, (None,))
         self.ptr = as_field("ptr", ptr, torch.int64, (None,))
-        num_atoms, num_structures = len(self.numbers), len(self.ptr) - 1
-        check_ptr(self.ptr, num_atoms)
-        self.positions = as_field("positions", positions, torch.float64, (num_atoms, 3))
-        self.cell = as_field("cell", cell, torch.float64, (num_structures, 3, 3))
-        self.pbc = as_field("pbc", pbc, torch.bool, (num_structures, 3))
+        num_structures = len(self.ptr) - 1
+        check_ptr(self.ptr, len(self.numbers))
+        self._set_values(positions, cell, pbc, properties, atom_properties)
         self.ids = Ids.from_texts(range(num_structures) if ids is None else ids)
         if len(self.ids) != num_structures:
             raise StructureError(
                 f"There are {len(self.ids)} ids for {num_structures} structures. Give one each."
             )
-        self.properties = as_properties(properties, num_structures, "structure")
-        self.atom_properties = as_properties(atom_properties, num_atoms, "atom")
         self.report = Report() if report is None else report
 
     @staticmethod
@@ -141,7 +138,13 @@ class Structures(Dataset["Structures"]):
 
     def replace(self, **fields: Any) -> Structures:
         """Return structures with the given fields changed and the others shared."""
-        return Structures(**{name: getattr(self, name) for name in _FIELDS} | fields)
+        kept = {name: getattr(self, name) for name in _FIELDS}
+        if not fields or not all(name in _KEEP_SIZES for name in fields):
+            return Structures(**kept | fields)
+        # Neither `ptr` nor the ids are read, which would wait for a GPU and stop a compiler.
+        structures = _unchecked(**kept)
+        structures._set_values(**{name: fields.get(name, kept[name]) for name in _KEEP_SIZES})
+        return structures
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Structures:
         return self._map_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
@@ -160,6 +163,14 @@ class Structures(Dataset["Structures"]):
         from lazygraph._objects import to_ase
 
         return to_ase(self)
+
+    def _set_values(self, positions: Any, cell: Any, pbc: Any, properties: Any, atom_properties: Any) -> None:
+        num_atoms, num_structures = self.numbers.shape[0], self.ptr.shape[0] - 1
+        self.positions = as_field("positions", positions, torch.float64, (num_atoms, 3))
+        self.cell = as_field("cell", cell, torch.float64, (num_structures, 3, 3))
+        self.pbc = as_field("pbc", pbc, torch.bool, (num_structures, 3))
+        self.properties = as_properties(properties, num_structures, "structure")
+        self.atom_properties = as_properties(atom_properties, num_atoms, "atom")
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Structures:
         return _unchecked(

@@ -8,8 +8,7 @@ import torch
 from lazygraph import GraphBuilder, _cpu
 from lazygraph.engine import choice
 from lazygraph.engine.cpu import CpuEngine
-from lazygraph.engine.cuda import CudaEngine
-from tests import native
+from tests import emulation
 
 
 @dataclass
@@ -42,10 +41,6 @@ def select_backend(name, monkeypatch):
         engine = CpuEngine(name)
     else:
         pytest.importorskip("triton")
-        engine = (
-            CudaEngine(native.load("_cuda"))
-            if name == "emulated"
-            else CpuEngine(choice.simd_level(), triton=True)
-        )
+        engine = emulation.engine() if name == "emulated" else CpuEngine(choice.simd_level(), triton=True)
     monkeypatch.setattr(choice, "choose_engine", lambda job: engine)
     return Backend(name, "cuda" if name == "moved+triton" else "cpu")

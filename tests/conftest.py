@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests import native
 
 if native.SANITIZE:
-    sys.modules["lazygraph._cpu"] = native.load("_cpu")
+    sys.modules.update({f"lazygraph.{name}": native.load(name) for name in ("_cpu", "_cuda")})
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -22,6 +22,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: part of `make gpu-check`")
+    config.addinivalue_line("markers", "slow: left to `make test-all`")
     if not config.getoption("--gpu"):
         os.environ["TRITON_INTERPRET"] = "1"
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -14,6 +14,12 @@ ROOT = Path(__file__).resolve().parents[1]
 SANITIZE = os.environ.get("LAZYGRAPH_SANITIZE", "")
 
 
+def cuda_headers():
+    """Triton carries NVIDIA's cuda.h."""
+    triton = importlib.util.find_spec("triton")
+    return Path(triton.origin).parent / "backends/nvidia/include" if triton else ""
+
+
 def build(target):
     folder = (
         ROOT / "build" / f"emulated-{sys.implementation.cache_tag}-{SANITIZE.replace(',', '-') or 'plain'}"
@@ -23,7 +29,7 @@ def build(target):
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
     options = [
         f"-DPython_EXECUTABLE={sys.executable}",
-        "-DLAZYGRAPH_CUDA=EMULATED",
+        f"-DLAZYGRAPH_CUDA_HEADERS={cuda_headers()}",
         f"-DLAZYGRAPH_SANITIZE={SANITIZE}",
     ]
     with (folder / "lock").open("w") as lock:
@@ -35,7 +41,10 @@ def build(target):
             result = subprocess.run(["cmake", *command], env=environment, capture_output=True, text=True)
             if result.returncode:
                 raise RuntimeError(f"Cannot build {target}:\n{result.stdout}{result.stderr}")
-    return folder / f"{target}{sysconfig.get_config_var('EXT_SUFFIX')}"
+    is_extension = target.startswith("_")
+    return folder / (
+        f"{target}{sysconfig.get_config_var('EXT_SUFFIX')}" if is_extension else f"lib{target}.so"
+    )
 
 
 @cache

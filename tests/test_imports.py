@@ -16,7 +16,7 @@ USES = {
     "features": {"engine"},
     "builder": {"engine"},
     "adapters": {"builder"},
-    "training": {"builder"},
+    "training": {"builder", "engine"},
     "benchmark": {"builder", "engine"},
     "alignn": {"adapters", "training", "builder", "engine", "io"},
     "cli": {"alignn", "benchmark", "builder", "engine", "io"},

@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,8 +58,7 @@ def test_an_unknown_simd_level_is_an_error(monkeypatch):
     ],
 )
 def test_says_what_falls_back_from_a_gpu_and_why(monkeypatch, no_cuda, no_triton, devices):
-    if not no_cuda and not choice.is_built_with_cuda():
-        pytest.skip("lazygraph was built without CUDA")
+    monkeypatch.setattr(choice, "cuda_engine", lambda device: None)
     monkeypatch.setattr(sys.modules["lazygraph.cli.info"], "find_device", lambda name: torch.device("cuda:0"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Mock card")
     monkeypatch.setattr(choice, "cuda_problem", lambda device: no_cuda)
@@ -67,6 +67,7 @@ def test_says_what_falls_back_from_a_gpu_and_why(monkeypatch, no_cuda, no_triton
     assert [
         facts[step]["device"] for step in ("search", "line_graph", "search_without_line_graph")
     ] == devices
+    assert facts["self_check"] == "failed"
     output = info().stdout
     assert "cuda:0 (Mock card)" in output
     assert (no_cuda or no_triton) in output
@@ -77,3 +78,33 @@ def test_names_the_card_and_its_kernels(gpu):
     assert facts["gpu"] == torch.cuda.get_device_name(gpu)
     assert facts["search"] == {"code": "CUDA", "device": str(gpu)}
     assert facts["line_graph"] == {"code": "Triton", "device": str(gpu)}
+    assert facts["self_check"].startswith("passed")
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    if json.loads(info("--json").stdout)["nvrtc"] is None:
+        pytest.skip("needs NVRTC")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.slow
+def test_compile_fills_the_cache_without_a_gpu(cache, caplog):
+    [path] = json.loads(info("--device", "cpu", "--compile", "sm_90", "--json").stdout)["compiled"]
+    assert Path(path).parent == cache / "lazygraph"
+    assert Path(path).read_bytes().startswith(b"\x7fELF")
+    assert path in info("--device", "cpu", "--compile", "sm_90").stdout
+    assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("architecture", "message"),
+    [("h100", "such as sm_90"), ("sm_20", "only for"), ("sm_90", "XDG_CACHE_HOME")],
+)
+def test_compile_fails_where_it_leaves_nothing_in_the_cache(cache, monkeypatch, architecture, message):
+    monkeypatch.setattr("lazygraph.engine.nvrtc.Nvrtc.compile", lambda *arguments: (b"code", ""))
+    cache.touch()
+    result = info("--compile", architecture)
+    assert result.exit_code == 1
+    assert message in result.stderr

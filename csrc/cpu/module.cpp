@@ -1,14 +1,17 @@
 // lazygraph._cpu: one call builds a whole batch.
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 
 #include "binding.hpp"
 #include "cpu/fill.hpp"
+#include "geometry/padding.hpp"
 
 namespace lazygraph::cpu {
 namespace {
@@ -60,7 +63,7 @@ public:
     }
 
 private:
-    static constexpr size_t kMostArrays = 16;
+    static constexpr size_t kMostArrays = 17;
 
     struct Array {
         const char* name;
@@ -71,88 +74,134 @@ private:
     std::vector<Array> arrays_;
 };
 
-// Mirrored by Stage in lazygraph/engine/cpu.py.
+// Mirrored by Stage in lazygraph/engine/job.py.
 enum class Stage { counts, links, triplets };
 
-void add_counts(const Batch& batch, const Topology& topology, Outputs& outputs) {
-    const size_t count = size_t(batch.num_structures);
-    int64_t* atoms = outputs.add<int64_t>("num_atoms", {count});
-    int64_t* edges = outputs.add<int64_t>("num_edges", {count});
-    int64_t* triplets = outputs.add<int64_t>("num_triplets", {count});
-    for (size_t structure = 0; structure < count; ++structure) {
+// The sizes of a batch's tensors, which have one more row if it is padded.
+struct Rooms {
+    size_t atoms, structures;
+};
+
+Counts add_counts(Rooms rooms, Outputs& outputs) {
+    return {outputs.add<int64_t>("num_atoms", {rooms.structures}),
+            outputs.add<int64_t>("num_edges", {rooms.structures}),
+            outputs.add<int64_t>("num_triplets", {rooms.structures})};
+}
+
+void write_counts(const Batch& batch, const Topology& topology, Counts counts) {
+    for (int32_t structure = 0; structure < batch.num_structures; ++structure) {
         const int64_t begin = batch.ptr[structure], end = batch.ptr[structure + 1];
-        atoms[structure] = end - begin;
-        edges[structure] = topology.edge_ptr[end] - topology.edge_ptr[begin];
-        triplets[structure] = topology.triplet_ptr[end] - topology.triplet_ptr[begin];
+        counts.atoms[structure] = end - begin;
+        counts.edges[structure] = topology.edge_ptr[end] - topology.edge_ptr[begin];
+        counts.triplets[structure] = topology.triplet_ptr[end] - topology.triplet_ptr[begin];
     }
 }
 
 // A graph owns copies of its structures' arrays. Torch takes longer over those than a small search takes.
-template <class Real> void add_geometry(const Batch& batch, const int64_t* numbers, Outputs& outputs) {
+template <class Real>
+void add_geometry(const Batch& batch, const int64_t* numbers, Rooms rooms, Targets& targets,
+                  Outputs& outputs) {
     const size_t atoms = size_t(batch.num_atoms), structures = size_t(batch.num_structures);
-    std::copy_n(numbers, atoms, outputs.add<int64_t>("numbers", {atoms}));
+    targets.numbers = outputs.add<int64_t>("numbers", {rooms.atoms});
+    targets.positions = outputs.add<Real>("positions", {rooms.atoms, 3});
+    targets.cell = outputs.add<Real>("cell", {rooms.structures, 3, 3});
+    targets.pbc = reinterpret_cast<Vec3<uint8_t>*>(outputs.add<bool>("pbc", {rooms.structures, 3}));
+    targets.ptr = outputs.add<int64_t>("ptr", {rooms.structures + 1});
+    std::copy_n(numbers, atoms, targets.numbers);
     std::copy_n(reinterpret_cast<const double*>(batch.positions), 3 * atoms,
-                outputs.add<Real>("positions", {atoms, 3}));
+                static_cast<Real*>(targets.positions));
     std::copy_n(reinterpret_cast<const double*>(batch.cells), 9 * structures,
-                outputs.add<Real>("cell", {structures, 3, 3}));
-    std::copy_n(reinterpret_cast<const uint8_t*>(batch.pbc), 3 * structures,
-                outputs.add<bool>("pbc", {structures, 3}));
-    std::copy_n(batch.ptr, structures + 1, outputs.add<int64_t>("ptr", {structures + 1}));
+                static_cast<Real*>(targets.cell));
+    std::copy_n(batch.pbc, structures, targets.pbc);
+    std::copy_n(batch.ptr, structures + 1, targets.ptr);
 }
 
 template <class Real, class Index>
-void add_graph(const Problem& problem, const Topology& topology, Stage stage, Outputs& outputs) {
-    const size_t edges = size_t(topology.num_edges()), triplets = size_t(topology.num_triplets());
-    GraphArrays<Real, Index> arrays{};
-    arrays.batch = outputs.add<Index>("batch", {size_t(problem.batch.num_atoms)});
-    arrays.centres = outputs.add<Index>("edge_index", {2, edges});
-    arrays.neighbors = arrays.centres + edges;
-    arrays.shifts = reinterpret_cast<Shift*>(outputs.add<int32_t>("shifts", {edges, 3}));
-    arrays.vectors = reinterpret_cast<Vec3<Real>*>(outputs.add<Real>("vectors", {edges, 3}));
-    arrays.distances = outputs.add<Real>("distances", {edges});
-    if (problem.rule.repeats != Repeats::never) arrays.added = outputs.add<bool>("_added", {edges});
-
-    if (stage == Stage::links && problem.rule.has_line_graph()) {
-        int64_t* links = outputs.add<int64_t>("links", {3, edges});
-        arrays.links = {links, links + edges, links + 2 * edges};
+void add_graph(const Rule& rule, Stage stage, Rooms rooms, Targets& targets, Outputs& outputs) {
+    const size_t edges = size_t(targets.num_edges), triplets = size_t(targets.num_triplets);
+    targets.batch = outputs.add<Index>("batch", {rooms.atoms});
+    targets.edge_index = outputs.add<Index>("edge_index", {2, edges});
+    targets.shifts = reinterpret_cast<Shift*>(outputs.add<int32_t>("shifts", {edges, 3}));
+    targets.vectors = outputs.add<Real>("vectors", {edges, 3});
+    targets.distances = outputs.add<Real>("distances", {edges});
+    if (rule.repeats != Repeats::never) targets.added = outputs.add<bool>("_added", {edges});
+    if (!rule.has_line_graph()) return;
+    if (stage == Stage::links) {
+        targets.links = outputs.add<int64_t>("links", {3, edges});
+    } else {
+        targets.triplet_index = outputs.add<Index>("triplet_index", {2, triplets});
+        targets.cosines = outputs.add<Real>("cosines", {triplets});
     }
-    if (stage == Stage::triplets) {
-        arrays.first = outputs.add<Index>("triplet_index", {2, triplets});
-        arrays.second = arrays.first + triplets;
-        arrays.cosines = outputs.add<Real>("cosines", {triplets});
-    }
-    fill_graph(problem, topology, arrays);
 }
 
-// Returns the arrays by name, or a refusal as (fault, structure, edges, triplets).
-nb::object build(nb::handle addresses, uintptr_t numbers, nb::handle plan, nb::handle limits, int stage,
-                 bool float64, bool int64, const std::string& simd, int threads) {
-    const Batch batch = read_batch(addresses);
+// Calls visit(Real{}, Index{}).
+template <class Visit> void with_types(const Targets& targets, const Visit& visit) {
+    if (targets.float64)
+        targets.int64 ? visit(double{}, int64_t{}) : visit(double{}, int32_t{});
+    else
+        targets.int64 ? visit(float{}, int64_t{}) : visit(float{}, int32_t{});
+}
+
+// An estimate may be past any whole number.
+int64_t as_count(double estimate) { return int64_t(lesser(estimate, 0x1p62)); }
+
+// Returns the arrays by name, or the Verdict of a refusal. With a `capacity` that verdict is one of the
+// arrays.
+nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structures, int32_t num_atoms,
+                 nb::handle plan, nb::handle limits, int stage, nb::handle capacity, bool float64, bool int64,
+                 const std::string& simd, int threads) {
+    const Batch batch = make_batch(addresses.data(), num_structures, num_atoms);
     const Rule rule = read_rule(plan);
     const Limits size_limits{field<double>(limits, "max_bytes"), field<double>(limits, "max_edges"),
                              field<double>(limits, "edge_bytes"), field<double>(limits, "triplet_bytes")};
+    const bool is_padded = !capacity.is_none();
+    const Rooms rooms{size_t(num_atoms) + is_padded, size_t(num_structures) + is_padded};
     Outputs outputs;
-    try {
-        const nb::gil_scoped_release unlocked;
-        const Problem problem(batch, rule, kernels_named(simd), threads);
-        const Topology topology(problem, size_limits);
-        add_counts(batch, topology, outputs);
-        if (Stage(stage) != Stage::counts) {
-            with_output_types(float64, int64, [&](auto real, auto index) {
-                add_geometry<decltype(real)>(batch, reinterpret_cast<const int64_t*>(numbers), outputs);
-                add_graph<decltype(real), decltype(index)>(problem, topology, Stage(stage), outputs);
-            });
-        }
-    } catch (const Refusal& refusal) {
-        return nb::make_tuple(int(refusal.fault), refusal.structure, refusal.edges, refusal.triplets);
+    Targets targets{};
+    targets.float64 = float64, targets.int64 = int64;
+    if (is_padded) {
+        targets.num_edges = field<int64_t>(capacity, "edges");
+        targets.num_triplets = field<int64_t>(capacity, "triplets");
+        targets.padding_length = field<double>(plan, "padding_length");
+        targets.verdict = reinterpret_cast<Verdict*>(outputs.add<int64_t>("_verdict", {4}));
     }
-    return outputs.to_python();
+    Verdict found{};
+    const auto run = [&] {
+        const nb::gil_scoped_release unlocked;
+        std::optional<Problem> problem;
+        std::optional<Topology> topology;
+        targets.counts = add_counts(rooms, outputs);
+        try {
+            topology.emplace(problem.emplace(batch, rule, kernels_named(simd), threads), size_limits);
+            found = {int64_t(Fault::none), 0, topology->num_edges(), topology->num_triplets()};
+            write_counts(batch, *topology, targets.counts);
+        } catch (const Refusal& refusal) {
+            found = {int64_t(refusal.fault), refusal.structure, as_count(refusal.edges),
+                     as_count(refusal.triplets)};
+            if (!is_padded) return false;
+        }
+        if (Stage(stage) == Stage::counts) return true;
+        if (!is_padded) targets.num_edges = found.edges, targets.num_triplets = found.triplets;
+        with_types(targets, [&](auto real, auto index) {
+            using Real = decltype(real);
+            using Index = decltype(index);
+            add_geometry<Real>(batch, reinterpret_cast<const int64_t*>(addresses[0]), rooms, targets,
+                               outputs);
+            add_graph<Real, Index>(rule, Stage(stage), rooms, targets, outputs);
+            if (fits(found, targets)) fill_graph(*problem, *topology, targets.as<Real, Index>());
+        });
+        if (is_padded) Padding(batch, targets, found).write(0, 1);
+        return true;
+    };
+    return run() ? nb::object(outputs.to_python()) : to_python(found);
 }
 
 }  // namespace
 }  // namespace lazygraph::cpu
 
 NB_MODULE(_cpu, module) {
-    module.def("build", lazygraph::cpu::build);
+    using nanobind::arg;
+    module.def("build", lazygraph::cpu::build, arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg(),
+               arg(), arg(), arg());
     module.def("simd_levels", lazygraph::cpu::simd_levels);
 }

@@ -56,9 +56,4 @@ Problem::Problem(const Batch& batch, const Rule& rule, const Kernels& kernels, i
     });
 }
 
-int32_t Problem::structure_of(int32_t atom) const {
-    return int32_t(std::upper_bound(batch.ptr, batch.ptr + batch.num_structures, int64_t(atom)) - batch.ptr) -
-           1;
-}
-
 }  // namespace lazygraph::cpu

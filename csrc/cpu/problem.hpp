@@ -27,7 +27,7 @@ constexpr int32_t kAtomsPerTask = 32;
 struct Problem {
     Problem(const Batch& batch, const Rule& rule, const Kernels& kernels, int threads);
 
-    int32_t structure_of(int32_t atom) const;
+    int32_t structure_of(int32_t atom) const { return find_structure(batch, atom); }
 
     // Calls work(structure, worker) for each structure, in the task of the atom at which it starts.
     template <class Work> void for_each_structure(const Work& work) const {

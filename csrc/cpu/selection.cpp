@@ -43,7 +43,7 @@ Hits narrow_to_nearest(const Round& round, Hits hits, Workspace& workspace) {
     const Rule& rule = round.rule;
     const auto bound_after = [&](int32_t too_close) {
         const int64_t rank = int64_t(rule.k) + too_close;
-        if (hits.count <= rank) return float(kInfinity);
+        if (hits.count <= rank) return float(infinity());
         return round.tie_allowance + kth_smallest(round.problem.kernels.kth_float, workspace.squares.data(),
                                                   hits.count, int32_t(rank));
     };

@@ -15,6 +15,16 @@ struct Batch {
     int32_t num_atoms;
 };
 
+// From the addresses of numbers, positions, cell, pbc and ptr.
+template <class Address> Batch make_batch(const Address* at, int32_t num_structures, int32_t num_atoms) {
+    return {reinterpret_cast<const Vec3d*>(at[1]),
+            reinterpret_cast<const Rows<double>*>(at[2]),
+            reinterpret_cast<const Vec3<uint8_t>*>(at[3]),
+            reinterpret_cast<const int64_t*>(at[4]),
+            num_structures,
+            num_atoms};
+}
+
 // Mirrored by Fault in lazygraph/engine/refusals.py.
 enum class Fault : int32_t {
     none,
@@ -25,6 +35,7 @@ enum class Fault : int32_t {
     shift_overflow,
     too_many_neighbors,
     too_many_bytes,
+    over_capacity,
 };
 
 // More than this for one atom is nearly always a cell in the wrong unit.
@@ -38,7 +49,7 @@ LG_INLINE Fault check_coordinates(Vec3d point) {
     const Vec3d size = magnitudes(point);
     if (size[0] <= kMaxCoordinate && size[1] <= kMaxCoordinate && size[2] <= kMaxCoordinate)
         return Fault::none;
-    const bool finite = size[0] < kInfinity && size[1] < kInfinity && size[2] < kInfinity;
+    const bool finite = size[0] < infinity() && size[1] < infinity() && size[2] < infinity();
     return finite ? Fault::huge_coordinate : Fault::not_finite;
 }
 
@@ -46,6 +57,19 @@ LG_INLINE bool has_sound_ptr(const Batch& batch, int32_t structure) {
     const int64_t begin = batch.ptr[structure], end = batch.ptr[structure + 1];
     return 0 <= begin && begin <= end && end <= batch.num_atoms && (structure > 0 || begin == 0) &&
            (structure + 1 < batch.num_structures || end == batch.num_atoms);
+}
+
+// Within the batch even if its ptr is not sound.
+LG_INLINE int32_t find_structure(const Batch& batch, int32_t atom) {
+    int32_t low = 0, high = batch.num_structures - 1;
+    while (low < high) {
+        const int32_t middle = low + (high - low) / 2;
+        if (batch.ptr[middle + 1] <= atom)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
 }
 
 }  // namespace lazygraph

@@ -2,8 +2,6 @@
 // Only speed depends on the first radius and the growth.
 #pragma once
 
-#include <string.h>
-
 #include "geometry/lattice.hpp"
 #include "geometry/rule.hpp"
 
@@ -93,7 +91,7 @@ LG_INLINE double radius_from_volume(const Layout& layout, const Rule& rule) {
     const Frame& frame = layout.frame;
     const double wanted = wanted_candidates(rule);
     double volume = fabs(dot(frame.basis[0], cross(frame.basis[1], frame.basis[2])));
-    double radius = kInfinity;
+    double radius = infinity();
     for (int axis = 0; axis < 3; ++axis) {
         const int next = (axis + 1) % 3;
         const double filled = (layout.extent(axis) + kLayerThickness) / frame.height[axis];
@@ -141,7 +139,7 @@ LG_INLINE double radius_from_tally(const int32_t* tally, const Rule& rule) {
         memcpy(&square, &bits, sizeof square);
         return sqrt(double(square));
     }
-    return kInfinity;
+    return infinity();
 }
 
 // Completes a layout whose bounds are known. `tally` is read only for a probed structure.
@@ -155,7 +153,7 @@ LG_INLINE Fault finish_layout(Layout& layout, const Rule& rule, const int32_t* t
     if (all_within_reach && layout.num_atoms * own_images(layout.frame, sure) > kSurelyTooMany)
         return Fault::too_many_neighbors;
 
-    double radius = kInfinity;
+    double radius = infinity();
     if (rule.is_nearest()) {
         radius = radius_from_volume(layout, rule);
         if (is_probed(layout, rule)) radius = lesser(radius, radius_from_tally(tally, rule));

@@ -1,19 +1,9 @@
 // Three-vectors for host and device.
 #pragma once
 
-#include <math.h>
-#include <stdint.h>
-
-// Always inlined, so that the linker cannot pick a copy compiled for another SIMD level.
-#ifdef __CUDACC__
-#define LG_INLINE __host__ __device__ __forceinline__
-#else
-#define LG_INLINE inline __attribute__((always_inline))
-#endif
+#include "geometry/portable.hpp"
 
 namespace lazygraph {
-
-constexpr double kInfinity = __builtin_huge_val();
 
 template <class T> LG_INLINE T lesser(T a, T b) { return b < a ? b : a; }
 template <class T> LG_INLINE T greater(T a, T b) { return a < b ? b : a; }

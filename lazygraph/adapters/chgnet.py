@@ -20,6 +20,7 @@ from lazygraph._printable import owner_of
 from lazygraph.adapters._bonds import bond_tables
 from lazygraph.adapters._collate import BuilderCollate
 from lazygraph.adapters._inputs import builder_inputs, read_label, read_structures, read_target
+from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
@@ -104,7 +105,7 @@ class Collate(BuilderCollate):
             CrystalGraph(**fields, **self._cutoffs, graph_id=name, mp_id=name, composition=formula)
             for name, formula, fields in parts
         ]
-        return graphs, _targets(graph, structures.num_atoms.tolist())
+        return pinnable((graphs, _targets(graph, structures.num_atoms.tolist())), graph.device)
 
     def _energies_per_atom(self, structures: Structures) -> Tensor:
         if self._target is None and (total := read_label(structures, "energy", self._energy)) is not None:

@@ -23,6 +23,7 @@ from lazygraph.adapters._inputs import (
     read_structures,
     read_target,
 )
+from lazygraph.adapters.pinning import pinnable
 from lazygraph.adapters.pyg import make_batch
 from lazygraph.builder import GraphBuilder
 from lazygraph.graph import Graph
@@ -101,8 +102,10 @@ class Collate(BuilderCollate):
             _usual_state(structures, graph) if self._state_attr is None else graph.properties["state_attr"]
         )
         if "forces" in graph.atom_properties:
-            return self._pyg_batch(graph), graph.cell.squeeze(0), state, *_potential_labels(graph)
-        return self._pyg_batch(graph), graph.cell, state, graph.properties["target"]
+            cell, labels = graph.cell.squeeze(0), _potential_labels(graph)
+        else:
+            cell, labels = graph.cell, [graph.properties["target"]]
+        return pinnable((self._pyg_batch(graph), cell, state, *labels), graph.device)
 
     def _labels(self, structures: Structures) -> dict[str, Tensor | None]:
         labels: dict[str, Tensor | None]

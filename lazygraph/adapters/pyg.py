@@ -34,6 +34,10 @@ class StructureData(Data):
             return self.num_edges
         return super().__inc__(key, value, *args, **kwargs) if _holds_ids(key) else 0
 
+    def pin_memory(self, *keys: str) -> Any:
+        """Pin the tensors that are on the CPU, as `Graph.pin_memory` does."""
+        return self.apply(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, *keys)
+
 
 def _holds_ids(key: str) -> bool:
     return key == "triplet_index" or (key.startswith("edge_") and key.endswith("_index"))

@@ -10,6 +10,7 @@ from torch import Tensor
 from lazygraph._arguments import check_choice
 from lazygraph.adapters import dgl
 from lazygraph.alignn._imports import import_extra
+from lazygraph.engine.choice import default_gpu
 
 Backend = Literal["dgl", "torch"]
 
@@ -32,9 +33,7 @@ def choose_backend(name: str) -> Backend:
 
 def default_device(backend: Backend) -> torch.device | None:
     """Return the CPU if DGL cannot use the GPU, or else None, which leaves the choice to the builder."""
-    if backend == "torch" or torch.utils.data.get_worker_info() or not torch.cuda.is_available():
-        return None
-    if dgl.runs_on(torch.device("cuda", torch.cuda.current_device())):
+    if backend == "torch" or (gpu := default_gpu()) is None or dgl.runs_on(gpu):
         return None
     # Not a RuntimeWarning, since ALIGNN's trainer hides all of those.
     warnings.warn(

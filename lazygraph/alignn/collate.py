@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 from lazygraph._arguments import check_choice
 from lazygraph._cells import complete_cells, volumes
 from lazygraph._datasets import gather_in_chunks
+from lazygraph.adapters.pinning import pinnable
 from lazygraph.alignn import backends, cells, configs
 from lazygraph.alignn.elements import check_elements, feature_table
 from lazygraph.alignn.fields import check_label_names, fields_of, geometry_inputs
@@ -191,9 +192,9 @@ class Collate:
         make_batch = backends.batch_maker(self.backend)
         g = make_batch(graph.edge_index, graph.num_atoms, graph.num_edges, atoms, edges)
         if graph.triplet_index is None:
-            return g, graph.cell, targets
+            return pinnable((g, graph.cell, targets), graph.device)
         lg = make_batch(graph.triplet_index, graph.num_edges, graph.num_triplets, edges, triplets)
-        return g, lg, graph.cell, targets
+        return pinnable((g, lg, graph.cell, targets), graph.device)
 
     def _inputs(self, structures: Structures) -> Structures:
         """Return the structures with just the properties that the batch needs, which share one upload."""

@@ -1,7 +1,5 @@
 """Which engine runs, and why."""
 
-import importlib
-import importlib.util
 import mmap
 import os
 import warnings
@@ -11,10 +9,12 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import get_worker_info
 
-from lazygraph import _cpu
+from lazygraph import _cpu, _cuda
+from lazygraph._tracing import is_compiling
+from lazygraph.engine import selfcheck
 from lazygraph.engine.cpu import CpuEngine
-from lazygraph.engine.cuda import CudaEngine
-from lazygraph.engine.devices import current_device
+from lazygraph.engine.cubins import Cubin
+from lazygraph.engine.cuda import DRIVER, CudaEngine
 from lazygraph.engine.job import CPU, Engine, Job
 from lazygraph.errors import LazygraphError
 
@@ -42,24 +42,31 @@ def parse_device(device: torch.device | str | int) -> torch.device:
 
 def place_work(device: torch.device | None, threads: int | None) -> tuple[torch.device, int]:
     """Return the device and the number of threads for a build that starts now."""
+    if is_compiling():  # The operator asks again when it runs.
+        return device or torch.device("cuda" if torch.cuda.is_available() else "cpu"), threads or 0
     if (worker := get_worker_info()) is not None:
         if worker.id == 0 and not _worker_has_warned[0]:
             _warn_if_gpu_is_left_out(device)
         return CPU, 1
-    if device is None and torch.cuda._is_in_bad_fork():  # as in a multiprocessing.Pool
-        device = CPU
     threads = int(threads or torch.get_num_threads())
-    if device is not None and device.type != "cuda":
-        return (CPU if device.type == "cpu" else device), threads
-    if not torch.cuda.is_available():
-        if device is None:
-            return CPU, threads
+    if device is None:
+        return default_gpu() or CPU, threads
+    if (kind := device.type) != "cuda":
+        return (CPU if kind == "cpu" else device), threads
+    if not (torch.cuda.is_initialized() or torch.cuda.is_available()):
         raise LazygraphError(
             f"device is '{device}', but torch {torch.__version__} sees no GPU. Pass device='cpu' or None."
         )
-    if device is None or device.index is None:
-        return torch.device("cuda", torch.cuda.current_device()), threads
-    return device, threads
+    return (torch.device("cuda", torch.cuda.current_device()) if device.index is None else device), threads
+
+
+def default_gpu() -> torch.device | None:
+    """The current GPU, unless there is none or it cannot start, as in a worker or a forked process."""
+    if get_worker_info() is not None or torch.cuda._is_in_bad_fork():
+        return None
+    # The first is known, where the second asks the driver again.
+    has_gpu = torch.cuda.is_initialized() or torch.cuda.is_available()
+    return torch.device("cuda", torch.cuda.current_device()) if has_gpu else None
 
 
 def choose_engine(job: Job) -> Engine:
@@ -77,7 +84,7 @@ def find_route(device: torch.device, has_line_graph: bool) -> Route:
         return Route(CpuEngine(simd), on_cpu, on_cpu, "; ".join(filter(None, [no_cuda, no_triton])))
     if no_cuda:
         return Route(CpuEngine(simd, triton=True), on_cpu, "Triton", no_cuda)
-    return Route(CudaEngine(importlib.import_module("lazygraph._cuda")), "CUDA", "Triton")
+    return Route(cuda_engine(device), "CUDA", "Triton")
 
 
 def simd_level() -> str:
@@ -89,42 +96,49 @@ def simd_level() -> str:
     return level
 
 
-def is_built_with_cuda() -> bool:
-    return importlib.util.find_spec("lazygraph._cuda") is not None
+@cache
+def cuda_engine(device: torch.device) -> CudaEngine:
+    major, minor = torch.cuda.get_device_capability(device)
+    return CudaEngine(_cuda.Gpu(DRIVER, device.index, Cubin(10 * major + minor).load()))
 
 
 @cache
 def cuda_problem(device: torch.device) -> str | None:
-    """Why the CUDA kernels cannot run on `device`, or None if they can."""
+    """Why the CUDA kernels cannot run on `device`, or None if they do, and agree with the CPU."""
     if device.type != "cuda" or torch.version.hip:
         return f"the CUDA kernels need an NVIDIA GPU, which {device} is not"
-    if not is_built_with_cuda():
-        return "lazygraph was built without CUDA: put nvcc 12 or later on the PATH and reinstall it"
+    _refuse_during_capture()
     try:
-        with current_device(device):
-            importlib.import_module("lazygraph._cuda").probe(device.index)
-    except (ImportError, RuntimeError) as error:
-        return f"the CUDA kernels do not start ({error}): update the driver, or reinstall with its nvcc"
+        selfcheck.check_search(cuda_engine(device), CpuEngine(simd_level()), device)
+    except Exception as error:  # no NVRTC, an old driver, or kernels that are wrong on this GPU
+        return f"the CUDA kernels failed their self-check ({_cause(error)})"
     return None
 
 
 @cache
 def triton_problem(device: torch.device) -> str | None:
-    """Why Triton cannot write a line graph on `device`, or None if it can."""
+    """Why Triton cannot write a line graph on `device`, or None if it can, and agrees with the CPU."""
     if device.type != "cuda":
         return f"Triton does not run on {device}"
-    # One edge that follows itself.
-    fields = {
-        "links": torch.tensor([0, 1, 1], device=device),
-        "edge_index": torch.zeros((2, 1), dtype=torch.int64, device=device),
-        "vectors": torch.ones((1, 3), dtype=torch.float32, device=device),
-        "distances": torch.ones(1, dtype=torch.float32, device=device),
-    }
+    _refuse_during_capture()
     try:
-        importlib.import_module("lazygraph.engine.triplets").expand_links(fields, 1)
+        selfcheck.check_triplets(CpuEngine(simd_level(), triton=True), CpuEngine(simd_level()), device)
     except Exception as error:  # no Triton, no C compiler for its launcher, or a GPU too old for it
-        return f"Triton does not run ({type(error).__name__}: {error}): install triton and a C compiler"
+        remedy = "" if isinstance(error, LazygraphError) else ": install triton and a C compiler"
+        return f"Triton failed its self-check ({_cause(error)}){remedy}"
     return None
+
+
+def _refuse_during_capture() -> None:
+    """A self-check would fail there, and its failure be remembered."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "The first build on a GPU cannot be captured. Call the builder once before the capture."
+        )
+
+
+def _cause(error: Exception) -> str:
+    return str(error).rstrip(".") if isinstance(error, LazygraphError) else f"{type(error).__name__}: {error}"
 
 
 @cache
@@ -134,7 +148,7 @@ def _engine_for(device: torch.device, has_line_graph: bool) -> Engine:
         work = "edges and triplets" if has_line_graph and route.line_graph == route.search else "edges"
         warnings.warn(
             f"lazygraph builds {work} on the CPU and moves them to {device}, because {route.reason}.",
-            stacklevel=4,
+            stacklevel=6,
         )
     return route.engine
 

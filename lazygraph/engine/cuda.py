@@ -1,117 +1,121 @@
-"""The search in CUDA and the line graph in Triton: one upload and one wait, on torch's current stream."""
+"""The search in CUDA and the line graph in Triton, on torch's current stream.
 
-import math
-from types import ModuleType
-from typing import NamedTuple
+A batch takes one upload, unless it is on the GPU already, and one wait, unless it is padded. For a typical
+batch this file takes longer than the kernels, so it makes as few calls as it can.
+"""
 
 import torch
 from torch import Tensor
 
-from lazygraph.engine.devices import allocate, current_device
-from lazygraph.engine.inputs import Addresses, search_inputs
-from lazygraph.engine.job import Job
-from lazygraph.engine.limits import Limits, output_limits
-from lazygraph.engine.oversize import explain_size
-from lazygraph.engine.parcel import Parcel
-from lazygraph.engine.refusals import Fault, explain_fault
-from lazygraph.graph import Graph
-from lazygraph.structures import GEOMETRY, Structures
+from lazygraph import _cuda
+from lazygraph.engine.devices import allocate, allocator, current_stream
+from lazygraph.engine.inputs import has_derivatives, plain
+from lazygraph.engine.job import Fields, Job, Stage
+from lazygraph.engine.limits import NO_LIMITS, Limits, output_limits
+from lazygraph.engine.links import add_triplets, expand_links
+from lazygraph.engine.refusals import Fault, RefusedError, Verdict
 
-# Counting on the device stores no edge.
-_NO_LIMITS = Limits(math.inf, math.inf, 1, 1)
-
-
-class _Search(NamedTuple):
-    """A search that has been queued. The native `request` holds addresses within `memory`."""
-
-    request: object
-    memory: Tensor
-    counts: Tensor
-    pinned_address: int
+DRIVER = "libcuda.so.1"
+# Of the widest tensor with a row for each edge: the links, or vectors in float64.
+_MOST_BYTES_PER_EDGE = 25
 
 
 class CudaEngine:
-    """`native` is `lazygraph._cuda`, or the same sources compiled for the host, which take CPU tensors."""
+    """`gpu` holds the loaded kernels. With the tests' stand-in for the driver, it takes CPU tensors."""
 
     # Enough to fill a GPU, in some 200 MB.
     atoms_counted_at_once = 2**20
 
-    def __init__(self, native: ModuleType) -> None:
-        self.native = native
-        self._idle_pinned: list[Tensor] = []
+    def __init__(self, gpu: _cuda.Gpu) -> None:
+        self.gpu = gpu
 
-    def build(self, structures: Structures, job: Job) -> Graph:
-        limits, device = output_limits(job), job.device
-        numbers, *inputs = search_inputs(structures, device)
-        carried = [
-            numbers,
-            structures.positions,
-            structures.cell,
-            *inputs[2:],
-            *structures.properties.values(),
-            *structures.atom_properties.values(),
+    def run(
+        self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
+    ) -> tuple[Fields, list[Tensor]]:
+        device, capacity, real, index = job.device, job.capacity, job.working_dtype, job.index_dtype
+        limits = NO_LIMITS if stage is Stage.COUNT else output_limits(job)
+        num_atoms, num_structures = geometry[0].shape[0], geometry[2].shape[0]
+        sources = geometry + [_copyable(label, real, device) for label in labels]
+        places = [(source.data_ptr(), source.nbytes, source.is_cpu) for source in sources]
+        steps = self.gpu.start(current_stream(device), job.plan, num_structures, num_atoms, places)
+
+        if capacity:
+            num_atoms, num_structures = num_atoms + 1, num_structures + 1
+        empty = allocator(size := steps.bytes)
+        memory = empty(size, dtype=torch.uint8, device=device)
+        fields = {
+            "num_atoms": empty(num_structures, dtype=torch.int64, device=device),
+            "num_edges": empty(num_structures, dtype=torch.int64, device=device),
+            "num_triplets": empty(num_structures, dtype=torch.int64, device=device),
+        }
+        steps.count(memory.data_ptr(), fields, limits.most_edges, not capacity)
+        if stage is Stage.COUNT:
+            _wait(steps, fields, limits)
+            return fields, []
+
+        # All that needs no count is done while the device counts.
+        copies = [
+            fields.setdefault("numbers", empty(num_atoms, dtype=torch.int64, device=device)),
+            fields.setdefault("positions", empty(num_atoms, 3, dtype=real, device=device)),
+            fields.setdefault("cell", empty(num_structures, 3, 3, dtype=real, device=device)),
+            fields.setdefault("pbc", empty(num_structures, 3, dtype=torch.bool, device=device)),
+            fields.setdefault("ptr", empty(num_structures + 1, dtype=torch.int64, device=device)),
         ]
-        with current_device(device), Parcel(self.native, job, inputs, carried, self._idle_pinned) as parcel:
-            search = self._start(inputs, parcel, job, limits)
-
-            # All that needs no count is done while the device counts.
-            copies = iter(parcel.unpack())
-            fields = dict(zip(GEOMETRY, copies, strict=False))
-            properties = dict(zip(structures.properties, copies, strict=False))
-            atom_properties = dict(zip(structures.atom_properties, copies, strict=True))
-            fields["batch"] = allocate(numbers.shape, job.index_dtype, device)
-            fields["num_atoms"], fields["num_edges"], fields["num_triplets"] = search.counts.unbind()
-
-            num_edges, num_triplets = self._wait(search, structures, job, limits)
-            self._fill(search, fields, num_edges, job)
-            if "links" in fields:
-                from lazygraph.engine.triplets import expand_links
-
-                expand_links(fields, num_triplets)
-        return Graph(**fields, ids=structures.ids, properties=properties, atom_properties=atom_properties)
-
-    def count(self, structures: Structures, job: Job) -> Tensor:
-        _, *inputs = search_inputs(structures, job.device)
-        with current_device(job.device), Parcel(self.native, job, inputs, [], self._idle_pinned) as parcel:
-            search = self._start(inputs, parcel, job, _NO_LIMITS)
-            self._wait(search, structures, job, _NO_LIMITS)
-        return search.counts
-
-    def _start(self, inputs: list[Tensor], parcel: Parcel, job: Job, limits: Limits) -> _Search:
-        positions, cell, _, ptr = inputs
-        num_atoms, num_structures = positions.shape[0], cell.shape[0]
-        workspace_bytes = self.native.workspace_bytes(num_structures, num_atoms)
-        memory = allocate((workspace_bytes + parcel.size,), torch.uint8, job.device)
-        workspace = memory.data_ptr()
-        addresses = Addresses._make([*parcel.send(workspace + workspace_bytes), num_structures, num_atoms])
-        counts = allocate((3, num_structures), torch.int64, job.device)
-        request = self.native.make_request(addresses, job.plan, workspace, counts.data_ptr(), parcel.queue)
-        max_edges = min(limits.max_edges, limits.max_bytes / limits.edge_bytes)
-        self.native.start_count(request, ptr.data_ptr() if ptr.is_cpu else 0, max_edges)
-        return _Search(request, memory, counts, parcel.pinned_address)
-
-    def _wait(self, search: _Search, structures: Structures, job: Job, limits: Limits) -> tuple[int, int]:
-        """Return the numbers of edges and triplets, or raise why there are none."""
-        fault, structure, num_edges, num_triplets = self.native.finish_count(
-            search.request, search.pinned_address
+        for label in sources[5:]:
+            dtype = real if label.dtype is torch.float64 else label.dtype
+            copies.append(allocate(*label.shape, dtype=dtype, device=device))
+        steps.copy(
+            [
+                (copy.data_ptr(), copy.dtype is not source.dtype)
+                for copy, source in zip(copies, sources, strict=True)
+            ]
         )
-        if fault:
-            if fault == Fault.TOO_MANY_BYTES:
-                raise explain_size(structures, structure, num_edges, 0, limits)
-            raise explain_fault(fault, structures, structure, job)
-        if not limits.admit(num_edges, num_triplets):
-            sizes = list(map(limits.bytes, *search.counts[1:].tolist()))
-            raise explain_size(structures, sizes.index(max(sizes)), num_edges, num_triplets, limits)
-        return num_edges, num_triplets
+        fields["batch"] = empty(num_atoms, dtype=index, device=device)
+        copies = [
+            job.copy(label) if has_derivatives(label) else copy
+            for label, copy in zip(labels, copies[5:], strict=True)
+        ]
 
-    def _fill(self, search: _Search, fields: dict[str, Tensor], num_edges: int, job: Job) -> None:
-        real, index, device = job.working_dtype, job.index_dtype, job.device
-        fields["edge_index"] = allocate((2, num_edges), index, device)
-        fields["shifts"] = allocate((num_edges, 3), torch.int32, device)
-        fields["vectors"] = allocate((num_edges, 3), real, device)
-        fields["distances"] = allocate((num_edges,), real, device)
-        if job.plan.repeats:
-            fields["_added"] = allocate((num_edges,), torch.bool, device)
-        if job.plan.has_line_graph:
-            fields["links"] = allocate((self.native.link_words(num_edges),), torch.int64, device)
-        self.native.fill(search.request, fields, num_edges, real is torch.float64, index is torch.int64)
+        num_edges, num_triplets = capacity or _wait(steps, fields, limits)
+        _add_edges(fields, num_edges, job)
+        expands = stage is Stage.EXPAND and job.plan.has_line_graph
+        if expands:
+            add_triplets(fields, num_triplets)
+        if capacity:
+            fields["_verdict"] = empty(len(Verdict._fields), dtype=torch.int64, device=device)
+        float64, int64 = real is torch.float64, index is torch.int64
+        steps.fill(fields, num_edges, num_triplets, float64, int64, job.plan.padding_length)
+        if expands:
+            expand_links(fields)
+        return fields, copies
+
+
+def _copyable(label: Tensor, real: torch.dtype, device: torch.device) -> Tensor:
+    """Return the label as the copying kernel takes it, which converts only float64 to float32."""
+    if label.is_floating_point() and label.dtype is not torch.float64:
+        label = label.to(real)
+    return plain(label if label.is_cpu else label.to(device))
+
+
+def _wait(steps: _cuda.Steps, counts: Fields, limits: Limits) -> tuple[int, int]:
+    """Return the numbers of edges and triplets, or raise why there are none."""
+    fault, structure, edges, triplets = steps.wait()
+    if not fault:
+        if limits.admit(edges, triplets):
+            return edges, triplets
+        sizes = list(map(limits.bytes, counts["num_edges"].tolist(), counts["num_triplets"].tolist()))
+        fault, structure = Fault.TOO_MANY_BYTES, sizes.index(max(sizes))
+    raise RefusedError(Verdict(fault, structure, edges, triplets), limits)
+
+
+def _add_edges(fields: Fields, count: int, job: Job) -> None:
+    empty, real, device = allocator(count * _MOST_BYTES_PER_EDGE), job.working_dtype, job.device
+    fields["edge_index"] = empty(2, count, dtype=job.index_dtype, device=device)
+    fields["shifts"] = empty(count, 3, dtype=torch.int32, device=device)
+    fields["vectors"] = empty(count, 3, dtype=real, device=device)
+    fields["distances"] = empty(count, dtype=real, device=device)
+    if job.plan.repeats:
+        fields["_added"] = empty(count, dtype=torch.bool, device=device)
+    if job.plan.has_line_graph:
+        # Three for each edge, and behind them the sums of a scan.
+        fields["links"] = empty(3 * count - (-count // _cuda.TILE_SIZE), dtype=torch.int64, device=device)

@@ -1,6 +1,6 @@
 """The last check before native code reads tensors by their addresses."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,44 +8,28 @@ from torch.autograd.forward_ad import unpack_dual
 
 from lazygraph._fields import as_field
 from lazygraph.errors import GraphTooLargeError, StructureError
-from lazygraph.structures import Structures
+from lazygraph.structures import GEOMETRY, Structures
 
 # The native code numbers atoms and structures in int32, with room for a few past the end.
 MAX_ATOMS = 2**31 - 1024
+_DTYPES = torch.int64, torch.float64, torch.float64, torch.bool, torch.int64
 
 
-class Addresses(NamedTuple):
-    """Read as `Batch` in csrc/geometry/batch.hpp. The caller keeps the tensors alive."""
-
-    positions: int
-    cell: int
-    pbc: int
-    ptr: int
-    num_structures: int
-    num_atoms: int
-
-
-def search_inputs(structures: Structures, device: torch.device) -> list[Tensor]:
+def search_inputs(geometry: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     """Return numbers, positions, cell, pbc and ptr as the search assumes them, on the CPU or on `device`.
 
     The constructor of `Structures` checks shapes and dtypes too, but attributes can be assigned afterwards.
     """
-    num_atoms, num_structures = structures.numbers.shape[0], len(structures)
+    num_atoms, num_structures = geometry[0].shape[0], geometry[4].shape[0] - 1
     if num_atoms > MAX_ATOMS or num_structures > MAX_ATOMS:
         raise GraphTooLargeError(
             f"The batch has {num_atoms:,} atoms, and the limit is {MAX_ATOMS:,}. Split it."
         )
     if num_structures == 0 and num_atoms > 0:
         raise StructureError(f"ptr gives no structure for the {num_atoms:,} atoms. Use Structures.replace.")
+    shapes = (num_atoms,), (num_atoms, 3), (num_structures, 3, 3), (num_structures, 3), (num_structures + 1,)
     inputs = []
-    for name, dtype, shape in (
-        ("numbers", torch.int64, (num_atoms,)),
-        ("positions", torch.float64, (num_atoms, 3)),
-        ("cell", torch.float64, (num_structures, 3, 3)),
-        ("pbc", torch.bool, (num_structures, 3)),
-        ("ptr", torch.int64, (num_structures + 1,)),
-    ):
-        tensor = getattr(structures, name)
+    for name, tensor, dtype, shape in zip(GEOMETRY, geometry, _DTYPES, shapes, strict=True):
         if not isinstance(tensor, Tensor) or tensor.shape != shape:
             raise StructureError(
                 f"{name} must be a tensor of shape {shape}, but is a {type(tensor).__name__} of shape "
@@ -55,6 +39,10 @@ def search_inputs(structures: Structures, device: torch.device) -> list[Tensor]:
             tensor = plain(as_field(name, tensor.detach(), dtype, shape))
         inputs.append(tensor if tensor.is_cpu else tensor.to(device))
     return inputs
+
+
+def geometry_of(structures: Structures) -> list[Tensor]:
+    return [structures.numbers, structures.positions, structures.cell, structures.pbc, structures.ptr]
 
 
 def requires_gradients(structures: Structures) -> bool:

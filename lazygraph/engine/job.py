@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from lazygraph.engine.plan import Plan
-from lazygraph.graph import Graph
-from lazygraph.structures import Structures
 
 CPU = torch.device("cpu")
+
+Fields = dict[str, Tensor]  # by the names that they have in a Graph
+COUNTS = ("num_atoms", "num_edges", "num_triplets")
+
+
+class Stage(IntEnum):
+    """How far an engine goes. Mirrors `Stage` in csrc/cpu/module.cpp."""
+
+    COUNT = 0
+    FILL = 1  # the edges, and for a line graph their `links`
+    EXPAND = 2  # the links into triplets
+
+
+class Capacity(NamedTuple):
+    """The lengths of a padded graph's tensors."""
+
+    edges: int
+    triplets: int
 
 
 class Job(NamedTuple):
@@ -23,6 +40,7 @@ class Job(NamedTuple):
     index_dtype: torch.dtype
     threads: int
     max_bytes: float | None
+    capacity: Capacity | None = None
 
     @property
     def working_dtype(self) -> torch.dtype:
@@ -40,8 +58,11 @@ class Job(NamedTuple):
 class Engine(Protocol):
     atoms_counted_at_once: int
 
-    def build(self, structures: Structures, job: Job) -> Graph:
-        """Return a graph without features, on the job's device. Its geometry may be in `working_dtype`."""
+    def run(
+        self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
+    ) -> tuple[Fields, list[Tensor]]:
+        """Return a graph's tensors as far as `stage`, and copies of the `labels`, on the job's device.
 
-    def count(self, structures: Structures, job: Job) -> Tensor:
-        """Return the (3, B) atoms, edges and triplets of each structure."""
+        `geometry` is from `search_inputs`. Floats may be in `working_dtype`, and counts alone on the CPU.
+        A refusal raises `RefusedError`. With a capacity nothing is refused: `_verdict` is among the tensors.
+        """

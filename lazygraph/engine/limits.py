@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import resource
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +28,10 @@ class Limits(NamedTuple):
     edge_bytes: float
     triplet_bytes: float
 
+    @property
+    def most_edges(self) -> float:
+        return min(self.max_edges, self.max_bytes / self.edge_bytes)
+
     def bytes(self, edges: float, triplets: float) -> float:
         return edges * self.edge_bytes + triplets * self.triplet_bytes
 
@@ -35,6 +39,11 @@ class Limits(NamedTuple):
         return self.bytes(edges, triplets) <= self.max_bytes and edges <= self.max_edges
 
 
+# Counting on a GPU stores no edge.
+NO_LIMITS = Limits(math.inf, math.inf, 1, 1)
+
+
+@lru_cache(maxsize=64)
 def output_limits(job: Job) -> Limits:
     real, index = job.dtype.itemsize, job.index_dtype.itemsize
     return Limits(

@@ -35,6 +35,19 @@ def explain_size(
     )
 
 
+def explain_capacity(
+    structures: Structures, largest: int, edges: int, triplets: int, job: Job
+) -> GraphTooLargeError:
+    """For a batch that was counted exactly, and does not fit the tensors of its padded graph."""
+    assert job.capacity is not None
+    sizes = f"max_edges={edges + 1}" + (f", max_triplets={triplets}" if job.plan.has_line_graph else "")
+    return GraphTooLargeError(
+        f"Structure {structures.ids[largest]!r} weighs most in a batch of {len(structures):,} with "
+        f"{_sizes(edges, triplets)}, which with one edge of padding does not fit in {_sizes(*job.capacity)}. "
+        f"Pass {sizes}, or more."
+    )
+
+
 def explain_out_of_memory(structures: Structures, counts: Tensor | None, job: Job) -> GraphTooLargeError:
     """For a batch whose memory could not be had. `counts` is (3, B), or None if counting failed as well."""
     limits, free = output_limits(job), free_memory(job.device)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from lazygraph.rules import LineGraph, Nearest, Radius
 
 # In Å. Every cutoff admits this much more, so that a shell exactly on it survives any rotation.
 CUTOFF_SLACK = 1e-8
+# In Å. Nearest may have no cutoff, and a model has seen edges about this long.
+_LONGEST_NEAREST_PADDING = 5.0
 
 _EXCLUDE = {None: 0, "reverse": 1, "same": 2}
 _REPEATS = {"never": 0, "own_images": 1, "always": 2}
@@ -52,6 +54,20 @@ class Plan:
     @property
     def has_line_graph(self) -> bool:
         return self.line_cutoff > 0
+
+    @property
+    def padding_length(self) -> float:
+        """Of the edges that pad a graph: just within the cutoff, where an envelope has all but vanished."""
+        return 0.999 * (min(self.cutoff, _LONGEST_NEAREST_PADDING) if self.k else self.cutoff)
+
+    def numbers(self) -> list[float]:
+        """Return the fields as an operator can take them."""
+        return [float(getattr(self, name)) for name in self.__slots__]
+
+    @staticmethod
+    def from_numbers(numbers: list[float]) -> Plan:
+        kinds: dict[object, type] = {"float": float, "int": int, "bool": bool}
+        return Plan(*(kinds[field.type](number) for field, number in zip(fields(Plan), numbers, strict=True)))
 
     @staticmethod
     def from_rules(neighbors: Radius | Nearest, line_graph: LineGraph | None) -> Plan:

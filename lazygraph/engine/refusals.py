@@ -1,10 +1,13 @@
 """Puts into words why the native code refused a structure."""
 
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
 from lazygraph.engine.job import Job
+from lazygraph.engine.limits import Limits
+from lazygraph.engine.oversize import explain_capacity, explain_size
 from lazygraph.errors import GraphTooLargeError, LazygraphError, StructureError
 from lazygraph.structures import Structures
 
@@ -24,9 +27,31 @@ class Fault(IntEnum):
     SHIFT_OVERFLOW = 5
     TOO_MANY_NEIGHBORS = 6
     TOO_MANY_BYTES = 7
+    OVER_CAPACITY = 8
 
 
-def explain_fault(fault: int, structures: Structures, index: int, job: Job) -> LazygraphError:
+class Verdict(NamedTuple):
+    """Mirrors `Verdict` in csrc/geometry/outputs.hpp."""
+
+    fault: int
+    structure: int
+    edges: int
+    triplets: int
+
+
+class RefusedError(Exception):
+    """An engine knows only tensors, so it leaves the words to `explain`."""
+
+    def __init__(self, verdict: Verdict, limits: Limits) -> None:
+        self.verdict, self.limits = verdict, limits
+
+
+def explain(verdict: Verdict, limits: Limits, structures: Structures, job: Job) -> LazygraphError:
+    fault, index, edges, triplets = verdict
+    if fault == Fault.OVER_CAPACITY and limits.admit(edges, triplets):
+        return explain_capacity(structures, index, edges, triplets, job)
+    if fault in (Fault.TOO_MANY_BYTES, Fault.OVER_CAPACITY):
+        return explain_size(structures, index, edges, triplets, limits)
     name = f"Structure {structures.ids[index]!r}"
     begin, end = structures.ptr[index : index + 2].tolist()
     if fault == Fault.BAD_PTR:

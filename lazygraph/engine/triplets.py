@@ -8,23 +8,15 @@ The search links each edge `a` to a run of successors, less at most one that is 
 Every decision was made by the search, in float64. This kernel compares no length.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from lazygraph.engine.devices import ROUNDING, allocate, current_device
 
 # A row of 16 holds the triplets of most edges, and rows follow each other in the output. These are no
 # parameters, because Triton's releases differ on whether a compiled kernel takes its constants again.
 EDGES = tl.constexpr(64)
 SLOTS = tl.constexpr(16)
 # Two slots for each thread. With eight it takes some 180 registers, and only 8 warps fit on a multiprocessor.
-_WARPS = 16
-
-# Launching these spares Triton's look at every argument, which takes longer than the launch.
-_compiled: dict[tuple[object, ...], Any] = {}
+WARPS = 16
 
 
 # Specializing would compile anew for sizes and addresses that divide by 16, and gain nothing.
@@ -78,23 +70,3 @@ def write_triplets(
         tl.store(triplet_index + num_triplets + triplet, second, is_triplet)
         tl.store(cosines + triplet, tl.minimum(tl.maximum(cosine, -1.0), 1.0), is_triplet)
         done += SLOTS
-
-
-def expand_links(fields: dict[str, Tensor], num_triplets: int) -> None:
-    """Replace `links` among a graph's fields by `triplet_index` and `cosines`."""
-    links, vectors, distances = fields.pop("links"), fields["vectors"], fields["distances"]
-    num_edges, device = distances.shape[0], distances.device
-    real, index = distances.dtype, fields["edge_index"].dtype
-    triplet_index = fields["triplet_index"] = allocate((2, num_triplets), index, device)
-    cosines = fields["cosines"] = allocate((num_triplets,), real, device)
-    if num_triplets == 0:
-        return
-    # Older releases of Triton type a whole number by its value, whatever its annotation.
-    variant = device, real, index, num_edges < 2**31, num_triplets < 2**31
-    grid = -(-num_edges // EDGES.value), 1, 1
-    arguments = links, vectors, distances, triplet_index, cosines, num_edges, num_triplets
-    with current_device(device):
-        if (kernel := _compiled.get(variant)) is not None:
-            kernel[grid](*arguments)
-        else:  # always, under the interpreter, which returns None
-            _compiled[variant] = write_triplets[grid](*arguments, num_warps=_WARPS, **ROUNDING)

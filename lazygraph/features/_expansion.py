@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lazygraph._featurizer import FeatureError
+from lazygraph._tracing import is_compiling
 from lazygraph.engine.choice import triton_problem
 from lazygraph.graph import Graph
 
@@ -48,7 +49,8 @@ class Expansion(nn.Module):
 
 
 def runs_triton(device: torch.device) -> bool:
-    return device.type == "cuda" and triton_problem(device) is None
+    # A compiler fuses the plain formula by itself.
+    return device.type == "cuda" and not is_compiling() and triton_problem(device) is None
 
 
 def field_of(graph: Graph, name: str) -> Tensor:

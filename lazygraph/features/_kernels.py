@@ -42,7 +42,7 @@ def gaussians(
     per_width, deepest = tl.load(constants), tl.load(constants + 1)
     center = tl.load(constants + 2 + column, column < SIZE, other=0)
     scaled = (tl.load(values + row, row < num_rows, other=0) - center) * per_width
-    tile = tl.where(scaled * scaled < deepest, tl.exp(-scaled * scaled), 0)
+    tile = tl.where(scaled * scaled >= deepest, 0, tl.exp(-scaled * scaled))  # which keeps a NaN
     tl.store(out + row * SIZE + column, tile, (row < num_rows) & (column < SIZE))
 
 
@@ -59,7 +59,8 @@ def bessels(
     row, column = _place(ROWS, COLUMNS)
     scale, shortest = tl.load(constants), tl.load(constants + 1)
     frequency = tl.load(constants + 2 + column, column < SIZE, other=0)
-    distance = tl.maximum(tl.load(values + row, row < num_rows, other=1), shortest)
+    distance = tl.load(values + row, row < num_rows, other=1)
+    distance = tl.where(distance < shortest, shortest, distance)  # a maximum would drop a NaN
     tile = tl.sin(distance * frequency) * (scale / distance)
     tl.store(out + row * SIZE + column, tile, (row < num_rows) & (column < SIZE))
 
@@ -135,7 +136,7 @@ def tile_for(size: int) -> dict[str, int]:
 def launch(kernel: Kernel, values: Tensor) -> Tensor:
     """Return (len(values), kernel.size), for values in float32 or float64."""
     num_rows, tile = values.shape[0], tile_for(kernel.size)
-    out = allocate((num_rows, kernel.size), values.dtype, values.device)
+    out = allocate(num_rows, kernel.size, dtype=values.dtype, device=values.device)
     if num_rows > 0:
         constants = _upload(kernel.constants, values.dtype, values.device)
         with current_device(values.device):

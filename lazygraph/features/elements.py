@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lazygraph._elements import SYMBOLS, atomic_numbers
+from lazygraph._host_numbers import on_host
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 
@@ -37,7 +38,7 @@ class ElementTable:
         # One more row, always missing, stands for every number that is no element's.
         self._table = np.full((len(SYMBOLS) + 1, self.size), np.nan)
         self._table[numbers] = values
-        self._copies: dict[tuple[torch.device, torch.dtype], tuple[Tensor, Tensor]] = {}
+        self._copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
     @classmethod
     def one_hot(cls, elements: Iterable[str | int] = range(1, len(SYMBOLS))) -> ElementTable:
@@ -80,11 +81,18 @@ class ElementTable:
     def __call__(self, graph: Graph) -> Tensor:
         key = graph.device, graph.vectors.dtype
         if key not in self._copies:
-            table = torch.from_numpy(self._table)
-            self._copies[key] = table.to(*key), table.isfinite().all(1).to(graph.device)
-        table, is_known = self._copies[key]
-        rows = graph.numbers.clamp(-1, len(SYMBOLS)) % len(table)
-        if not (known := is_known.index_select(0, rows)).all():
+            self._copies[key] = torch.from_numpy(self._table).to(*key)
+        # A padded graph must not wait. An unknown element gets NaN there, and `Graph.check` asks again.
+        if graph._verdict is None:
+            self._check_elements(graph)
+        return self._copies[key].index_select(0, self._rows_of(graph.numbers))
+
+    def _rows_of(self, numbers: Tensor) -> Tensor:
+        return numbers.clamp(-1, len(SYMBOLS)) % (len(SYMBOLS) + 1)
+
+    def _check_elements(self, graph: Graph) -> None:
+        is_known = torch.from_numpy(np.isfinite(self._table).all(1))
+        if not (known := is_known.index_select(0, self._rows_of(on_host(graph.numbers)))).all():
             atom = int((~known).nonzero()[0])
             number, owner = int(graph.numbers[atom]), graph.ids[int(graph.batch[atom])]
             element = SYMBOLS[number] if 0 <= number < len(SYMBOLS) else f"number {number}"
@@ -92,7 +100,6 @@ class ElementTable:
                 f"Structure {owner} has an atom of {element}, for which {self} has no complete row. "
                 "Use a table that has one, or leave the structure out."
             )
-        return table.index_select(0, rows)
 
 
 def _numbers_of(elements: Iterable[Any]) -> list[int]:

@@ -11,9 +11,10 @@ import torch
 from torch.utils._pytree import tree_map
 
 from lazygraph.builder import GraphBuilder
+from lazygraph.engine.choice import default_gpu
 from lazygraph.errors import LazygraphError
 from lazygraph.structures import Structures
-from lazygraph.training.streams import SideBuild
+from lazygraph.training.streams import SideBuild, ignore_captures, tensors_in
 
 Build = Callable[[Structures], Any]
 
@@ -39,7 +40,7 @@ def build_ahead(batches: Iterator[Structures], build: Build, pin_memory: bool) -
         batches = map(partial(_build_or_name_batch, build._transform), batches)
         build = build.without_transforms()
     watched = _Watched(build)
-    with ThreadPoolExecutor(1, "lazygraph-loader") as thread:
+    with ThreadPoolExecutor(1, "lazygraph-loader", ignore_captures if default_gpu() else None) as thread:
         request = _request_next(batches, watched, pin_memory, thread)
         while request:
             # The last batch lives until here, so no build reuses memory that `SideBuild` cannot see in it.
@@ -85,20 +86,22 @@ def _request_next(
         failed.set_exception(error)
         return _Request(failed)
     work = partial(_build_or_name_batch, build)
-    if pin_memory and torch.cuda.is_available():
-        work = partial(_build_and_pin, work, torch.cuda.current_device())
-    gpu = _gpu_of(build)
+    if (current := default_gpu()) is None:
+        return _Request(thread.submit(work, structures))
+    if pin_memory:
+        work = partial(_build_and_pin, work, current)
+    gpu = _gpu_of(build, current)
     side = None if gpu is None else SideBuild(work, gpu)
     return _Request(thread.submit(side.run if side else work, structures), side)
 
 
-def _gpu_of(build: Build) -> torch.device | None:
+def _gpu_of(build: Build, current: torch.device) -> torch.device | None:
     """No `device` means the caller's current GPU, which a new thread does not inherit."""
     named = getattr(build, "device", None)
     device = torch.device("cuda" if named is None else named)
-    if device.type != "cuda" or not torch.cuda.is_available():
+    if device.type != "cuda":
         return None
-    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+    return current if device.index is None else device
 
 
 def _build_or_name_batch(build: Build, structures: Structures) -> Any:
@@ -115,9 +118,10 @@ def _build_or_name_batch(build: Build, structures: Structures) -> Any:
         raise
 
 
-def _build_and_pin(build: Build, gpu: int, structures: Structures) -> Any:
+def _build_and_pin(build: Build, gpu: torch.device, structures: Structures) -> Any:
     def pin(part: Any) -> Any:
-        return part.pin_memory() if hasattr(part, "pin_memory") and getattr(part, "is_cpu", True) else part
+        can_pin = hasattr(part, "pin_memory") and all(tensor.is_cpu for tensor in tensors_in(part))
+        return part.pin_memory() if can_pin else part
 
     batch = build(structures)
     with torch.cuda.device(gpu):  # or else every rank would start a context on the first GPU

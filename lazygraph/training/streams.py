@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -12,7 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lazygraph import _cuda
+from lazygraph.engine import cuda
 from lazygraph.structures import Structures
+
+# Torch cannot record a stream on a sparse tensor, but only on these.
+_SPARSE_PARTS = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+}
 
 
 class SideBuild:
@@ -32,12 +42,12 @@ class SideBuild:
         # What the loop had queued by the request ends first. So inputs on the GPU are ready, and a loop that
         # queues steps faster than they run cannot pile up batches. The next step still overlaps this build.
         self._requested.synchronize()
-        for tensor in tensors_in(structures, self._device):
+        for tensor in self._on_device(structures):
             tensor.record_stream(self._stream)
         with torch.cuda.stream(self._stream):
             batch = self._build(structures)
         self._built.record(self._stream)
-        self._outputs = list(tensors_in(batch, self._device))
+        self._outputs = self._on_device(batch)
         return batch
 
     def hand_over(self) -> None:
@@ -47,9 +57,18 @@ class SideBuild:
         while self._outputs:
             self._outputs.pop().record_stream(stream)
 
+    def _on_device(self, batch: Any) -> list[Tensor]:
+        return [tensor for tensor in tensors_in(batch) if tensor.device == self._device]
 
-def tensors_in(batch: Any, device: torch.device) -> Iterator[Tensor]:
-    """Find the tensors on `device` in containers and in the attributes of objects, such as DGL's graphs."""
+
+def ignore_captures() -> None:
+    """Let this thread wait and allocate, which would otherwise end a CUDA graph's capture in the loop."""
+    with suppress(RuntimeError):  # no NVIDIA driver, as under ROCm
+        _cuda.ignore_other_threads_captures(cuda.DRIVER)
+
+
+def tensors_in(batch: Any) -> Iterator[Tensor]:
+    """Find the dense tensors in containers, in sparse tensors, and in objects such as DGL's graphs."""
     seen, pending = set(), [batch]
     while pending:
         value = pending.pop()
@@ -57,8 +76,9 @@ def tensors_in(batch: Any, device: torch.device) -> Iterator[Tensor]:
             continue
         seen.add(id(value))
         if isinstance(value, Tensor):
-            if value.device == device:
+            if value.layout is torch.strided:
                 yield value
+            pending += [getattr(value.detach(), part)() for part in _SPARSE_PARTS.get(value.layout, ())]
         elif isinstance(value, dict):
             pending += value.values()
         elif isinstance(value, list | tuple):

@@ -143,7 +143,7 @@ def test_count_goes_past_32_bits():
 
 def test_large_allocations_come_in_few_sizes():
     counts = range(2**20, 2**21, 9973)
-    tensors = [allocate((count, 1), torch.uint8, torch.device("cpu")) for count in counts]
+    tensors = [allocate(count, 1, dtype=torch.uint8, device=torch.device("cpu")) for count in counts]
     assert [tensor.shape for tensor in tensors] == [(count, 1) for count in counts]
     assert len({tensor.untyped_storage().nbytes() for tensor in tensors}) == 5
 

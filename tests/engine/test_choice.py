@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lazygraph import GraphBuilder, LazygraphError, LineGraph, Nearest
+from lazygraph import GraphBuilder, LazygraphError, LineGraph, Nearest, _cuda
 from lazygraph.engine import choice
+from lazygraph.engine.cuda import DRIVER
 from tests.engine.checks import assert_identical
 from tests.samples import mixed_batch
 
@@ -48,9 +49,10 @@ def test_cuda_without_a_gpu_is_an_error(monkeypatch):
         GraphBuilder(Nearest(3), device="cuda")(mixed_batch(0))
 
 
-def test_cuda_module_imports_and_fails_cleanly_without_that_gpu():
+@pytest.mark.parametrize("driver", [DRIVER, "libnothing.so", "libm.so.6"])
+def test_cuda_module_fails_cleanly_without_that_driver_or_gpu(driver):
     with pytest.raises(RuntimeError, match="CUDA: "):
-        pytest.importorskip("lazygraph._cuda").probe(999)
+        _cuda.Gpu(driver, 999, b"")
 
 
 def test_simd_level_can_be_lowered(monkeypatch):

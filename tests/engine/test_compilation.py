@@ -2,13 +2,16 @@
 
 import json
 import os
-import shutil
+import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from bench.gpu_kernels import ARCHITECTURES, CUDA_SOURCES, Usage, cuda_usage, read_report, summarize
+from bench.gpu_kernels import ARCHITECTURES, Usage, compile_cuda, read_report, summarize
+from lazygraph import _cuda
+from lazygraph.engine import nvrtc
 from tests.native import ROOT
 
 TRITON_KERNELS = {"write_triplets", "gaussians", "bessels", "polynomials", "harmonics"}
@@ -16,7 +19,7 @@ TRITON_KERNELS = {"write_triplets", "gaussians", "bessels", "polynomials", "harm
 HOT_KERNELS, MOST_REGISTERS = {"select_nearest", "count_edges", "write_edges", "write_triplets"}, 80
 
 SPILLING_REPORT = """
-ptxas info    : Compiling entry function '_ZN3foo12_GLOBAL__N_15writeIfEEvT_' for 'sm_80'
+ptxas info    : Compiling entry function 'write' for 'sm_80'
     136 bytes stack frame, 220 bytes spill stores, 244 bytes spill loads
 ptxas info    : Used 80 registers, used 0 barriers
 ptxas info    : Compiling entry function 'read' for 'sm_90a'
@@ -44,11 +47,37 @@ def test_report_is_read():
     assert list(read_report(SPILLING_REPORT)) == [("write", 80, 80, 0, 136, 220), ("read", 90, 32, 496, 0, 0)]
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("source", CUDA_SOURCES, ids=lambda path: path.name)
-def test_cuda_kernels_do_not_spill(source):
-    usages = list(cuda_usage(source))
-    assert {usage.architecture for usage in usages} == set(ARCHITECTURES)
+def parameter_bytes(cubin):
+    """Read each kernel's EIATTR_CBANK_PARAM_SIZE from its section of the ELF file."""
+    (table,), (size, count, names) = (
+        struct.unpack_from("<Q", cubin, 0x28),
+        struct.unpack_from("<3H", cubin, 0x3A),
+    )
+    sections = [struct.unpack_from("<I20x2Q", cubin, table + size * index) for index in range(count)]
+    found = {}
+    for name, start, length in sections:
+        name, at = cubin[sections[names][1] + name :].partition(b"\0")[0].decode(), start
+        while name.startswith(".nv.info.") and at < start + length:
+            form, attribute, value = struct.unpack_from("<BBH", cubin, at)
+            if attribute == 0x19:
+                found[name.removeprefix(".nv.info.")] = value
+            at += 4 + (value if form == 4 else 0)
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("major", [12, 13])
+def test_cuda_kernels_take_the_hosts_parameters_and_do_not_spill(major, architecture):
+    wheels = [path for path in nvrtc.candidates() if isinstance(path, Path) and f".so.{major}" in path.name]
+    if not wheels:
+        assert not os.environ.get("CI"), "requirements-dev.txt installs both"
+        pytest.skip(f"needs the wheel of NVRTC {major}")
+    cubin, usages = compile_cuda(nvrtc.Nvrtc(wheels[0]), architecture)
+    assert parameter_bytes(cubin) == _cuda.parameter_bytes()
+    assert {(usage.name, usage.architecture) for usage in usages} == {
+        (name, architecture) for name in _cuda.parameter_bytes()
+    }
     assert [usage for usage in usages if would_stall(usage) or usage.stack] == []
 
 

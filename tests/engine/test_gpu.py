@@ -48,19 +48,20 @@ def test_one_upload_and_one_wait(gpu, on_device):
     names = [event.name for event in trace.events()]
     assert sum("HtoD" in name for name in names) == (0 if on_device else 1)
     assert sum("DtoH" in name for name in names) == 1
-    assert names.count("cudaStreamSynchronize") == 1
+    print(sorted(set(names)))
+    assert sum(name.endswith("StreamSynchronize") for name in names) == 1
 
 
 def test_triton_does_not_compile_for_each_batch_size(gpu, monkeypatch):
     import triton
 
-    from lazygraph.engine import triplets
+    from lazygraph.engine import links
 
     build, compiled = GraphBuilder(Nearest(1, ties="cut", symmetric=False), LineGraph(exclude=None)), []
     build(copper())
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details))
     for size in range(1, 40):
-        triplets._compiled.clear()  # or Triton would not be asked
+        links.compiled.clear()  # or Triton would not be asked
         assert len(build(random_structure(np.random.default_rng(0), size)).cosines) == size
     assert compiled == []
 

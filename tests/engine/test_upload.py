@@ -4,14 +4,9 @@ import pytest
 import torch
 
 from lazygraph import LineGraph, Nearest, Radius
+from tests.emulation import Resident
 from tests.engine.checks import assert_identical, assert_matches_oracle
 from tests.samples import copper, mixed_batch
-
-
-class Resident(torch.Tensor):
-    """To the emulated engine, this is on the device already."""
-
-    is_cpu = False
 
 
 @pytest.fixture

@@ -42,6 +42,17 @@ def test_dynamics_conserve_energy_only_with_radius(example):
     assert ranges["Radius"] < 0.1 < 1 < ranges["Nearest"]
 
 
+@pytest.mark.gpu
+def test_captured_dynamics_grow_their_capacity_and_lose_no_step(example, monkeypatch):
+    module, options = example("captured_dynamics"), ["--checks", "4", "--repeats", "3"]
+    grown, drift = module.main(options)
+    monkeypatch.setattr(module, "HEADROOM", 2)
+    roomy, _ = module.main(options)
+    assert grown.captures > roomy.captures == 1
+    assert drift < 1
+    torch.testing.assert_close(grown.state, roomy.state)
+
+
 def test_calculator_agrees_with_finite_differences(example):
     differences = pytest.importorskip("ase.calculators.fd")
     atoms = ase_build.bulk("Cu").repeat((2, 1, 1))

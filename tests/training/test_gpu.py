@@ -1,6 +1,8 @@
 """The side stream, on a real GPU. `torch.cuda._sleep` holds a stream back, so that a missing wait shows."""
 
 import gc
+import multiprocessing
+import os
 import threading
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lazygraph import BudgetSampler, Loader, StructureError
+from lazygraph.adapters import pinning
 from tests.training.helpers import assert_same, builder, labelled, tensors_of
 
 STALL = 20_000_000  # cycles, about 10 ms
@@ -156,3 +159,60 @@ def test_a_forked_worker_does_not_free_the_batches_that_it_inherits(gpu):
     finally:
         gc.enable()
         gc.collect()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* is in beta")
+@pytest.mark.parametrize("form", ["to_sparse", "to_sparse_csr"])
+def test_a_batch_may_hold_sparse_tensors(gpu, form):
+    [sparse] = Loader(STRUCTURES[:1], lambda _: getattr(torch.eye(3, device=gpu), form)())
+    assert sparse.to_dense().trace() == 3
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_pyg_batch_is_pinned_only_on_the_cpu(gpu, device, is_plain):
+    pytest.importorskip("torch_geometric")
+
+    def build(structures):
+        return builder(device)(structures).to_pyg()
+
+    options = {"batch_size": BATCH, "pin_memory": True}
+    loader = (
+        DataLoader(STRUCTURES, collate_fn=build, **options)
+        if is_plain
+        else Loader(STRUCTURES, build, **options)
+    )
+    batch = next(iter(loader))
+    assert batch.pos.is_cuda if device == "cuda" else batch.pos.is_pinned()
+
+
+@pytest.mark.parametrize("asks_the_tuple", [None, False])
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_collate_functions_tuple_is_not_pinned_on_the_gpu(gpu, monkeypatch, asks_the_tuple, is_plain):
+    pyg = pytest.importorskip("torch_geometric.data")
+    if asks_the_tuple is not None:
+        monkeypatch.setattr(pinning, "_asks_the_tuple", lambda: asks_the_tuple)
+
+    def build(structures):
+        graph = builder(gpu)(structures)
+        return pinning.pinnable((pyg.Data(pos=graph.positions), graph.cell, {"f": [graph.vectors]}), gpu)
+
+    options = {"batch_size": BATCH, "pin_memory": True}
+    loader = (
+        DataLoader(STRUCTURES, collate_fn=build, **options)
+        if is_plain
+        else Loader(STRUCTURES, build, **options)
+    )
+    data, cell, targets = next(iter(loader))
+    assert data.pos.device == cell.device == targets["f"][0].device == gpu
+
+
+def test_a_loader_in_a_forked_process_builds_on_the_cpu(gpu):
+    def load():
+        os._exit(int(next(iter(Loader(STRUCTURES, builder(None), pin_memory=True))).vectors.is_cuda))
+
+    builder(gpu)(STRUCTURES[0])
+    child = multiprocessing.get_context("fork").Process(target=load)
+    child.start()
+    child.join()
+    assert child.exitcode == 0

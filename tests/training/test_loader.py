@@ -244,9 +244,26 @@ def test_tensors_are_found_in_containers_and_objects():
     graph, slotted, loop = builder()(STRUCTURES), Slotted(), [torch.ones(1, device="meta")]
     slotted.value = torch.ones(1)
     loop.append(loop)
-    found = {id(tensor) for tensor in tensors_in((graph, {"a": [slotted]}, loop, torch), torch.device("cpu"))}
-    assert {id(graph.cosines), id(graph.properties["target"]), id(slotted.value)} <= found
-    assert id(loop[0]) not in found
+    found = {id(tensor) for tensor in tensors_in((graph, {"a": [slotted]}, loop, torch))}
+    assert {id(graph.cosines), id(graph.properties["target"]), id(slotted.value), id(loop[0])} <= found
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* is in beta")
+@pytest.mark.parametrize("form", ["to_sparse", "to_sparse_csr", "to_sparse_csc"])
+def test_a_sparse_tensor_is_found_as_its_dense_parts(form):
+    sparse = getattr(torch.eye(3), form)()
+    parts = list(tensors_in({"adjacency": sparse}))
+    assert {part.layout for part in parts} == {torch.strided}
+    assert len(parts) == (2 if form == "to_sparse" else 3)
+    assert sparse.values().data_ptr() in {part.data_ptr() for part in parts}
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_a_loader_in_a_forked_process_leaves_the_gpu_alone(monkeypatch, pin_memory):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    graph = next(iter(Loader(STRUCTURES, builder(None), batch_size=2, pin_memory=pin_memory)))
+    assert graph.device.type == "cpu"
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ Narrowed narrow(const int32_t* hits, const float* squares, int32_t count, Interv
 // beats any selection that branches on them.
 template <class T> T kth_smallest(T* values, int32_t count, int32_t k) {
     constexpr int kPacks = 4, kStride = kPacks * kLanes<T>;
-    for (int pack = 0; pack < kPacks; ++pack) store(values + count + pack * kLanes<T>, splat(T(kInfinity)));
+    for (int pack = 0; pack < kPacks; ++pack) store(values + count + pack * kLanes<T>, splat(T(infinity())));
     Pack<T> best{};
     for (int32_t at = 0; at < count; at += kStride) {
         Pack<T> candidates[kPacks];
@@ -82,7 +82,7 @@ Interval<double> measure(const Rule& shared_rule, const Vec3d* positions, const 
     const Rule rule = shared_rule;  // copies, which the stores below cannot alias
     const Vec3<Column<double>> centre = in_every_lane(positions[atom]);
     const Rows<Column<double>> cell = in_every_lane(shared_cell);
-    Column<double> least = splat(kInfinity), greatest{};
+    Column<double> least = splat(infinity()), greatest{};
     for (int64_t at = 0; at < count; at += kColumnLanes) {
         const Column<double> column =
             square_roots(squared_distance(rule, centre, positions_of(positions, ends + at),

@@ -3,15 +3,9 @@
 // A series has value(row, index) and store(row, index, sum), where `sum` includes the value at `index`.
 #pragma once
 
-#include "cuda/launch.cuh"
-#include "geometry/vec3.hpp"
+#include "cuda/kernels/warp.cuh"
 
 namespace lazygraph::cuda {
-
-constexpr int kItemsPerThread = 16;
-constexpr int kTileSize = kBlockSize * kItemsPerThread;
-
-LG_INLINE int64_t count_tiles(int64_t length) { return (length + kTileSize - 1) / kTileSize; }
 
 // Returns the sum over the threads before this one, and sets `total` to the sum over the block.
 __device__ inline int64_t sum_before(int64_t value, int64_t& total) {
@@ -33,7 +27,8 @@ __device__ inline int64_t sum_before(int64_t value, int64_t& total) {
     return sum - value;
 }
 
-template <class Series> __global__ void sum_tiles(Series series, int64_t length, int64_t* tile_sums) {
+// Needs a block for each tile and row. A single tile needs no sum.
+template <class Series> __device__ void sum_tiles(const Series& series, int64_t length, int64_t* tile_sums) {
     int64_t sum = 0, total;
     for (int item = 0; item < kItemsPerThread; ++item) {
         const int64_t index = int64_t(blockIdx.x) * kTileSize + item * kBlockSize + threadIdx.x;
@@ -43,7 +38,8 @@ template <class Series> __global__ void sum_tiles(Series series, int64_t length,
     if (threadIdx.x == 0) tile_sums[int64_t(blockIdx.y) * gridDim.x + blockIdx.x] = total;
 }
 
-template <class Series> __global__ void scan_tiles(Series series, int64_t length, const int64_t* tile_sums) {
+template <class Series>
+__device__ void scan_tiles(const Series& series, int64_t length, const int64_t* tile_sums) {
     int64_t share = 0, earlier_tiles, total;
     for (unsigned tile = threadIdx.x; tile < blockIdx.x; tile += kBlockSize)
         share += tile_sums[int64_t(blockIdx.y) * gridDim.x + tile];
@@ -58,22 +54,6 @@ template <class Series> __global__ void scan_tiles(Series series, int64_t length
     sum = earlier_tiles + sum_before(sum, total);
     for (int item = 0; item < kItemsPerThread; ++item)
         if (begin + item < length) series.store(blockIdx.y, begin + item, sum += values[item]);
-}
-
-// For a series whose `tile_sums` an earlier kernel has written.
-template <class Series>
-void scan_summed(const Series& series, int rows, int64_t length, const int64_t* tile_sums,
-                 cudaStream_t stream) {
-    launch_blocks(scan_tiles<Series>, dim3(unsigned(count_tiles(length)), unsigned(rows)), stream, series,
-                  length, tile_sums);
-}
-
-// `tile_sums` is scratch for rows * count_tiles(length) numbers.
-template <class Series>
-void scan(const Series& series, int rows, int64_t length, int64_t* tile_sums, cudaStream_t stream) {
-    const dim3 blocks(unsigned(count_tiles(length)), unsigned(rows));
-    if (blocks.x > 1) launch_blocks(sum_tiles<Series>, blocks, stream, series, length, tile_sums);
-    scan_summed(series, rows, length, tile_sums, stream);
 }
 
 }  // namespace lazygraph::cuda

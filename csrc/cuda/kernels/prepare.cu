@@ -1,9 +1,8 @@
 // Checks each structure, reduces its lattice and locates its atoms. All of it runs on the device, so
 // structures that are already there never visit the host.
-#include "cuda/search.cuh"
+#include "cuda/kernels/warp.cuh"
 
 namespace lazygraph::cuda {
-namespace {
 
 static_assert(kLargeStructure >= kFewestBinnedAtoms, "only locate_atoms tallies distances");
 
@@ -12,18 +11,6 @@ __device__ bool is_binned(const Layout& layout) { return layout.num_atoms >= kFe
 // A probed structure has kLargeStructure atoms or more, so no two share a tally.
 __device__ int32_t* tally_of(const Search& search, const Layout& layout) {
     return search.tallies + int64_t(layout.first_atom / kLargeStructure) * kLevels;
-}
-
-__device__ int32_t find_structure(const Batch& batch, int32_t atom) {
-    int32_t low = 0, high = batch.num_structures - 1;
-    while (low < high) {
-        const int32_t middle = low + (high - low) / 2;
-        if (batch.ptr[middle + 1] <= atom)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return low;
 }
 
 __device__ void tally_distances(const Search& search, const Layout& layout, const Site& site) {
@@ -45,7 +32,7 @@ __device__ bool place_atom(const Search& search, const Layout& layout, int32_t s
                            Site& site, double& magnitude) {
     const Vec3d* positions = search.batch.positions;
     const Fault fault = locate(layout.frame, positions[layout.first_atom], positions[atom], site, magnitude);
-    if (fault != Fault::none) return search.refuse(fault, structure), false;
+    if (fault != Fault::none) return refuse(search, fault, structure), false;
     search.structure_of[atom] = structure;
     search.sites[atom] = site;
     search.points[atom] = {site.fraction.as<float>(), atom};
@@ -74,30 +61,32 @@ __device__ void finish_small_structure(const Search& search, Layout& layout, int
     __syncwarp();  // every lane has read the layout
     if (lane() != 0) return;
     layout.low = low, layout.high = high, layout.magnitude = most;
-    search.refuse(finish_layout(layout, search.rule, tally_of(search, layout)), structure);
+    refuse(search, finish_layout(layout, search.rule, tally_of(search, layout)), structure);
     search.grids[structure] = {{}, {{1, 1, 1}}, false};
 }
 
 // A warp for each structure. Only one that needs a cell list is left to the two kernels below.
-__global__ void prepare_structures(Search search, bool may_bin) {
+extern "C" __global__ void prepare_structures(Search search) {
     // Lattice reduction indexes the frame at run time, which would move it from registers to local memory.
     __shared__ Layout layouts[kWarpsPerBlock];
     Layout& layout = layouts[warp_in_block()];
-    const int64_t num_structures = search.batch.num_structures;
-    if (warp_number() >= num_structures) return;
+    if (warp_number() >= search.batch.num_structures) return;
     const int32_t structure = int32_t(warp_number());
 
     const Fault fault =
         lane() == 0 ? start_layout(search.batch, search.rule, structure, layout) : Fault::none;
-    search.refuse(fault, structure);
+    refuse(search, fault, structure);
     __syncwarp();
     if (__ballot_sync(kAllLanes, fault != Fault::none)) return;
-    if (lane() < 3) search.counts[lane() * num_structures + structure] = lane() == 0 ? layout.num_atoms : 0;
-    if (!(may_bin && is_binned(layout))) finish_small_structure(search, layout, structure);
-    if (lane() == 0) search.layouts[structure] = layout;
+    if (!(search.may_bin && is_binned(layout))) finish_small_structure(search, layout, structure);
+    if (lane() != 0) return;
+    search.layouts[structure] = layout;
+    const Counts counts = search.targets.counts;
+    counts.atoms[structure] = layout.num_atoms;
+    counts.edges[structure] = counts.triplets[structure] = 0;
 }
 
-__global__ void locate_atoms(Search search) {
+extern "C" __global__ void locate_atoms(Search search) {
     if (thread_number() >= search.batch.num_atoms || search.is_refused()) return;
     const int32_t atom = int32_t(thread_number()), structure = find_structure(search.batch, atom);
     Layout& layout = search.layouts[structure];
@@ -112,24 +101,14 @@ __global__ void locate_atoms(Search search) {
     if (is_probed(layout, search.rule)) tally_distances(search, layout, site);
 }
 
-__global__ void finish_layouts(Search search) {
+extern "C" __global__ void finish_layouts(Search search) {
     if (thread_number() >= search.batch.num_structures || search.is_refused()) return;
     const int32_t structure = int32_t(thread_number());
     Layout& layout = search.layouts[structure];
     if (!is_binned(layout)) return;
     const Fault fault = finish_layout(layout, search.rule, tally_of(search, layout));
-    if (fault != Fault::none) return search.refuse(fault, structure);
+    if (fault != Fault::none) return refuse(search, fault, structure);
     search.grids[structure] = make_grid(layout);
-}
-
-}  // namespace
-
-void prepare(const Search& search, bool may_bin, cudaStream_t stream) {
-    check(cudaMemsetAsync(search.totals, 0, search.zeroed_bytes, stream));
-    launch_warps(prepare_structures, search.batch.num_structures, stream, search, may_bin);
-    if (!may_bin) return;
-    launch_threads(locate_atoms, search.batch.num_atoms, stream, search);
-    launch_threads(finish_layouts, search.batch.num_structures, stream, search);
 }
 
 }  // namespace lazygraph::cuda

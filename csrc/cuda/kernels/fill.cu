@@ -1,29 +1,29 @@
-// Writes the edges, and links each to its successors for Triton to expand.
-#include "cuda/scan.cuh"
-#include "cuda/traversal.cuh"
+// Writes the edges, links each to its successors for Triton to expand, and pads the graph.
+#include "cuda/kernels/scan.cuh"
+#include "cuda/kernels/traversal.cuh"
+#include "geometry/padding.hpp"
 
 namespace lazygraph::cuda {
-namespace {
 
-// Zeroes the sums of the tiles that start among these edges, for link_edges. A memset would be one more call.
-__device__ void clear_tiles(int64_t* tile_sums, int64_t first_edge, int64_t end_edge) {
-    for (int64_t tile = count_tiles(first_edge) + lane(); tile < count_tiles(end_edge); tile += kWarpSize)
-        tile_sums[tile] = 0;
+// Zeroes the sums that link_edges adds to. A memset would be one more call.
+__device__ void clear_tiles(const Search& search) {
+    for (int64_t tile = thread_number(); tile < count_tiles(search.targets.num_edges); tile += thread_count())
+        search.link_tile_sums()[tile] = 0;
 }
 
 // A warp writes all edges of its centre, also those that other atoms add to it: it searches as far as the
 // longest of them, and repeats their decisions.
-template <class Real, class Index>
-__global__ void write_edges(Search search, GraphArrays<Real, Index> arrays, int64_t* tile_sums) {
+extern "C" __global__ void __launch_bounds__(kBlockSize, kResidentBlocks) write_edges(Search search) {
+    const Targets& targets = search.targets;
+    if (targets.links) clear_tiles(search);
     int32_t centre;
-    if (!claim_centre(search, centre)) return;
+    if (!fits(search.totals->verdict(), targets) || !claim_centre(search, centre)) return;
     const Rule& rule = search.rule;
     const Surroundings surroundings(search, centre);
     const Neighbor last = search.last_selected_by(centre);
     const Degree degree = search.degrees[centre];
     const int64_t first_edge = search.edge_ptr[centre];
-    if (lane() == 0) arrays.batch[centre] = search.structure_of[centre];
-    if (tile_sums) clear_tiles(tile_sums, first_edge, first_edge + degree.all);
+    if (lane() == 0) targets.write_index(targets.batch, centre, search.structure_of[centre]);
 
     int32_t next_short = 0, next_long = degree.short_out;
     const auto write = [&](bool wanted, const Neighbor& neighbor, bool is_added) {
@@ -35,8 +35,8 @@ __global__ void write_edges(Search search, GraphArrays<Real, Index> arrays, int6
         const Vec3d* positions = search.batch.positions;
         const Vec3d vector =
             edge_vector(positions[centre], positions[neighbor.atom], neighbor.shift, surroundings.cell());
-        arrays.write_edge(first_edge + (is_short ? short_slot : long_slot), centre, neighbor, vector,
-                          is_added);
+        targets.write_edge(first_edge + (is_short ? short_slot : long_slot), centre, neighbor, vector,
+                           is_added);
     };
 
     surroundings.for_each_within(
@@ -50,9 +50,13 @@ __global__ void write_edges(Search search, GraphArrays<Real, Index> arrays, int6
         });
 }
 
-// Returns the edge's number of triplets, and leaves it in triplet_end to be summed in place.
-template <class Real, class Index>
-__device__ int64_t link_edge(const Search& search, const GraphArrays<Real, Index>& arrays, int64_t edge) {
+// The successors of an edge are `count` edges from `first` on, leaving out `skipped`.
+struct Successors {
+    int64_t first = 0, count = 0, skipped = kNothingSkipped;
+};
+
+template <class Index> __device__ Successors successors_of(const Search& search, int64_t edge) {
+    const GraphArrays<float, Index> arrays = search.targets.as<float, Index>();  // no float is read
     const Index centre = arrays.centres[edge], neighbor = arrays.neighbors[edge];
     const bool is_short = edge - search.edge_ptr[centre] < search.degrees[centre].short_out;
     const int64_t begin = search.edge_ptr[neighbor],
@@ -65,17 +69,26 @@ __device__ int64_t link_edge(const Search& search, const GraphArrays<Real, Index
         for (int64_t other = begin; other < end; ++other)
             if (arrays.neighbors[other] == centre && arrays.shifts[other] == back) skipped = other;
     }
-    arrays.links.first_successor[edge] = begin;
-    arrays.links.skipped[edge] = skipped;
-    return arrays.links.triplet_end[edge] = end - begin - (skipped != kNothingSkipped);
+    return {begin, end - begin - (skipped != kNothingSkipped), skipped};
 }
 
-template <class Real, class Index>
-__global__ void link_edges(Search search, GraphArrays<Real, Index> arrays, int64_t num_edges,
-                           int64_t* tile_sums) {
+// Leaves each edge's number of triplets in triplet_end, to be summed in place. The padding's edges get none.
+extern "C" __global__ void link_edges(Search search) {
+    const Targets& targets = search.targets;
+    const Verdict found = search.totals->verdict();
     const int64_t edge = thread_number();
-    const int64_t triplets = warp_sum(edge < num_edges ? link_edge(search, arrays, edge) : 0);
-    if (lane() == 0 && triplets > 0) add_atomically(tile_sums[edge / kTileSize], triplets);
+    Successors successors;
+    if (edge < found.edges && fits(found, targets))
+        successors =
+            targets.int64 ? successors_of<int64_t>(search, edge) : successors_of<int32_t>(search, edge);
+    if (edge < targets.num_edges) {
+        const Links links = targets.link_arrays();
+        links.first_successor[edge] = successors.first;
+        links.skipped[edge] = successors.skipped;
+        links.triplet_end[edge] = successors.count;
+    }
+    const int64_t triplets = warp_sum(successors.count);
+    if (lane() == 0 && triplets > 0) add_atomically(search.link_tile_sums()[edge / kTileSize], triplets);
 }
 
 struct InPlace {
@@ -85,20 +98,13 @@ struct InPlace {
     __device__ void store(unsigned, int64_t index, int64_t sum) const { values[index] = sum; }
 };
 
-}  // namespace
-
-template <class Real, class Index>
-void fill(const Search& search, const GraphArrays<Real, Index>& arrays, int64_t num_edges, int64_t* tile_sums,
-          cudaStream_t stream) {
-    launch_warps(write_edges<Real, Index>, search.batch.num_atoms, stream, search, arrays, tile_sums);
-    if (!search.rule.has_line_graph()) return;
-    launch_threads(link_edges<Real, Index>, num_edges, stream, search, arrays, num_edges, tile_sums);
-    scan_summed(InPlace{arrays.links.triplet_end}, 1, num_edges, tile_sums, stream);
+extern "C" __global__ void scan_links(Search search) {
+    scan_tiles(InPlace{search.targets.link_arrays().triplet_end}, search.targets.num_edges,
+               search.link_tile_sums());
 }
 
-template void fill(const Search&, const GraphArrays<float, int32_t>&, int64_t, int64_t*, cudaStream_t);
-template void fill(const Search&, const GraphArrays<float, int64_t>&, int64_t, int64_t*, cudaStream_t);
-template void fill(const Search&, const GraphArrays<double, int32_t>&, int64_t, int64_t*, cudaStream_t);
-template void fill(const Search&, const GraphArrays<double, int64_t>&, int64_t, int64_t*, cudaStream_t);
+extern "C" __global__ void pad_graph(Search search) {
+    Padding(search.batch, search.targets, search.totals->verdict()).write(thread_number(), thread_count());
+}
 
 }  // namespace lazygraph::cuda

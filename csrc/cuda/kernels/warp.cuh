@@ -1,52 +1,13 @@
-// Launching kernels, and what the threads of a warp do together.
+// What the threads of a warp do together, and how a thread finds its work.
 #pragma once
 
-#include <cuda_runtime.h>
-#include <math.h>
-#include <stdint.h>
-
-#include <stdexcept>
-#include <string>
+#include "cuda/search.hpp"
 
 namespace lazygraph::cuda {
 
-constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
-// Small blocks spread the 1,600 warps of a typical batch over all multiprocessors.
-constexpr int kBlockSize = 128;
-constexpr int kWarpsPerBlock = kBlockSize / kWarpSize;
 
-inline void check(cudaError_t error) {
-    if (error != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(error));
-}
-
-// This module's runtime is linked statically, and does not know which device torch's has chosen.
-inline cudaStream_t enter(int device, uintptr_t stream) {
-    check(cudaSetDevice(device));
-    return reinterpret_cast<cudaStream_t>(stream);
-}
-
-template <class... Parameters, class... Arguments>
-void launch_blocks(void (*kernel)(Parameters...), dim3 blocks, cudaStream_t stream,
-                   const Arguments&... arguments) {
-    if (blocks.x == 0) return;
-    cudaLaunchConfig_t config{};
-    config.gridDim = blocks;
-    config.blockDim = dim3(kBlockSize);
-    config.stream = stream;
-    check(cudaLaunchKernelEx(&config, kernel, arguments...));
-}
-
-template <class Kernel, class... Arguments>
-void launch_threads(Kernel kernel, int64_t threads, cudaStream_t stream, const Arguments&... arguments) {
-    launch_blocks(kernel, dim3(unsigned((threads + kBlockSize - 1) / kBlockSize)), stream, arguments...);
-}
-
-template <class Kernel, class... Arguments>
-void launch_warps(Kernel kernel, int64_t warps, cudaStream_t stream, const Arguments&... arguments) {
-    launch_threads(kernel, warps * kWarpSize, stream, arguments...);
-}
-
+__device__ inline int64_t thread_count() { return int64_t(gridDim.x) * kBlockSize; }
 __device__ inline int64_t thread_number() { return int64_t(blockIdx.x) * kBlockSize + threadIdx.x; }
 __device__ inline int64_t warp_number() { return thread_number() / kWarpSize; }
 __device__ inline int warp_in_block() { return int(threadIdx.x / kWarpSize); }
@@ -84,6 +45,19 @@ __device__ inline void raise_magnitude(double& target, double value) {
     auto* bits = reinterpret_cast<unsigned long long*>(&target);
     const auto wanted = static_cast<unsigned long long>(__double_as_longlong(value));
     if (wanted > *bits) atomicMax(bits, wanted);
+}
+
+// Of the structures refused by then, the lowest is named. Threads that start later do nothing.
+__device__ inline void refuse(const Search& search, Fault fault, int32_t structure) {
+    if (fault != Fault::none)
+        atomicMax(&search.totals->refusal,
+                  static_cast<unsigned long long>(INT32_MAX - structure) << 8 | unsigned(fault));
+}
+
+// Sets `centre` to the atom of this warp. False, for all its lanes alike, if there is nothing to do.
+__device__ inline bool claim_centre(const Search& search, int32_t& centre) {
+    centre = int32_t(warp_number());
+    return warp_number() < search.batch.num_atoms && __ballot_sync(kAllLanes, search.is_refused()) == 0;
 }
 
 }  // namespace lazygraph::cuda

@@ -5,9 +5,12 @@
 // a warp is full both in a cell of one atom and in a cell of thousands.
 #pragma once
 
-#include "cuda/search.cuh"
+#include "cuda/kernels/warp.cuh"
 
 namespace lazygraph::cuda {
+
+// For each multiprocessor. That leaves a thread 80 registers, the fewest with which none spills.
+constexpr int kResidentBlocks = 6;
 
 class Surroundings {
 public:
@@ -19,7 +22,7 @@ public:
 
     __device__ const Layout& layout() const { return layout_; }
     __device__ const Rows<double>& cell() const { return search_.batch.cells[structure_]; }
-    __device__ void refuse(Fault fault) const { search_.refuse(fault, structure_); }
+    __device__ void refuse(Fault fault) const { cuda::refuse(search_, fault, structure_); }
 
     __device__ Neighbor reverse(const Neighbor& neighbor) const {
         return reverse_of(search_.rule, search_.batch.positions, cell(), centre_, neighbor);

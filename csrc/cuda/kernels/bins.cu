@@ -1,9 +1,7 @@
 // Sorts the atoms of large structures into their buckets, in the same order on every run.
-#include "cuda/scan.cuh"
-#include "cuda/search.cuh"
+#include "cuda/kernels/scan.cuh"
 
 namespace lazygraph::cuda {
-namespace {
 
 struct BinnedAtom {
     int32_t atom, first_atom, bucket;
@@ -31,36 +29,34 @@ struct BucketSizes {
     __device__ void store(unsigned, int64_t bucket, int64_t sum) const { ptr[bucket + 1] = int32_t(sum); }
 };
 
-__global__ void count_buckets(Search search) {
+extern "C" __global__ void count_buckets(Search search) {
     BinnedAtom binned;
     if (claim_atom(search, binned))
         search.arrival[binned.atom] = atomicAdd(&search.bucket_sizes[binned.bucket], 1);
 }
 
-__global__ void scatter_atoms(Search search) {
+extern "C" __global__ void sum_buckets(Search search) {
+    sum_tiles(BucketSizes{search.bucket_sizes, search.bucket_ptr}, search.batch.num_atoms, search.tile_sums);
+}
+
+extern "C" __global__ void scan_buckets(Search search) {
+    scan_tiles(BucketSizes{search.bucket_sizes, search.bucket_ptr}, search.batch.num_atoms, search.tile_sums);
+}
+
+extern "C" __global__ void scatter_atoms(Search search) {
     BinnedAtom binned;
     if (claim_atom(search, binned))
         search.unordered[binned.begin(search) + search.arrival[binned.atom]] = binned.atom;
 }
 
 // The order of arrival differs between runs, so each atom moves to its rank within the bucket.
-__global__ void order_buckets(Search search) {
+extern "C" __global__ void order_buckets(Search search) {
     BinnedAtom binned;
     if (!claim_atom(search, binned)) return;
     const int32_t begin = binned.begin(search), end = begin + search.bucket_sizes[binned.bucket];
     int32_t slot = begin;
     for (int32_t other = begin; other < end; ++other) slot += search.unordered[other] < binned.atom;
     search.points[slot] = {search.sites[binned.atom].fraction.as<float>(), binned.atom};
-}
-
-}  // namespace
-
-void bin_atoms(const Search& search, cudaStream_t stream) {
-    const int32_t num_atoms = search.batch.num_atoms;
-    launch_threads(count_buckets, num_atoms, stream, search);
-    scan(BucketSizes{search.bucket_sizes, search.bucket_ptr}, 1, num_atoms, search.tile_sums, stream);
-    launch_threads(scatter_atoms, num_atoms, stream, search);
-    launch_threads(order_buckets, num_atoms, stream, search);
 }
 
 }  // namespace lazygraph::cuda

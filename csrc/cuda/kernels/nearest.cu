@@ -1,13 +1,10 @@
 // Finds the last neighbor that each atom selects under Nearest, a warp for each atom.
-#include "cuda/traversal.cuh"
+#include "cuda/kernels/traversal.cuh"
 
 namespace lazygraph::cuda {
-namespace {
 
 // Candidates that a warp ranks at once. More are no limit: a sample of them narrows the search.
 constexpr int32_t kShortlist = 128;
-// For each multiprocessor. That leaves a thread 80 registers, the fewest with which none spills.
-constexpr int kResidentBlocks = 6;
 
 // The neighbor of the given rank, counting from one. No two neighbors compare equal.
 __device__ Neighbor neighbor_of_rank(const Neighbor* shortlist, int32_t count, int32_t rank) {
@@ -26,7 +23,7 @@ __device__ Neighbor neighbor_of_rank(const Neighbor* shortlist, int32_t count, i
 
 // Each turn gathers the neighbors in (passed, trial]. Too few move the interval outwards, and too many
 // shrink it to a pivot drawn from an even sample, as in quickselect. Most atoms need one turn.
-__global__ void __launch_bounds__(kBlockSize, kResidentBlocks) select_nearest(Search search) {
+extern "C" __global__ void __launch_bounds__(kBlockSize, kResidentBlocks) select_nearest(Search search) {
     __shared__ Neighbor shortlists[kWarpsPerBlock][kShortlist];
     Neighbor* shortlist = shortlists[warp_in_block()];
     int32_t centre;
@@ -75,12 +72,6 @@ __global__ void __launch_bounds__(kBlockSize, kResidentBlocks) select_nearest(Se
         __syncwarp();
     }
     if (lane() == 0) search.last_selected[centre] = trial;
-}
-
-}  // namespace
-
-void find_last_selected(const Search& search, cudaStream_t stream) {
-    launch_warps(select_nearest, search.batch.num_atoms, stream, search);
 }
 
 }  // namespace lazygraph::cuda

@@ -1,14 +1,13 @@
 // Counts edges and triplets without storing any, so that one wait for the host sizes every output.
-#include "cuda/scan.cuh"
-#include "cuda/traversal.cuh"
+#include "cuda/kernels/scan.cuh"
+#include "cuda/kernels/traversal.cuh"
 
 namespace lazygraph::cuda {
-namespace {
 
 // Only atoms with this many edges keep a running total, so ordinary ones never queue at one address.
 constexpr int64_t kCrowded = 512;
 
-__global__ void count_edges(Search search, double max_edges) {
+extern "C" __global__ void count_edges(Search search) {
     int32_t centre;
     if (!claim_centre(search, centre)) return;
     const Rule& rule = search.rule;
@@ -42,7 +41,7 @@ __global__ void count_edges(Search search, double max_edges) {
     if (greater(selected, too_close) > kMaxNeighbors) return surroundings.refuse(Fault::too_many_neighbors);
     if (selected >= kCrowded &&
         double(atomicAdd(&search.totals->crowded_edges, static_cast<unsigned long long>(selected)) +
-               selected) > max_edges)
+               selected) > search.max_edges)
         return surroundings.refuse(Fault::too_many_bytes);
     Degree& mine = search.degrees[centre];
     atomicAdd(&mine.all, int32_t(selected));
@@ -52,7 +51,7 @@ __global__ void count_edges(Search search, double max_edges) {
 
 // Row 0 sums edges. Row 1 sums triplets: each short edge into an atom pairs with each short edge out of it.
 struct AtomCounts {
-    Search search;
+    const Search& search;
 
     __device__ int64_t value(unsigned row, int64_t atom) const {
         const Degree degree = search.degrees[atom];
@@ -68,7 +67,7 @@ struct AtomCounts {
         const bool is_last = atom + 1 == search.batch.num_atoms;
         const int32_t structure = search.structure_of[atom];
         if (!is_last && search.structure_of[atom + 1] == structure) return;
-        int64_t* counts = search.counts + int64_t(row + 1) * search.batch.num_structures;
+        int64_t* counts = row == 0 ? search.targets.counts.edges : search.targets.counts.triplets;
         add_atomically(counts[structure], sum);
         if (is_last)
             (row == 0 ? search.totals->num_edges : search.totals->num_triplets) = sum;
@@ -77,11 +76,12 @@ struct AtomCounts {
     }
 };
 
-}  // namespace
+extern "C" __global__ void sum_degrees(Search search) {
+    sum_tiles(AtomCounts{search}, search.batch.num_atoms, search.tile_sums);
+}
 
-void count(const Search& search, double max_edges, cudaStream_t stream) {
-    launch_warps(count_edges, search.batch.num_atoms, stream, search, max_edges);
-    scan(AtomCounts{search}, 2, search.batch.num_atoms, search.tile_sums, stream);
+extern "C" __global__ void scan_degrees(Search search) {
+    scan_tiles(AtomCounts{search}, search.batch.num_atoms, search.tile_sums);
 }
 
 }  // namespace lazygraph::cuda

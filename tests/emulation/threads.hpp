@@ -1,4 +1,4 @@
-// Stands in for CUDA's runtime header, so that the shipped .cu files compile and run on the host.
+// Stands in for CUDA's language, so that the shipped .cu files compile and run on the host.
 //
 // The threads of a block are fibers that take turns at barriers, ballots and shuffles; blocks run one
 // after another, last first, so that nothing can rely on their order. This shows logic, not races.
@@ -164,17 +164,7 @@ template <class T> T read_from_lane(T value, unsigned lane) {
     return value;
 }
 
-// What the host has asked of the device, which tests read through ctypes.
-struct Calls {
-    int64_t launches, memsets, uploads, downloads, waits;
-};
-inline thread_local Calls calls;
-
 }  // namespace emulation
-
-extern "C" __attribute__((visibility("default"), used)) inline emulation::Calls* emulated_calls() {
-    return &emulation::calls;
-}
 
 // The kernels only ever name all lanes, so the masks are not read.
 inline void __syncthreads() { emulation::Block::current().sync_threads(); }
@@ -209,45 +199,8 @@ inline void atomicMax(unsigned long long* target, unsigned long long value) {
     *target = value > *target ? value : *target;
 }
 
-enum cudaError_t { cudaSuccess };
-enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
-using cudaStream_t = struct EmulatedStream*;
-
-struct cudaLaunchConfig_t {
-    dim3 gridDim, blockDim;
-    cudaStream_t stream;
-};
-
-inline const char* cudaGetErrorString(cudaError_t) { return "no error"; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaStreamSynchronize(cudaStream_t) {
-    ++emulation::calls.waits;
-    return cudaSuccess;
-}
-
-// One call clears several arrays, and the poisoned gaps between them.
-__attribute__((no_sanitize_address)) inline cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes,
-                                                                        cudaStream_t) {
-    ++emulation::calls.memsets;
-    for (size_t at = 0; at < bytes; ++at) static_cast<volatile char*>(target)[at] = char(value);
-    return cudaSuccess;
-}
-
-inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
-                                   cudaStream_t) {
-    ++(kind == cudaMemcpyHostToDevice ? emulation::calls.uploads : emulation::calls.downloads);
-    memcpy(target, source, bytes);
-    return cudaSuccess;
-}
-
-template <class... Parameters, class... Arguments>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
-                               const Arguments&... arguments) {
-    ++emulation::calls.launches;
-    gridDim = config->gridDim;
-    const std::function<void()> call = [&] { kernel(arguments...); };
+inline void run_grid(dim3 blocks, unsigned threads, const std::function<void()>& kernel) {
+    gridDim = blocks;
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-        for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;)
-            emulation::Block::current().run(config->blockDim.x, call);
-    return cudaSuccess;
+        for (blockIdx.x = gridDim.x; blockIdx.x-- > 0;) emulation::Block::current().run(threads, kernel);
 }

@@ -1,0 +1,123 @@
+// Fills a graph up to fixed sizes with one more structure: an atom in a cubic cell, with edges to its images.
+//
+// A batch that does not fit, or is refused, still gets valid indices, because nothing waits to learn of it
+// before a model runs. Its floats are NaN.
+#pragma once
+
+#include "geometry/outputs.hpp"
+
+namespace lazygraph {
+
+// The padding needs an edge of its own, or a model could divide by its number of edges.
+LG_INLINE bool fits(const Verdict& found, const Targets& targets) {
+    return found.fault == int64_t(Fault::none) &&
+           (!targets.verdict || (found.edges < targets.num_edges && found.triplets <= targets.num_triplets));
+}
+
+class Padding {
+public:
+    LG_INLINE Padding(const Batch& batch, const Targets& targets, const Verdict& found)
+        : batch_(batch),
+          targets_(targets),
+          found_(found),
+          fits_(fits(found, targets)),
+          first_edge_(fits_ ? found.edges : lesser<int64_t>(batch.num_structures, targets.num_edges - 1)),
+          first_triplet_(fits_ ? found.triplets : 0) {}
+
+    // Each of the `workers` writes its share, and none reads what another writes.
+    LG_INLINE void write(int64_t worker, int64_t workers) const {
+        if (worker == 0) write_structure(fits_ ? found_.edges : write_stand_ins());
+        for (int64_t edge = first_edge_ + worker; edge < targets_.num_edges; edge += workers)
+            write_edge(edge, batch_.num_atoms);
+        for (int64_t triplet = first_triplet_ + worker; triplet < targets_.num_triplets; triplet += workers)
+            write_triplet(triplet);
+        if (fits_) return;
+        for (int64_t atom = worker; atom < batch_.num_atoms; atom += workers) {
+            targets_.write_index(targets_.batch, atom, find_structure(batch_, int32_t(atom)));
+            write_position(atom);
+        }
+        for (int64_t structure = worker; structure < batch_.num_structures; structure += workers)
+            write_cell(structure);
+    }
+
+private:
+    LG_INLINE double or_nan(double value) const { return fits_ ? value : infinity() - infinity(); }
+
+    // Edges lead along x, y, -x and -y in turn, so each is at a right angle to the next.
+    LG_INLINE void write_edge(int64_t edge, int32_t atom) const {
+        const int32_t sign = edge % 4 < 2 ? 1 : -1;
+        const Shift shift{{edge % 2 ? 0 : sign, edge % 2 ? sign : 0, 0}};
+        const double length = or_nan(targets_.padding_length);
+        targets_.write_edge(edge, atom, {length, atom, shift}, length * shift.as<double>(), false);
+    }
+
+    // Triplets are spread over the spare edges, or a model's sums would all queue at one address.
+    LG_INLINE void write_triplet(int64_t triplet) const {
+        const int64_t edges = targets_.num_edges - first_edge_;
+        const int64_t per_edge = (targets_.num_triplets - first_triplet_ + edges - 1) / edges;
+        const int64_t first = first_edge_ + (triplet - first_triplet_) / per_edge;
+        const int64_t second = first + 1 < targets_.num_edges ? first + 1 : first - (edges > 1);
+        targets_.write_index(targets_.triplet_index, triplet, first);
+        targets_.write_index(targets_.triplet_index, targets_.num_triplets + triplet, second);
+        targets_.write_real(targets_.cosines, triplet, or_nan(edges > 1 ? 0 : -1));
+    }
+
+    LG_INLINE void write_position(int64_t atom) const {
+        for (int axis = 0; axis < 3; ++axis)
+            targets_.write_real(targets_.positions, 3 * atom + axis, or_nan(0));
+    }
+
+    LG_INLINE void write_cell(int64_t structure) const {
+        for (int at = 0; at < 9; ++at)
+            targets_.write_real(targets_.cell, 9 * structure + at,
+                                or_nan(at % 4 ? 0 : targets_.padding_length));
+    }
+
+    LG_INLINE void write_structure(int64_t real_edges) const {
+        const int32_t atom = batch_.num_atoms, structure = batch_.num_structures;
+        if (fits_) *targets_.verdict = found_;
+        targets_.numbers[atom] = atom > 0 ? targets_.numbers[0] : 1;  // an element that the model knows
+        write_position(atom);
+        write_cell(structure);
+        targets_.pbc[structure] = {{1, 1, 1}};
+        targets_.ptr[structure + 1] = atom + 1;
+        targets_.write_index(targets_.batch, atom, structure);
+        targets_.counts.atoms[structure] = 1;
+        targets_.counts.edges[structure] = targets_.num_edges - real_edges;
+        targets_.counts.triplets[structure] = targets_.num_triplets - first_triplet_;
+    }
+
+    // Gives each structure one edge while there is room, so that the NaN reaches its prediction. Returns
+    // how many that made.
+    LG_INLINE int64_t write_stand_ins() const {
+        const Counts counts = targets_.counts;
+        Verdict verdict = found_;
+        if (verdict.fault == int64_t(Fault::none)) {
+            verdict.fault = int64_t(Fault::over_capacity);
+            for (int32_t structure = 0; structure < batch_.num_structures; ++structure)
+                if (counts.edges[structure] > counts.edges[verdict.structure]) verdict.structure = structure;
+        }
+        *targets_.verdict = verdict;
+
+        int64_t edge = 0;
+        for (int32_t structure = 0; structure < batch_.num_structures; ++structure) {
+            const int64_t begin = batch_.ptr[structure];
+            const int64_t atoms = has_sound_ptr(batch_, structure) ? batch_.ptr[structure + 1] - begin : 0;
+            const bool gets_edge = atoms > 0 && edge < first_edge_;
+            if (gets_edge) write_edge(edge++, int32_t(begin));
+            counts.atoms[structure] = atoms;
+            counts.edges[structure] = gets_edge;
+            counts.triplets[structure] = 0;
+        }
+        for (int64_t spare = edge; spare < first_edge_; ++spare) write_edge(spare, batch_.num_atoms);
+        return edge;
+    }
+
+    const Batch& batch_;
+    const Targets& targets_;
+    const Verdict found_;
+    const bool fits_;
+    const int64_t first_edge_, first_triplet_;  // from which on all are the padding's
+};
+
+}  // namespace lazygraph

@@ -1,0 +1,40 @@
+"""From the links that a search writes to triplets. Triton is imported when it is first needed."""
+
+from typing import Any
+
+from lazygraph.engine.devices import ROUNDING, allocate, current_device, current_stream
+from lazygraph.engine.job import Fields
+
+# Each compiled kernel with its edges for a program. Launching it spares Triton's look at every argument,
+# which takes longer than the launch.
+compiled: dict[tuple[object, ...], tuple[Any, int]] = {}
+
+
+def add_triplets(fields: Fields, count: int) -> None:
+    """Allocate `triplet_index` and `cosines`."""
+    distances = fields["distances"]
+    device = distances.device
+    fields["triplet_index"] = allocate(2, count, dtype=fields["edge_index"].dtype, device=device)
+    fields["cosines"] = allocate(count, dtype=distances.dtype, device=device)
+
+
+def expand_links(fields: Fields) -> None:
+    """Write the triplets of the `links`, and take those from the fields."""
+    links, distances = fields.pop("links"), fields["distances"]
+    triplet_index, cosines = fields["triplet_index"], fields["cosines"]
+    num_edges, num_triplets, device = distances.numel(), cosines.numel(), distances.device
+    if num_triplets == 0:
+        return
+    # Older releases of Triton type a whole number by its value, whatever its annotation.
+    variant = device, cosines.dtype, triplet_index.dtype, num_edges < 2**31, num_triplets < 2**31
+    arguments = links, fields["vectors"], distances, triplet_index, cosines, num_edges, num_triplets
+    with current_device(device):
+        if known := compiled.get(variant):
+            kernel, edges = known
+            kernel[-(-num_edges // edges), 1, 1](*arguments, stream=current_stream(device))
+            return
+        from lazygraph.engine.triplets import EDGES, WARPS, write_triplets
+
+        kernel = write_triplets[(-(-num_edges // EDGES.value),)](*arguments, num_warps=WARPS, **ROUNDING)
+        if kernel is not None:  # the interpreter compiles none
+            compiled[variant] = kernel, EDGES.value

@@ -1,0 +1,132 @@
+"""Graphs of fixed shapes, and the operator as which `torch.compile` sees their search.
+
+csrc/geometry/padding.hpp writes the padding.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazygraph._ids import PaddedIds
+from lazygraph._printable import format_bytes
+from lazygraph._tracing import is_compiling
+from lazygraph.engine import choice
+from lazygraph.engine.inputs import geometry_of, has_derivatives, search_inputs
+from lazygraph.engine.job import COUNTS, Capacity, Fields, Job, Stage
+from lazygraph.engine.limits import output_limits
+from lazygraph.engine.plan import Plan
+from lazygraph.engine.refusals import Verdict, explain
+from lazygraph.errors import GraphTooLargeError
+from lazygraph.graph import Graph
+from lazygraph.structures import Structures
+
+
+class Judge:
+    """Raises the error of a padded graph's verdict."""
+
+    def __init__(self, structures: Structures, job: Job) -> None:
+        self.structures, self.job = structures, job
+
+    def __call__(self, found: Tensor) -> None:
+        if (verdict := Verdict(*found.tolist())).fault:
+            raise explain(verdict, output_limits(self.job), self.structures, self.job)
+
+
+def build_padded(structures: Structures, job: Job) -> Graph:
+    """Return a graph without features. Its floats may be in the job's `working_dtype`."""
+    geometry = geometry_of(structures)
+    fields = _trace(geometry, job) if is_compiling() else _search(geometry, job)
+    if has_derivatives(structures.positions) or has_derivatives(structures.cell):
+        soundness = torch.where(fields["_verdict"][0] == 0, 1.0, torch.nan)
+        for name in ("positions", "cell"):
+            fields[name] = torch.cat([job.copy(getattr(structures, name)) * soundness, fields[name][-1:]])
+    return Graph(
+        **fields,
+        ids=PaddedIds(structures.ids),
+        properties={name: _pad(values, job) for name, values in structures.properties.items()},
+        atom_properties={name: _pad(values, job) for name, values in structures.atom_properties.items()},
+        _judge=Judge(structures, job),
+    )
+
+
+def _pad(label: Tensor, job: Job) -> Tensor:
+    padded = torch.zeros(label.shape[0] + 1, *label.shape[1:], dtype=job.dtype_of(label), device=job.device)
+    padded[:-1].copy_(label)
+    return padded
+
+
+def _search(geometry: list[Tensor], job: Job) -> Fields:
+    assert job.capacity is not None
+    limits, (edges, triplets) = output_limits(job), job.capacity
+    if edges > limits.max_edges:
+        raise GraphTooLargeError(
+            f"max_edges is {edges:,}, which int32 cannot number. Pass index_dtype=torch.int64."
+        )
+    if not limits.admit(edges, triplets):
+        raise GraphTooLargeError(
+            f"{edges:,} edges and {triplets:,} triplets take {format_bytes(limits.bytes(edges, triplets))}, "
+            f"over the limit of {format_bytes(limits.max_bytes)}. Pad to less, or raise max_bytes."
+        )
+    return choice.choose_engine(job).run(search_inputs(geometry, job.device), [], job, Stage.EXPAND)[0]
+
+
+def _layout(atoms: int, structures: int, job: Job) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """Return the shape and the dtype of each of the operator's results, given the sizes with the padding."""
+    assert job.capacity is not None
+    (edges, triplets), real, index = job.capacity, job.working_dtype, job.index_dtype
+    layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+        "numbers": ((atoms,), torch.int64),
+        "positions": ((atoms, 3), real),
+        "cell": ((structures, 3, 3), real),
+        "pbc": ((structures, 3), torch.bool),
+        "ptr": ((structures + 1,), torch.int64),
+        "batch": ((atoms,), index),
+        "edge_index": ((2, edges), index),
+        "shifts": ((edges, 3), torch.int32),
+        "vectors": ((edges, 3), real),
+        "distances": ((edges,), real),
+        "_verdict": ((4,), torch.int64),
+    }
+    for name in COUNTS:
+        layout[name] = (structures,), torch.int64
+    if job.plan.repeats:
+        layout["_added"] = (edges,), torch.bool
+    if job.plan.has_line_graph:
+        layout["triplet_index"], layout["cosines"] = ((2, triplets), index), ((triplets,), real)
+    return layout
+
+
+def _trace(geometry: list[Tensor], job: Job) -> Fields:
+    assert job.capacity is not None
+    results = torch.ops.lazygraph.padded(
+        [tensor.detach() for tensor in geometry], job.plan.numbers(), *job[1:6], *job.capacity
+    )
+    return dict(zip(_layout(0, 0, job), results, strict=True))
+
+
+def _unpack(plan: list[float], *options: Any) -> Job:
+    return Job(Plan.from_numbers(plan), *options[:5], Capacity(*options[5:]))
+
+
+def _run_operator(geometry: list[Tensor], *options: Any) -> list[Tensor]:
+    job = _unpack(*options)
+    device, threads = choice.place_work(job.device, job.threads)
+    fields = _search(geometry, job._replace(device=device, threads=threads))
+    return [fields[name] for name in _layout(0, 0, job)]
+
+
+def _shape_operator(geometry: list[Tensor], *options: Any) -> list[Tensor]:
+    job = _unpack(*options)
+    layout = _layout(geometry[0].shape[0] + 1, geometry[2].shape[0] + 1, job)
+    return [torch.empty(shape, dtype=dtype, device=job.device) for shape, dtype in layout.values()]
+
+
+if hasattr(torch.library, "custom_op"):  # from torch 2.4 on
+    torch.library.custom_op(
+        "lazygraph::padded",
+        _run_operator,
+        mutates_args=(),
+        schema="(Tensor[] geometry, float[] plan, Device device, ScalarType dtype, ScalarType index_dtype, "
+        "SymInt threads, float? max_bytes, SymInt max_edges, SymInt max_triplets) -> Tensor[]",
+    ).register_fake(_shape_operator)

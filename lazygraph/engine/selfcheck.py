@@ -1,0 +1,75 @@
+"""Small builds that hold the kernels to the CPU's results on the GPU at hand, which nobody may have tried."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lazygraph.engine.job import CPU, Capacity, Engine, Job, Stage
+from lazygraph.engine.plan import Plan
+from lazygraph.errors import LazygraphError
+from lazygraph.rules import LineGraph, Nearest
+
+# With 13³ atoms a cell needs a cell list, and a running sum more than one tile.
+_LARGE, _SMALL = 13, 2
+_OF_EDGES = ("edge_index", "shifts", "vectors", "distances")
+
+Arrays = dict[str, NDArray[np.generic]]
+
+
+def check_search(engine: Engine, reference: Engine, device: torch.device) -> None:
+    """Raise unless every CUDA kernel gives the reference's edges, links and padding. It needs no Triton."""
+    geometry, job = _sample(_LARGE), _job(LineGraph())
+    expected = _build(reference, geometry, job, Stage.FILL)
+    _compare(_build(engine, geometry, job._replace(device=device), Stage.FILL), expected)
+    geometry, job = _sample(_SMALL), _job(None)._replace(capacity=Capacity(100, 0))
+    expected = _build(reference, geometry, job, Stage.FILL)
+    _compare(_build(engine, geometry, job._replace(device=device), Stage.FILL), expected)
+
+
+def check_triplets(engine: Engine, reference: Engine, device: torch.device) -> None:
+    """Raise unless Triton gives the reference's triplets, through its JIT and then when launched directly."""
+    job = _job(LineGraph())
+    # The second differs, or it could pass on what the first left in memory.
+    for geometry in (_sample(_SMALL), _sample(_SMALL + 1)):
+        expected = _build(reference, geometry, job, Stage.EXPAND)
+        _compare(_build(engine, geometry, job._replace(device=device), Stage.EXPAND), expected)
+
+
+def _job(line_graph: LineGraph | None) -> Job:
+    return Job(Plan.from_rules(Nearest(2), line_graph), CPU, torch.float32, torch.int64, 1, max_bytes=2**30)
+
+
+def _sample(side: int) -> list[torch.Tensor]:
+    """A skewed crystal of side³ displaced atoms, a sheet with one atom in its cell, and a molecule."""
+    skew = np.array([[2.5, 0, 0], [0.4, 2.4, 0], [-0.3, 0.5, 2.6]])
+    sites = np.indices((side,) * 3).reshape(3, -1).T
+    positions = np.concatenate([(sites[:, :, None] * skew).sum(1), skew[:1], skew])
+    positions += 0.3 * np.sin(np.arange(positions.size) ** 2.0).reshape(-1, 3)
+    pbc = np.array([[True] * 3, [True, True, False], [False] * 3])
+    ptr = np.cumsum([0, len(sites), 1, 3])
+    arrays = np.arange(len(positions)) % 90 + 1, positions, np.stack([side * skew, skew, 0 * skew]), pbc, ptr
+    return [torch.from_numpy(np.ascontiguousarray(array)) for array in arrays]
+
+
+def _build(engine: Engine, geometry: list[torch.Tensor], job: Job, stage: Stage) -> Arrays:
+    """Return the arrays with the edges sorted, since the order within a centre is each engine's own."""
+    arrays = {
+        name: tensor.numpy(force=True) for name, tensor in engine.run(geometry, [], job, stage)[0].items()
+    }
+    arrays["edge_index"] = arrays["edge_index"].T
+    order = np.lexsort([*arrays["shifts"].T, *arrays["edge_index"].T])
+    if "links" in arrays:
+        first, skipped, end = arrays["links"].ravel()[: 3 * len(order)].reshape(3, -1)
+        rank = np.append(np.argsort(order), -1)
+        arrays["links"] = np.stack([first, rank[skipped.clip(0, len(order))], np.diff(end, prepend=0)]).T[
+            order
+        ]
+    return arrays | {name: arrays[name][order] for name in _OF_EDGES}
+
+
+def _compare(found: Arrays, expected: Arrays) -> None:
+    for name, values in expected.items():
+        # Only Triton rounds in its own way.
+        tolerance = 1e-5 if name == "cosines" else 0
+        if found[name].shape != values.shape or not np.allclose(found[name], values, 0, tolerance):
+            raise LazygraphError(f"`{name}` differs from the CPU's in a small build. Please report this GPU.")

@@ -1,0 +1,118 @@
+"""The first build on a GPU holds its kernels to the CPU's results, and falls back if they differ."""
+
+import pytest
+import torch
+
+from lazygraph import GraphBuilder, LazygraphError, LineGraph, Nearest, _cuda
+from lazygraph.engine import choice, cpu, selfcheck
+from lazygraph.engine.cpu import CpuEngine
+from tests import emulation
+from tests.engine.checks import assert_identical
+from tests.samples import mixed_batch
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+CACHES = choice.cuda_engine, choice.cuda_problem, choice.triton_problem, choice._engine_for
+
+
+@pytest.fixture(autouse=True)
+def first_build():
+    pytest.importorskip("triton")
+    for remembered in CACHES:
+        remembered.cache_clear()
+    yield
+    for remembered in CACHES:
+        remembered.cache_clear()
+
+
+@pytest.fixture
+def emulate(monkeypatch, request):
+    """Gives GPU the emulated engine, and runs the checks on tensors of the CPU."""
+    if request.config.getoption("--gpu"):
+        pytest.skip("tests the emulation")
+    for name in ("check_search", "check_triplets"):
+        check = getattr(selfcheck, name)
+        monkeypatch.setattr(selfcheck, name, lambda *engines, check=check: check(*engines[:2], CPU))
+    return lambda wrong="": monkeypatch.setattr(choice, "cuda_engine", lambda gpu: emulation.engine(wrong))
+
+
+def test_right_kernels_pass_and_all_of_them_run(emulate):
+    emulate()
+    emulation.take_calls()
+    route = choice.find_route(GPU, has_line_graph=True)
+    assert (route.search, route.line_graph, route.reason) == ("CUDA", "Triton", "")
+    assert set(emulation.take_calls()) - set(emulation.NOT_LAUNCHES) == set(_cuda.parameter_bytes())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "field"),
+    [
+        ("select_nearest", "num_edges"),
+        ("write_edges", "vectors"),
+        ("link_edges", "links"),
+        ("pad_graph", "cell"),
+    ],
+)
+def test_a_wrong_kernel_falls_back_with_the_cause(emulate, kernel, field):
+    emulate(kernel)
+    with pytest.warns(
+        UserWarning, match=f"edges on the CPU.*CUDA kernels failed their self-check.*`{field}`"
+    ):
+        assert isinstance(choice._engine_for(GPU, False), CpuEngine)
+
+
+@pytest.mark.parametrize("wrong_launch", [0, 1])
+def test_a_wrong_first_or_later_launch_of_triton_falls_back(emulate, monkeypatch, wrong_launch):
+    expand, launches = cpu.expand_links, iter(range(2))
+
+    def expand_wrongly(fields):
+        expand(fields)
+        fields["cosines"][-1] += 1e-3 * (next(launches) == wrong_launch)
+
+    monkeypatch.setattr(cpu, "expand_links", expand_wrongly)
+    assert "`cosines` differs" in choice.triton_problem(GPU)
+
+
+def test_an_error_falls_back_with_the_cause(monkeypatch):
+    def find_none():
+        raise LazygraphError("NVRTC is missing.")
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr("lazygraph.engine.nvrtc.Nvrtc.find", find_none)
+    with pytest.warns(UserWarning, match="NVRTC is missing"):
+        assert isinstance(choice._engine_for(GPU, False), CpuEngine)
+
+
+def test_a_wrong_source_falls_back_on_the_gpu(gpu, monkeypatch, tmp_path):
+    sources, name = _cuda.kernel_sources(), "cuda/kernels/nearest.cu"
+    wrong = sources[name].replace("missing = rule.k", "missing = rule.k + 1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(_cuda, "kernel_sources", lambda: sources | {name: wrong})
+    with pytest.warns(UserWarning, match="self-check.*differs"):
+        graph = GraphBuilder(Nearest(3))(mixed_batch(0))
+    assert graph.device == gpu
+    assert_identical(graph, GraphBuilder(Nearest(3), device="cpu")(mixed_batch(0)))
+
+
+def test_the_direct_launch_of_triton_is_checked_on_the_gpu(gpu, monkeypatch):
+    from lazygraph.engine import links, triplets
+
+    launches, run = [], triplets.write_triplets.run
+    monkeypatch.setattr(links, "compiled", {})
+    monkeypatch.setattr(
+        triplets.write_triplets, "run", lambda *a, **k: launches.append("jit") or run(*a, **k)
+    )
+    expand = cpu.expand_links
+    monkeypatch.setattr(cpu, "expand_links", lambda fields: launches.append("expand") or expand(fields))
+    assert choice.triton_problem(gpu) is None
+    assert launches == ["expand", "jit", "expand"]
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_first_build_during_a_capture_is_an_error_and_no_fallback(gpu):
+    build, batch = GraphBuilder(Nearest(3), LineGraph()), mixed_batch(0).to(gpu)
+    with (
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(RuntimeError, match="once before the capture"),
+    ):
+        build.padded(batch, max_edges=999, max_triplets=9999)
+    assert not choice.find_route(gpu, has_line_graph=True).reason
