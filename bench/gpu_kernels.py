@@ -17,6 +17,7 @@ from bench import gpu_host
 from bench.markdown_table import print_table
 from lazygraph import _cuda
 from lazygraph.engine import cubins
+from lazygraph.engine.job import CPU
 from lazygraph.engine.links import add_triplets, expand_links
 from lazygraph.engine.nvrtc import Nvrtc
 from lazygraph.features import BesselBasis, FourierBasis, GaussianBasis, SphericalHarmonics
@@ -61,8 +62,8 @@ def launch_triplets(
     """For a driver that runs nothing. The inputs start `offset` numbers past an aligned address."""
     types = {"links": torch.int64, "edge_index": index, "vectors": real, "distances": real}
     fields = {name: torch.empty(offset + num_edges, dtype=dtype)[offset:] for name, dtype in types.items()}
-    add_triplets(fields, num_triplets)
-    expand_links(fields)
+    add_triplets(fields, num_triplets, real, index, CPU)
+    expand_links(fields, CPU)
 
 
 def launch_features(num_rows: int, real: torch.dtype, offset: int = 0) -> None:

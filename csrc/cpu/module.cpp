@@ -162,7 +162,6 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
     if (is_padded) {
         targets.num_edges = field<int64_t>(capacity, "edges");
         targets.num_triplets = field<int64_t>(capacity, "triplets");
-        targets.padding_length = field<double>(plan, "padding_length");
         targets.verdict = reinterpret_cast<Verdict*>(outputs.add<int64_t>("_verdict", {4}));
     }
     Verdict found{};
@@ -190,7 +189,7 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
             add_graph<Real, Index>(rule, Stage(stage), rooms, targets, outputs);
             if (fits(found, targets)) fill_graph(*problem, *topology, targets.as<Real, Index>());
         });
-        if (is_padded) Padding(batch, targets, found).write(0, 1);
+        if (is_padded) Padding(batch, rule, targets, found).write(0, 1);
         return true;
     };
     return run() ? nb::object(outputs.to_python()) : to_python(found);

@@ -50,7 +50,6 @@ struct Targets {
 
     // Only a padded graph needs these.
     Verdict* verdict;
-    double padding_length;
     int64_t *numbers, *ptr;
     void *positions, *cell;
     Vec3<uint8_t>* pbc;

@@ -14,12 +14,19 @@ LG_INLINE bool fits(const Verdict& found, const Targets& targets) {
            (!targets.verdict || (found.edges < targets.num_edges && found.triplets <= targets.num_triplets));
 }
 
+// In Å, of the padding's edges: just within the cutoff, where an envelope has all but vanished. Nearest may
+// have no cutoff, and a model has seen edges of 5 Å.
+LG_INLINE double padding_length(const Rule& rule) {
+    return 0.999 * (rule.is_nearest() ? lesser(rule.cutoff, 5.0) : rule.cutoff);
+}
+
 class Padding {
 public:
-    LG_INLINE Padding(const Batch& batch, const Targets& targets, const Verdict& found)
+    LG_INLINE Padding(const Batch& batch, const Rule& rule, const Targets& targets, const Verdict& found)
         : batch_(batch),
           targets_(targets),
           found_(found),
+          length_(padding_length(rule)),
           fits_(fits(found, targets)),
           first_edge_(fits_ ? found.edges : lesser<int64_t>(batch.num_structures, targets.num_edges - 1)),
           first_triplet_(fits_ ? found.triplets : 0) {}
@@ -47,7 +54,7 @@ private:
     LG_INLINE void write_edge(int64_t edge, int32_t atom) const {
         const int32_t sign = edge % 4 < 2 ? 1 : -1;
         const Shift shift{{edge % 2 ? 0 : sign, edge % 2 ? sign : 0, 0}};
-        const double length = or_nan(targets_.padding_length);
+        const double length = or_nan(length_);
         targets_.write_edge(edge, atom, {length, atom, shift}, length * shift.as<double>(), false);
     }
 
@@ -69,8 +76,7 @@ private:
 
     LG_INLINE void write_cell(int64_t structure) const {
         for (int at = 0; at < 9; ++at)
-            targets_.write_real(targets_.cell, 9 * structure + at,
-                                or_nan(at % 4 ? 0 : targets_.padding_length));
+            targets_.write_real(targets_.cell, 9 * structure + at, or_nan(at % 4 ? 0 : length_));
     }
 
     LG_INLINE void write_structure(int64_t real_edges) const {
@@ -116,6 +122,7 @@ private:
     const Batch& batch_;
     const Targets& targets_;
     const Verdict found_;
+    const double length_;
     const bool fits_;
     const int64_t first_edge_, first_triplet_;  // from which on all are the padding's
 };

@@ -18,12 +18,12 @@ def build(structures: Structures, job: Job) -> Graph:
     if has_derivatives(structures.positions) or has_derivatives(structures.cell):
         fields.update(positions=job.copy(structures.positions), cell=job.copy(structures.cell))
     copies = iter(labels)
-    return Graph(
-        **fields,
-        ids=structures.ids,
-        properties=dict(zip(properties, copies, strict=False)),
-        atom_properties=dict(zip(atom_properties, copies, strict=True)),
-    )
+    graph = Graph()
+    vars(graph).update(fields)  # Passing them by keyword would copy them twice more.
+    graph.ids = structures.ids
+    graph.properties = {name: next(copies) for name in properties}
+    graph.atom_properties = {name: next(copies) for name in atom_properties}
+    return graph
 
 
 def count(structures: Structures, job: Job) -> Tensor:

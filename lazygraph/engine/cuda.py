@@ -32,67 +32,70 @@ class CudaEngine:
     def run(
         self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
     ) -> tuple[Fields, list[Tensor]]:
-        device, capacity, real, index = job.device, job.capacity, job.working_dtype, job.index_dtype
+        plan, device, _, index, _, _, capacity = job
+        real, int64 = job.working_dtype, torch.int64
         limits = NO_LIMITS if stage is Stage.COUNT else output_limits(job)
-        num_atoms, num_structures = geometry[0].shape[0], geometry[2].shape[0]
         sources = geometry + [_copyable(label, real, device) for label in labels]
-        places = [(source.data_ptr(), source.nbytes, source.is_cpu) for source in sources]
-        steps = self.gpu.start(current_stream(device), job.plan, num_structures, num_atoms, places)
+        steps = self.gpu.start(current_stream(device), plan, sources)
 
-        if capacity:
-            num_atoms, num_structures = num_atoms + 1, num_structures + 1
+        padding = 1 if capacity else 0
+        atoms, structures = geometry[0].numel() + padding, geometry[4].numel() - 1 + padding
         empty = allocator(size := steps.bytes)
         memory = empty(size, dtype=torch.uint8, device=device)
         fields = {
-            "num_atoms": empty(num_structures, dtype=torch.int64, device=device),
-            "num_edges": empty(num_structures, dtype=torch.int64, device=device),
-            "num_triplets": empty(num_structures, dtype=torch.int64, device=device),
+            "num_atoms": empty(structures, dtype=int64, device=device),
+            "num_edges": empty(structures, dtype=int64, device=device),
+            "num_triplets": empty(structures, dtype=int64, device=device),
         }
-        steps.count(memory.data_ptr(), fields, limits.most_edges, not capacity)
+        steps.count(memory, fields, limits.most_edges, not capacity)
         if stage is Stage.COUNT:
             _wait(steps, fields, limits)
             return fields, []
 
         # All that needs no count is done while the device counts.
         copies = [
-            fields.setdefault("numbers", empty(num_atoms, dtype=torch.int64, device=device)),
-            fields.setdefault("positions", empty(num_atoms, 3, dtype=real, device=device)),
-            fields.setdefault("cell", empty(num_structures, 3, 3, dtype=real, device=device)),
-            fields.setdefault("pbc", empty(num_structures, 3, dtype=torch.bool, device=device)),
-            fields.setdefault("ptr", empty(num_structures + 1, dtype=torch.int64, device=device)),
+            empty(atoms, dtype=int64, device=device),
+            empty(atoms, 3, dtype=real, device=device),
+            empty(structures, 3, 3, dtype=real, device=device),
+            empty(structures, 3, dtype=torch.bool, device=device),
+            empty(structures + 1, dtype=int64, device=device),
         ]
-        for label in sources[5:]:
-            dtype = real if label.dtype is torch.float64 else label.dtype
-            copies.append(allocate(*label.shape, dtype=dtype, device=device))
-        steps.copy(
-            [
-                (copy.data_ptr(), copy.dtype is not source.dtype)
-                for copy, source in zip(copies, sources, strict=True)
-            ]
-        )
-        fields["batch"] = empty(num_atoms, dtype=index, device=device)
-        copies = [
-            job.copy(label) if has_derivatives(label) else copy
-            for label, copy in zip(labels, copies[5:], strict=True)
-        ]
+        fields["numbers"], fields["positions"], fields["cell"], fields["pbc"], fields["ptr"] = copies
+        fields["batch"] = empty(atoms, dtype=index, device=device)
+        moved = [_allocate_copy(label, real, device) for label in sources[5:]]
+        steps.copy(sources, copies + moved)
+        for place, label in enumerate(labels):
+            if has_derivatives(label):
+                moved[place] = job.copy(label)
 
-        num_edges, num_triplets = capacity or _wait(steps, fields, limits)
-        _add_edges(fields, num_edges, job)
-        expands = stage is Stage.EXPAND and job.plan.has_line_graph
-        if expands:
-            add_triplets(fields, num_triplets)
+        edges, triplets = capacity or _wait(steps, fields, limits)
+        empty = allocator(edges * _MOST_BYTES_PER_EDGE)
+        fields["edge_index"] = empty(2, edges, dtype=index, device=device)
+        fields["shifts"] = empty(edges, 3, dtype=torch.int32, device=device)
+        fields["vectors"] = empty(edges, 3, dtype=real, device=device)
+        fields["distances"] = empty(edges, dtype=real, device=device)
+        if plan.repeats:
+            fields["_added"] = empty(edges, dtype=torch.bool, device=device)
         if capacity:
-            fields["_verdict"] = empty(len(Verdict._fields), dtype=torch.int64, device=device)
-        float64, int64 = real is torch.float64, index is torch.int64
-        steps.fill(fields, num_edges, num_triplets, float64, int64, job.plan.padding_length)
+            fields["_verdict"] = empty(len(Verdict._fields), dtype=int64, device=device)
+        if plan.has_line_graph:
+            # Three for each edge, and behind them the sums of a scan.
+            fields["links"] = empty(3 * edges - (-edges // _cuda.TILE_SIZE), dtype=int64, device=device)
+        if expands := "links" in fields and stage is Stage.EXPAND:
+            add_triplets(fields, triplets, real, index, device)
+        steps.fill(fields, edges, triplets, real is torch.float64, index is int64)
         if expands:
-            expand_links(fields)
-        return fields, copies
+            expand_links(fields, device)
+        return fields, moved
+
+
+def _allocate_copy(label: Tensor, real: torch.dtype, device: torch.device) -> Tensor:
+    return allocate(*label.shape, dtype=real if label.dtype is torch.float64 else label.dtype, device=device)
 
 
 def _copyable(label: Tensor, real: torch.dtype, device: torch.device) -> Tensor:
     """Return the label as the copying kernel takes it, which converts only float64 to float32."""
-    if label.is_floating_point() and label.dtype is not torch.float64:
+    if label.dtype is not torch.float64 and label.is_floating_point():
         label = label.to(real)
     return plain(label if label.is_cpu else label.to(device))
 
@@ -106,16 +109,3 @@ def _wait(steps: _cuda.Steps, counts: Fields, limits: Limits) -> tuple[int, int]
         sizes = list(map(limits.bytes, counts["num_edges"].tolist(), counts["num_triplets"].tolist()))
         fault, structure = Fault.TOO_MANY_BYTES, sizes.index(max(sizes))
     raise RefusedError(Verdict(fault, structure, edges, triplets), limits)
-
-
-def _add_edges(fields: Fields, count: int, job: Job) -> None:
-    empty, real, device = allocator(count * _MOST_BYTES_PER_EDGE), job.working_dtype, job.device
-    fields["edge_index"] = empty(2, count, dtype=job.index_dtype, device=device)
-    fields["shifts"] = empty(count, 3, dtype=torch.int32, device=device)
-    fields["vectors"] = empty(count, 3, dtype=real, device=device)
-    fields["distances"] = empty(count, dtype=real, device=device)
-    if job.plan.repeats:
-        fields["_added"] = empty(count, dtype=torch.bool, device=device)
-    if job.plan.has_line_graph:
-        # Three for each edge, and behind them the sums of a scan.
-        fields["links"] = empty(3 * count - (-count // _cuda.TILE_SIZE), dtype=torch.int64, device=device)

@@ -14,6 +14,7 @@ _SIGNIFICANT_BITS = 3
 
 # Options for every Triton kernel. Its default changes in release 3.10, and 3.9 warns whoever relies on it.
 ROUNDING = {"enable_fp_fusion": True}
+_UNCHANGED = nullcontext()
 
 # What Triton and torch.compile call for each launch. The public way makes a Stream object each time.
 _raw_stream = getattr(
@@ -29,7 +30,7 @@ def current_stream(device: torch.device) -> int:
 def current_device(device: torch.device) -> AbstractContextManager[object]:
     """Make `device` the one that kernels launch on, whichever was current."""
     is_other = device.index is not None and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if is_other else nullcontext()
+    return torch.cuda.device(device) if is_other else _UNCHANGED
 
 
 def allocate(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 from lazygraph._fields import as_field
 from lazygraph.errors import GraphTooLargeError, StructureError
@@ -54,7 +54,8 @@ def requires_gradients(structures: Structures) -> bool:
 
 def has_derivatives(tensor: Tensor) -> bool:
     """Whether a copy must be torch's, as one of the bytes alone would lose a gradient or a tangent."""
-    return tensor.requires_grad or unpack_dual(tensor).tangent is not None
+    may_have_tangent = forward_ad._current_level >= 0  # which is much faster to ask
+    return tensor.requires_grad or (may_have_tangent and forward_ad.unpack_dual(tensor).tangent is not None)
 
 
 def plain(tensor: Tensor) -> Tensor:

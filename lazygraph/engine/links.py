@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from lazygraph.engine.devices import ROUNDING, allocate, current_device, current_stream
 from lazygraph.engine.job import Fields
 
@@ -10,19 +12,18 @@ from lazygraph.engine.job import Fields
 compiled: dict[tuple[object, ...], tuple[Any, int]] = {}
 
 
-def add_triplets(fields: Fields, count: int) -> None:
-    """Allocate `triplet_index` and `cosines`."""
-    distances = fields["distances"]
-    device = distances.device
-    fields["triplet_index"] = allocate(2, count, dtype=fields["edge_index"].dtype, device=device)
-    fields["cosines"] = allocate(count, dtype=distances.dtype, device=device)
+def add_triplets(
+    fields: Fields, count: int, real: torch.dtype, index: torch.dtype, device: torch.device
+) -> None:
+    fields["triplet_index"] = allocate(2, count, dtype=index, device=device)
+    fields["cosines"] = allocate(count, dtype=real, device=device)
 
 
-def expand_links(fields: Fields) -> None:
+def expand_links(fields: Fields, device: torch.device) -> None:
     """Write the triplets of the `links`, and take those from the fields."""
     links, distances = fields.pop("links"), fields["distances"]
     triplet_index, cosines = fields["triplet_index"], fields["cosines"]
-    num_edges, num_triplets, device = distances.numel(), cosines.numel(), distances.device
+    num_edges, num_triplets = distances.numel(), cosines.numel()
     if num_triplets == 0:
         return
     # Older releases of Triton type a whole number by its value, whatever its annotation.

@@ -10,9 +10,6 @@ from lazygraph.rules import LineGraph, Nearest, Radius
 
 # In Å. Every cutoff admits this much more, so that a shell exactly on it survives any rotation.
 CUTOFF_SLACK = 1e-8
-# In Å. Nearest may have no cutoff, and a model has seen edges about this long.
-_LONGEST_NEAREST_PADDING = 5.0
-
 _EXCLUDE = {None: 0, "reverse": 1, "same": 2}
 _REPEATS = {"never": 0, "own_images": 1, "always": 2}
 
@@ -54,11 +51,6 @@ class Plan:
     @property
     def has_line_graph(self) -> bool:
         return self.line_cutoff > 0
-
-    @property
-    def padding_length(self) -> float:
-        """Of the edges that pad a graph: just within the cutoff, where an envelope has all but vanished."""
-        return 0.999 * (min(self.cutoff, _LONGEST_NEAREST_PADDING) if self.k else self.cutoff)
 
     def numbers(self) -> list[float]:
         """Return the fields as an operator can take them."""

@@ -65,8 +65,7 @@ const std::map<std::string, CUfunc_st> kWrongKernels = {
     {"link_edges", function_of<Search>([](Search search) {
          search.rule.exclude = lazygraph::Exclude::nothing, link_edges(search);
      })},
-    {"pad_graph",
-     function_of<Search>([](Search search) { search.targets.padding_length = 0, pad_graph(search); })},
+    {"pad_graph", function_of<Search>([](Search search) { search.rule.cutoff = 1, pad_graph(search); })},
 };
 
 std::atomic<bool> is_initialized;

@@ -64,8 +64,8 @@ def test_a_wrong_kernel_falls_back_with_the_cause(emulate, kernel, field):
 def test_a_wrong_first_or_later_launch_of_triton_falls_back(emulate, monkeypatch, wrong_launch):
     expand, launches = cpu.expand_links, iter(range(2))
 
-    def expand_wrongly(fields):
-        expand(fields)
+    def expand_wrongly(fields, device):
+        expand(fields, device)
         fields["cosines"][-1] += 1e-3 * (next(launches) == wrong_launch)
 
     monkeypatch.setattr(cpu, "expand_links", expand_wrongly)
@@ -102,7 +102,7 @@ def test_the_direct_launch_of_triton_is_checked_on_the_gpu(gpu, monkeypatch):
         triplets.write_triplets, "run", lambda *a, **k: launches.append("jit") or run(*a, **k)
     )
     expand = cpu.expand_links
-    monkeypatch.setattr(cpu, "expand_links", lambda fields: launches.append("expand") or expand(fields))
+    monkeypatch.setattr(cpu, "expand_links", lambda *a: launches.append("expand") or expand(*a))
     assert choice.triton_problem(gpu) is None
     assert launches == ["expand", "jit", "expand"]
 

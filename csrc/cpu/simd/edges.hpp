@@ -19,7 +19,12 @@ __attribute__((noinline)) void write_one_edge(const AtomRun<Real, Index>& run, i
     const Vec3d from = run.batch.positions[centre], to = run.batch.positions[end.atom];
     const Vec3d vector = edge_vector(from, to, end.shift, cell);
     const double distance = pair_distance(run.rule, from, to, end.shift, cell);
-    run.out.write_edge(edge, centre, {distance, end.atom, end.shift}, vector, false);
+    run.out.centres[edge] = centre;
+    run.out.neighbors[edge] = end.atom;
+    run.out.shifts[edge] = end.shift;
+    run.out.vectors[edge] = vector.as<Real>();
+    run.out.distances[edge] = Real(distance);
+    if (run.out.added) run.out.added[edge] = false;
     if (!run.rule.has_line_graph()) return;
     for (int axis = 0; axis < 3; ++axis) run.directions[axis][edge] = Real(1 / distance * vector[axis]);
     run.tags[edge] = tag_of(uint32_t(end.atom), end.shift.as<uint32_t>());

@@ -11,23 +11,32 @@ template <class Call> auto unlocked(const Call& call) {
     return call();
 }
 
-template <class T> void find_tensor(const nb::dict& tensors, const char* name, T*& address) {
-    PyObject* tensor = PyDict_GetItemString(tensors.ptr(), name);
-    address = tensor ? as_pointer<T>(nb::handle(tensor).attr("data_ptr")()) : nullptr;
+template <class T> T* address_of(nb::handle tensor) {
+    static const nb::handle data_ptr = PyUnicode_InternFromString("data_ptr");
+    return as_pointer<T>(tensor.attr(data_ptr)());
 }
 
-// `sources` holds (address, bytes, whether it is on the host).
-Steps* start(Gpu& gpu, uintptr_t stream, nb::handle plan, int32_t num_structures, int32_t num_atoms,
-             const nb::list& sources) {
-    std::vector<Source> read;
-    for (const nb::handle source : sources)
-        read.push_back(
-            {as_pointer<const char>(source[0]), nb::cast<size_t>(source[1]), nb::cast<bool>(source[2])});
-    return new Steps(gpu, stream, read_rule(plan), num_structures, num_atoms, std::move(read));
+size_t bytes_of(nb::handle tensor) {
+    static const nb::handle nbytes = PyUnicode_InternFromString("nbytes");
+    return nb::cast<size_t>(tensor.attr(nbytes));
+}
+
+template <class T> void find_tensor(const nb::dict& tensors, const char* name, T*& address) {
+    PyObject* tensor = PyDict_GetItemString(tensors.ptr(), name);
+    address = tensor ? address_of<T>(tensor) : nullptr;
+}
+
+Steps* start(Gpu& gpu, uintptr_t stream, nb::handle plan, const nb::list& tensors) {
+    static const nb::handle is_cpu = PyUnicode_InternFromString("is_cpu");
+    std::vector<Source> sources;
+    for (const nb::handle tensor : tensors)
+        sources.push_back(
+            {address_of<const char>(tensor), bytes_of(tensor), nb::cast<bool>(tensor.attr(is_cpu))});
+    return new Steps(gpu, stream, read_rule(plan), std::move(sources));
 }
 
 void count(Steps& steps, nb::handle memory, const nb::dict& tensors, double max_edges, bool will_wait) {
-    char* const address = as_pointer<char>(memory);
+    char* const address = address_of<char>(memory);
     Counts counts;
     find_tensor(tensors, "num_atoms", counts.atoms);
     find_tensor(tensors, "num_edges", counts.edges);
@@ -35,12 +44,15 @@ void count(Steps& steps, nb::handle memory, const nb::dict& tensors, double max_
     unlocked([&] { steps.count(address, counts, max_edges, will_wait); });
 }
 
-// `destinations` holds (address, whether the copy narrows).
-void copy(Steps& steps, const nb::list& destinations) {
-    std::vector<Destination> read;
-    for (const nb::handle destination : destinations)
-        read.push_back({as_pointer<char>(destination[0]), nb::cast<bool>(destination[1])});
-    unlocked([&] { steps.copy(read); });
+// A copy whose dtype is not its source's turns float64 into float32.
+void copy(Steps& steps, const nb::list& sources, const nb::list& copies) {
+    static const nb::handle dtype = PyUnicode_InternFromString("dtype");
+    std::vector<Destination> destinations;
+    for (size_t at = 0; at < copies.size(); ++at) {
+        const nb::handle source = sources[at], copy = copies[at];
+        destinations.push_back({address_of<char>(copy), !copy.attr(dtype).is(source.attr(dtype))});
+    }
+    unlocked([&] { steps.copy(destinations); });
 }
 
 nb::tuple wait(Steps& steps) {
@@ -48,11 +60,10 @@ nb::tuple wait(Steps& steps) {
 }
 
 void fill(Steps& steps, const nb::dict& tensors, int64_t num_edges, int64_t num_triplets, bool float64,
-          bool int64, double padding_length) {
+          bool int64) {
     Targets targets{};
     targets.float64 = float64, targets.int64 = int64;
     targets.num_edges = num_edges, targets.num_triplets = num_triplets;
-    targets.padding_length = padding_length;
     find_tensor(tensors, "batch", targets.batch);
     find_tensor(tensors, "edge_index", targets.edge_index);
     find_tensor(tensors, "shifts", targets.shifts);

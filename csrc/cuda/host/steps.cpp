@@ -85,12 +85,11 @@ void launch_count(const Stream& stream, const Search& search) {
 
 }  // namespace
 
-Steps::Steps(Gpu& gpu, uintptr_t stream, const Rule& rule, int32_t num_structures, int32_t num_atoms,
-             std::vector<Source> sources)
+Steps::Steps(Gpu& gpu, uintptr_t stream, const Rule& rule, std::vector<Source> sources)
     : gpu_(gpu), stream_(stream), sources_(std::move(sources)) {
     search_.rule = rule;
-    search_.batch.num_structures = num_structures;
-    search_.batch.num_atoms = num_atoms;
+    search_.batch.num_structures = int32_t(sources_.at(2).bytes / sizeof(Rows<double>));
+    search_.batch.num_atoms = int32_t(sources_.at(1).bytes / sizeof(Vec3d));
     search_.may_bin = may_need_bins(search_.batch, sources_.at(4));
     workspace_bytes_ = carve_workspace(search_, 0);
     for (const Source& source : sources_) upload_bytes_ += source.is_on_host ? in_words(source.bytes) : 0;

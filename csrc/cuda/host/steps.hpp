@@ -22,8 +22,7 @@ struct Destination {
 
 class Steps {
 public:
-    Steps(Gpu& gpu, uintptr_t stream, const Rule& rule, int32_t num_structures, int32_t num_atoms,
-          std::vector<Source> sources);
+    Steps(Gpu& gpu, uintptr_t stream, const Rule& rule, std::vector<Source> sources);
     Steps(const Steps&) = delete;
     ~Steps();
 

@@ -13,7 +13,7 @@ __device__ void clear_tiles(const Search& search) {
 
 // A warp writes all edges of its centre, also those that other atoms add to it: it searches as far as the
 // longest of them, and repeats their decisions.
-extern "C" __global__ void __launch_bounds__(kBlockSize, kResidentBlocks) write_edges(Search search) {
+extern "C" __global__ void write_edges(Search search) {
     const Targets& targets = search.targets;
     if (targets.links) clear_tiles(search);
     int32_t centre;
@@ -22,7 +22,6 @@ extern "C" __global__ void __launch_bounds__(kBlockSize, kResidentBlocks) write_
     const Surroundings surroundings(search, centre);
     const Neighbor last = search.last_selected_by(centre);
     const Degree degree = search.degrees[centre];
-    const int64_t first_edge = search.edge_ptr[centre];
     if (lane() == 0) targets.write_index(targets.batch, centre, search.structure_of[centre]);
 
     int32_t next_short = 0, next_long = degree.short_out;
@@ -35,6 +34,7 @@ extern "C" __global__ void __launch_bounds__(kBlockSize, kResidentBlocks) write_
         const Vec3d* positions = search.batch.positions;
         const Vec3d vector =
             edge_vector(positions[centre], positions[neighbor.atom], neighbor.shift, surroundings.cell());
+        const int64_t first_edge = search.edge_ptr[centre];  // read anew, which spares two registers
         targets.write_edge(first_edge + (is_short ? short_slot : long_slot), centre, neighbor, vector,
                            is_added);
     };
@@ -104,7 +104,8 @@ extern "C" __global__ void scan_links(Search search) {
 }
 
 extern "C" __global__ void pad_graph(Search search) {
-    Padding(search.batch, search.targets, search.totals->verdict()).write(thread_number(), thread_count());
+    Padding(search.batch, search.rule, search.targets, search.totals->verdict())
+        .write(thread_number(), thread_count());
 }
 
 }  // namespace lazygraph::cuda

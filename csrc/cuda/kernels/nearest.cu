@@ -5,6 +5,8 @@ namespace lazygraph::cuda {
 
 // Candidates that a warp ranks at once. More are no limit: a sample of them narrows the search.
 constexpr int32_t kShortlist = 128;
+// For each multiprocessor. That leaves a thread 80 registers, the fewest with which none spills.
+constexpr int kResidentBlocks = 6;
 
 // The neighbor of the given rank, counting from one. No two neighbors compare equal.
 __device__ Neighbor neighbor_of_rank(const Neighbor* shortlist, int32_t count, int32_t rank) {

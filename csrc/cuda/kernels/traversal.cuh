@@ -9,9 +9,6 @@
 
 namespace lazygraph::cuda {
 
-// For each multiprocessor. That leaves a thread 80 registers, the fewest with which none spills.
-constexpr int kResidentBlocks = 6;
-
 class Surroundings {
 public:
     __device__ Surroundings(const Search& search, int32_t centre)
