@@ -10,7 +10,7 @@ import torch
 
 from bench.gpu import NEAREST, RULES, Workload, current_gpu, make_workloads, milliseconds, rattled_fcc
 from bench.markdown_table import print_table
-from lazygraph import GraphBuilder, Structures
+from lazygraph import Graph, GraphBuilder, Structures
 from lazygraph.benchmark.timing import Work, one_pass
 from lazygraph.engine import choice
 from lazygraph.engine.cpu import CpuEngine
@@ -25,9 +25,13 @@ def capture(build: GraphBuilder, batch: Structures) -> Work:
     max_triplets = None if graph.cosines is None else int(1.1 * len(graph.cosines))
     with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
         padded = build.padded(batch, max_edges=int(1.1 * len(graph.distances)), max_triplets=max_triplets)
-    captured.replay()
-    padded.check()  # which also keeps the inputs alive
-    return lambda: (captured.replay(), padded)
+
+    def replay() -> Graph:
+        captured.replay()
+        return padded  # which keeps its inputs alive
+
+    replay().check()
+    return replay
 
 
 def report_replays(workloads: list[Workload]) -> None:

@@ -106,7 +106,7 @@ def _trace(geometry: list[Tensor], job: Job) -> Fields:
 
 
 def _unpack(plan: list[float], *options: Any) -> Job:
-    return Job(Plan.from_numbers(plan), *options[:5], Capacity(*options[5:]))
+    return Job._make([Plan.from_numbers(plan), *options[:5], Capacity(*options[5:])])
 
 
 def _run_operator(geometry: list[Tensor], *options: Any) -> list[Tensor]:
