@@ -171,7 +171,7 @@ def readers(crystals: Path, work: Path) -> None:
     from pymatgen.io.ase import AseAtomsAdaptor
 
     from lazygraph._frames import Block
-    from lazygraph.io.translations import may_reduce
+    from lazygraph.io.cleanup.translations import may_reduce
 
     def microseconds(run: Callable[[], Any]) -> float:
         return min(timeit.repeat(run, number=1, repeat=3, timer=time.process_time)) / READER_SAMPLE * 1e6

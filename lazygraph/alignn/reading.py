@@ -25,14 +25,14 @@ from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.records import Record
 from lazygraph.errors import StructureError
 from lazygraph.io import store
-from lazygraph.io.columns import BlockWriter
-from lazygraph.io.entries import Entry
-from lazygraph.io.files import File
 from lazygraph.io.formats import format_of
+from lazygraph.io.formats.files import File
 from lazygraph.io.loading import assemble, load
 from lazygraph.io.options import Options
-from lazygraph.io.selection import RECORD_FILES
-from lazygraph.io.sources import Source
+from lazygraph.io.sources.entries import Entry
+from lazygraph.io.sources.selection import RECORD_FILES
+from lazygraph.io.sources.source import Source
+from lazygraph.io.store.columns import BlockWriter
 from lazygraph.structures import Structures
 
 # For each format that ALIGNN reads, the options that it gives JARVIS's `Atoms.from_<format>`.

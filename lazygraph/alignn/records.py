@@ -14,7 +14,7 @@ from lazygraph._ragged import ptr_from_sizes
 from lazygraph._toolkits import converter_for, find_id
 from lazygraph.alignn.labels import Labels
 from lazygraph.errors import StructureError
-from lazygraph.io.records import count_atoms
+from lazygraph.io.formats.records import count_atoms
 from lazygraph.report import Report
 from lazygraph.structures import Structures
 

@@ -14,7 +14,7 @@ from lazygraph.cli import _loading as loading
 from lazygraph.cli._graph_sizes import count_graphs, describe_graphs, plot_sizes
 from lazygraph.errors import LazygraphError
 from lazygraph.io import store
-from lazygraph.io.summary import summarize
+from lazygraph.io.store.summary import summarize
 from lazygraph.rules import LineGraph, Nearest, Radius
 
 _SHOWN = 10

@@ -7,7 +7,7 @@ import typer
 
 from lazygraph._printable import format_bytes, printable
 from lazygraph.cli import _loading as loading
-from lazygraph.io.summary import store_bytes
+from lazygraph.io.store.summary import store_bytes
 
 
 def pack(

@@ -1,4 +1,5 @@
 """From files and objects to `Structures`. Its one public name is `lazygraph.load`.
 
-sources -> entries -> formats -> disorder -> checks -> primitive -> assembly -> memory or a store
+`loading.py` has the stages in order: list, parse, label, check, reduce, gather. The modules beside it may
+import every folder. Of them the folders import only `options.py`, and nothing here knows of graphs.
 """

@@ -12,11 +12,11 @@ from lazygraph._ids import Ids
 from lazygraph._printable import printable
 from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
-from lazygraph.io.columns import BlockWriter
 from lazygraph.io.jobs import Outcome
-from lazygraph.io.labels import IdMatcher
 from lazygraph.io.options import SKIP_REMEDY, Options
-from lazygraph.io.sources import Source
+from lazygraph.io.sources.source import Source
+from lazygraph.io.store.columns import BlockWriter
+from lazygraph.io.tables.matching import IdMatcher
 from lazygraph.report import Reduction, Remark
 from lazygraph.structures import Structures
 

@@ -8,12 +8,12 @@ import numpy as np
 from lazygraph._frames import Block, Frame, stack
 from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
-from lazygraph.io.checks import check_frame, doubt_unit
-from lazygraph.io.disorder import PartialFrame, resolve_disorder
-from lazygraph.io.entries import Entry, Naming, broken, unpack, unpack_whole
-from lazygraph.io.files import File
+from lazygraph.io.cleanup.checks import check_frame, doubt_unit
+from lazygraph.io.cleanup.disorder import PartialFrame, resolve_disorder
+from lazygraph.io.formats.files import File
+from lazygraph.io.formats.parsing import KnownStructureError, NoStructureError, as_structure_error
 from lazygraph.io.options import SKIP_REMEDY, Options
-from lazygraph.io.parsing import KnownStructureError, NoStructureError, as_structure_error
+from lazygraph.io.sources.entries import Entry, Naming, broken, unpack, unpack_whole
 from lazygraph.report import Remark, Report
 
 # About a tenth of a second of work. Jobs never depend on the number of workers, so neither do results.
@@ -68,7 +68,7 @@ def run_job(job: list[Entry], options: Options) -> Outcome:
     frames = [frame for _, frame in read]
     atoms_read = np.array([len(frame.numbers) for frame in frames], dtype=np.int64)
     if options.primitive:
-        from lazygraph.io.primitive import reduce_frames
+        from lazygraph.io.cleanup.primitive import reduce_frames
 
         reduced = iter(
             reduce_frames([frame for entry, frame in read if not entry.is_final], options.tolerance)

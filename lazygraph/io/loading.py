@@ -12,12 +12,12 @@ from typing import Any, Literal
 
 from lazygraph.io import store as stores
 from lazygraph.io.assembly import Assembly
-from lazygraph.io.columns import BlockWriter
 from lazygraph.io.jobs import make_jobs, run_job
 from lazygraph.io.options import Options
 from lazygraph.io.parallel import map_in_order
 from lazygraph.io.progress import progress_bar
-from lazygraph.io.sources import Source, is_path
+from lazygraph.io.sources.source import Source, is_path
+from lazygraph.io.store.columns import BlockWriter
 from lazygraph.structures import Structures
 
 __all__ = ["load"]

@@ -6,7 +6,7 @@ import io
 import pytest
 
 from lazygraph import StructureError, load
-from lazygraph.io import files
+from lazygraph.io.formats import files
 from tests.io.inputs import archive, frame, poscar, write
 
 

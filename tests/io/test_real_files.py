@@ -9,8 +9,8 @@ import pytest
 from ase.data import chemical_symbols
 
 from lazygraph import StructureError, Structures, load
-from lazygraph.io.files import File
 from lazygraph.io.formats import split_file
+from lazygraph.io.formats.files import File
 from tests.io.inputs import assert_same, composition, real_atoms, real_text
 from tests.shared import SHARED, shared_path
 

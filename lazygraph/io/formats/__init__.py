@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from lazygraph.errors import StructureError
-from lazygraph.io.files import File, split_compression
-from lazygraph.io.parsing import Parse
+from lazygraph.io.formats.files import File, split_compression
+from lazygraph.io.formats.parsing import Parse
 
 # Each is a module here, imported at first use. Any other format is ASE's.
 _OWN_FORMATS = ("cif", "poscar", "xyz", "pdb", "sdf", "json")

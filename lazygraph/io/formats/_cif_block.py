@@ -10,7 +10,7 @@ import numpy as np
 
 from lazygraph._frames import Floats
 from lazygraph.errors import StructureError
-from lazygraph.io.text import excerpt
+from lazygraph.io.formats.text import excerpt
 
 # Not valid CIF, but some programs break a quoted value over lines.
 _BROKEN_QUOTE = re.compile(r"^(_\S+[ \t]+)'([^'\n]*\n[^'_]*)'[ \t]*$", re.MULTILINE)

@@ -11,8 +11,8 @@ from scipy.spatial import cKDTree
 from lazygraph._frames import Floats
 from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
-from lazygraph.io.disorder import SAME_SITE
-from lazygraph.io.text import excerpt
+from lazygraph.io.cleanup.disorder import SAME_SITE
+from lazygraph.io.formats.text import excerpt
 
 # Images of one whole atom that come this close, in Å, differ by rounding: half the shortest bond.
 SAME_ATOM = 0.37

@@ -13,14 +13,14 @@ from lazygraph._frames import NO_CELL, OPEN, PERIODIC, Floats, Frame
 from lazygraph._ragged import Integers
 from lazygraph._toolkits import FULL
 from lazygraph.errors import StructureError
-from lazygraph.io.disorder import Occupancy, PartialFrame, from_any_pymatgen
-from lazygraph.io.files import File
+from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame, from_any_pymatgen
 from lazygraph.io.formats import pdb
 from lazygraph.io.formats._cif_block import CifBlock, parse_document
 from lazygraph.io.formats._formula import formula_mismatch, parse_formula
 from lazygraph.io.formats._symmetry import Symmetry, doubt_fit, expand, operations
-from lazygraph.io.parsing import Parse, parse_now
-from lazygraph.io.text import excerpt
+from lazygraph.io.formats.files import File
+from lazygraph.io.formats.parsing import Parse, parse_now
+from lazygraph.io.formats.text import excerpt
 
 _LAST_IN_CRYSTALS = NUMBERS["Bk"]
 _MOMENTS = "_atom_site_moment_crystalaxis_x"

@@ -7,9 +7,9 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from lazygraph.errors import StructureError
-from lazygraph.io.files import File
-from lazygraph.io.parsing import NoStructureError, Parse
-from lazygraph.io.records import as_record, split_records
+from lazygraph.io.formats.files import File
+from lazygraph.io.formats.parsing import NoStructureError, Parse
+from lazygraph.io.formats.records import as_record, split_records
 
 _READ_AHEAD = 2**16
 # A list may begin with records whose structure is missing.

@@ -12,10 +12,10 @@ import numpy as np
 from lazygraph._frames import NO_CELL, OPEN, PERIODIC, Frame
 from lazygraph._toolkits import FULL
 from lazygraph.errors import StructureError
-from lazygraph.io.disorder import Occupancy, PartialFrame
-from lazygraph.io.files import File
-from lazygraph.io.parsing import Parse
-from lazygraph.io.text import truncated
+from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame
+from lazygraph.io.formats.files import File
+from lazygraph.io.formats.parsing import Parse
+from lazygraph.io.formats.text import truncated
 
 # Until 1996 columns 73 to 80 held the entry's code and a line number, where the element now stands.
 _OLD_LAYOUT = re.compile(r"^(?:ATOM  |HETATM).{66}\w{4}[ \d]{3}\d$", re.MULTILINE)

@@ -11,9 +11,9 @@ from lazygraph._elements import NUMBERS, atomic_numbers
 from lazygraph._frames import PERIODIC, Floats, Frame
 from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
-from lazygraph.io.files import File
-from lazygraph.io.parsing import Parse
-from lazygraph.io.text import excerpt, is_number, to_floats, truncated
+from lazygraph.io.formats.files import File
+from lazygraph.io.formats.parsing import Parse
+from lazygraph.io.formats.text import excerpt, is_number, to_floats, truncated
 
 _SPECIES_LINE = 5
 _COMMENT = re.compile("[#!].*")

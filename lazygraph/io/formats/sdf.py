@@ -11,9 +11,9 @@ from lazygraph._elements import atomic_numbers
 from lazygraph._frames import NO_CELL, OPEN, Frame
 from lazygraph._toolkits import find_id, structure_labels
 from lazygraph.errors import StructureError
-from lazygraph.io.files import File
-from lazygraph.io.parsing import Parse
-from lazygraph.io.text import excerpt, is_number, to_float, to_floats, truncated
+from lazygraph.io.formats.files import File
+from lazygraph.io.formats.parsing import Parse
+from lazygraph.io.formats.text import excerpt, is_number, to_float, to_floats, truncated
 
 _COUNTS_LINE = 3
 _END = "$$$$"

@@ -14,8 +14,8 @@ from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 from lazygraph._frames import as_numeric
 from lazygraph._toolkits import from_ase
 from lazygraph.errors import StructureError
-from lazygraph.io.files import File, split_compression
-from lazygraph.io.parsing import Parse, parse_now
+from lazygraph.io.formats.files import File, split_compression
+from lazygraph.io.formats.parsing import Parse, parse_now
 
 _DATABASES = ("db", "json", "aselmdb")
 # A row's `data` does not say what belongs to the atoms.

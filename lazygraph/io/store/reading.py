@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from lazygraph._frames import Block
 from lazygraph._ids import Ids
 from lazygraph.errors import StoreError
-from lazygraph.io.columns import map_array
+from lazygraph.io.store.columns import map_array
 from lazygraph.io.store.manifest import ArrayEntry, Manifest, checksum, damaged, is_store, read_manifest
 from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import GEOMETRY, Structures

@@ -16,7 +16,7 @@ import numpy as np
 
 from lazygraph._frames import Block
 from lazygraph.errors import StoreError
-from lazygraph.io.columns import BlockWriter, Column
+from lazygraph.io.store.columns import BlockWriter, Column
 from lazygraph.io.store.manifest import NAME, ArrayEntry, Manifest, checksum, is_newer, is_store
 from lazygraph.report import Report
 from lazygraph.structures import Structures

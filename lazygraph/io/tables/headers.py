@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from lazygraph.io.cells import BOOLEANS, NO_VALUE, looks_numeric
+from lazygraph.io.tables.spreadsheet import BOOLEANS, NO_VALUE, looks_numeric
 
 NamesFile = Callable[[str], bool]
 Rows = list[list[str]]

@@ -7,9 +7,9 @@ from typing import Any
 from lazygraph._frames import Block, Frame, as_numeric
 from lazygraph._objects import with_target
 from lazygraph.errors import StructureError
-from lazygraph.io.entries import Entry, Naming
-from lazygraph.io.parsing import as_structure_error, parse_now
-from lazygraph.io.records import is_structure, split_records, to_frame
+from lazygraph.io.formats.parsing import as_structure_error, parse_now
+from lazygraph.io.formats.records import is_structure, split_records, to_frame
+from lazygraph.io.sources.entries import Entry, Naming
 from lazygraph.structures import Structures
 
 _BYTES_AN_ATOM = 50  # As in a text file, so that objects and files make jobs of one size.

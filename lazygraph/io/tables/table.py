@@ -15,7 +15,11 @@ from numpy.typing import NDArray
 
 from lazygraph._frames import TARGET, Columns, Floats
 from lazygraph.errors import StructureError
-from lazygraph.io.cells import (
+from lazygraph.io.formats.files import File
+from lazygraph.io.formats.parsing import as_structure_error
+from lazygraph.io.formats.text import excerpt
+from lazygraph.io.tables.headers import NamesFile, find_header, find_id_column, is_index_heading
+from lazygraph.io.tables.spreadsheet import (
     BOOLEANS,
     NO_VALUE,
     Notation,
@@ -26,10 +30,6 @@ from lazygraph.io.cells import (
     looks_numeric,
     read_rows,
 )
-from lazygraph.io.files import File
-from lazygraph.io.headers import NamesFile, find_header, find_id_column, is_index_heading
-from lazygraph.io.parsing import as_structure_error
-from lazygraph.io.text import excerpt
 from lazygraph.report import Remark
 
 _ROWS_ABOVE_DATA = 50

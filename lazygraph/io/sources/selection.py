@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 
 from lazygraph.errors import StructureError
-from lazygraph.io.entries import Entry, Naming
-from lazygraph.io.files import File, split_compression
 from lazygraph.io.formats import format_of
-from lazygraph.io.labels import FileIndex, IdMatcher, listed_entries, match_files
-from lazygraph.io.listing import Archive, Collection, Origin, is_archive
-from lazygraph.io.tables import Table, read_table
+from lazygraph.io.formats.files import File, split_compression
+from lazygraph.io.sources.entries import Entry, Naming
+from lazygraph.io.sources.listing import Archive, Collection, Origin, is_archive
+from lazygraph.io.tables.matching import FileIndex, IdMatcher, listed_entries, match_files
+from lazygraph.io.tables.table import Table, read_table
 from lazygraph.report import Remark, Report
 
 # ALIGNN's files, in its order of preference. Records hold their structures, and tables name files.

@@ -10,10 +10,10 @@ import numpy as np
 
 from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
-from lazygraph.io.entries import Entry, Naming, broken
 from lazygraph.io.formats import format_of, strip_extension
-from lazygraph.io.listing import Collection
-from lazygraph.io.tables import Table
+from lazygraph.io.sources.entries import Entry, Naming, broken
+from lazygraph.io.sources.listing import Collection
+from lazygraph.io.tables.table import Table
 
 
 def _composed(text: str) -> str:

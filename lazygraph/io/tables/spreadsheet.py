@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from lazygraph.errors import StructureError
-from lazygraph.io.text import is_number, to_float
+from lazygraph.io.formats.text import is_number, to_float
 
 Row = tuple[int, list[str]]  # The line on which it ends, and its cells.
 

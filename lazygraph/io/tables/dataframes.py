@@ -7,9 +7,9 @@ import numpy as np
 
 from lazygraph._frames import TARGET, as_numeric
 from lazygraph.errors import StructureError
-from lazygraph.io.headers import is_id_heading, is_index_heading
-from lazygraph.io.records import is_structure
-from lazygraph.io.tables import Table
+from lazygraph.io.formats.records import is_structure
+from lazygraph.io.tables.headers import is_id_heading, is_index_heading
+from lazygraph.io.tables.table import Table
 
 
 def is_dataframe(value: Any) -> bool:

@@ -11,16 +11,16 @@ from typing import Any
 
 from lazygraph.errors import StructureError
 from lazygraph.io import store
-from lazygraph.io.dataframes import dataframe_records, dataframe_table, is_dataframe
-from lazygraph.io.distinct import DistinctIds
-from lazygraph.io.entries import Entry
-from lazygraph.io.files import File
-from lazygraph.io.listing import Archive, Collection, Origin, from_folder, from_paths, is_archive
-from lazygraph.io.objects import is_pair, object_entries, stored_entries
+from lazygraph.io.formats.files import File
+from lazygraph.io.formats.records import is_structure
 from lazygraph.io.options import Options
-from lazygraph.io.records import is_structure
-from lazygraph.io.selection import Selector
-from lazygraph.io.tables import Table
+from lazygraph.io.sources.distinct import DistinctIds
+from lazygraph.io.sources.entries import Entry
+from lazygraph.io.sources.listing import Archive, Collection, Origin, from_folder, from_paths, is_archive
+from lazygraph.io.sources.objects import is_pair, object_entries, stored_entries
+from lazygraph.io.sources.selection import Selector
+from lazygraph.io.tables.dataframes import dataframe_records, dataframe_table, is_dataframe
+from lazygraph.io.tables.table import Table
 from lazygraph.report import Report
 from lazygraph.structures import Structures
 

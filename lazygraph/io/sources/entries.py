@@ -10,9 +10,9 @@ from itertools import chain, islice
 from lazygraph._frames import Columns
 from lazygraph._printable import printable
 from lazygraph.errors import StructureError
-from lazygraph.io.files import File
 from lazygraph.io.formats import split_file
-from lazygraph.io.parsing import Failure, NoStructureError, Parse, as_structure_error
+from lazygraph.io.formats.files import File
+from lazygraph.io.formats.parsing import Failure, NoStructureError, Parse, as_structure_error
 
 
 class Naming(Enum):

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from lazygraph.errors import StructureError
-from lazygraph.io.files import File
+from lazygraph.io.formats.files import File
 from lazygraph.io.store import is_store
 
 _TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")

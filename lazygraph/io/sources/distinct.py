@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from lazygraph.io.labels import IdMatcher
-from lazygraph.io.listing import common_folder
+from lazygraph.io.sources.listing import common_folder
+from lazygraph.io.tables.matching import IdMatcher
 
 
 class DistinctIds:

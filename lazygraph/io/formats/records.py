@@ -11,9 +11,9 @@ from typing import Any
 from lazygraph._frames import TARGET, Columns, Frame
 from lazygraph._toolkits import ATOM_RESULTS, converter_for, find_id, from_pymatgen, structure_labels
 from lazygraph.errors import StructureError
-from lazygraph.io.disorder import from_any_pymatgen
-from lazygraph.io.parsing import Parse, failing_as, parse_now
-from lazygraph.io.text import is_number, to_float
+from lazygraph.io.cleanup.disorder import from_any_pymatgen
+from lazygraph.io.formats.parsing import Parse, failing_as, parse_now
+from lazygraph.io.formats.text import is_number, to_float
 
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
 _OF_THE_STRUCTURE = re.compile(rf"stress|virial|dipole|^{TARGET}$", re.IGNORECASE)
