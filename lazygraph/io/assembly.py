@@ -1,32 +1,41 @@
-"""From the outcomes of jobs to one dataset and its report."""
+"""The last stage, gather: from the outcomes of jobs to one dataset and its report."""
 
 import warnings
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lazygraph._frames import Block, nan_dtype
-from lazygraph._ids import Ids
 from lazygraph._printable import printable
 from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
-from lazygraph.io.jobs import Outcome
-from lazygraph.io.options import SKIP_REMEDY, Options
-from lazygraph.io.sources.source import Source
+from lazygraph.io.options import Options
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.io.tables.matching import IdMatcher
-from lazygraph.report import Reduction, Remark
+from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import Structures
 
 _EXTENSIVE_IN_ASE = ("energy", "free_energy")
 
 
+class Outcome(NamedTuple):
+    block: Block
+    ranks: Integers
+    atoms_read: Integers
+    uneven: list[Remark]  # The properties left out of `block` because their shapes differ.
+    report: Report
+
+
 class Assembly:
-    def __init__(self, source: Source, options: Options, writer: BlockWriter) -> None:
-        self.report = source.report
-        self._source = source
+    """It also joins the table of `matcher`, which may be large, and so is not sent along with each job."""
+
+    def __init__(
+        self, matcher: IdMatcher | None, report: Report, options: Options, writer: BlockWriter
+    ) -> None:
+        self.report = report
+        self._matcher = matcher
         self._options = options
         self._writer = writer
         self._ranks: list[Integers] = []
@@ -37,10 +46,11 @@ class Assembly:
         block, ranks, atoms_read, uneven, report = outcome
         for kind in ("skipped", "ignored", "ordered", "warnings"):
             getattr(self.report, kind).extend(getattr(report, kind))
-        if (matcher := self._source.selector.matcher) is not None:
-            self._refuse_rows(matcher, is_complete=False)
-            matcher.rows([remark.id for remark in report.skipped])
-            block, ranks, kept = self._label(block, matcher)
+        if self._matcher is not None:
+            for remark in self._matcher.take_faults(is_complete=False):
+                self._options.skip_or_raise(remark, self.report)
+            self._matcher.claim([remark.id for remark in report.skipped])
+            block, ranks, kept = self._matcher.label(block, self.report)
             atoms_read = atoms_read[kept]
         if not len(ranks):
             return
@@ -51,11 +61,11 @@ class Assembly:
         self._writer.append(block)
         self._ranks.append(ranks)
 
-    def finish(self) -> BlockWriter:
+    def to_structures(self) -> Structures:
         """Complete the report, and return the structures in their final order."""
         writer = self._writer
-        if (matcher := self._source.selector.matcher) is not None:
-            self._refuse_rows(matcher, is_complete=True)
+        for remark in self._matcher.take_faults(is_complete=True) if self._matcher else ():
+            self._options.skip_or_raise(remark, self.report)
         if not len(writer) and self.report.ignored and not self.report.skipped:
             raise StructureError(
                 f"No file holds a structure; {self.report.ignored[0]} does not. Check the path."
@@ -73,10 +83,9 @@ class Assembly:
             if self._present[name] < len(writer)
         }
         ranks = np.concatenate(self._ranks or [np.empty(0, np.int64)])
-        return writer.reordered(ranks.argsort(kind="stable")) if (ranks[1:] < ranks[:-1]).any() else writer
-
-    def to_structures(self) -> Structures:
-        return self.finish().to_block().to_structures(self.report)
+        if (ranks[1:] < ranks[:-1]).any():
+            writer.reorder(ranks.argsort(kind="stable"))
+        return writer.to_structures(self.report)
 
     def warn(self) -> None:
         """Say once what a user who never opens the report should still know."""
@@ -90,25 +99,6 @@ class Assembly:
             _warn(f"Skipped {skipped[0].reason}{_and_more(len(skipped), 'skipped')}")
         if doubts := self.report.warnings:
             _warn(f"{doubts[0].id}: {doubts[0].reason}{_and_more(len(doubts), 'warnings')}")
-
-    def _label(self, block: Block, matcher: IdMatcher) -> tuple[Block, Integers, Integers]:
-        """Return the structures that have a sound row, with its id and labels; their rows; their indices."""
-        table, rows = matcher.table, matcher.rows(block.ids)
-        self.report.unlisted += block.ids.take(np.flatnonzero(rows < 0))
-        kept = np.array(
-            [i for i, row in enumerate(rows.tolist()) if row >= 0 and row not in table.faults], np.int64
-        )
-        block, rows = block.take(kept), rows[kept]
-        block.properties.update({name: values[rows] for name, values in table.labels.items()})
-        return block._replace(ids=Ids.from_texts(table.ids[row] for row in rows)), rows, kept
-
-    def _refuse_rows(self, matcher: IdMatcher, is_complete: bool) -> None:
-        for row, cause in matcher.take_faults(is_complete):
-            name = matcher.table.ids[row]
-            reason = printable(f"{name} ({matcher.table.place(row)}): {cause}")
-            if self._options.errors == "raise":
-                raise StructureError(f"{reason}\n{SKIP_REMEDY}")
-            self.report.skipped.append(Remark(name, reason))
 
     def _scale(self, block: Block, atoms_read: Integers) -> None:
         """Report the reduced structures, and shrink their extensive properties with their cells."""

@@ -1,4 +1,4 @@
-"""`load`: from any source to `Structures`."""
+"""`load`, and its stages in order: list, parse, label, check, reduce, gather."""
 
 from __future__ import annotations
 
@@ -10,14 +10,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
+from lazygraph._frames import Frame, stack
+from lazygraph.errors import StructureError
 from lazygraph.io import store as stores
-from lazygraph.io.assembly import Assembly
-from lazygraph.io.jobs import make_jobs, run_job
+from lazygraph.io.assembly import Assembly, Outcome
+from lazygraph.io.cleanup.checks import check
+from lazygraph.io.cleanup.primitive import reduce_frames
+from lazygraph.io.formats.parsing import as_structure_error
+from lazygraph.io.jobs import make_jobs, unpack
 from lazygraph.io.options import Options
 from lazygraph.io.parallel import map_in_order
 from lazygraph.io.progress import progress_bar
+from lazygraph.io.sources.entries import Entry
 from lazygraph.io.sources.source import Source, is_path
 from lazygraph.io.store.columns import BlockWriter
+from lazygraph.report import Remark, Report
 from lazygraph.structures import Structures
 
 __all__ = ["load"]
@@ -67,32 +76,20 @@ def load(
     if targets is None and _is_only_a_store(source, store):
         return stores.open_store(source)
 
-    structures: Structures
-    with ExitStack() as stack:
-        parts = Source(source, targets, options, stack)
-        if store is None:
-            assembly = assemble(parts, options, BlockWriter(), workers, executor)
-            structures = assembly.to_structures()
-        else:
+    with ExitStack() as resources:
+        parts, writer = Source(source, targets, options, resources), BlockWriter()
+        if store is not None:
             fingerprint = parts.fingerprint()
             if (reused := stores.reuse(store, fingerprint)) is not None:
                 return reused
-            draft = stack.enter_context(stores.drafting(store))
+            writer = resources.enter_context(stores.drafting(store, fingerprint))
             # Another rank may have built it while this one waited for the lock.
             if (reused := stores.reuse(store, fingerprint)) is not None:
                 return reused
-            assembly = assemble(parts, options, draft.writer(), workers, executor)
-            draft.publish(assembly.finish(), assembly.report, fingerprint)
-            structures = stores.open_store(store)
+        assembly = assemble(parts, options, writer, workers, executor)
+        structures = assembly.to_structures()
     assembly.warn()
     return structures
-
-
-def _is_only_a_store(source: Any, store: str | os.PathLike[str] | None) -> bool:
-    """Tell whether `source` is a store that need not be copied to another."""
-    if not is_path(source) or not stores.is_store(path := Path(os.path.expanduser(source))):  # noqa: PTH111
-        return False
-    return store is None or Path(store).expanduser().resolve() == path.resolve()
 
 
 def assemble(
@@ -102,14 +99,45 @@ def assemble(
     workers: int | None = None,
     executor: Executor | None = None,
 ) -> Assembly:
-    """Read every entry of `source` into `writer`."""
-    assembly = Assembly(source, options, writer)
-    jobs = make_jobs(source.entries(), options)
-    with (
-        closing(map_in_order(partial(run_job, options=options), jobs, workers, executor)) as outcomes,
-        progress_bar("Reading", source.expected_count()) as bar,
-    ):
-        for outcome in outcomes:
-            assembly.add(outcome)
+    """Take each structure of `source` through the stages, into `writer`."""
+    entries, matcher, report, expected_count = source.select()  # List.
+    outcomes = map_in_order(partial(_run_job, options), make_jobs(entries, options), workers, executor)
+    assembly = Assembly(matcher, report, options, writer)
+    with closing(outcomes), progress_bar("Reading", expected_count) as bar:
+        for outcome in outcomes:  # Parse, label, check and reduce.
+            assembly.add(outcome)  # Gather.
             bar.update(len(outcome.ranks) + len(outcome.report.skipped))
     return assembly
+
+
+def _run_job(options: Options, job: list[Entry]) -> Outcome:
+    """The stages that can run in another process."""
+    report, shapes = Report(), Report()
+    entries: list[Entry] = []
+    frames: list[Frame] = []
+    for entry in (part for whole in job for part in unpack(whole, options)):
+        try:
+            with as_structure_error():
+                frame = entry.parse()
+                entry.label(frame)
+                if not entry.is_final:
+                    frame = check(frame, options.disorder, report)
+        except StructureError as error:
+            entry.leave_out(error, options, report)
+        else:
+            frame.notes += entry.notes
+            entries.append(entry)
+            frames.append(frame)
+    atoms_read = np.array([len(frame.numbers) for frame in frames], np.int64)
+    if options.primitive:
+        frames = reduce_frames(frames, [entry.is_final for entry in entries], options.tolerance)
+    report.warnings += [Remark(str(frame.id), note) for frame in frames for note in frame.notes]
+    ranks = np.array([entry.rank for entry in entries], np.int64)
+    return Outcome(stack(frames, shapes), ranks, atoms_read, shapes.warnings, report)
+
+
+def _is_only_a_store(source: Any, store: str | os.PathLike[str] | None) -> bool:
+    """Tell whether `source` is a store that need not be copied to another."""
+    if not is_path(source) or not stores.is_store(path := Path(os.path.expanduser(source))):  # noqa: PTH111
+        return False
+    return store is None or Path(store).expanduser().resolve() == path.resolve()

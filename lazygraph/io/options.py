@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 
 from lazygraph._arguments import check_choice, check_length
+from lazygraph.errors import StructureError
 from lazygraph.io.formats import resolve_format
-
-SKIP_REMEDY = 'Pass errors="skip" to leave it out.'
+from lazygraph.report import Remark, Report
 
 
 @dataclass
 class Options:
+    """Its `repr` is part of a store's fingerprint."""
+
     primitive: bool = True
     tolerance: float = 1e-3
     extensive: tuple[str, ...] | None = None
@@ -23,3 +25,8 @@ class Options:
         check_length("tolerance", self.tolerance)
         if self.format is not None:
             self.format = resolve_format(self.format)
+
+    def skip_or_raise(self, remark: Remark, report: Report, cause: Exception | None = None) -> None:
+        if self.errors == "raise":
+            raise StructureError(f'{remark.reason}\nPass errors="skip" to leave it out.') from cause
+        report.skipped.append(remark)

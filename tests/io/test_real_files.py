@@ -51,7 +51,7 @@ def test_disordered_file(row):
     assert structures.report.ordered == [path.name]
 
     # The expected values describe the sites before any is given to one element.
-    [(parse, _)] = split_file(File.on_disk(path.name, path.name, str(path), path.stat().st_size), None)
+    [(parse, _)] = split_file(File.on_disk(path.name, path.name, str(path)), None)
     frame, found = parse(), Counter()
     is_weighted = path.suffix == ".cif"
     for number, share in zip(frame.numbers, frame.occupancy.shares, strict=True):

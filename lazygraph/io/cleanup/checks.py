@@ -9,6 +9,8 @@ import numpy as np
 from lazygraph._elements import SYMBOLS
 from lazygraph._frames import Frame
 from lazygraph.errors import StructureError
+from lazygraph.io.cleanup.disorder import PartialFrame, resolve_disorder
+from lazygraph.report import Report
 
 # Beyond this, in Å, float64 no longer tells one atom's place from the next.
 _FARTHEST = 1e15
@@ -26,8 +28,16 @@ _NEARBY_SHIFTS = np.array(list(product((-1, 0, 1), repeat=3)))[:, None]
 _NOBLE_GASES = (2, 10, 18, 36, 54, 86)
 
 
-def check_frame(frame: Frame) -> None:
-    """Raise `StructureError` if no graph could be built from `frame`."""
+def check(frame: Frame, disorder: str, report: Report) -> Frame:
+    """Return `frame` with one atom on each site and any doubts, or raise if it could have no graph."""
+    _check_geometry(frame)
+    if isinstance(frame, PartialFrame):
+        frame = resolve_disorder(frame, disorder == "majority", report)
+    frame.notes += _doubt_unit(frame)
+    return frame
+
+
+def _check_geometry(frame: Frame) -> None:
     if not len(frame.numbers):
         raise StructureError("there are no atoms.")
     numbers = frame.numbers.tolist()
@@ -54,7 +64,7 @@ def _span(vectors: list[list[float]]) -> float:
     return abs(sum(map(mul, normal, third[0]))) if third else hypot(*normal)
 
 
-def doubt_unit(frame: Frame) -> tuple[str, ...]:
+def _doubt_unit(frame: Frame) -> tuple[str, ...]:
     """Return a note if a crystal is too dense, or too sparse to have a single bond."""
     if not frame.pbc.all():
         return ()

@@ -13,6 +13,7 @@ from lazygraph._frames import Floats, Frame
 from lazygraph._ragged import Integers
 from lazygraph._toolkits import FULL, SHARE_ROUNDING, describe_shares, from_pymatgen, pymatgen_frame
 from lazygraph.errors import StructureError
+from lazygraph.report import Report
 
 # Rows of a file that come this close, in Å, share a site.
 SAME_SITE = 0.05
@@ -56,8 +57,8 @@ def from_any_pymatgen(structure: Any) -> Frame:
     return PartialFrame.of(frame, Occupancy(rows.searchsorted(rows), np.array(shares), list(map(str, sites))))
 
 
-def resolve_disorder(frame: PartialFrame, majority: bool) -> tuple[Frame, bool]:
-    """Return a frame with one atom on each site, and whether that took a choice."""
+def resolve_disorder(frame: PartialFrame, majority: bool, report: Report) -> Frame:
+    """Return a frame with one atom on each site, and report it if that took a choice."""
     sites, shares, labels = frame.occupancy
     rows_of: dict[int, list[int]] = defaultdict(list)
     for row, site in enumerate(sites.tolist()):
@@ -91,13 +92,17 @@ def resolve_disorder(frame: PartialFrame, majority: bool) -> tuple[Frame, bool]:
             kept.append(main)
             half_filled.append(main)
 
+    if not kept:
+        raise StructureError("every site is mostly empty, so no atom is left. Give an ordered structure.")
+    if num_disordered:
+        report.ordered.append(str(frame.id))
     ordered = _select(frame, np.array(kept, dtype=np.int64))
     if num_undecided:
         ordered.notes += (
             f"no element fills more than half of {num_undecided} sites, of which "
             f"{len(rows_of) - len(kept)} are left empty and the rest go to the largest share.",
         )
-    return ordered, num_disordered > 0
+    return ordered
 
 
 def _distances(frame: Frame, row: int, others: list[int]) -> Floats:

@@ -16,10 +16,12 @@ _MOST_FOR_PYMATGEN = 512
 MOST_ATOMS = 20_000
 
 
-def reduce_frames(frames: Sequence[Frame], tolerance: float) -> list[Frame]:
-    """Return `frames`, with the crystals that carry no per-atom data in their primitive cells."""
+def reduce_frames(frames: Sequence[Frame], is_final: Sequence[bool], tolerance: float) -> list[Frame]:
+    """Return `frames`, with the crystals in their primitive cells unless final or with per-atom data."""
     reduced = list(frames)
-    crystals = [index for index, frame in enumerate(frames) if frame.pbc.all() and not frame.atom_properties]
+    crystals = [
+        i for i, one in enumerate(frames) if one.pbc.all() and not (one.atom_properties or is_final[i])
+    ]
     for index in np.compress(may_reduce([frames[index] for index in crystals], tolerance), crystals):
         reduced[index] = _reduce_or_keep(frames[index], tolerance)
     return reduced

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import cKDTree
 
 from lazygraph._elements import SYMBOLS
 from lazygraph._frames import Frame
@@ -24,6 +23,8 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 def may_reduce(crystals: Sequence[Frame], tolerance: float) -> NDArray[np.bool_]:
     """Return (B,) flags: false where `get_primitive_structure(tolerance)` surely changes nothing."""
+    from scipy.spatial import cKDTree
+
     if not crystals:
         return np.zeros(0, dtype=bool)
     sizes = np.array([len(crystal.numbers) for crystal in crystals])

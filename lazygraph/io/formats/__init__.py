@@ -1,4 +1,4 @@
-"""Which file has which format, and its reader.
+"""Bytes to frames: a module for each format, and what they share. It may import `cleanup.disorder`.
 
 A reader cuts a file into its structures and yields for each a picklable call that parses it. So one
 process can stream a large file while others parse it, and a bad structure need not condemn its file.

@@ -6,6 +6,7 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -44,7 +45,11 @@ class File:
     lines_pending: int = 0
 
     @staticmethod
-    def on_disk(name: str, location: str, path: str, size: int) -> File:
+    def on_disk(name: str, location: str, path: str) -> File:
+        try:
+            size = os.stat(path).st_size  # noqa: PTH116 - a Path for each file takes as long as reading it
+        except OSError:
+            size = 0  # Opening it gives the reason.
         return File(name, location, size, partial(io.FileIO, path), path)
 
     def portable(self) -> File:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from lazygraph._frames import Frame
 from lazygraph.errors import StructureError
@@ -14,12 +13,6 @@ Parse = Callable[[], Frame]
 
 class NoStructureError(StructureError):
     """A file is sound but holds something else, as a `config.json` does."""
-
-
-class KnownStructureError(StructureError):
-    """A structure is broken, but its id could be read."""
-
-    id: str
 
 
 @contextmanager
@@ -38,34 +31,30 @@ def as_structure_error() -> Iterator[None]:
 
 @contextmanager
 def failing_as(structure_id: str | None) -> Iterator[None]:
-    """Attach an id to the errors within."""
+    """Give the errors within the id of the broken structure, if that could be read."""
     try:
         yield
     except StructureError as error:
-        if structure_id is None:
-            raise
-        known = KnownStructureError(str(error))
-        known.id = structure_id
-        raise known from error
+        if structure_id is not None:
+            vars(error)["structure_id"] = structure_id
+        raise
 
 
 @dataclass(frozen=True)
-class Failure:
-    """A `Parse` that is known to fail, and does so in its turn."""
+class Parsed:
+    """A `Parse` whose result is known. An error waits for its turn, which no number of workers changes."""
 
-    error: StructureError
+    result: Frame | StructureError
 
-    def __call__(self) -> NoReturn:
-        raise self.error
+    def __call__(self) -> Frame:
+        if isinstance(self.result, StructureError):
+            raise self.result
+        return self.result
 
 
-def parse_now(parse: Callable[..., Frame], *arguments: Any) -> Parse:
-    """Parse what cannot be sent to another process, and keep a failure for the call to raise."""
+def parse_now(parse: Callable[..., Frame], *arguments: Any) -> Parsed:
+    """Parse what cannot be sent to another process."""
     try:
-        return partial(_deliver, parse(*arguments))
+        return Parsed(parse(*arguments))
     except StructureError as error:
-        return Failure(error)
-
-
-def _deliver(frame: Frame) -> Frame:
-    return frame
+        return Parsed(error)

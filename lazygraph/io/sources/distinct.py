@@ -1,19 +1,21 @@
 """Ids for the files of several folders or archives, which may use the same names."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from lazygraph.io.sources.listing import common_folder
-from lazygraph.io.tables.matching import IdMatcher
+from lazygraph.io.sources.listing import Collection, common_folder
+from lazygraph.io.sources.selection import Selector
+from lazygraph.report import Report
 
 
 class DistinctIds:
     """A name that occurs once stays the id. One that repeats gets its folder, as in a/POSCAR and b/POSCAR."""
 
-    def __init__(self, names: Iterable[str], folders: Sequence[str], matcher: IdMatcher | None) -> None:
-        self._counts = Counter(names)
-        self._top = common_folder([f"{folder}/" for folder in folders])
-        self._matcher = matcher
+    def __init__(self, collections: list[Collection], selector: Selector) -> None:
+        trial = replace(selector, report=Report())
+        self._counts = Counter(entry.id for part in collections for entry in trial.entries(part))
+        self._top = common_folder([f"{part.top}/" for part in collections])
+        self._matcher = selector.matcher
 
     def id_of(self, name: str, folder: str) -> str:
         path, distinct = f"{folder}/{name}", name

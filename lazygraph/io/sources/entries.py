@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import chain, islice
 
-from lazygraph._frames import Columns
+from lazygraph._frames import Columns, Frame
 from lazygraph._printable import printable
 from lazygraph.errors import StructureError
-from lazygraph.io.formats import split_file
 from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import Failure, NoStructureError, Parse, as_structure_error
+from lazygraph.io.formats.parsing import NoStructureError, Parse, Parsed
+from lazygraph.io.options import Options
+from lazygraph.report import Remark, Report
 
 
 class Naming(Enum):
@@ -34,60 +33,27 @@ class Entry:
     is_optional: bool = False  # Whether it was merely found, and may turn out to be no structure.
     is_final: bool = False  # Whether it comes from a store, and stays as it is.
 
-    def describe(self, name: str) -> str:
-        if not self.location:
-            return printable(f"Structure {name}")
+    def failing(self, error: StructureError) -> Entry:
+        # A new error has no traceback, which would keep all that was read.
+        fresh = Parsed(type(error)(str(error)))
+        return Entry(fresh, self.id, Naming.GIVEN, self.location, is_optional=self.is_optional)
+
+    def parse(self) -> Frame:
+        assert not isinstance(self.content, File), "A file is cut into its structures first."
+        return self.content()
+
+    def label(self, frame: Frame) -> None:
+        if self.naming is Naming.OWN and frame.id:
+            self.id = frame.id
+        frame.id = self.id
+        frame.properties.update(self.labels)
+
+    def leave_out(self, error: StructureError, options: Options, report: Report) -> None:
+        if self.is_optional and isinstance(error, NoStructureError):
+            report.ignored.append(self.id)
+            return
+        name = getattr(error, "structure_id", self.id) if self.naming is Naming.OWN else self.id
         is_redundant = not name or f"/{self.location}".endswith(f"/{name}")
-        return printable(self.location if is_redundant else f"{name} ({self.location})")
-
-
-def broken(name: str, location: str, cause: str) -> Entry:
-    """Return an entry that fails in its turn, so that errors come in the same order with any workers."""
-    return Entry(Failure(StructureError(cause)), name, Naming.GIVEN, location)
-
-
-def unpack(entry: Entry, format: str | None, check_first: bool) -> Iterator[Entry]:
-    """Yield an entry for each structure of a file, and last a failing one if the file breaks off.
-
-    With `check_first`, a file that breaks off yields nothing else, at the price of reading it twice.
-    """
-    if not isinstance(entry.content, File):
-        yield entry
-        return
-    try:
-        with as_structure_error():
-            if check_first:
-                for _ in split_file(entry.content, format):
-                    pass
-            yield from _name_each(entry, split_file(entry.content, format))
-    except StructureError as error:
-        yield _broken_off(entry, error)
-
-
-def unpack_whole(entry: Entry, format: str | None) -> list[Entry]:
-    """Like `unpack` with `check_first`, in one pass, for a file that fits in memory."""
-    if not isinstance(entry.content, File):
-        return [entry]
-    try:
-        with as_structure_error():
-            return list(_name_each(entry, split_file(entry.content, format)))
-    except StructureError as error:
-        return [_broken_off(entry, error)]
-
-
-def _broken_off(entry: Entry, error: StructureError) -> Entry:
-    # Only a file that was merely found may turn out to hold something else.
-    if not (entry.is_optional and isinstance(error, NoStructureError)):
-        error = StructureError(str(error))
-    return replace(entry, content=Failure(error), naming=Naming.GIVEN, size=0)
-
-
-def _name_each(entry: Entry, parses: Iterator[tuple[Parse, int]]) -> Iterator[Entry]:
-    first = list(islice(parses, 2))
-    for index, (parse, size) in enumerate(chain(first, parses)):
-        part = replace(entry, content=parse, size=size)
-        if len(first) > 1 and entry.naming is not Naming.GIVEN:
-            part.id, part.naming = f"{entry.id}@{index}", Naming.OWN
-        elif index == 1:
-            part.notes = ("the file holds several structures, and all take the labels of its row.",)
-        yield part
+        place = self.location if is_redundant else f"{name} ({self.location})"
+        reason = f"{printable(place if self.location else f'Structure {name}')}: {error}"
+        options.skip_or_raise(Remark(name, reason), report, error)

@@ -1,7 +1,5 @@
 """The files of a folder, a glob, a list of paths or an archive, by name."""
 
-from __future__ import annotations
-
 import os
 import tarfile
 import zipfile
@@ -10,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
 from functools import partial
-from itertools import takewhile
+from itertools import accumulate
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -34,19 +32,10 @@ class Collection:
         self.root = root
         self.names = names
         self.origin = origin
-        self._absolute = str(Path(root).absolute())
+        self.top = str(Path(root).absolute())  # The path that comes before each of the names.
 
     def file(self, name: str) -> File:
-        path = f"{self._absolute}/{name}"
-        try:
-            size = os.stat(path).st_size  # noqa: PTH116 - a Path for each file takes as long as reading it
-        except OSError:
-            size = 0  # Opening it gives the reason.
-        return File.on_disk(name, name if self.root == "." else f"{self.root}/{name}", path, size)
-
-    def top_folder(self) -> str:
-        """Return the path that comes before each of the names."""
-        return self._absolute
+        return File.on_disk(name, name if self.root == "." else f"{self.root}/{name}", f"{self.top}/{name}")
 
     def reading_order(self, names: Sequence[str | None]) -> Sequence[int]:
         """Return the order in which `names` are quickest to read."""
@@ -54,7 +43,7 @@ class Collection:
 
     def paths(self) -> Iterator[str]:
         """Yield the paths on disk whose change would change the files."""
-        return (f"{self._absolute}/{name}" for name in self.names)
+        return (f"{self.top}/{name}" for name in self.names)
 
 
 class Archive(Collection):
@@ -64,7 +53,8 @@ class Archive(Collection):
         opener: Any = zipfile.ZipFile if _is_zip(path) else tarfile.open
         try:
             self._archive: zipfile.ZipFile | tarfile.TarFile = closing.enter_context(opener(path))
-            members = [(name, member) for name, member in self._list() if not _is_hidden(name)]
+            named = ((str(PurePosixPath(name)), member) for name, member in self._list())
+            members = [(name, member) for name, member in named if not _is_hidden(name)]
         except Exception as error:
             raise StructureError(
                 f"{path}: the archive is damaged or cut short ({error}). Copy it again."
@@ -75,14 +65,15 @@ class Archive(Collection):
             [(name, count)] = Counter(name for name, _ in members).most_common(1)
             raise StructureError(f"{path}: {count} members are named {name!r}. Keep one of them.")
         super().__init__(path, sorted(self._members))
+        self._path, self.top = self.top, f"{self.top}/{self._prefix}".rstrip("/")
 
     def _list(self) -> Iterator[tuple[str, Any]]:
         if isinstance(self._archive, zipfile.ZipFile):
             # Older Windows tools write backslashes.
             entries = ((info.filename.replace("\\", "/"), info) for info in self._archive.infolist())
-            yield from ((_normalise(name), info) for name, info in entries if not name.endswith("/"))
+            yield from ((name, info) for name, info in entries if not name.endswith("/"))
             return
-        yield from ((_normalise(info.name), info) for info in self._archive if not info.isdir())
+        yield from ((info.name, info) for info in self._archive if not info.isdir())
         # tarfile takes the end of a truncated file for the end of the archive.
         self._archive.fileobj.seek(self._archive.offset)
         if self._archive.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -92,9 +83,6 @@ class Archive(Collection):
         member = self._members[name]
         size = member.file_size if isinstance(member, zipfile.ZipInfo) else member.size
         return File(name, f"{self.root}/{self._prefix}{name}", size, partial(self._open, member))
-
-    def top_folder(self) -> str:
-        return f"{self._absolute}/{self._prefix}".rstrip("/")
 
     def _open(self, member: Any) -> IO[bytes]:
         if isinstance(self._archive, zipfile.ZipFile):
@@ -111,7 +99,7 @@ class Archive(Collection):
         return sorted(range(len(names)), key=offsets.__getitem__)
 
     def paths(self) -> Iterator[str]:
-        yield self._absolute
+        yield self._path
 
 
 def is_archive(path: str) -> bool:
@@ -152,17 +140,13 @@ def from_paths(paths: Sequence[str], origin: Origin) -> Collection:
 
 def common_folder(names: Sequence[str]) -> str:
     """Return the folders with which all `names` begin, with their last slash."""
-    first, last = (name.split("/")[:-1] for name in (min(names, default=""), max(names, default="")))
-    shared = takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
-    return "".join(f"{folder}/" for folder, _ in shared)
+    folder, last = min(names, default="").split("/")[:-1], max(names, default="")
+    prefixes = accumulate((f"{name}/" for name in folder), initial="")
+    return max(filter(last.startswith, prefixes), key=len)
 
 
 def _is_zip(path: str) -> bool:
     return path.lower().endswith(".zip")
-
-
-def _normalise(name: str) -> str:
-    return str(PurePosixPath(name))
 
 
 def _is_hidden(name: str) -> bool:

@@ -1,14 +1,16 @@
 """Which files of a collection are read, in which order, and with which labels."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import format_of
 from lazygraph.io.formats.files import File, split_compression
+from lazygraph.io.formats.parsing import Parsed
 from lazygraph.io.sources.entries import Entry, Naming
 from lazygraph.io.sources.listing import Archive, Collection, Origin, is_archive
-from lazygraph.io.tables.matching import FileIndex, IdMatcher, listed_entries, match_files
+from lazygraph.io.tables.matching import FileIndex, IdMatcher, match_files
 from lazygraph.io.tables.table import Table, read_table
 from lazygraph.report import Remark, Report
 
@@ -18,59 +20,51 @@ RECORD_FILES = (_ZIPPED_RECORDS, "id_prop.json")
 _TABLES = ("id_prop.csv", "id_prop.tsv")
 
 
+@dataclass
 class Selector:
     """Labels reach files through their entries, and all else through `matcher`, once it is read."""
 
-    def __init__(self, targets: File | Table | None, format: str | None, report: Report) -> None:
-        self.targets = targets
-        self.matcher: IdMatcher | None = None
-        self._format = format
-        self._report = report
+    targets: File | Table | None
+    format: str | None
+    report: Report
+    matcher: IdMatcher | None = None
 
     def match_by_id(self) -> None:
         if self.targets is not None and self.matcher is None:
             self.matcher = IdMatcher(self._read(self.targets, None))
 
-    def entries(self, collection: Collection, is_only_part: bool) -> Iterator[Entry]:
+    def entries(self, collection: Collection, is_only_part: bool = False) -> Iterator[Entry]:
+        """Choose the files and read their table at once. For an only part, that may set `matcher`."""
         names = self._structure_files(collection)
         others = [name for name in names if format_of(name) != "json"]
         records, own_table = _find(collection, RECORD_FILES), _find(collection, _TABLES)
         if records and (self.targets is None or not others):
             self._note_unused_tables(collection, used=None)
-            self._report.unlisted += others
-            yield from self._record_entries(collection, records)
-            return
+            self.report.unlisted += others
+            self.match_by_id()
+            return self._record_entries(collection.file(records))
 
         self._note_unused_tables(collection, used=own_table)
         found = collection.file(own_table) if own_table else None
         is_lone_file = collection.origin is Origin.NAMED and len(collection.names) == 1
         naming = Naming.OWN if is_lone_file else Naming.FILE
         if self.matcher is None and (source := self.targets or found) is not None:
-            index = FileIndex(collection, self._format)
+            index = FileIndex(collection.names, collection.top, self.format)
             table = self._read(source, index)
             files = match_files(table, index)
             # A table that names no file may name the frames in them.
             if any(files) or not (names and is_only_part and (self.targets or len(others) <= 1)):
                 self._note_unlisted(names, set(filter(None, files)))
-                yield from listed_entries(table, collection, files)
-                return
+                return _labelled_entries(collection, files, table)
             self.matcher, naming = IdMatcher(table), Naming.OWN
-        yield from _unlabelled_entries(collection, names, naming)
+        return _unlabelled_entries(collection, names, naming)
 
-    def preview_ids(self, collections: Iterable[Collection]) -> Iterator[str]:
-        """Yield the ids that `entries` will give to these parts of a source, and report nothing."""
-        trial = Selector(self.targets, self._format, Report())
-        trial.matcher = self.matcher
-        return (entry.id for part in collections for entry in trial.entries(part, is_only_part=False))
-
-    def _record_entries(self, collection: Collection, name: str) -> Iterator[Entry]:
-        self.match_by_id()
-        file = collection.file(name)
-        if is_archive(name) and file.path is not None:
+    def _record_entries(self, file: File) -> Iterator[Entry]:
+        if is_archive(file.name) and file.path is not None:
             with ExitStack() as closing:
-                yield from self.entries(Archive(file.location, closing), is_only_part=False)
+                yield from self.entries(Archive(file.location, closing))
         else:
-            yield Entry(file, name, Naming.OWN, file.location, size=file.size)
+            yield Entry(file, file.name, Naming.OWN, file.location, size=file.size)
 
     def _structure_files(self, collection: Collection) -> list[str]:
         """Return the files to read unless a table says otherwise, and report the rest."""
@@ -78,22 +72,22 @@ class Selector:
         if collection.origin is Origin.NAMED:
             return candidates or collection.names
         names = [
-            name for name in candidates if (implied := format_of(name)) and self._format in (None, implied)
+            name for name in candidates if (implied := format_of(name)) and self.format in (None, implied)
         ]
-        if not names and (self._format or collection.origin is Origin.GLOB):
+        if not names and (self.format or collection.origin is Origin.GLOB):
             return candidates
         chosen = set(names)
-        self._report.ignored += [name for name in candidates if name not in chosen]
+        self.report.ignored += [name for name in candidates if name not in chosen]
         return names
 
     def _note_unlisted(self, names: list[str], listed: set[str]) -> None:
         # Beside structures of another format, JSON files are usually settings.
         expects_json = any(format_of(name) == "json" for name in listed)
-        self._report.ignored[:] = [name for name in self._report.ignored if name not in listed]
+        self.report.ignored[:] = [name for name in self.report.ignored if name not in listed]
         for name in names:
             if name not in listed:
                 is_structure = expects_json or format_of(name) != "json"
-                (self._report.unlisted if is_structure else self._report.ignored).append(name)
+                (self.report.unlisted if is_structure else self.report.ignored).append(name)
 
     def _note_unused_tables(self, collection: Collection, used: str | None) -> None:
         if self.targets is not None:
@@ -103,15 +97,30 @@ class Selector:
                 continue
             if name.rpartition("/")[2].lower() in _TABLES:
                 reason = "this table is not used. Pass it as targets, or load its own folder."
-                self._report.warnings.append(Remark(collection.file(name).location, reason))
+                self.report.warnings.append(Remark(collection.file(name).location, reason))
             else:
-                self._report.ignored.append(name)
+                self.report.ignored.append(name)
 
     def _read(self, table: File | Table, index: FileIndex | None) -> Table:
         if isinstance(table, File):
             table = read_table(table, lambda cell: bool(index and index.find(cell)))
-        self._report.warnings += table.notes
+        self.report.warnings += table.notes
         return table
+
+
+def _labelled_entries(collection: Collection, files: list[str | None], table: Table) -> Iterator[Entry]:
+    """Yield an entry for each row, with its file and labels."""
+    missing = f"{collection.root} has no such file. Add the file, or remove the row."
+    # Bad rows come first, so that their error need not wait for the files above them.
+    for row, name in enumerate(files):
+        if name is None or row in table.faults:
+            error = StructureError(table.faults.get(row, missing))
+            yield Entry(Parsed(error), table.ids[row], Naming.GIVEN, table.place(row))
+    for row in collection.reading_order(files):
+        if (name := files[row]) is not None and row not in table.faults:
+            file = collection.file(name)
+            labels = {key: values[row] for key, values in table.labels.items()}
+            yield Entry(file, table.ids[row], Naming.GIVEN, file.location, row, labels, size=file.size)
 
 
 def _unlabelled_entries(collection: Collection, names: list[str], naming: Naming) -> Iterator[Entry]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lazygraph.errors import StructureError
 from lazygraph.io import store
@@ -20,6 +20,7 @@ from lazygraph.io.sources.listing import Archive, Collection, Origin, from_folde
 from lazygraph.io.sources.objects import is_pair, object_entries, stored_entries
 from lazygraph.io.sources.selection import Selector
 from lazygraph.io.tables.dataframes import dataframe_records, dataframe_table, is_dataframe
+from lazygraph.io.tables.matching import IdMatcher
 from lazygraph.io.tables.table import Table
 from lazygraph.report import Report
 from lazygraph.structures import Structures
@@ -28,6 +29,7 @@ from lazygraph.structures import Structures
 _READER_REVISION = 3
 # A rank counts rows within a part, and parts above these bits.
 _PART_BITS = 40
+# Of so many files, each is likely to hold one structure.
 _MANY_FILES = 100
 
 Part = Collection | store.StoredStructures | Iterator[Entry]
@@ -37,19 +39,28 @@ class MissingSourceError(StructureError, FileNotFoundError):
     """A path that was given does not exist."""
 
 
+class Selection(NamedTuple):
+    """All that the later stages know of a source."""
+
+    entries: Iterator[Entry]
+    matcher: IdMatcher | None  # For a table that names structures, and not files.
+    report: Report
+    expected_count: int | None
+
+
 class Source:
     """The parts of a source. A path or a list of them is listed at once, and all else as it is read."""
 
     def __init__(self, source: Any, targets: Any, options: Options, closing: ExitStack) -> None:
-        self.report = Report()
-        self.selector = Selector(_open_targets(targets), options.format, self.report)
+        self._selector = Selector(_open_targets(targets), options.format, Report())
         self._options = options
         self._closing = closing
         self._is_lone_path = is_path(source)
         items = _as_items(source)
-        self._parts = self._expand(items)
-        is_on_disk = isinstance(items, list | tuple) and all(map(is_path, items))
-        self._listed = list(self._parts) if is_on_disk else []
+        self._parts: Iterable[Part] = self._expand(items)
+        self._listed: list[Part] = []
+        if isinstance(items, list | tuple) and all(map(is_path, items)):
+            self._parts = self._listed = list(self._parts)
 
     def fingerprint(self) -> str | None:
         """Return a digest that changes with the files and options, or None for objects, which have none."""
@@ -63,7 +74,7 @@ class Source:
                 digest.update(part.origin.name.encode())
                 for path in part.paths():
                     digest.update(_signature(path))
-        targets = self.selector.targets
+        targets = self._selector.targets
         if isinstance(targets, File):
             digest.update(b"targets" + _signature(str(targets.path)))
         elif targets is not None:
@@ -72,33 +83,30 @@ class Source:
                 digest.update(ascii((name, values.dtype, values.shape)).encode() + values.tobytes())
         return digest.hexdigest()
 
-    def expected_count(self) -> int | None:
-        """Return the number of files, if there are so many that each is likely to hold one structure."""
+    def select(self) -> Selection:
+        """Read the table of labels, and settle whether its rows name files or structures."""
+        if len(self._listed) == 1 and isinstance(only := self._listed[0], Collection):
+            self._parts = [self._selector.entries(only, is_only_part=True)]
+        else:
+            self._selector.match_by_id()
         count = sum(len(part.names) for part in self._listed if isinstance(part, Collection))
-        return count if count > _MANY_FILES else None
+        expected = count if count > _MANY_FILES else None
+        return Selection(self.entries(), self._selector.matcher, self._selector.report, expected)
 
     def entries(self) -> Iterator[Entry]:
-        is_one_collection = len(self._listed) == 1 and isinstance(self._listed[0], Collection)
-        if not is_one_collection:
-            self.selector.match_by_id()
-        distinct = self._distinct_ids()
-        for number, part in enumerate(self._listed or self._parts):
+        """Yield the entries for `select`. A subclass may give them another parser."""
+        collections = [part for part in self._listed if isinstance(part, Collection)]
+        distinct = DistinctIds(collections, self._selector) if len(collections) > 1 else None
+        for number, part in enumerate(self._parts):
             if isinstance(part, Collection):
-                entries = self.selector.entries(part, is_one_collection)
+                entries = self._selector.entries(part)
             else:
                 entries = stored_entries(part, is_final=True) if isinstance(part, Structures) else part
             for entry in entries:
                 entry.rank += number << _PART_BITS
                 if distinct and isinstance(part, Collection):
-                    entry.id = distinct.id_of(entry.id, part.top_folder())
+                    entry.id = distinct.id_of(entry.id, part.top)
                 yield entry
-
-    def _distinct_ids(self) -> DistinctIds | None:
-        collections = [part for part in self._listed if isinstance(part, Collection)]
-        if len(collections) < 2:
-            return None
-        folders = [part.top_folder() for part in collections]
-        return DistinctIds(self.selector.preview_ids(collections), folders, self.selector.matcher)
 
     def _expand(self, items: Iterable[Any]) -> Iterator[Part]:
         for are_paths, run in groupby(enumerate(items), lambda item: is_path(item[1])):
@@ -179,7 +187,7 @@ def _open_targets(targets: Any) -> File | Table | None:
     path = Path(_as_text(targets))
     if not path.is_file():
         raise MissingSourceError(f"The table {str(path)!r} is no file. Check the path.")
-    return File.on_disk(path.name, str(path), str(path.absolute()), path.stat().st_size)
+    return File.on_disk(path.name, str(path), str(path.absolute()))
 
 
 def _signature(path: str) -> bytes:

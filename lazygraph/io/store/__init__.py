@@ -1,4 +1,7 @@
-"""The store: a folder of `.npy` arrays and a manifest, which docs/formats.md specifies."""
+"""The store: a folder of `.npy` arrays and a manifest, which docs/formats.md specifies.
+
+It imports no other part of io.
+"""
 
 from lazygraph.io.store.manifest import is_store
 from lazygraph.io.store.reading import StoredStructures, open_store, reuse, verify

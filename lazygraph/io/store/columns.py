@@ -1,7 +1,5 @@
 """Arrays that grow a block at a time, as `.npy` files on disk or in memory."""
 
-from __future__ import annotations
-
 import io
 import mmap
 import sys
@@ -17,7 +15,8 @@ from lazygraph._frames import Block, Columns, nan_dtype, uneven_property
 from lazygraph._ids import Ids
 from lazygraph._ragged import Integers
 from lazygraph.errors import StoreError
-from lazygraph.report import Remark
+from lazygraph.report import Remark, Report
+from lazygraph.structures import Structures
 
 NewFile = Callable[[], IO[bytes]]
 
@@ -51,14 +50,12 @@ class Column:
 
     def pad(self, rows: int) -> None:
         """Append NaN until there are `rows`."""
-        while self.rows < rows:
-            self.append(
-                np.full(
-                    (min(rows - self.rows, self._piece()), *self.row_shape), np.nan, nan_dtype(self.dtype)
-                )
-            )
+        while (count := min(rows - self.rows, self._piece())) > 0:
+            self.append(np.full((count, *self.row_shape), np.nan, nan_dtype(self.dtype)))
 
-    def finish(self) -> NDArray[Any]:
+    def finish(self, rows: int = 0) -> NDArray[Any]:
+        """Return the array, padded to `rows`."""
+        self.pad(rows)
         # NumPy leaves room in a header for the number of rows to grow.
         self._write_header()
         self.file.flush()
@@ -90,18 +87,21 @@ class BlockWriter:
     def __init__(self, new_file: NewFile = io.BytesIO, most_properties: int | None = None) -> None:
         self._new_file = new_file
         self._most_properties = most_properties
+        self.uneven: dict[str, Remark] = {}
+        self._start()
+
+    def _start(self) -> None:
         self.fields = {
-            "numbers": Column(new_file, np.int64),
-            "positions": Column(new_file, np.float64, (3,)),
-            "cell": Column(new_file, np.float64, (3, 3)),
-            "pbc": Column(new_file, np.bool_, (3,)),
-            "ptr": Column(new_file, np.int64),
-            "ids": Column(new_file, np.uint8),
-            "ids_ptr": Column(new_file, np.int64),
+            "numbers": Column(self._new_file, np.int64),
+            "positions": Column(self._new_file, np.float64, (3,)),
+            "cell": Column(self._new_file, np.float64, (3, 3)),
+            "pbc": Column(self._new_file, np.bool_, (3,)),
+            "ptr": Column(self._new_file, np.int64),
+            "ids": Column(self._new_file, np.uint8),
+            "ids_ptr": Column(self._new_file, np.int64),
         }
         self.properties: dict[str, Column] = {}
         self.atom_properties: dict[str, Column] = {}
-        self.uneven: dict[str, Remark] = {}
         for name in ("ptr", "ids_ptr"):
             self.fields[name].append(np.zeros(1, np.int64))
 
@@ -123,26 +123,24 @@ class BlockWriter:
         self.properties.pop(remark.id, None)
         self.atom_properties.pop(remark.id, None)
 
-    def to_block(self) -> Block:
-        for columns, rows in (
-            (self.properties, len(self)),
-            (self.atom_properties, self.fields["numbers"].rows),
-        ):
-            for column in columns.values():
-                column.pad(rows)
+    def reorder(self, order: Integers) -> None:
+        block = self._finish()
+        self._start()
+        for start in range(0, len(order), _PIECE_STRUCTURES):
+            self.append(block.take(order[start : start + _PIECE_STRUCTURES]))
+
+    def to_structures(self, report: Report) -> Structures:
+        return self._finish().to_structures(report)
+
+    def _finish(self) -> Block:
         arrays = {name: column.finish() for name, column in self.fields.items()}
+        atoms = len(arrays["numbers"])
         return Block(
             ids=Ids(arrays.pop("ids"), arrays.pop("ids_ptr")),
-            properties={name: column.finish() for name, column in self.properties.items()},
-            atom_properties={name: column.finish() for name, column in self.atom_properties.items()},
+            properties={name: column.finish(len(self)) for name, column in self.properties.items()},
+            atom_properties={name: column.finish(atoms) for name, column in self.atom_properties.items()},
             **arrays,
         )
-
-    def reordered(self, order: Integers) -> BlockWriter:
-        block, writer = self.to_block(), BlockWriter(self._new_file)
-        for start in range(0, len(order), _PIECE_STRUCTURES):
-            writer.append(block.take(order[start : start + _PIECE_STRUCTURES]))
-        return writer
 
     def _append_properties(self, columns: dict[str, Column], arrays: Columns, start: int, ids: Ids) -> None:
         for name, values in arrays.items():

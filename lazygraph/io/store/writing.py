@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +19,7 @@ from lazygraph._frames import Block
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import BlockWriter, Column
 from lazygraph.io.store.manifest import NAME, ArrayEntry, Manifest, checksum, is_newer, is_store
+from lazygraph.io.store.reading import open_store
 from lazygraph.report import Report
 from lazygraph.structures import Structures
 
@@ -29,14 +31,13 @@ _OWN_FILES = (
 
 
 def save(structures: Structures, path: str | os.PathLike[str]) -> None:
-    with drafting(path) as draft:
-        writer = draft.writer()
-        writer.append(Block.from_structures(structures))
-        draft.publish(writer, structures.report, fingerprint=None)
+    with drafting(path, fingerprint=None) as draft:
+        draft.append(Block.from_structures(structures))
+        draft.publish(structures.report)
 
 
 @contextmanager
-def drafting(path: str | os.PathLike[str]) -> Iterator[Draft]:
+def drafting(path: str | os.PathLike[str], fingerprint: str | None) -> Iterator[Draft]:
     """Hold the lock of the store at `path`, and leave nothing of a draft that is not published."""
     from filelock import FileLock
 
@@ -46,9 +47,11 @@ def drafting(path: str | os.PathLike[str]) -> Iterator[Draft]:
             _check_replaceable(path)
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(FileLock(_beside(path, "lock")))
-        draft = Draft(path)
-        stack.callback(draft.discard)
-        yield draft
+            folder = _beside(path, "partial")
+            shutil.rmtree(folder, ignore_errors=True)  # What a killed writer left.
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder.mkdir()
+        yield Draft(path, folder, fingerprint, stack)
 
 
 class _DraftFile(io.FileIO):
@@ -64,41 +67,39 @@ class _DraftFile(io.FileIO):
             return super().write(data)
 
 
-class Draft:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._folder = _beside(path, "partial")
-        self._files: list[IO[bytes]] = []
+class Draft(BlockWriter):
+    """Writes its arrays into `folder`, and publishes them as the store at `path`."""
 
-    def writer(self) -> BlockWriter:
-        self.discard()  # What a killed writer left.
+    def __init__(self, path: Path, folder: Path, fingerprint: str | None, closing: ExitStack) -> None:
+        self._path, self._folder, self._fingerprint, self._closing = path, folder, fingerprint, closing
+        self._numbers = count()
+        super().__init__(self._open_file, MOST_PROPERTIES)
+
+    def publish(self, report: Report) -> None:
         with _failing_as_store_error(self._path):
-            self._folder.mkdir()
-        return BlockWriter(self._new_file, MOST_PROPERTIES)
+            self._move_into_place(self._complete(report))
 
-    def publish(self, writer: BlockWriter, report: Report, fingerprint: str | None) -> None:
-        with _failing_as_store_error(self._path):
-            self._move_into_place(self._complete(writer, report, fingerprint))
+    def to_structures(self, report: Report) -> Structures:
+        self.publish(report)
+        return open_store(self._path)
 
-    def discard(self) -> None:
-        for file in self._files:
-            with suppress(OSError, StoreError):  # On a full disk, closing fails as writing did.
-                file.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _complete(self, writer: BlockWriter, report: Report, fingerprint: str | None) -> Path:
-        block = writer.to_block()
-        properties = {name: f"property_{i}" for i, name in enumerate(writer.properties)}
-        atom_properties = {name: f"atom_property_{i}" for i, name in enumerate(writer.atom_properties)}
-        columns = writer.fields | {"report": self._report_column(report)}
-        columns |= {array: writer.properties[name] for name, array in properties.items()}
-        columns |= {array: writer.atom_properties[name] for name, array in atom_properties.items()}
+    def _complete(self, report: Report) -> Path:
+        block = self._finish()
+        properties = {name: f"property_{i}" for i, name in enumerate(self.properties)}
+        atom_properties = {name: f"atom_property_{i}" for i, name in enumerate(self.atom_properties)}
+        columns = self.fields | {"report": Column(self._open_file, np.uint8)}
+        columns["report"].append(
+            np.frombuffer(json.dumps(vars(report), separators=(",", ":")).encode(), "u1")
+        )
+        columns["report"].finish()
+        columns |= {array: self.properties[name] for name, array in properties.items()}
+        columns |= {array: self.atom_properties[name] for name, array in atom_properties.items()}
 
         folder = self._folder / "store"
         folder.mkdir()
         arrays = {name: _seal(column, folder / f"{name}.npy") for name, column in columns.items()}
         manifest = Manifest(
-            len(block.cell), len(block.numbers), fingerprint, properties, atom_properties, arrays
+            len(self), len(block.numbers), self._fingerprint, properties, atom_properties, arrays
         )
         with (folder / NAME).open("w", encoding="ascii") as file:
             file.write(manifest.to_json())
@@ -107,15 +108,10 @@ class Draft:
         _sync_folder(folder)
         return folder
 
-    def _new_file(self) -> IO[bytes]:
-        self._files.append(io.BufferedRandom(_DraftFile(self._folder / str(len(self._files)), self._path)))
-        return self._files[-1]
-
-    def _report_column(self, report: Report) -> Column:
-        column = Column(self._new_file, np.uint8)
-        column.append(np.frombuffer(json.dumps(vars(report), separators=(",", ":")).encode(), np.uint8))
-        column.finish()
-        return column
+    def _open_file(self) -> IO[bytes]:
+        file = io.BufferedRandom(_DraftFile(self._folder / str(next(self._numbers)), self._path))
+        self._closing.callback(_close, file)
+        return file
 
     def _move_into_place(self, folder: Path) -> None:
         """A folder cannot be renamed over another, so for a moment there is no store; never a mixed one."""
@@ -130,6 +126,11 @@ class Draft:
                 old.rename(self._path)
             raise
         _sync_folder(self._path.parent)
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError, StoreError):  # On a full disk, closing fails as writing did.
+        file.close()
 
 
 def _seal(column: Column, path: Path) -> ArrayEntry:

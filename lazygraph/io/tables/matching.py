@@ -1,19 +1,19 @@
 """Which row of a table belongs to which file or structure."""
 
-from __future__ import annotations
-
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
+from lazygraph._frames import Block
+from lazygraph._ids import Ids
+from lazygraph._printable import printable
 from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import format_of, strip_extension
-from lazygraph.io.sources.entries import Entry, Naming, broken
-from lazygraph.io.sources.listing import Collection
 from lazygraph.io.tables.table import Table
+from lazygraph.report import Remark, Report
 
 
 def _composed(text: str) -> str:
@@ -24,14 +24,13 @@ def _composed(text: str) -> str:
 class FileIndex:
     """Finds the files that a table's cell may mean."""
 
-    def __init__(self, collection: Collection, format: str | None) -> None:
-        self._collection = collection
+    def __init__(self, names: list[str], folder: str, format: str | None) -> None:
+        self._names, self._known = names, set(names)
+        self._root = f"/{_composed(folder)}"
         self._format = format
-        self._names = set(collection.names)
-        self._root = f"/{_composed(collection.top_folder())}"
 
     def find(self, cell: str) -> Sequence[str]:
-        if cell in self._names:
+        if cell in self._known:
             return (cell,)
         alias = _composed(cell).replace("\\", "/").removeprefix("./")
         if alias not in self._aliases:
@@ -54,7 +53,7 @@ class FileIndex:
     @cached_property
     def _aliases(self) -> dict[str, tuple[str, ...]]:
         aliases: dict[str, tuple[str, ...]] = {}
-        for name in self._collection.names:
+        for name in self._names:
             path = _composed(name)
             spellings = {path, path.rpartition("/")[2]}
             stems = {strip_extension(spelling) for spelling in spellings}
@@ -83,20 +82,6 @@ def match_files(table: Table, index: FileIndex) -> list[str | None]:
     return files
 
 
-def listed_entries(table: Table, collection: Collection, files: Sequence[str | None]) -> Iterator[Entry]:
-    """Yield an entry for each row, with its file and labels."""
-    # Bad rows come first, so that their error need not wait for the files above them.
-    for row, name in enumerate(files):
-        if name is None or row in table.faults:
-            missing = f"{collection.root} has no such file. Add the file, or remove the row."
-            yield broken(table.ids[row], table.place(row), table.faults.get(row, missing))
-    for row in collection.reading_order(files):
-        if (name := files[row]) is not None and row not in table.faults:
-            file = collection.file(name)
-            labels = {key: values[row] for key, values in table.labels.items()}
-            yield Entry(file, table.ids[row], Naming.GIVEN, file.location, row, labels, size=file.size)
-
-
 class IdMatcher:
     """Gives rows to frames, records and objects, whose ids are known only once they are read."""
 
@@ -112,7 +97,7 @@ class IdMatcher:
         name = _composed(name)
         return self._row_of[name] if name in self._row_of else self._row_of.get(strip_extension(name), -1)
 
-    def rows(self, ids: Sequence[str]) -> Integers:
+    def claim(self, ids: Sequence[str]) -> Integers:
         """Return the row of each id, or -1, and count those rows as used."""
         if mistaken := self.table.headings.intersection(ids) - self._row_of.keys():
             raise StructureError(
@@ -122,15 +107,25 @@ class IdMatcher:
         self._is_used[rows[rows >= 0]] = True
         return rows
 
+    def label(self, block: Block, report: Report) -> tuple[Block, Integers, Integers]:
+        """Return the structures that have a sound row, with its id and labels; their rows; their indices."""
+        table, rows = self.table, self.claim(block.ids)
+        report.unlisted += block.ids.take(np.flatnonzero(rows < 0))
+        kept = np.flatnonzero([row >= 0 and row not in table.faults for row in rows.tolist()])
+        block, rows = block.take(kept), rows[kept]
+        block.properties.update({name: values[rows] for name, values in table.labels.items()})
+        return block._replace(ids=Ids.from_texts(table.ids[row] for row in rows)), rows, kept
+
     def note_ambiguous(self, name: str, longer: str) -> None:
         """Prepare the advice for a row that says `name`, where several files go by `longer` ones."""
         self._advice.setdefault(self.row(name), f"several files have this name. Write it as in {longer!r}.")
 
-    def take_faults(self, is_complete: bool) -> list[tuple[int, str]]:
+    def take_faults(self, is_complete: bool) -> list[Remark]:
         """Return, each once, the rows with a bad label, and when all is read those that nothing claimed."""
         faults, self._untaken = self._untaken, []
         if is_complete:
             missing = "no file or structure has this id. Add it, or remove the row."
             unused = (row for row in np.flatnonzero(~self._is_used).tolist() if row not in self.table.faults)
             faults += [(row, self._advice.get(row, missing)) for row in unused]
-        return faults
+        ids, place = self.table.ids, self.table.place
+        return [Remark(ids[row], printable(f"{ids[row]} ({place(row)}): {cause}")) for row, cause in faults]
