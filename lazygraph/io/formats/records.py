@@ -22,7 +22,8 @@ _OF_THE_ATOMS = re.compile(r"force|atomwise|magmom|charges", re.IGNORECASE)
 _RECORDS_COMPARED = 64
 
 
-def is_structure(value: Any) -> bool:
+def is_convertible(value: Any) -> bool:
+    """Tell whether `to_frame` takes `value`."""
     is_pymatgen_dict = isinstance(value, dict) and isinstance(value.get("sites"), list)
     return converter_for(value) is not None or (
         is_pymatgen_dict and ("lattice" in value or "@class" in value)
@@ -31,9 +32,9 @@ def is_structure(value: Any) -> bool:
 
 def as_record(value: Any) -> dict[str, Any] | None:
     """Return `value` as a record, or None if it neither is nor holds a structure."""
-    if is_structure(value):
+    if is_convertible(value):
         return {"structure": value}
-    return value if isinstance(value, dict) and any(map(is_structure, value.values())) else None
+    return value if isinstance(value, dict) and any(map(is_convertible, value.values())) else None
 
 
 def to_frame(structure: Any) -> Frame:
@@ -60,7 +61,7 @@ def split_records(values: Iterable[Any], may_change: bool = False) -> Iterator[P
 class _Record:
     def __init__(self, value: Any, may_change: bool) -> None:
         record = as_record(value) or (value if isinstance(value, dict) else {})
-        keys = [key for key, member in record.items() if is_structure(member)]
+        keys = [key for key, member in record.items() if is_convertible(member)]
         self.id = find_id(record)
         self.labels: Columns = structure_labels(
             {key: _label(record[key]) for key in record if key not in keys}

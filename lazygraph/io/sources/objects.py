@@ -8,19 +8,19 @@ from lazygraph._frames import Block, Frame, as_numeric
 from lazygraph._objects import with_target
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.parsing import as_structure_error, parse_now
-from lazygraph.io.formats.records import is_structure, split_records, to_frame
+from lazygraph.io.formats.records import is_convertible, split_records, to_frame
 from lazygraph.io.sources.entries import Entry, Naming
 from lazygraph.structures import Structures
 
 _BYTES_AN_ATOM = 50  # As in a text file, so that objects and files make jobs of one size.
 
 
-def is_pair(item: Any) -> bool:
+def has_target(item: Any) -> bool:
     """Tell `(structure, target)` from two items of a source, where a dict may be a structure or a record."""
     if not isinstance(item, tuple | list) or len(item) != 2:
         return False
-    first, second = (isinstance(member, Structures) or is_structure(member) for member in item)
-    return first and not (second or isinstance(item[1], dict) or is_pair(item[1]))
+    first, second = (isinstance(member, Structures) or is_convertible(member) for member in item)
+    return first and not (second or isinstance(item[1], dict) or has_target(item[1]))
 
 
 def object_entries(items: Iterable[tuple[int, Any]]) -> Iterator[Entry]:
@@ -42,12 +42,12 @@ def _record_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
 
 def _other_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
     for position, item in items:
-        structure, *target = item if is_pair(item) else (item,)
+        structure, *target = item if has_target(item) else (item,)
         if isinstance(structure, Structures):
             yield from stored_entries(
                 with_target(structure, *target) if target else structure, is_final=False
             )
-        elif is_structure(structure):
+        elif is_convertible(structure):
             yield Entry(parse_now(_convert, structure, *target), str(position), Naming.OWN)
         else:
             raise TypeError(

@@ -86,8 +86,8 @@ class Selector:
         self.report.ignored[:] = [name for name in self.report.ignored if name not in listed]
         for name in names:
             if name not in listed:
-                is_structure = expects_json or format_of(name) != "json"
-                (self.report.unlisted if is_structure else self.report.ignored).append(name)
+                is_setting = not expects_json and format_of(name) == "json"
+                (self.report.ignored if is_setting else self.report.unlisted).append(name)
 
     def _note_unused_tables(self, collection: Collection, used: str | None) -> None:
         if self.targets is not None:

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from lazygraph.errors import StructureError
 from lazygraph.io import store
 from lazygraph.io.formats.files import File
-from lazygraph.io.formats.records import is_structure
+from lazygraph.io.formats.records import is_convertible
 from lazygraph.io.options import Options
 from lazygraph.io.sources.distinct import DistinctIds
 from lazygraph.io.sources.entries import Entry
 from lazygraph.io.sources.listing import Archive, Collection, Origin, from_folder, from_paths, is_archive
-from lazygraph.io.sources.objects import is_pair, object_entries, stored_entries
+from lazygraph.io.sources.objects import has_target, object_entries, stored_entries
 from lazygraph.io.sources.selection import Selector
 from lazygraph.io.tables.dataframes import dataframe_records, dataframe_table, is_dataframe
 from lazygraph.io.tables.matching import IdMatcher
@@ -163,8 +163,8 @@ def _as_items(source: Any) -> Iterable[Any]:
         return (
             source.tolist() if source.ndim == 1 and all(map(is_path, source)) else dataframe_records(source)
         )
-    is_one_pair = is_pair(source) and not is_path(source[1])
-    if is_path(source) or is_structure(source) or is_one_pair or isinstance(source, Structures | dict):
+    is_one_pair = has_target(source) and not is_path(source[1])
+    if is_path(source) or is_convertible(source) or is_one_pair or isinstance(source, Structures | dict):
         return [source]
     if not isinstance(source, Iterable) or isinstance(source, bytes) or hasattr(source, "readline"):
         raise TypeError(f"source must be a path, a structure or an iterable of them, not {type(source)}.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from lazygraph._frames import TARGET, as_numeric
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.records import is_structure
+from lazygraph.io.formats.records import is_convertible
 from lazygraph.io.tables.headers import is_id_heading, is_index_heading
 from lazygraph.io.tables.table import Table
 
@@ -65,7 +65,7 @@ def _id_column(data: Any) -> Any:
     if is_id_heading(str(data.index.name)):
         return None
     headed = [
-        name for name in data.columns if is_id_heading(str(name)) and not is_structure(data[name].iloc[0])
+        name for name in data.columns if is_id_heading(str(name)) and not is_convertible(data[name].iloc[0])
     ]
     return next(
         (name for name in headed if name == data.columns[0] or str(name).lower().endswith("id")), None
