@@ -1,7 +1,5 @@
 """`load`, and its stages in order: list, parse, label, check, reduce, gather."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from concurrent.futures import Executor

@@ -43,17 +43,11 @@ class PartialFrame(Frame):
 def from_any_pymatgen(structure: Any) -> Frame:
     if structure.is_ordered:
         return from_pymatgen(structure)
-    sites, symbols, shares = zip(
-        *(
-            (index, species.symbol, share)
-            for index, site in enumerate(structure)
-            for species, share in site.species.items()
-        ),
-        strict=True,
-    )
+    occupants = [(i, *item) for i, site in enumerate(structure) for item in site.species.items()]
+    sites, species, shares = zip(*occupants, strict=True)
     rows = np.array(sites)
     frame = _select(pymatgen_frame(structure, np.zeros(len(structure), np.int64)), rows)
-    frame.numbers = atomic_numbers(symbols)
+    frame.numbers = atomic_numbers(one.symbol for one in species)
     return PartialFrame.of(frame, Occupancy(rows.searchsorted(rows), np.array(shares), list(map(str, sites))))
 
 

@@ -66,9 +66,8 @@ def split_file(file: File, format: str | None) -> Iterator[tuple[Parse, int]]:
         parses = import_module(f"{__name__}.{format}").split(file)
     else:
         parses = import_module(f"{__name__}.through_ase").split(file, format)
-    empty = True
+    parse = None
     for parse in parses:
-        empty = False
         yield parse, file.restart_meter()
-    if empty:
+    if parse is None:
         raise StructureError("the file is empty, or holds no atoms. Write it again.")

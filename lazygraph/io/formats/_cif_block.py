@@ -66,10 +66,7 @@ class CifBlock:
 
     def column(self, *tags: str) -> list[str]:
         """Return the values, still quoted, of the first of `tags` that has any."""
-        for tag in tags:
-            if tag in self._columns:
-                return self._columns[tag]
-        return []
+        return next((self._columns[tag] for tag in tags if tag in self._columns), [])
 
     def texts(self, *tags: str) -> list[str]:
         return list(map(gemmi.cif.as_string, self.column(*tags)))

@@ -1,7 +1,7 @@
 """From the asymmetric unit of a CIF to every atom in its cell."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import gemmi
 import numpy as np
@@ -12,6 +12,7 @@ from lazygraph._frames import Floats
 from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import SAME_SITE
+from lazygraph.io.formats._cif_block import CifBlock
 from lazygraph.io.formats.text import excerpt
 
 # Images of one whole atom that come this close, in Å, differ by rounding: half the shortest bond.
@@ -23,28 +24,32 @@ MAX_IMAGES = 5_000_000
 _FEW_POINTS = 80
 
 
-class Symmetry(NamedTuple):
-    """What a CIF says of its space group, the most trusted first."""
-
-    triplets: tuple[str, ...] = ()
-    hall: str = ""
-    name: str = ""
-    origin: str = ""
+def listed_triplets(block: CifBlock) -> tuple[str, ...]:
+    return tuple(block.texts("_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz"))
 
 
-def operations(symmetry: Symmetry, unit_cell: Any) -> tuple[Floats, Floats, tuple[str, ...]]:
+def group_symbols(block: CifBlock) -> tuple[str, str]:
+    """Return the space group's Hall symbol, and its name or number."""
+    name = block.text("_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m")
+    name = name or block.text("_space_group_it_number", "_symmetry_int_tables_number")
+    return block.text("_space_group_name_hall", "_symmetry_space_group_name_hall"), name
+
+
+def operations(block: CifBlock, unit_cell: Any) -> tuple[Floats, Floats, tuple[str, ...]]:
     """Return (S, 3, 3) rotations and (S, 3) translations of fractional coordinates, and any doubts."""
-    if symmetry.triplets or not (symmetry.hall or symmetry.name):
-        return *_matrices(symmetry.triplets or ("x,y,z",)), ()
+    triplets, (hall, name) = listed_triplets(block), group_symbols(block)
+    if triplets or not (hall or name):
+        return *_matrices(triplets or ("x,y,z",)), ()
     notes: tuple[str, ...] = ()
-    if symmetry.hall:
-        group_operations = gemmi.symops_from_hall(symmetry.hall)
+    if hall:
+        group_operations = gemmi.symops_from_hall(hall)
     else:
-        prefer = "2" if symmetry.origin == "2" else "1"
-        group = gemmi.find_spacegroup_by_name(symmetry.name, unit_cell.alpha, unit_cell.gamma, prefer)
+        origin = block.text("_space_group_it_coordinate_system_code")
+        prefer = "2" if origin == "2" else "1"
+        group = gemmi.find_spacegroup_by_name(name, unit_cell.alpha, unit_cell.gamma, prefer)
         if group is None:
-            raise StructureError(f"space group {excerpt(symmetry.name)} is unknown. List its operations.")
-        if group.ext == "1" and ":" not in symmetry.name and symmetry.origin != "1":
+            raise StructureError(f"space group {excerpt(name)} is unknown. List its operations.")
+        if group.ext == "1" and ":" not in name and origin != "1":
             notes = (
                 f"{group.hm} has two origins, and the first is assumed. List the operations to be sure.",
             )

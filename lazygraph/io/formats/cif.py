@@ -9,7 +9,7 @@ import gemmi
 import numpy as np
 
 from lazygraph._elements import NUMBERS
-from lazygraph._frames import NO_CELL, OPEN, PERIODIC, Floats, Frame
+from lazygraph._frames import NO_CELL, OPEN, PERIODIC, Frame
 from lazygraph._ragged import Integers
 from lazygraph._toolkits import FULL
 from lazygraph.errors import StructureError
@@ -17,7 +17,7 @@ from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame, from_any_pyma
 from lazygraph.io.formats import pdb
 from lazygraph.io.formats._cif_block import CifBlock, parse_document
 from lazygraph.io.formats._formula import formula_mismatch, parse_formula
-from lazygraph.io.formats._symmetry import Symmetry, doubt_fit, expand, operations
+from lazygraph.io.formats._symmetry import doubt_fit, expand, group_symbols, listed_triplets, operations
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse, parse_now
 from lazygraph.io.formats.text import excerpt
@@ -45,9 +45,8 @@ def _is_magnetic(block: CifBlock) -> bool:
         return True
     if not block.column(_MOMENTS):
         return False
-    symmetry = _symmetry(block)
-    group = (symmetry.hall or symmetry.name).replace(" ", "")
-    return len(symmetry.triplets) == 1 if symmetry.triplets else group in ("", "1", "P1")
+    triplets, (hall, name) = listed_triplets(block), group_symbols(block)
+    return len(triplets) == 1 if triplets else (hall or name).replace(" ", "") in ("", "1", "P1")
 
 
 def _parse_magnetic(text: str) -> Frame:
@@ -80,15 +79,17 @@ def _parse_block(block: CifBlock) -> Frame:
 def _fill_cell(block: CifBlock, numbers: Integers, labels: list[str]) -> Frame:
     unit_cell = _unit_cell(block)
     is_fractional = bool(block.column("_atom_site_fract_x"))
-    coordinates = _coordinates(
-        block, "_atom_site_fract" if is_fractional else "_atom_site_cartn", len(numbers)
-    )
+    axes = [block.numbers(f"_atom_site_{'fract' if is_fractional else 'cartn'}_{axis}") for axis in "xyz"]
+    if not len(numbers) or any(len(values) != len(numbers) for values in axes):
+        raise StructureError("there are no atoms with an element and three coordinates. List the sites.")
+    coordinates = np.array(axes).T
     shares = block.numbers("_atom_site_occupancy", default=1.0)
-    is_whole = shares >= FULL if len(shares) else np.ones(len(numbers), dtype=bool)
+    shares = shares if len(shares) else np.ones(len(numbers))
+    is_whole = shares >= FULL
 
     if unit_cell is not None:
         cell = np.array(unit_cell.orth.mat.tolist()).T
-        rotations, translations, notes = operations(_symmetry(block), unit_cell)
+        rotations, translations, notes = operations(block, unit_cell)
         fractions = coordinates if is_fractional else coordinates @ np.linalg.inv(cell)
         rows, sites, fractions = expand(fractions, numbers, is_whole, rotations, translations, cell)
         frame = Frame(
@@ -101,15 +102,7 @@ def _fill_cell(block: CifBlock, numbers: Integers, labels: list[str]) -> Frame:
         frame = Frame(numbers, coordinates, NO_CELL, OPEN)
     if is_whole.all() and sites.tolist() == list(range(len(sites))):
         return frame
-    shares = shares[rows] if len(shares) else np.ones(len(rows))
-    return PartialFrame.of(frame, Occupancy(sites, shares, [labels[row] for row in rows]))
-
-
-def _coordinates(block: CifBlock, prefix: str, count: int) -> Floats:
-    axes = [block.numbers(f"{prefix}_{axis}") for axis in "xyz"]
-    if not count or any(len(values) != count for values in axes):
-        raise StructureError("there are no atoms with an element and three coordinates. List the sites.")
-    return np.array(axes).T
+    return PartialFrame.of(frame, Occupancy(sites, shares[rows], [labels[row] for row in rows]))
 
 
 def _unit_cell(block: CifBlock) -> Any:
@@ -123,17 +116,6 @@ def _unit_cell(block: CifBlock) -> Any:
         if unit_cell.volume > 0:
             return unit_cell
     raise StructureError(f"no cell has the lengths {lengths} and the angles {angles}. Correct them.")
-
-
-def _symmetry(block: CifBlock) -> Symmetry:
-    if triplets := block.texts("_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz"):
-        return Symmetry(triplets=tuple(triplets))
-    return Symmetry(
-        hall=block.text("_space_group_name_hall", "_symmetry_space_group_name_hall"),
-        name=block.text("_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m")
-        or block.text("_space_group_it_number", "_symmetry_int_tables_number"),
-        origin=block.text("_space_group_it_coordinate_system_code"),
-    )
 
 
 @lru_cache(maxsize=4096)

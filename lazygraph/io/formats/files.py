@@ -8,7 +8,7 @@ import io
 import lzma
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
@@ -67,10 +67,8 @@ class File:
     @contextmanager
     def binary(self) -> Iterator[io.BufferedReader]:
         self.restart_meter()
-        with ExitStack() as stack:
-            stream = stack.enter_context(self.open_raw())
-            if suffix := split_compression(self.name)[1]:
-                stream = stack.enter_context(_DECOMPRESSORS[suffix](stream))
+        decompress = _DECOMPRESSORS.get(split_compression(self.name)[1], nullcontext)
+        with self.open_raw() as raw, decompress(raw) as stream:
             yield io.BufferedReader(_Metered(stream, self), buffer_size=_PIECE)
 
     @contextmanager
@@ -81,14 +79,17 @@ class File:
     def read_text(self) -> str:
         if split_compression(self.name)[1]:
             if self.path is not None and self.size > _MEASURED_FROM_BYTES:
-                self._measure()
+                # Unpacking it without keeping it finds one too large several times sooner.
+                with self.binary() as data:
+                    while data.read(_PIECE):
+                        pass
             with self.text() as stream:
                 return stream.read()
         # Its size is known, so it needs no meter, which would take longer than the reading.
         if self.size > MAX_STRUCTURE_BYTES:
             raise _too_large()
-        with self.open_raw() as raw:
-            return _as_text(raw).read()
+        with _as_text(self.open_raw()) as stream:
+            return stream.read()
 
     def sections(self, mark: str, is_end: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
         """Yield the text above each line that `is_end`, with True, and last what is left, with False.
@@ -109,24 +110,12 @@ class File:
                         pieces.append(line)
         yield "".join(pieces), False
 
-    def _measure(self) -> None:
-        """Unpack the file without keeping it, which finds one too large several times sooner."""
-        with self.binary() as stream:
-            while stream.read(_PIECE):
-                pass
-
 
 def _too_large() -> StructureError:
     return StructureError(
         f"more than {MAX_STRUCTURE_BYTES // 2**20} MiB or {MAX_STRUCTURE_LINES:,} lines would have "
         "to be read at once, which is the limit. Unpack or split the file."
     )
-
-
-def _count_lines(data: bytes) -> int:
-    """NumPy counts several times as fast as `bytes.count`."""
-    codes = np.frombuffer(data, np.uint8)
-    return max(int(np.count_nonzero(codes == end)) for end in b"\n\r")
 
 
 def _as_text(stream: IO[bytes]) -> IO[str]:
@@ -146,7 +135,8 @@ class _Metered(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         data = self._stream.read(len(buffer))
         self._file.bytes_pending += len(data)
-        self._file.lines_pending += _count_lines(data)
+        codes = np.frombuffer(data, np.uint8)  # NumPy counts several times as fast as `bytes.count`.
+        self._file.lines_pending += max(int(np.count_nonzero(codes == end)) for end in b"\n\r")
         if self._file.bytes_pending > MAX_STRUCTURE_BYTES or self._file.lines_pending > MAX_STRUCTURE_LINES:
             raise _too_large()
         buffer[: len(data)] = data

@@ -14,6 +14,7 @@ from lazygraph.io.formats.records import as_record, split_records
 _READ_AHEAD = 2**16
 # A list may begin with records whose structure is missing.
 _RECORDS_TRIED = 64
+_DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")
 
 
@@ -74,11 +75,12 @@ def _values(stream: IO[str]) -> Iterator[Any]:
 
 
 class _Reader:
+    """Feeds `json` a piece at a time. ijson refuses NaN and Infinity, which Python writes for labels."""
+
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
         self._text = ""
         self._at = 0
-        self._decoder = json.JSONDecoder()
 
     def peek(self) -> str:
         """Return the next character that is no space, or nothing at the end."""
@@ -96,7 +98,7 @@ class _Reader:
         self.peek()
         while True:
             try:
-                value, self._at = self._decoder.raw_decode(self._text, self._at)
+                value, self._at = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 if not self._read_more():
                     raise _invalid(f"{error.msg} at {error.doc[error.pos : error.pos + 20]!r}") from error

@@ -8,11 +8,11 @@ from itertools import islice
 from math import isnan
 from typing import Any
 
-from lazygraph._frames import TARGET, Columns, Frame
+from lazygraph._frames import TARGET, Frame
 from lazygraph._toolkits import ATOM_RESULTS, converter_for, find_id, from_pymatgen, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import from_any_pymatgen
-from lazygraph.io.formats.parsing import Parse, failing_as, parse_now
+from lazygraph.io.formats.parsing import Parse, Parsed, failing_as, parse_now
 from lazygraph.io.formats.text import is_number, to_float
 
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
@@ -24,10 +24,8 @@ _RECORDS_COMPARED = 64
 
 def is_convertible(value: Any) -> bool:
     """Tell whether `to_frame` takes `value`."""
-    is_pymatgen_dict = isinstance(value, dict) and isinstance(value.get("sites"), list)
-    return converter_for(value) is not None or (
-        is_pymatgen_dict and ("lattice" in value or "@class" in value)
-    )
+    has_sites = isinstance(value, dict) and isinstance(value.get("sites"), list)
+    return (has_sites and ("lattice" in value or "@class" in value)) or converter_for(value) is not None
 
 
 def as_record(value: Any) -> dict[str, Any] | None:
@@ -63,20 +61,21 @@ class _Record:
         record = as_record(value) or (value if isinstance(value, dict) else {})
         keys = [key for key, member in record.items() if is_convertible(member)]
         self.id = find_id(record)
-        self.labels: Columns = structure_labels(
-            {key: _label(record[key]) for key in record if key not in keys}
-        )
-        structure = _only_structure(record, keys)
+        self.labels = structure_labels({key: _label(record[key]) for key in record if key not in keys})
         if may_change:
             self.labels = {name: values.copy() for name, values in self.labels.items()}
-            structure = deepcopy(structure) if isinstance(structure, dict) else structure
-        # An object is converted at once. A dict can wait for a worker.
+        chosen = keys if len(keys) == 1 else [key for key in keys if key in ("atoms", "structure")]
+        structure = record[chosen[0]] if len(chosen) == 1 else None
         self.num_atoms = 0 if structure is None else count_atoms(structure)
-        self._parse = (
-            partial(to_frame, structure)
-            if isinstance(structure, dict)
-            else parse_now(_copy_or_refuse, structure, keys)
-        )
+        self._parse: Parse
+        if structure is None:
+            found = f"several structures, {keys}" if keys else "no structure"
+            cause = f'it holds {found}. Put the one to load under "atoms" or "structure".'
+            self._parse = Parsed(StructureError(cause))
+        elif isinstance(structure, dict):  # Unlike an object, it can wait for a worker.
+            self._parse = partial(to_frame, deepcopy(structure) if may_change else structure)
+        else:
+            self._parse = parse_now(lambda: to_frame(structure).copy())
 
     def to_frame(self, atom_names: frozenset[str]) -> Frame:
         with failing_as(self.id):
@@ -99,18 +98,6 @@ def _label(value: Any) -> Any:
     if isinstance(value, str) and is_number(value):
         return to_float(value)
     return None if isinstance(value, list) and not value else value
-
-
-def _only_structure(record: dict[str, Any], keys: list[str]) -> Any:
-    chosen = keys if len(keys) == 1 else [key for key in keys if key in ("atoms", "structure")]
-    return record[chosen[0]] if len(chosen) == 1 else None
-
-
-def _copy_or_refuse(structure: Any, keys: list[str]) -> Frame:
-    if structure is None:
-        found = f"several structures, {keys}" if keys else "no structure"
-        raise StructureError(f'it holds {found}. Put the one to load under "atoms" or "structure".')
-    return to_frame(structure).copy()
 
 
 def count_atoms(structure: Any) -> int:

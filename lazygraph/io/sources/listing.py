@@ -16,7 +16,7 @@ from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.store import is_store
 
-_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 
 
 class Origin(Enum):
@@ -50,7 +50,7 @@ class Archive(Collection):
     """The members of a zip or tar file. They are read in memory, and never extracted."""
 
     def __init__(self, path: str, closing: ExitStack) -> None:
-        opener: Any = zipfile.ZipFile if _is_zip(path) else tarfile.open
+        opener: Any = zipfile.ZipFile if path.lower().endswith(".zip") else tarfile.open
         try:
             self._archive: zipfile.ZipFile | tarfile.TarFile = closing.enter_context(opener(path))
             named = ((str(PurePosixPath(name)), member) for name, member in self._list())
@@ -103,7 +103,7 @@ class Archive(Collection):
 
 
 def is_archive(path: str) -> bool:
-    return _is_zip(path) or path.lower().endswith(_TAR_SUFFIXES)
+    return path.lower().endswith(_ARCHIVE_SUFFIXES)
 
 
 def from_folder(root: str) -> Collection:
@@ -143,10 +143,6 @@ def common_folder(names: Sequence[str]) -> str:
     folder, last = min(names, default="").split("/")[:-1], max(names, default="")
     prefixes = accumulate((f"{name}/" for name in folder), initial="")
     return max(filter(last.startswith, prefixes), key=len)
-
-
-def _is_zip(path: str) -> bool:
-    return path.lower().endswith(".zip")
 
 
 def _is_hidden(name: str) -> bool:

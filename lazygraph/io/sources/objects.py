@@ -1,7 +1,7 @@
-"""Entries from what is already in memory: objects, records and `Structures`."""
+"""Entries from what is already in memory: objects, records, DataFrames and `Structures`."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from lazygraph._frames import Block, Frame, as_numeric
@@ -10,6 +10,7 @@ from lazygraph.errors import StructureError
 from lazygraph.io.formats.parsing import as_structure_error, parse_now
 from lazygraph.io.formats.records import is_convertible, split_records, to_frame
 from lazygraph.io.sources.entries import Entry, Naming
+from lazygraph.io.tables.dataframes import id_column
 from lazygraph.structures import Structures
 
 _BYTES_AN_ATOM = 50  # As in a text file, so that objects and files make jobs of one size.
@@ -23,6 +24,17 @@ def has_target(item: Any) -> bool:
     return first and not (second or isinstance(item[1], dict) or has_target(item[1]))
 
 
+def dataframe_records(data: Any) -> Iterator[dict[str, Any]]:
+    """Yield a record for each row of a table that has a column of structures."""
+    data = data.to_frame("structure") if data.ndim == 1 else data
+    names = [str(name) for name in data.columns]
+    id_name = None if data.empty else id_column(data)
+    for label, *cells in data.itertuples(name=None):
+        record = dict(zip(names, cells, strict=True))
+        record["id"] = label if id_name is None else record.pop(str(id_name))
+        yield record
+
+
 def object_entries(items: Iterable[tuple[int, Any]]) -> Iterator[Entry]:
     """Yield entries for numbered items, converting each before the next is asked for."""
     for is_record, run in groupby(items, lambda item: isinstance(item[1], dict)):
@@ -31,12 +43,8 @@ def object_entries(items: Iterable[tuple[int, Any]]) -> Iterator[Entry]:
 
 def _record_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
     start, first = next(items)
-
-    def records() -> Iterator[Any]:
-        yield first
-        yield from (record for _, record in items)
-
-    for position, parse in enumerate(split_records(records(), may_change=True), start):
+    records = chain([first], (record for _, record in items))
+    for position, parse in enumerate(split_records(records, may_change=True), start):
         yield Entry(parse, str(position), Naming.OWN)
 
 

@@ -17,9 +17,9 @@ from lazygraph.io.options import Options
 from lazygraph.io.sources.distinct import DistinctIds
 from lazygraph.io.sources.entries import Entry
 from lazygraph.io.sources.listing import Archive, Collection, Origin, from_folder, from_paths, is_archive
-from lazygraph.io.sources.objects import has_target, object_entries, stored_entries
+from lazygraph.io.sources.objects import dataframe_records, has_target, object_entries, stored_entries
 from lazygraph.io.sources.selection import Selector
-from lazygraph.io.tables.dataframes import dataframe_records, dataframe_table, is_dataframe
+from lazygraph.io.tables.dataframes import dataframe_table, is_dataframe
 from lazygraph.io.tables.matching import IdMatcher
 from lazygraph.io.tables.table import Table
 from lazygraph.report import Report

@@ -26,13 +26,13 @@ _PIECE_STRUCTURES = 4096
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
-def map_array(file: IO[bytes], offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    """Map a file copy-on-write, because a write to a read-only mapped tensor ends the process."""
+def map_array(file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Map the rest of a file copy-on-write, as a write to a read-only mapped tensor ends the process."""
     if isinstance(file, io.BytesIO):
         buffer: Any = file.getbuffer()
     else:
         buffer = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-    return np.frombuffer(buffer, dtype, prod(shape), offset).reshape(shape)
+    return np.frombuffer(buffer, dtype, prod(shape), file.tell()).reshape(shape)
 
 
 class Column:
@@ -59,7 +59,7 @@ class Column:
         # NumPy leaves room in a header for the number of rows to grow.
         self._write_header()
         self.file.flush()
-        return map_array(self.file, self.file.tell(), self.dtype, (self.rows, *self.row_shape))
+        return map_array(self.file, self.dtype, (self.rows, *self.row_shape))
 
     def _start(self, dtype: np.dtype[Any]) -> None:
         self.file, self.dtype, self.rows = self._new_file(), dtype.newbyteorder("<"), 0

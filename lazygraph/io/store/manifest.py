@@ -1,10 +1,9 @@
 """The manifest: what a store holds, and how to tell that it is whole."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +14,6 @@ from lazygraph.errors import StoreError
 NAME = "manifest.json"
 FORMAT = "lazygraph-store"
 VERSION = 1
-REMEDY = "Copy the store again, or pack it anew from its sources."
 
 _ARRAY_NAME = re.compile(r"[a-z0-9_]+")
 _MOST_BYTES = 2**24
@@ -50,19 +48,20 @@ class Manifest:
 
 def is_store(path: Path) -> bool:
     """Tell a store, even a damaged one, from a folder of structure files."""
-    return _declares_store(path) or all((path / f"{name}.npy").is_file() for name in ("ptr", "ids_ptr"))
-
-
-def _declares_store(path: Path) -> bool:
-    try:
-        return _read_json(path)["format"] == FORMAT
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+    return bool(_declaration(path)) or all((path / f"{name}.npy").is_file() for name in ("ptr", "ids_ptr"))
 
 
 def is_newer(path: Path) -> bool:
-    version = _read_json(path).get("version") if _declares_store(path) else None
+    version = _declaration(path).get("version")
     return isinstance(version, int) and version > VERSION
+
+
+def _declaration(path: Path) -> dict[str, Any]:
+    """Return the manifest unchecked, or nothing if it is not a store's."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if (data := _read_json(path))["format"] == FORMAT:
+            return data
+    return {}
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -82,20 +81,16 @@ def read_manifest(path: Path) -> Manifest:
         }
         if not all(map(_ARRAY_NAME.fullmatch, arrays)):
             raise ValueError("an array's name is not plain")
-        return Manifest(
-            data["structures"],
-            data["atoms"],
-            data["source"],
-            {**data["properties"]},
-            {**data["atom_properties"]},
-            arrays,
-        )
+        counts = data["structures"], data["atoms"]
+        return Manifest(*counts, data["source"], {**data["properties"]}, {**data["atom_properties"]}, arrays)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(path, f"{NAME} cannot be read ({type(error).__name__}: {error})") from error
 
 
 def damaged(path: Path, cause: str) -> StoreError:
-    return StoreError(f"The store {path} is damaged: {cause}. {REMEDY}")
+    return StoreError(
+        f"The store {path} is damaged: {cause}. Copy the store again, or pack it anew from its sources."
+    )
 
 
 def checksum(file: IO[bytes]) -> str:

@@ -1,7 +1,5 @@
 """Opening a store memory-mapped."""
 
-from __future__ import annotations
-
 import json
 import mmap
 import os
@@ -58,29 +56,26 @@ class StoredStructures(Structures):
         return report
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self._is_unchanged() and _digest_at(self._path) == self._manifest.digest:
-            return _reopen, (str(self._path), self._manifest.digest)
+        # The store may be gone, and a new tensor from inference mode has no version.
+        with suppress(StoreError, RuntimeError):
+            is_same = self._state() == self._as_opened and not any(map(_is_written, self._arrays.values()))
+            if is_same and read_manifest(self._path).digest == self._manifest.digest:
+                return _reopen, (str(self._path), self._manifest.digest)
         # The path no longer stands for these structures, so their values must travel.
         return Structures, tuple(getattr(self, name) for name in (*Block._fields, "report"))
 
-    def _state(self) -> list[tuple[str, Any, int]]:
+    def _state(self) -> list[tuple[str, int, int, Any]]:
+        """Each value is kept so that its id stays taken. It comes last, and so is never compared."""
         fields = [(name, getattr(self, name)) for name in Block._fields]
         fields += [*self.properties.items(), ("", None), *self.atom_properties.items()]
-        return [(name, value, getattr(value, "_version", 0)) for name, value in fields]
-
-    def _is_unchanged(self) -> bool:
-        def identify(state: list[tuple[str, Any, int]]) -> list[tuple[str, int, int]]:
-            return [(name, id(value), version) for name, value, version in state]
-
-        with suppress(RuntimeError):  # A new tensor from inference mode has no version.
-            return identify(self._state()) == identify(self._as_opened) and not any(
-                map(_has_private_pages, self._arrays.values())
-            )
-        return False
+        return [(name, id(value), getattr(value, "_version", 0), value) for name, value in fields]
 
 
-def _has_private_pages(array: NDArray[Any]) -> bool:
-    """Ask Linux whether a map was written to, since torch does not see writes through NumPy."""
+def _is_written(array: NDArray[Any]) -> bool:
+    """Ask Linux whether a map was written to, since torch does not see writes through NumPy.
+
+    Otherwise spawned workers would get the old labels in silence. Comparing would read the whole store.
+    """
     first, last = array.ctypes.data // mmap.PAGESIZE, (array.ctypes.data + array.nbytes - 1) // mmap.PAGESIZE
     try:
         with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
@@ -91,14 +86,8 @@ def _has_private_pages(array: NDArray[Any]) -> bool:
     return bool(np.isin(pages >> np.uint64(61), (0b100, 0b010)).any())
 
 
-def _digest_at(path: Path) -> str | None:
-    try:
-        return read_manifest(path).digest
-    except StoreError:
-        return None
-
-
 def _reopen(path: str, digest: str) -> StoredStructures:
+    """Pickles name this function and its module, so neither may be renamed."""
     structures = open_store(path)
     if structures._manifest.digest != digest:
         raise StoreError(f"The store {path} was replaced after these structures were pickled. Load it again.")
@@ -167,7 +156,7 @@ def _open_array(path: Path, name: str, manifest: Manifest) -> NDArray[Any]:
     try:
         with (path / f"{name}.npy").open("rb") as file:
             dtype, shape = _check_header(file, manifest.arrays[name])
-            array = map_array(file, file.tell(), dtype, shape)
+            array = map_array(file, dtype, shape)
             if name in ("ptr", "ids_ptr"):
                 _check_offsets(file, manifest.atoms if name == "ptr" else manifest.arrays["ids"].shape[0])
     # NumPy parses a header as Python, which fails in many ways.

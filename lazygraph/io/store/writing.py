@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import re
@@ -11,11 +10,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from lazygraph._frames import Block
+from lazygraph._ragged import Integers
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import BlockWriter, Column
 from lazygraph.io.store.manifest import NAME, ArrayEntry, Manifest, checksum, is_newer, is_store
@@ -46,25 +46,13 @@ def drafting(path: str | os.PathLike[str], fingerprint: str | None) -> Iterator[
         with _failing_as_store_error(path):
             _check_replaceable(path)
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(_beside(path, "lock")))
-            folder = _beside(path, "partial")
+            stack.enter_context(FileLock(path.with_name(f".{path.name}.lock")))
+            folder = path.with_name(f".{path.name}.partial")
             shutil.rmtree(folder, ignore_errors=True)  # What a killed writer left.
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             folder.mkdir()
-        yield Draft(path, folder, fingerprint, stack)
-
-
-class _DraftFile(io.FileIO):
-    """Tells a failure to write the store from an `OSError` of the source that is being read meanwhile."""
-
-    def __init__(self, path: Path, store: Path) -> None:
-        self._store = store
-        with _failing_as_store_error(store):
-            super().__init__(path, "w+")
-
-    def write(self, data: Any) -> int:
-        with _failing_as_store_error(self._store):
-            return super().write(data)
+            draft = Draft(path, folder, fingerprint, stack)
+        yield draft
 
 
 class Draft(BlockWriter):
@@ -74,6 +62,14 @@ class Draft(BlockWriter):
         self._path, self._folder, self._fingerprint, self._closing = path, folder, fingerprint, closing
         self._numbers = count()
         super().__init__(self._open_file, MOST_PROPERTIES)
+
+    def append(self, block: Block) -> None:
+        with _failing_as_store_error(self._path):
+            super().append(block)
+
+    def reorder(self, order: Integers) -> None:
+        with _failing_as_store_error(self._path):
+            super().reorder(order)
 
     def publish(self, report: Report) -> None:
         with _failing_as_store_error(self._path):
@@ -88,9 +84,8 @@ class Draft(BlockWriter):
         properties = {name: f"property_{i}" for i, name in enumerate(self.properties)}
         atom_properties = {name: f"atom_property_{i}" for i, name in enumerate(self.atom_properties)}
         columns = self.fields | {"report": Column(self._open_file, np.uint8)}
-        columns["report"].append(
-            np.frombuffer(json.dumps(vars(report), separators=(",", ":")).encode(), "u1")
-        )
+        text = json.dumps(vars(report), separators=(",", ":"))
+        columns["report"].append(np.frombuffer(text.encode(), np.uint8))
         columns["report"].finish()
         columns |= {array: self.properties[name] for name, array in properties.items()}
         columns |= {array: self.atom_properties[name] for name, array in atom_properties.items()}
@@ -109,7 +104,7 @@ class Draft(BlockWriter):
         return folder
 
     def _open_file(self) -> IO[bytes]:
-        file = io.BufferedRandom(_DraftFile(self._folder / str(next(self._numbers)), self._path))
+        file = (self._folder / str(next(self._numbers))).open("w+b")
         self._closing.callback(_close, file)
         return file
 
@@ -129,7 +124,7 @@ class Draft(BlockWriter):
 
 
 def _close(file: IO[bytes]) -> None:
-    with suppress(OSError, StoreError):  # On a full disk, closing fails as writing did.
+    with suppress(OSError):  # On a full disk, closing fails as writing did.
         file.close()
 
 
@@ -165,10 +160,6 @@ def _failing_as_store_error(path: Path) -> Iterator[None]:
         raise StoreError(
             f"The store {path} cannot be written: {error}. Free some space, or choose another path."
         ) from error
-
-
-def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
 
 
 def _sync_folder(path: Path) -> None:

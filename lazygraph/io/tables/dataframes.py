@@ -1,6 +1,5 @@
-"""pandas DataFrames and Series, as a source of structures and as a table of labels."""
+"""pandas DataFrames and Series as tables of labels."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,24 +17,13 @@ def is_dataframe(value: Any) -> bool:
     )
 
 
-def dataframe_records(data: Any) -> Iterator[dict[str, Any]]:
-    """Yield a record for each row of a table that has a column of structures."""
-    data = data.to_frame("structure") if data.ndim == 1 else data
-    names = [str(name) for name in data.columns]
-    id_name = None if data.empty else _id_column(data)
-    for label, *cells in data.itertuples(name=None):
-        record = dict(zip(names, cells, strict=True))
-        record["id"] = label if id_name is None else record.pop(str(id_name))
-        yield record
-
-
 def dataframe_table(data: Any) -> Table:
     """Take the ids from a column headed like one, else from an index of names, else from the first column."""
     if data.ndim == 1:
         data = data.to_frame(TARGET if data.name is None else data.name).rename_axis("id")
     if data.empty or not data.columns.is_unique:
         raise StructureError("targets needs rows, and columns with different names. Check the DataFrame.")
-    id_name = _id_column(data)
+    id_name = id_column(data)
     names = [name for name in data.columns if not is_index_heading(str(name))]
     if id_name is None and data.index.name is None and data.index.dtype.kind in "iu":
         id_name = data.columns[0]
@@ -60,7 +48,7 @@ def dataframe_table(data: Any) -> Table:
     return table
 
 
-def _id_column(data: Any) -> Any:
+def id_column(data: Any) -> Any:
     """Return the name of the column that is headed like an id, unless the index is, or None."""
     if is_id_heading(str(data.index.name)):
         return None

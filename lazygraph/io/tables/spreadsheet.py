@@ -104,22 +104,16 @@ def decimal_marks(cells: Iterable[str]) -> set[str]:
     return marks
 
 
-class Notation:
-    """How one column writes numbers."""
-
-    def __init__(self, marks: set[str], delimiter: str) -> None:
+def parse_number(cell: str, marks: set[str], delimiter: str) -> float:
+    """Return the number in `cell`, whose column has these decimal `marks`, or raise `ValueError`."""
+    cell = cell.translate(_SPELLINGS)
+    if _EITHER.fullmatch(cell):
         # Spreadsheets write semicolons where the comma is taken.
-        self._comma_is_decimal = "." not in marks and ("," in marks or delimiter == ";")
-        self._point_is_decimal = "," not in marks
-
-    def parse(self, cell: str) -> float:
-        """Return the number in `cell`, or raise `ValueError` with what is wrong."""
-        cell = cell.translate(_SPELLINGS)
-        if _EITHER.fullmatch(cell):
-            if not (self._comma_is_decimal if "," in cell else self._point_is_decimal):
-                raise ValueError("could be a decimal or a thousand. Use decimal points, and no separators")
-        elif grouped := _GROUPED.fullmatch(cell):
-            cell = grouped[1].replace(grouped["gap"], "") + (grouped[3] or "")
-        if not is_number(cell := cell.replace(",", ".")):
-            raise ValueError("is not a number. Correct it")
-        return to_float(cell)
+        comma_is_decimal = "." not in marks and ("," in marks or delimiter == ";")
+        if not (comma_is_decimal if "," in cell else "," not in marks):
+            raise ValueError("could be a decimal or a thousand. Use decimal points, and no separators")
+    elif grouped := _GROUPED.fullmatch(cell):
+        cell = grouped[1].replace(grouped["gap"], "") + (grouped[3] or "")
+    if not is_number(cell := cell.replace(",", ".")):
+        raise ValueError("is not a number. Correct it")
+    return to_float(cell)

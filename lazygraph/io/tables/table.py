@@ -1,7 +1,5 @@
 """Tables of ids and labels."""
 
-from __future__ import annotations
-
 import re
 from array import array
 from collections import Counter
@@ -13,23 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph._frames import TARGET, Columns, Floats
+from lazygraph._frames import TARGET, Columns
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import as_structure_error
 from lazygraph.io.formats.text import excerpt
+from lazygraph.io.tables import spreadsheet
 from lazygraph.io.tables.headers import NamesFile, find_header, find_id_column, is_index_heading
-from lazygraph.io.tables.spreadsheet import (
-    BOOLEANS,
-    NO_VALUE,
-    Notation,
-    Row,
-    decimal_marks,
-    decode,
-    find_delimiter,
-    looks_numeric,
-    read_rows,
-)
+from lazygraph.io.tables.spreadsheet import BOOLEANS, NO_VALUE, Row, looks_numeric, parse_number
 from lazygraph.report import Remark
 
 _ROWS_ABOVE_DATA = 50
@@ -76,26 +65,26 @@ class Table:
                 Remark(self.location, f"column {name!r} holds text, and is left out.") for name in words
             ]
             columns = numeric
-        marks = {name: decimal_marks(cells) for name, cells in columns.items()}
+        marks = {name: spreadsheet.decimal_marks(cells) for name, cells in columns.items()}
         for name, cells in columns.items():
-            notation = Notation(marks[name] or set().union(*marks.values()), delimiter)
-            self.add_numbers(name, self._parse(name, cells, notation))
+            self._add_column(name, cells, marks[name] or set().union(*marks.values()), delimiter)
 
     def join_as_target(self) -> None:
         """As in ALIGNN, columns without a header are one target."""
         if columns := list(self.labels.values()):
             self.labels = {TARGET: np.column_stack(columns) if len(columns) > 1 else columns[0]}
 
-    def _parse(self, name: str, cells: list[str], notation: Notation) -> Floats:
+    def _add_column(self, name: str, cells: list[str], marks: set[str], delimiter: str) -> None:
         values = np.full(len(cells), np.nan)
         booleans = {} if any(map(looks_numeric, cells)) else BOOLEANS
         for row, cell in enumerate(cells):
+            word = cell.lower()
             try:
-                values[row] = booleans[cell.lower()] if cell.lower() in booleans else notation.parse(cell)
+                values[row] = booleans[word] if word in booleans else parse_number(cell, marks, delimiter)
             except ValueError as error:
                 cause = f"is {excerpt(cell)}, which {error}" if cell else "is empty. Fill it in"
                 self.faults.setdefault(row, f"{name} {cause}.")
-        return values
+        self.add_numbers(name, values)
 
 
 def _holds_words(cells: list[str]) -> bool:
@@ -109,7 +98,7 @@ def read_table(file: File, names_file: NamesFile) -> Table:
     """Read a CSV or TSV file. A row whose first cell passes `names_file` is never a title or a header."""
     try:
         with as_structure_error(), file.binary() as stream:
-            table = _parse_text(file.location, decode(stream.read()), names_file)
+            table = _parse_text(file.location, spreadsheet.decode(stream.read()), names_file)
     except StructureError as error:
         raise StructureError(f"{file.location}: {error}") from error
     table.refuse_repeats(table.ids)
@@ -117,8 +106,8 @@ def read_table(file: File, names_file: NamesFile) -> Table:
 
 
 def _parse_text(location: str, text: str, names_file: NamesFile) -> Table:
-    delimiter = find_delimiter(text)
-    rows = read_rows(text, delimiter)
+    delimiter = spreadsheet.find_delimiter(text)
+    rows = spreadsheet.read_rows(text, delimiter)
     top = list(islice(rows, _ROWS_ABOVE_DATA))
     top_cells = [cells for _, cells in top]
     header, start = find_header(top_cells, names_file)
