@@ -10,16 +10,12 @@ import lazygraph
 from lazygraph import LineGraph
 from tests.engine.checks import assert_matches_oracle
 from tests.samples import single, supercell
-from tests.shared import SHARED
-
-CASES_FILE = SHARED / "cases" / "geometry.json"
-CASES = json.loads(CASES_FILE.read_text()) if CASES_FILE.exists() else []
+from tests.shared import shared_cases
 
 
 def cases_with(key):
-    return pytest.mark.parametrize(
-        "case", [pytest.param(case, id=case["name"]) for case in CASES if key in case]
-    )
+    cases = shared_cases("cases/geometry.json", json.loads, "name", lambda case: key in case)
+    return pytest.mark.parametrize("case", cases)
 
 
 def make(case):

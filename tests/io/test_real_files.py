@@ -12,12 +12,16 @@ from lazygraph import StructureError, Structures, load
 from lazygraph.io.formats import split_file
 from lazygraph.io.formats.files import File
 from tests.io.inputs import assert_same, composition, real_atoms, real_text
-from tests.shared import SHARED, shared_path
+from tests.shared import shared_cases, shared_path
 
-EXPECTED = SHARED / "data/files/expected.csv"
-ROWS = list(csv.DictReader(EXPECTED.read_text().splitlines())) if EXPECTED.exists() else []
-ORDERED = [row for row in ROWS if row["disordered"] == "false"]
-DISORDERED = [row for row in ROWS if row["disordered"] == "true"]
+
+def rows_that_are(disordered):
+    return shared_cases(
+        "data/files/expected.csv",
+        lambda text: csv.DictReader(text.splitlines()),
+        "file",
+        lambda row: row["disordered"] == disordered,
+    )
 
 
 def formula(row):
@@ -31,7 +35,7 @@ def check_cell(structures, row):
         assert abs(structures.cell[0].det().item()) == pytest.approx(float(row["volume"]), rel=1e-5)
 
 
-@pytest.mark.parametrize("row", ORDERED, ids=lambda row: row["file"])
+@pytest.mark.parametrize("row", rows_that_are(disordered="false"))
 def test_ordered_file(row):
     structures = load(shared_path("data/files") / row["file"], primitive=False)
     check_cell(structures, row)
@@ -41,7 +45,7 @@ def test_ordered_file(row):
         assert composition(structures[0]) == formula(row)
 
 
-@pytest.mark.parametrize("row", DISORDERED, ids=lambda row: row["file"])
+@pytest.mark.parametrize("row", rows_that_are(disordered="true"))
 def test_disordered_file(row):
     path = shared_path("data/files") / row["file"]
     with pytest.raises(StructureError, match=f'{path.name}: site .*disorder="majority"'):

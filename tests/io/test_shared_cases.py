@@ -8,13 +8,10 @@ import pytest
 from ase.data import chemical_symbols
 
 import lazygraph
-from tests.shared import SHARED, shared_path
-
-EXPECTED = SHARED / "cases/loading/expected.json"
-CASES = json.loads(EXPECTED.read_text()) if EXPECTED.exists() else []
+from tests.shared import shared_cases, shared_path
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", shared_cases("cases/loading/expected.json", json.loads, "name"))
 def test_case(case):
     folder = shared_path("cases/loading")
     options = {key: folder / value if key == "targets" else value for key, value in case["options"].items()}
