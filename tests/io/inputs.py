@@ -3,15 +3,20 @@
 import gzip
 import io
 import tarfile
+import warnings
 import zipfile
 from collections import Counter
+from contextlib import nullcontext
 from functools import cache
 
 import ase.io
 import numpy as np
+import pytest
 import torch
 from ase.data import chemical_symbols
 
+from lazygraph import load
+from lazygraph._printable import printable
 from tests.shared import shared_path
 
 
@@ -52,6 +57,25 @@ def archive(path, members):
             info.size = len(data)
             packed.addfile(info, io.BytesIO(data))
     return path
+
+
+def warns_if(condition, match):
+    return pytest.warns(UserWarning, match=match) if condition else nullcontext()
+
+
+def load_checking_warnings(source, **options):
+    """Load what may have any fault, and assert that the warnings are exactly those of the report."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        structures = load(source, **options)
+    report = structures.report
+    said = [str(warning.message) for warning in caught if warning.filename == __file__]
+    if report.reduced and said and "were not scaled" in said[0]:
+        said.pop(0)
+    expected = [f"Skipped {reason}" for _, reason in report.skipped[:1]]
+    expected += [f"{name}: {reason}" for name, reason in report.warnings[:1]]
+    assert [message.partition(" See .report.")[0] for message in said] == list(map(printable, expected))
+    return structures
 
 
 def composition(structures):

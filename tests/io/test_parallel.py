@@ -10,7 +10,7 @@ from ase.build import bulk
 
 from lazygraph import StructureError, load
 from lazygraph.io.parallel import map_in_order
-from tests.io.inputs import assert_same, cif, frame, poscar, write
+from tests.io.inputs import assert_same, cif, frame, load_checking_warnings, poscar, write
 
 
 @contextmanager
@@ -60,9 +60,9 @@ def sources(tmp_path_factory):
 
 
 def test_results_do_not_depend_on_workers(parallel, sources, tmp_path):
-    expected = load(sources, errors="skip")
+    expected = load_checking_warnings(sources, errors="skip")
     assert (len(expected), len(expected.report.skipped), len(expected.report.reduced)) == (1800, 4, 3)
-    found = load(sources, errors="skip", store=tmp_path / "store", **parallel)
+    found = load_checking_warnings(sources, errors="skip", store=tmp_path / "store", **parallel)
     assert_same(found, expected)
     assert found.report == expected.report
 

@@ -7,7 +7,7 @@ from ase.build import bulk, molecule
 from pymatgen.core import Structure
 
 from lazygraph import StructureError, load
-from tests.io.inputs import assert_same, cif, frame, poscar, write
+from tests.io.inputs import assert_same, cif, frame, poscar, warns_if, write
 
 
 def load_sites(tmp_path, sites, **options):
@@ -29,7 +29,8 @@ def load_sites(tmp_path, sites, **options):
 def test_disorder(sites, message, kept, is_doubtful, tmp_path):
     with pytest.raises(StructureError, match=f'{message}. Pass disorder="majority".*\n.*errors="skip"'):
         load_sites(tmp_path, sites)
-    structures = load_sites(tmp_path, sites, disorder="majority")
+    with warns_if(is_doubtful, "more than half"):
+        structures = load_sites(tmp_path, sites, disorder="majority")
     assert (structures.numbers.tolist(), structures.report.ordered) == ([55, *kept], ["a.cif"])
     assert any("more than half" in remark.reason for remark in structures.report.warnings) == is_doubtful
 
@@ -47,7 +48,8 @@ def test_disordered_pymatgen_objects_keep_their_site_properties():
     alloy = Structure(4 * np.eye(3), species, np.eye(3) / 2, site_properties={"magmom": [1, 2, 3]})
     with pytest.raises(StructureError, match="Structure 0: site 0 is 30% Au and 70% Cu"):
         load(alloy)
-    structures = load(alloy, disorder="majority")
+    with pytest.warns(UserWarning, match="more than half"):
+        structures = load(alloy, disorder="majority")
     assert (structures.numbers.tolist(), structures.atom_properties["magmom"].tolist()) == ([29, 26], [1, 3])
 
 
@@ -77,7 +79,8 @@ def test_a_truncated_file_is_skipped_whole_and_a_bad_frame_alone(padding, tmp_pa
             "flawed.xyz": good * 2 + frame("bad").replace("Cu", "?") + good,
         },
     )
-    structures = load(tmp_path, errors="skip")
+    with pytest.warns(UserWarning, match=r"Skipped .*cut\.xyz"):
+        structures = load(tmp_path, errors="skip")
     assert structures.ids == ["good"] * 3
     assert [remark.id for remark in structures.report.skipped] == ["cut.xyz", "bad"]
 
@@ -118,7 +121,8 @@ def test_properties_that_differ_between_structures(run, tmp_path):
     np.testing.assert_array_equal(structures.properties["a"], np.repeat([1, 1.5, np.nan], run))
     np.testing.assert_array_equal(structures.properties["late"][:, 1], np.repeat([np.nan, 2, np.nan], run))
     assert structures.report.incomplete == {"a": run, "late": 2 * run, "flag": 2 * run}
-    assert_same(load(tmp_path / "a.xyz", store=tmp_path / "store"), structures)
+    with pytest.warns(UserWarning, match="'uneven' has shape"):
+        assert_same(load(tmp_path / "a.xyz", store=tmp_path / "store"), structures)
 
 
 @pytest.mark.parametrize("run", [1, 256])

@@ -11,7 +11,7 @@ from ase.data import chemical_symbols
 from lazygraph import StructureError, Structures, load
 from lazygraph.io.formats import split_file
 from lazygraph.io.formats.files import File
-from tests.io.inputs import assert_same, composition, real_atoms, real_text
+from tests.io.inputs import assert_same, composition, load_checking_warnings, real_atoms, real_text
 from tests.shared import shared_cases, shared_path
 
 
@@ -37,7 +37,7 @@ def check_cell(structures, row):
 
 @pytest.mark.parametrize("row", rows_that_are(disordered="false"))
 def test_ordered_file(row):
-    structures = load(shared_path("data/files") / row["file"], primitive=False)
+    structures = load_checking_warnings(shared_path("data/files") / row["file"], primitive=False)
     check_cell(structures, row)
     if row["n_atoms"]:
         assert structures.num_atoms[0] == int(row["n_atoms"])
@@ -50,7 +50,7 @@ def test_disordered_file(row):
     path = shared_path("data/files") / row["file"]
     with pytest.raises(StructureError, match=f'{path.name}: site .*disorder="majority"'):
         load(path)
-    structures = load(path, primitive=False, disorder="majority")
+    structures = load_checking_warnings(path, primitive=False, disorder="majority")
     check_cell(structures, row)
     assert structures.report.ordered == [path.name]
 
@@ -70,7 +70,8 @@ def test_a_cif_without_atoms_is_refused():
 
 
 def test_only_the_inconsistent_cifs_are_reported():
-    report = load(shared_path("data/files/cif"), primitive=False, disorder="majority", errors="skip").report
+    folder = shared_path("data/files/cif")
+    report = load_checking_warnings(folder, primitive=False, disorder="majority", errors="skip").report
     assert [remark.id for remark in report.warnings if "stated formula" in remark.reason] == [
         "MgCO3-Magnesite.cif",
         "Pb1Ti0.35Zr0.65O3-PZT-rhomb.cif",

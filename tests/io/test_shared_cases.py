@@ -8,6 +8,7 @@ import pytest
 from ase.data import chemical_symbols
 
 import lazygraph
+from tests.io.inputs import load_checking_warnings
 from tests.shared import shared_cases, shared_path
 
 
@@ -21,7 +22,7 @@ def test_case(case):
         assert all(text in str(caught.value) for text in case["error"]["mentions"])
         return
 
-    structures = lazygraph.load(folder / case["source"], **options)
+    structures = load_checking_warnings(folder / case["source"], **options)
     assert not structures.report.warnings
     expect = case["expect"]
     assert structures.ids == expect["ids"]

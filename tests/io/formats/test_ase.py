@@ -10,7 +10,7 @@ from ase.constraints import FixAtoms
 
 from lazygraph import StructureError, load
 from tests.io.formats.samples import read
-from tests.io.inputs import cif, write
+from tests.io.inputs import cif, warns_if, write
 
 
 def labelled():
@@ -59,7 +59,8 @@ def test_disorder_that_ase_has_filled_in_is_reported(name, share, tmp_path):
     atoms = ase.io.read(write(tmp_path, {"a.cif": cif([f"A Fe 0 0 0 {share}"], 2.5)}) / "a.cif")
     ase.io.write(tmp_path / name, atoms)
     for source in (atoms, tmp_path / name):
-        assert sum("partly occupied" in note for _, note in load(source).report.warnings) == (share < 1)
+        with warns_if(share < 1, "partly occupied"):
+            assert sum("partly occupied" in note for _, note in load(source).report.warnings) == (share < 1)
 
 
 def test_quotes_in_an_id_come_back(tmp_path):

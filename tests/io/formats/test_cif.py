@@ -9,7 +9,7 @@ from pymatgen.io.cif import CifWriter
 
 from lazygraph import StructureError, load
 from tests.io.formats.samples import QUARTZ, read
-from tests.io.inputs import assert_same_crystal, cif
+from tests.io.inputs import assert_same_crystal, cif, load_checking_warnings, warns_if, write
 
 
 @pytest.mark.parametrize("group", [2, 14, 62, 88, 148, 166, 194, 205, 225, 227, 230])
@@ -19,7 +19,8 @@ def test_symmetry_gives_what_pymatgen_gives(group, tmp_path):
     cell = ase.geometry.cellpar_to_cell([*lengths, *((90, 90, 120) if 143 <= group < 195 else angles)])
     made = Structure.from_spacegroup(group, cell, ["Na", "O"], [[0, 0, 0], [0.07, 0.19, 0.36]])
     text = str(CifWriter(made, symprec=1e-3))
-    expected, found = Structure.from_str(text, fmt="cif"), read(tmp_path, "a.cif", text)
+    expected = Structure.from_str(text, fmt="cif")
+    found = load_checking_warnings(write(tmp_path, {"a.cif": text}) / "a.cif", primitive=False)
     positions = expected.frac_coords @ found.cell[0].numpy()
     assert_same_crystal(found.cell[0].numpy(), expected.atomic_numbers, positions, found)
     assert not found.report.warnings or "density" in found.report.warnings[0].reason
@@ -77,7 +78,8 @@ def test_elements_from_labels(tmp_path):
 )
 def test_the_stated_formula(formula, units, fits, tmp_path):
     extra = f'_chemical_formula_sum "{formula.strip(chr(39))}"\n_cell_formula_units_Z {units}'
-    report = read(tmp_path, "a.cif", cif(["A Cs 0 0 0 1", "B Cl .5 .5 .5 1"], extra=extra)).report
+    with warns_if(not fits, "stated formula"):
+        report = read(tmp_path, "a.cif", cif(["A Cs 0 0 0 1", "B Cl .5 .5 .5 1"], extra=extra)).report
     assert ["stated formula" in remark.reason for remark in report.warnings] == ([] if fits else [True])
 
 
@@ -123,9 +125,11 @@ def test_a_title_may_precede_the_first_block_but_no_data(tmp_path):
 @pytest.mark.parametrize(("count", "is_doubted"), [(7, True), (2, False), (1, False)])
 def test_less_than_the_formula_is_doubted_without_z(count, is_doubted, tmp_path):
     text = cif(["A Cu 0 0 0 1"], 2.5, f"_chemical_formula_sum Cu{count}")
-    assert bool(read(tmp_path, "a.cif", text).report.warnings) == is_doubted
+    with warns_if(is_doubted, "stated formula"):
+        assert bool(read(tmp_path, "a.cif", text).report.warnings) == is_doubted
 
 
+@pytest.mark.filterwarnings("ignore:No magnetic symmetry:UserWarning:pymatgen.*")
 def test_moments_as_pymatgen_writes_them(tmp_path):
     sites = [[0, 0, 0], [0.5, 0.5, 0.5]]
     chromium = Structure(2.9 * np.eye(3), ["Cr"] * 2, sites, site_properties={"magmom": [2.0, -2.0]})
@@ -136,7 +140,8 @@ def test_moments_as_pymatgen_writes_them(tmp_path):
 def test_moments_beside_plain_operations_cost_no_atom(tmp_path):
     moments = "".join(f"_atom_site_moment_crystalaxis_{axis}\n" for axis in "xyz")
     extra = f"_space_group_name_H-M_alt 'I m -3 m'\nloop_\n_atom_site_moment_label\n{moments}A 0 0 2"
-    structures = read(tmp_path, "a.cif", cif(["A Fe 0 0 0 1"], 2.9, extra), primitive=False)
+    with pytest.warns(UserWarning, match="moments are left out"):
+        structures = read(tmp_path, "a.cif", cif(["A Fe 0 0 0 1"], 2.9, extra), primitive=False)
     assert structures.numbers.tolist() == [26, 26]
     assert "moments are left out" in structures.report.warnings[0].reason
 

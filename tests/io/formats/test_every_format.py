@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import random
+import warnings
 
 import ase.db
 import ase.io
@@ -13,7 +14,7 @@ from pymatgen.io.ase import AseAtomsAdaptor
 
 from lazygraph import StructureError, load
 from tests.io.formats.samples import QUARTZ, read, sdf
-from tests.io.inputs import assert_same, assert_same_crystal, frame, poscar
+from tests.io.inputs import assert_same, assert_same_crystal, frame, load_checking_warnings, poscar, write
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,7 @@ from tests.io.inputs import assert_same, assert_same_crystal, frame, poscar
     ],
 )
 @pytest.mark.parametrize("suffix", ["", ".gz"])
+@pytest.mark.filterwarnings("ignore::UserWarning:ase.*castep.*")
 def test_what_ase_writes(name, format, suffix, tmp_path):
     ase.io.write(tmp_path / name, QUARTZ, format=format)
     content = (tmp_path / name).read_bytes()
@@ -48,6 +50,15 @@ def test_compression(suffix, module, tmp_path):
     assert read(tmp_path, "a.vasp" + suffix, packed).numbers.tolist() == [29]
     with pytest.raises(StructureError, match=r"a\.vasp.*cannot be read"):
         read(tmp_path, "a.vasp" + suffix, packed[:-12])
+
+
+@pytest.mark.parametrize("name", ["a.vasp", "a.cif"])
+def test_no_file_is_left_to_the_garbage_collector(name, tmp_path):
+    ase.io.write(tmp_path / name, QUARTZ)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ResourceWarning)
+        load(tmp_path / name)
+    assert not [warning for warning in caught if str(tmp_path) in str(warning.message)]
 
 
 def test_format_overrides_the_name(tmp_path):
@@ -83,7 +94,7 @@ def test_damage_anywhere_is_an_error_or_a_structure(name, tmp_path):
     for _ in range(60):
         at = rng.randrange(len(whole))
         damaged = whole[:at] + rng.choice([b"", rng.randbytes(3) + whole[at + 3 :], whole[at + 40 :]])
-        structures = read(tmp_path, name, damaged, errors="skip", primitive=True)
+        structures = load_checking_warnings(write(tmp_path, {name: damaged}) / name, errors="skip")
         assert len(structures) or structures.report.skipped
         assert structures.positions.isfinite().all()
         refusals += bool(structures.report.skipped)

@@ -64,6 +64,13 @@ def test_missing_labels_are_nan(tmp_path):
     assert structures.report.incomplete == {"gap": 2}
 
 
+def test_numbers_that_only_python_s_json_allows(tmp_path):
+    records = [{"id": 10**30, "atoms": jarvis(1), "gap": gap} for gap in (np.nan, np.inf, -np.inf)]
+    structures = read(tmp_path, "a.json", json.dumps(records))
+    np.testing.assert_array_equal(structures.properties["gap"], [np.nan, np.inf, -np.inf])
+    assert structures.ids == [str(10**30)] * 3
+
+
 def test_a_broken_record_is_named(tmp_path):
     records = [
         {"jid": "good", "atoms": jarvis(2)},
@@ -71,7 +78,8 @@ def test_a_broken_record_is_named(tmp_path):
     ]
     with pytest.raises(StructureError, match=r"bad \(.*a\.json\): 'forces' has shape \(1, 3\)"):
         read(tmp_path, "a.json", json.dumps(records))
-    assert load(tmp_path / "a.json", errors="skip").ids == ["good"]
+    with pytest.warns(UserWarning, match="Skipped bad"):
+        assert load(tmp_path / "a.json", errors="skip").ids == ["good"]
 
 
 @pytest.mark.parametrize("layout", ["list", "by id"])
@@ -80,7 +88,8 @@ def test_a_record_without_its_structure_is_broken_even_if_first(layout, tmp_path
     by_id = {record["id"]: record for record in records} | {"about": {"year": 2020}}
     with pytest.raises(StructureError, match=r"lost \(.*holds no structure"):
         read(tmp_path, "a.json", json.dumps(records if layout == "list" else by_id))
-    structures = load(tmp_path / "a.json", errors="skip")
+    with pytest.warns(UserWarning, match="Skipped lost"):
+        structures = load(tmp_path / "a.json", errors="skip")
     assert (structures.ids, structures.properties["gap"].tolist()) == (["b"], [2])
     assert [remark.id for remark in structures.report.skipped] == ["lost"]
 

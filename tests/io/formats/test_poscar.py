@@ -4,7 +4,7 @@ import pytest
 
 from lazygraph import StructureError
 from tests.io.formats.samples import read
-from tests.io.inputs import poscar
+from tests.io.inputs import poscar, warns_if
 
 LATTICE = "2 0 0\n0 2 0\n0 0 2\n"
 
@@ -28,7 +28,8 @@ def test_wrapped_lists_of_species(tmp_path):
 def test_vasp_4(title, tails, tmp_path):
     calcium, fluorine = tails.split("|")
     text = f"{title}\n2\n{LATTICE}1 2\nSel\nD\n0 0 0 {calcium}\n0 0 .5 {fluorine}\n0 .5 0 {fluorine}\n"
-    assert read(tmp_path, "POSCAR", text).numbers.tolist() == [20, 9, 9]
+    with warns_if(not calcium.strip(), "taken from the title"):
+        assert read(tmp_path, "POSCAR", text).numbers.tolist() == [20, 9, 9]
 
 
 @pytest.mark.parametrize("title", ["Input for a run", "F2Ca", "Ca Ti O", ""])

@@ -98,7 +98,8 @@ def test_globs_and_lists(tmp_path, monkeypatch):
     assert load(["x/run2/POSCAR", tmp_path / "b.vasp"]).ids == ["x/run2/POSCAR", "b.vasp"]
     assert load(tmp_path.glob("*.vasp")).ids == ["b.vasp"]
     assert load(["b.vasp", bulk("Cu"), "x"]).numbers.tolist() == [3, 29, 2, 1]
-    assert load(["lost.vasp", "b.vasp"], errors="skip").report.skipped[0].id == "lost.vasp"
+    with pytest.warns(UserWarning, match="Skipped lost"):
+        assert load(["lost.vasp", "b.vasp"], errors="skip").report.skipped[0].id == "lost.vasp"
 
 
 def test_each_folder_of_a_list_has_its_own_table(tmp_path):

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from lazygraph import StoreError, load
 from lazygraph.io import store
 from tests.io.inputs import assert_same
-from tests.io.store.samples import sample
+from tests.io.store.samples import VERSION_1, sample
 
 
 def test_it_pickles_as_its_path(path, monkeypatch):
@@ -23,6 +23,19 @@ def test_it_pickles_as_its_path(path, monkeypatch):
     monkeypatch.chdir("/")
     assert len(pickled) < 150 + len(str(path))
     assert_same(pickle.loads(pickled), sample())
+
+
+def test_a_pickle_of_release_0_1_opens_its_store(monkeypatch):
+    # That release wrote these bytes for the fixture, with its path made relative.
+    pickled = (
+        b"\x80\x04\x95|\x00\x00\x00\x00\x00\x00\x00\x8c\x1alazygraph.io.store.reading\x94\x8c\x07_reopen"
+        b"\x94\x93\x94\x8c\x08store_v1\x94"
+        b"\x8c@7933adf3fc85573370bf2940d16ccb0f58c70d87f914167c0213c14db9f2eb42\x94\x86\x94R\x94."
+    )
+    monkeypatch.chdir(VERSION_1.parent)
+    structures = pickle.loads(pickled)
+    assert_same(structures, sample())
+    assert structures.report == sample().report
 
 
 def test_spawned_workers_map_it(path):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazygraph import StructureError, load
-from tests.io.inputs import frame, poscar, write
+from tests.io.inputs import frame, poscar, warns_if, write
 
 FILES = {"007.vasp": poscar(29), "1e5.vasp": poscar(47), "café.vasp": poscar(79)}
 IDS, NUMBERS, LABELS = ["café", "007", "1e5"], [79, 29, 47], [-1.25, 1234.5, 0]
@@ -87,7 +87,8 @@ def load_table(source, tmp_path, content, **options):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_gives_the_same(variant, source, tmp_path):
-    structures = load_table(source, tmp_path, VARIANTS[variant])
+    with warns_if(variant == "text column", "holds text"):
+        structures = load_table(source, tmp_path, VARIANTS[variant])
     assert [name.replace("e\u0301", "é") for name in structures.ids] == IDS
     assert structures.numbers.tolist() == NUMBERS
     assert {name: values.tolist() for name, values in structures.properties.items()} == {"gap": LABELS}
@@ -144,7 +145,8 @@ def test_a_text_column_is_reported(folder, tmp_path):
 
 
 def test_skipping_rows_shifts_no_label(source, tmp_path):
-    structures = load_table(source, tmp_path, "id,gap\nlost,1\ncafé,2\n007,?\n1e5,4\n", errors="skip")
+    with pytest.warns(UserWarning, match="Skipped (lost|007) .* 1 more"):
+        structures = load_table(source, tmp_path, "id,gap\nlost,1\ncafé,2\n007,?\n1e5,4\n", errors="skip")
     assert (structures.numbers.tolist(), structures.properties["gap"].tolist()) == ([79, 47], [2, 4])
     assert sorted(remark.id for remark in structures.report.skipped) == ["007", "lost"]
 
@@ -195,7 +197,8 @@ def test_a_table_in_a_subfolder_is_not_dropped_in_silence(tmp_path):
     ],
 )
 def test_dataframes_as_targets(table, source):
-    structures = load(source, targets=table)
+    with warns_if("formula" in table, "holds text"):
+        structures = load(source, targets=table)
     assert (structures.ids, structures.numbers.tolist()) == (IDS, NUMBERS)
     assert {name: values.tolist() for name, values in structures.properties.items()} == {"gap": LABELS}
 
