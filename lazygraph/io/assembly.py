@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 
 class Assembly:
-    """It also joins the table of `matcher`, which may be large, and so is not sent along with each job."""
+    """Joins outcomes, and gives them the rows of `matcher`, whose table is too large to go with each job."""
 
     def __init__(
         self, matcher: IdMatcher | None, report: Report, options: Options, writer: BlockWriter

@@ -109,7 +109,7 @@ def assemble(
 
 
 def _run_job(options: Options, job: list[Entry]) -> Outcome:
-    """The stages that can run in another process."""
+    """Parse, label, check and reduce, which can be done in another process."""
     report, shapes = Report(), Report()
     entries: list[Entry] = []
     frames: list[Frame] = []

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
 from functools import partial
-from itertools import accumulate
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -140,9 +140,9 @@ def from_paths(paths: Sequence[str], origin: Origin) -> Collection:
 
 def common_folder(names: Sequence[str]) -> str:
     """Return the folders with which all `names` begin, with their last slash."""
-    folder, last = min(names, default="").split("/")[:-1], max(names, default="")
-    prefixes = accumulate((f"{name}/" for name in folder), initial="")
-    return max(filter(last.startswith, prefixes), key=len)
+    first, last = (name.split("/")[:-1] for name in (min(names, default=""), max(names, default="")))
+    shared = takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
+    return "".join(f"{folder}/" for folder, _ in shared)
 
 
 def _is_hidden(name: str) -> bool:
