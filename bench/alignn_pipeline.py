@@ -1,4 +1,4 @@
-"""`lazygraph.alignn` against ALIGNN's own builder and cache: python -m bench.alignn_pipeline [speed | memory]
+"""`lazygraph.alignn` against ALIGNN's builder and caches: python -m bench.alignn_pipeline [speed | memory]
 
 Real crystals, k-nearest with a cutoff of 8 Å, batches of 64, one thread, to the finished DGL batch.
 """
@@ -79,9 +79,15 @@ def measure_speed(crystals: lazygraph.Structures) -> None:
         return 1e6 * (time.process_time() - start) / (repeats * len(sample))
 
     with alignn_cache(records) as cache:
+        # Finished graphs, which leave ALIGNN's collate function only its calls of `dgl.batch`.
+        in_ram = [cache[row] for row in range(len(cache))]
         ways: dict[str, tuple[Callable[[Sequence[int]], Any], int]] = {
             "lazygraph, from Structures": (lambda rows: collate(sample[list(rows)]), REPEATS),
             "lazygraph, from records": (lambda rows: collate([records[row] for row in rows]), REPEATS),
+            "ALIGNN's graphs in RAM": (
+                lambda rows: cache.collate_line_graph([in_ram[row] for row in rows]),
+                REPEATS,
+            ),
             "ALIGNN's LMDB cache": (lambda rows: cache.collate_line_graph([cache[row] for row in rows]), 1),
             "ALIGNN's builder": (lambda rows: cache.collate_line_graph(list(map(build_one, rows))), 1),
         }
@@ -91,7 +97,7 @@ def measure_speed(crystals: lazygraph.Structures) -> None:
     medians = {name: statistics.median(times[name] for times in rounds) for name in ways}
     print(f"CPU time for each of {len(sample)} crystals, the median of {ROUNDS} interleaved rounds")
     for name, median in medians.items():
-        print(f"  {name:28}{median:10,.1f} µs{median / medians['lazygraph, from Structures']:9,.1f} times")
+        print(f"  {name:28}{median:10,.1f} µs{median / medians['lazygraph, from Structures']:9,.2f} times")
 
 
 def memory_of_an_epoch(path: Path) -> tuple[float, int]:
