@@ -1,6 +1,8 @@
 """Every Python example runs. A block that starts with an import is a new program, and any other goes on."""
 
+import re
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -12,13 +14,14 @@ import torch
 import lazygraph
 from tests.docs.conftest import ALIGNN_MODEL
 from tests.docs.manual import PAGES, anchor_of, parts_of, typed_lines
+from tests.native import ROOT
 
 OPTIONAL = ("alignn", "chgnet", "dask", "dgl", "distributed", "jarvis", "matgl", "torch_geometric")
 IMPORTS = ("import ", "from ")
 # Where an example leaves names to the reader, the fixture that gives them.
 GIVEN = {
-    "alignn.md#before-and-after": "alignn_model",
-    "loading.md#in-parallel": "dask_cluster",
+    "alignn.md#moving-from-alignn": "alignn_model",
+    "loading.md#loading-in-parallel": "dask_cluster",
     "memory.md#choosing-a-budget": "step_on_a_mock_gpu",
     "training.md#training": "mean_distance_model",
 }
@@ -97,23 +100,43 @@ def dask_cluster():
         yield {"address": cluster.scheduler_address}
 
 
+@dataclass
+class MockGpu:
+    """Counts bytes as torch does. The optimizer's state appears in the first step, and stays."""
+
+    total: float = 16e9
+    per_triplet: float = 10e3
+    optimizer_state: float = 0
+    allocated: float = 0
+    peak: float = 15e9  # Left by earlier work.
+
+    def reset_peak(self):
+        self.peak = self.allocated
+
+    def train_step(self, graph):
+        self.peak = max(self.peak, self.allocated + self.per_triplet * len(graph.cosines))
+        self.allocated, self.optimizer_state = self.allocated + self.optimizer_state, 0
+        self.peak = max(self.peak, self.allocated)
+
+
 @pytest.fixture
-def step_on_a_mock_gpu(monkeypatch):
-    """A step that takes 10 kB a triplet, on a GPU of 16 GB."""
-    readings = {
-        "reset_peak_memory_stats": None,
-        "memory_allocated": 0,
-        "max_memory_allocated": 0,
-        "get_device_properties": SimpleNamespace(total_memory=16e9),
+def gpu(monkeypatch):
+    gpu = MockGpu()
+    calls = {
+        "reset_peak_memory_stats": gpu.reset_peak,
+        "memory_allocated": lambda: gpu.allocated,
+        "max_memory_allocated": lambda: gpu.peak,
+        "get_device_properties": lambda device: SimpleNamespace(total_memory=gpu.total),
     }
-    for name, value in readings.items():
-        monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name), return_value=value))
+    for name, call in calls.items():
+        monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name), side_effect=call))
+    return gpu
 
-    def train_step(graph):
-        torch.cuda.max_memory_allocated.return_value = 10_000 * len(graph.cosines)
 
-    build = lazygraph.GraphBuilder(lazygraph.Nearest(12), lazygraph.LineGraph())
-    return {"structures": lazygraph.load("cifs.store"), "build": build, "train_step": train_step}
+@pytest.fixture
+def step_on_a_mock_gpu(gpu):
+    build = lazygraph.GraphBuilder(lazygraph.Nearest(12), lazygraph.LineGraph(), device="cpu")
+    return {"structures": lazygraph.load("cifs.store"), "build": build, "train_step": gpu.train_step}
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.place)
@@ -137,5 +160,44 @@ def test_guide_trains_a_model_that_beats_the_mean(run):
     assert errors.abs().mean() < (labels - guide.mean).abs().mean() / 2
 
 
-def test_budget_is_that_of_the_table(run):
-    assert round(run(example_with("max_triplets", "memory.md")).max_triplets, -5) == 1_100_000
+def test_guides_model_compiles_once_for_all_batches(run):
+    """As training.md says, under `torch.compile`. The back end generates no code, which would take long."""
+    if torch.__version__ < "2.13":
+        pytest.skip("the manual says this only of torch 2.13")
+    guide, traced = run(example_with("predictions", "guide.md")), []
+
+    def backend(module, inputs):
+        traced.append(module)
+        return module
+
+    compiled = torch.compile(guide.model, dynamic=True, fullgraph=True, backend=backend)
+    for size in (5, 7, 11):
+        graph = guide.build(guide.structures[:size])
+        torch.testing.assert_close(compiled(graph), guide.model(graph))
+    assert len(traced) == 1
+
+
+def budgets_in_the_table():
+    """Return the GPU's bytes, the bytes of a triplet and the budget, for each cell of memory.md's table."""
+    text = (ROOT / "docs" / "memory.md").read_text("utf-8")
+    columns = re.findall(r"At (\d+) kB a triplet", text)
+    cells = [
+        (1e9 * int(gigabytes), 1e3 * int(kilobytes), int(cell.replace(",", "")))
+        for gigabytes, row in re.findall(r"^\| (\d+) GB \|(.*)\|$", text, re.MULTILINE)
+        for kilobytes, cell in zip(columns, row.split("|"), strict=True)
+    ]
+    assert cells, "memory.md has no table of budgets"
+    return cells
+
+
+@pytest.mark.parametrize(("total", "per_triplet", "budget"), budgets_in_the_table())
+def test_budget_is_that_of_the_table(total, per_triplet, budget, gpu, run):
+    gpu.total, gpu.per_triplet = total, per_triplet
+    found = run(example_with("max_triplets", "memory.md")).max_triplets
+    assert float(f"{found:.2g}") == budget
+
+
+def test_budget_leaves_room_for_the_weights_and_the_optimizer(gpu, run):
+    gpu.allocated, gpu.optimizer_state = 2e9, 4e9
+    found = run(example_with("max_triplets", "memory.md")).max_triplets
+    assert found * gpu.per_triplet == pytest.approx(0.7 * (16e9 - 2e9 - 4e9))

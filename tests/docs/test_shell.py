@@ -46,11 +46,11 @@ def test_commands_run_in_turn(page, workspace):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_and_flags_in_the_text_exist(page):
-    for span, heading, opens_row in parts_of(page, "code_inline"):
+    for span, heading, _ in parts_of(page, "code_inline"):
         for command, *arguments in arguments_in([span.content]):
             assert {word for word in arguments if word.startswith("--")} <= flags_of(command)
         commands = re.findall(r"lazygraph (\w+)", heading)
-        if opens_row and commands and span.content.startswith("--"):
+        if commands and span.content.startswith("--"):
             assert span.content.split()[0] in set().union(*map(flags_of, commands))
 
 
