@@ -2,7 +2,7 @@ import pytest
 
 
 def pytest_collection_modifyitems(items):
-    """Most tests here reduce or skip something on purpose. Those about the warnings catch them."""
+    """A test must expect each warning of `load`, which names its caller."""
     for item in items:
         if "tests/io/" in item.path.as_posix():
-            item.add_marker(pytest.mark.filterwarnings("ignore::UserWarning"), append=False)
+            item.add_marker(pytest.mark.filterwarnings(r"error::UserWarning:tests\.io\..*"), append=False)

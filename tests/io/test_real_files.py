@@ -9,15 +9,19 @@ import pytest
 from ase.data import chemical_symbols
 
 from lazygraph import StructureError, Structures, load
-from lazygraph.io.files import File
 from lazygraph.io.formats import split_file
-from tests.io.inputs import assert_same, composition, real_atoms, real_text
-from tests.shared import SHARED, shared_path
+from lazygraph.io.formats.files import File
+from tests.io.inputs import assert_same, composition, load_checking_warnings, real_atoms, real_text
+from tests.shared import shared_cases, shared_path
 
-EXPECTED = SHARED / "data/files/expected.csv"
-ROWS = list(csv.DictReader(EXPECTED.read_text().splitlines())) if EXPECTED.exists() else []
-ORDERED = [row for row in ROWS if row["disordered"] == "false"]
-DISORDERED = [row for row in ROWS if row["disordered"] == "true"]
+
+def rows_that_are(disordered):
+    return shared_cases(
+        "data/files/expected.csv",
+        lambda text: csv.DictReader(text.splitlines()),
+        "file",
+        lambda row: row["disordered"] == disordered,
+    )
 
 
 def formula(row):
@@ -31,9 +35,9 @@ def check_cell(structures, row):
         assert abs(structures.cell[0].det().item()) == pytest.approx(float(row["volume"]), rel=1e-5)
 
 
-@pytest.mark.parametrize("row", ORDERED, ids=lambda row: row["file"])
+@pytest.mark.parametrize("row", rows_that_are(disordered="false"))
 def test_ordered_file(row):
-    structures = load(shared_path("data/files") / row["file"], primitive=False)
+    structures = load_checking_warnings(shared_path("data/files") / row["file"], primitive=False)
     check_cell(structures, row)
     if row["n_atoms"]:
         assert structures.num_atoms[0] == int(row["n_atoms"])
@@ -41,17 +45,17 @@ def test_ordered_file(row):
         assert composition(structures[0]) == formula(row)
 
 
-@pytest.mark.parametrize("row", DISORDERED, ids=lambda row: row["file"])
+@pytest.mark.parametrize("row", rows_that_are(disordered="true"))
 def test_disordered_file(row):
     path = shared_path("data/files") / row["file"]
     with pytest.raises(StructureError, match=f'{path.name}: site .*disorder="majority"'):
         load(path)
-    structures = load(path, primitive=False, disorder="majority")
+    structures = load_checking_warnings(path, primitive=False, disorder="majority")
     check_cell(structures, row)
     assert structures.report.ordered == [path.name]
 
     # The expected values describe the sites before any is given to one element.
-    [(parse, _)] = split_file(File.on_disk(path.name, path.name, str(path), path.stat().st_size), None)
+    [(parse, _)] = split_file(File.on_disk(path.name, path.name, str(path)), None)
     frame, found = parse(), Counter()
     is_weighted = path.suffix == ".cif"
     for number, share in zip(frame.numbers, frame.occupancy.shares, strict=True):
@@ -66,7 +70,8 @@ def test_a_cif_without_atoms_is_refused():
 
 
 def test_only_the_inconsistent_cifs_are_reported():
-    report = load(shared_path("data/files/cif"), primitive=False, disorder="majority", errors="skip").report
+    folder = shared_path("data/files/cif")
+    report = load_checking_warnings(folder, primitive=False, disorder="majority", errors="skip").report
     assert [remark.id for remark in report.warnings if "stated formula" in remark.reason] == [
         "MgCO3-Magnesite.cif",
         "Pb1Ti0.35Zr0.65O3-PZT-rhomb.cif",

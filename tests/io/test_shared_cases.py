@@ -8,13 +8,11 @@ import pytest
 from ase.data import chemical_symbols
 
 import lazygraph
-from tests.shared import SHARED, shared_path
-
-EXPECTED = SHARED / "cases/loading/expected.json"
-CASES = json.loads(EXPECTED.read_text()) if EXPECTED.exists() else []
+from tests.io.inputs import load_checking_warnings
+from tests.shared import shared_cases, shared_path
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.parametrize("case", shared_cases("cases/loading/expected.json", json.loads, "name"))
 def test_case(case):
     folder = shared_path("cases/loading")
     options = {key: folder / value if key == "targets" else value for key, value in case["options"].items()}
@@ -24,7 +22,7 @@ def test_case(case):
         assert all(text in str(caught.value) for text in case["error"]["mentions"])
         return
 
-    structures = lazygraph.load(folder / case["source"], **options)
+    structures = load_checking_warnings(folder / case["source"], **options)
     assert not structures.report.warnings
     expect = case["expect"]
     assert structures.ids == expect["ids"]

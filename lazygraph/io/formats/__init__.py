@@ -1,4 +1,4 @@
-"""Which file has which format, and its reader.
+"""Bytes to frames: a module for each format, and what they share. It may import `cleanup.disorder`.
 
 A reader cuts a file into its structures and yields for each a picklable call that parses it. So one
 process can stream a large file while others parse it, and a bad structure need not condemn its file.
@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from importlib import import_module
 
 from lazygraph.errors import StructureError
-from lazygraph.io.files import File, split_compression
-from lazygraph.io.parsing import Parse
+from lazygraph.io.formats.files import File, split_compression
+from lazygraph.io.formats.parsing import Parse
 
 # Each is a module here, imported at first use. Any other format is ASE's.
 _OWN_FORMATS = ("cif", "poscar", "xyz", "pdb", "sdf", "json")
@@ -66,9 +66,8 @@ def split_file(file: File, format: str | None) -> Iterator[tuple[Parse, int]]:
         parses = import_module(f"{__name__}.{format}").split(file)
     else:
         parses = import_module(f"{__name__}.through_ase").split(file, format)
-    empty = True
+    parse = None
     for parse in parses:
-        empty = False
         yield parse, file.restart_meter()
-    if empty:
+    if parse is None:
         raise StructureError("the file is empty, or holds no atoms. Write it again.")

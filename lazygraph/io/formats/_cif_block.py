@@ -10,7 +10,7 @@ import numpy as np
 
 from lazygraph._frames import Floats
 from lazygraph.errors import StructureError
-from lazygraph.io.text import excerpt
+from lazygraph.io.formats.text import excerpt
 
 # Not valid CIF, but some programs break a quoted value over lines.
 _BROKEN_QUOTE = re.compile(r"^(_\S+[ \t]+)'([^'\n]*\n[^'_]*)'[ \t]*$", re.MULTILINE)
@@ -66,10 +66,7 @@ class CifBlock:
 
     def column(self, *tags: str) -> list[str]:
         """Return the values, still quoted, of the first of `tags` that has any."""
-        for tag in tags:
-            if tag in self._columns:
-                return self._columns[tag]
-        return []
+        return next((self._columns[tag] for tag in tags if tag in self._columns), [])
 
     def texts(self, *tags: str) -> list[str]:
         return list(map(gemmi.cif.as_string, self.column(*tags)))

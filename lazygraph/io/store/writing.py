@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from lazygraph._frames import Block
+from lazygraph._ragged import Integers
 from lazygraph.errors import StoreError
-from lazygraph.io.columns import BlockWriter, Column
+from lazygraph.io.store.columns import BlockWriter, Column
 from lazygraph.io.store.manifest import NAME, ArrayEntry, Manifest, checksum, is_newer, is_store
+from lazygraph.io.store.reading import open_store
 from lazygraph.report import Report
 from lazygraph.structures import Structures
 
@@ -29,14 +31,13 @@ _OWN_FILES = (
 
 
 def save(structures: Structures, path: str | os.PathLike[str]) -> None:
-    with drafting(path) as draft:
-        writer = draft.writer()
-        writer.append(Block.from_structures(structures))
-        draft.publish(writer, structures.report, fingerprint=None)
+    with drafting(path, fingerprint=None) as draft:
+        draft.append(Block.from_structures(structures))
+        draft.publish(structures.report)
 
 
 @contextmanager
-def drafting(path: str | os.PathLike[str]) -> Iterator[Draft]:
+def drafting(path: str | os.PathLike[str], fingerprint: str | None) -> Iterator[Draft]:
     """Hold the lock of the store at `path`, and leave nothing of a draft that is not published."""
     from filelock import FileLock
 
@@ -45,60 +46,55 @@ def drafting(path: str | os.PathLike[str]) -> Iterator[Draft]:
         with _failing_as_store_error(path):
             _check_replaceable(path)
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(_beside(path, "lock")))
-        draft = Draft(path)
-        stack.callback(draft.discard)
+            stack.enter_context(FileLock(path.with_name(f".{path.name}.lock")))
+            folder = path.with_name(f".{path.name}.partial")
+            shutil.rmtree(folder, ignore_errors=True)  # What a killed writer left.
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder.mkdir()
+            draft = Draft(path, folder, fingerprint, stack)
         yield draft
 
 
-class _DraftFile(io.FileIO):
-    """Tells a failure to write the store from an `OSError` of the source that is being read meanwhile."""
+class Draft(BlockWriter):
+    """Writes its arrays into `folder`, and publishes them as the store at `path`."""
 
-    def __init__(self, path: Path, store: Path) -> None:
-        self._store = store
-        with _failing_as_store_error(store):
-            super().__init__(path, "w+")
+    def __init__(self, path: Path, folder: Path, fingerprint: str | None, closing: ExitStack) -> None:
+        self._path, self._folder, self._fingerprint, self._closing = path, folder, fingerprint, closing
+        self._numbers = count()
+        super().__init__(self._open_file, MOST_PROPERTIES)
 
-    def write(self, data: Any) -> int:
-        with _failing_as_store_error(self._store):
-            return super().write(data)
-
-
-class Draft:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._folder = _beside(path, "partial")
-        self._files: list[IO[bytes]] = []
-
-    def writer(self) -> BlockWriter:
-        self.discard()  # What a killed writer left.
+    def append(self, block: Block) -> None:
         with _failing_as_store_error(self._path):
-            self._folder.mkdir()
-        return BlockWriter(self._new_file, MOST_PROPERTIES)
+            super().append(block)
 
-    def publish(self, writer: BlockWriter, report: Report, fingerprint: str | None) -> None:
+    def reorder(self, order: Integers) -> None:
         with _failing_as_store_error(self._path):
-            self._move_into_place(self._complete(writer, report, fingerprint))
+            super().reorder(order)
 
-    def discard(self) -> None:
-        for file in self._files:
-            with suppress(OSError, StoreError):  # On a full disk, closing fails as writing did.
-                file.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+    def publish(self, report: Report) -> None:
+        with _failing_as_store_error(self._path):
+            self._move_into_place(self._complete(report))
 
-    def _complete(self, writer: BlockWriter, report: Report, fingerprint: str | None) -> Path:
-        block = writer.to_block()
-        properties = {name: f"property_{i}" for i, name in enumerate(writer.properties)}
-        atom_properties = {name: f"atom_property_{i}" for i, name in enumerate(writer.atom_properties)}
-        columns = writer.fields | {"report": self._report_column(report)}
-        columns |= {array: writer.properties[name] for name, array in properties.items()}
-        columns |= {array: writer.atom_properties[name] for name, array in atom_properties.items()}
+    def to_structures(self, report: Report) -> Structures:
+        self.publish(report)
+        return open_store(self._path)
+
+    def _complete(self, report: Report) -> Path:
+        block = self._finish()
+        properties = {name: f"property_{i}" for i, name in enumerate(self.properties)}
+        atom_properties = {name: f"atom_property_{i}" for i, name in enumerate(self.atom_properties)}
+        columns = self.fields | {"report": Column(self._open_file, np.uint8)}
+        text = json.dumps(vars(report), separators=(",", ":"))
+        columns["report"].append(np.frombuffer(text.encode(), np.uint8))
+        columns["report"].finish()
+        columns |= {array: self.properties[name] for name, array in properties.items()}
+        columns |= {array: self.atom_properties[name] for name, array in atom_properties.items()}
 
         folder = self._folder / "store"
         folder.mkdir()
         arrays = {name: _seal(column, folder / f"{name}.npy") for name, column in columns.items()}
         manifest = Manifest(
-            len(block.cell), len(block.numbers), fingerprint, properties, atom_properties, arrays
+            len(self), len(block.numbers), self._fingerprint, properties, atom_properties, arrays
         )
         with (folder / NAME).open("w", encoding="ascii") as file:
             file.write(manifest.to_json())
@@ -107,15 +103,10 @@ class Draft:
         _sync_folder(folder)
         return folder
 
-    def _new_file(self) -> IO[bytes]:
-        self._files.append(io.BufferedRandom(_DraftFile(self._folder / str(len(self._files)), self._path)))
-        return self._files[-1]
-
-    def _report_column(self, report: Report) -> Column:
-        column = Column(self._new_file, np.uint8)
-        column.append(np.frombuffer(json.dumps(vars(report), separators=(",", ":")).encode(), np.uint8))
-        column.finish()
-        return column
+    def _open_file(self) -> IO[bytes]:
+        file = (self._folder / str(next(self._numbers))).open("w+b")
+        self._closing.callback(_close, file)
+        return file
 
     def _move_into_place(self, folder: Path) -> None:
         """A folder cannot be renamed over another, so for a moment there is no store; never a mixed one."""
@@ -130,6 +121,11 @@ class Draft:
                 old.rename(self._path)
             raise
         _sync_folder(self._path.parent)
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # On a full disk, closing fails as writing did.
+        file.close()
 
 
 def _seal(column: Column, path: Path) -> ArrayEntry:
@@ -164,10 +160,6 @@ def _failing_as_store_error(path: Path) -> Iterator[None]:
         raise StoreError(
             f"The store {path} cannot be written: {error}. Free some space, or choose another path."
         ) from error
-
-
-def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name}.{suffix}")
 
 
 def _sync_folder(path: Path) -> None:

@@ -13,6 +13,7 @@ from lazygraph._frames import Floats, Frame
 from lazygraph._ragged import Integers
 from lazygraph._toolkits import FULL, SHARE_ROUNDING, describe_shares, from_pymatgen, pymatgen_frame
 from lazygraph.errors import StructureError
+from lazygraph.report import Report
 
 # Rows of a file that come this close, in Å, share a site.
 SAME_SITE = 0.05
@@ -42,22 +43,16 @@ class PartialFrame(Frame):
 def from_any_pymatgen(structure: Any) -> Frame:
     if structure.is_ordered:
         return from_pymatgen(structure)
-    sites, symbols, shares = zip(
-        *(
-            (index, species.symbol, share)
-            for index, site in enumerate(structure)
-            for species, share in site.species.items()
-        ),
-        strict=True,
-    )
+    occupants = [(i, *item) for i, site in enumerate(structure) for item in site.species.items()]
+    sites, species, shares = zip(*occupants, strict=True)
     rows = np.array(sites)
     frame = _select(pymatgen_frame(structure, np.zeros(len(structure), np.int64)), rows)
-    frame.numbers = atomic_numbers(symbols)
+    frame.numbers = atomic_numbers(one.symbol for one in species)
     return PartialFrame.of(frame, Occupancy(rows.searchsorted(rows), np.array(shares), list(map(str, sites))))
 
 
-def resolve_disorder(frame: PartialFrame, majority: bool) -> tuple[Frame, bool]:
-    """Return a frame with one atom on each site, and whether that took a choice."""
+def resolve_disorder(frame: PartialFrame, majority: bool, report: Report) -> Frame:
+    """Return a frame with one atom on each site, and report it if that took a choice."""
     sites, shares, labels = frame.occupancy
     rows_of: dict[int, list[int]] = defaultdict(list)
     for row, site in enumerate(sites.tolist()):
@@ -91,13 +86,17 @@ def resolve_disorder(frame: PartialFrame, majority: bool) -> tuple[Frame, bool]:
             kept.append(main)
             half_filled.append(main)
 
+    if not kept:
+        raise StructureError("every site is mostly empty, so no atom is left. Give an ordered structure.")
+    if num_disordered:
+        report.ordered.append(str(frame.id))
     ordered = _select(frame, np.array(kept, dtype=np.int64))
     if num_undecided:
         ordered.notes += (
             f"no element fills more than half of {num_undecided} sites, of which "
             f"{len(rows_of) - len(kept)} are left empty and the rest go to the largest share.",
         )
-    return ordered, num_disordered > 0
+    return ordered
 
 
 def _distances(frame: Frame, row: int, others: list[int]) -> Floats:
