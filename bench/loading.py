@@ -170,7 +170,7 @@ def readers(crystals: Path, work: Path) -> None:
     import ase.io
     from pymatgen.io.ase import AseAtomsAdaptor
 
-    from lazygraph._frames import Block
+    from lazygraph.convert.frames import Block
     from lazygraph.io.cleanup.translations import may_reduce
 
     def microseconds(run: Callable[[], Any]) -> float:

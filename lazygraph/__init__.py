@@ -1,6 +1,7 @@
 """Build each minibatch's graph and line graph when it is needed, on the GPU or the CPU."""
 
 import pkgutil
+import sys
 
 # In a checkout this folder hides the installed package, which alone has the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -13,6 +14,10 @@ from lazygraph.io.loading import load
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 from lazygraph.training import BudgetSampler, Loader
+
+# Pickles from release f979418 name these modules.
+for _then, _now in (("_ids", "structures.ids"), ("_featurizer", "graph.featurizer")):
+    sys.modules[f"lazygraph.{_then}"] = sys.modules[f"lazygraph.{_now}"]
 
 __all__ = [
     "BudgetSampler",

@@ -6,20 +6,17 @@ import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lazygraph._arguments import check_choice, check_whole_number
-from lazygraph._datasets import gather_in_chunks
-from lazygraph._featurizer import FeatureError, Features, Featurizer, check_callable
-from lazygraph._geometry import attach_gradients
-from lazygraph._host_numbers import remember_on_host
-from lazygraph._objects import gather_objects
-from lazygraph._tracing import is_compiling
+from lazygraph.common.arguments import check_choice, check_whole_number
+from lazygraph.common.tracing import is_compiling
+from lazygraph.convert.datasets import gather_in_chunks
+from lazygraph.convert.objects import gather_objects
 from lazygraph.engine import calls, choice
 from lazygraph.engine.inputs import requires_gradients
 from lazygraph.engine.job import Capacity, Job
@@ -28,6 +25,9 @@ from lazygraph.engine.padding import build_padded
 from lazygraph.engine.plan import Plan
 from lazygraph.errors import GraphTooLargeError
 from lazygraph.graph import Graph
+from lazygraph.graph.featurizer import FeatureError, Features, Featurizer, check_callable
+from lazygraph.graph.gradients import attach_gradients
+from lazygraph.graph.host_numbers import remember_on_host
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 
@@ -45,6 +45,26 @@ class Counts(NamedTuple):
     num_atoms: Tensor
     num_edges: Tensor
     num_triplets: Tensor
+
+
+class Collate(Protocol):
+    """What `Loader` and `BudgetSampler` ask of a collate function. A builder and each adapter's offer it all.
+
+    A plain function will do for a `Loader`, which then builds with the current GPU.
+    """
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where it builds. None is the current GPU, or else the CPU."""
+
+    @property
+    def line_graph(self) -> LineGraph | None:
+        """None if it makes no triplets, so that a budget of them would limit nothing."""
+
+    def count(self, structures: Any) -> Counts:
+        """Return each structure's atoms, edges and triplets, without building."""
+
+    def __call__(self, items: Any) -> Any: ...
 
 
 class GraphBuilder:

@@ -4,7 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from lazygraph._arguments import check_choice, check_length, check_whole_number
+from lazygraph.common.arguments import check_choice, check_length, check_whole_number
 
 __all__ = ["LineGraph", "Nearest", "Radius"]
 

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from lazygraph._arguments import check_length
-from lazygraph._geometry import times_matrix
-from lazygraph._ranks import find_rank
-from lazygraph._toolkits import VOIGT
+from lazygraph.common.arguments import check_length
+from lazygraph.common.ranks import find_rank
+from lazygraph.convert.toolkits import VOIGT
 from lazygraph.errors import StructureError
+from lazygraph.graph.geometry import times_matrix
 from lazygraph.structures import Structures
 
 __all__ = ["Rattle", "Rotate", "Strain", "generator_for"]

@@ -1,30 +1,45 @@
 """Imports point one way, and take nothing that another module or package keeps to itself."""
 
 import ast
-from graphlib import TopologicalSorter
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "lazygraph"
 
-# What each part may import, besides itself and the data types, which are the modules not named here.
+# What each part may import, besides itself and BASE. A folder in a folder is a part too, if it is named here.
+BASE = {"common", "errors", "report", "rules", "_cpu", "_cuda"}
+DATA = {"structures", "convert"}
+BUILDER = {"builder", "graph", *DATA}
+IO = {"io", "io.cleanup", "io.formats", "io.options", "io.sources", "io.store", "io.tables"}
 USES = {
-    "engine": set(),
-    "io": set(),
-    "transforms": set(),
-    "features": {"engine"},
-    "builder": {"engine"},
-    "adapters": {"builder"},
-    "training": {"builder", "engine"},
-    "benchmark": {"builder", "engine"},
-    "alignn": {"adapters", "training", "builder", "engine", "io"},
-    "cli": {"alignn", "benchmark", "builder", "engine", "io"},
-    "__init__": {"builder", "features", "io", "training", "transforms"},
+    **{part: set() for part in BASE},
+    "structures": set(),
+    "graph": set(),
+    "convert": {"structures"},
+    "engine": {"structures", "graph"},
+    "features": {"structures", "graph", "engine"},
+    "transforms": {"graph", *DATA},
+    "builder": {"engine", "graph", *DATA},
+    "io.cleanup": DATA,
+    "io.store": DATA,
+    "io.formats": {"io.cleanup", *DATA},
+    "io.tables": {"io.formats", *DATA},
+    "io.options": {"io.formats"},
+    "io.sources": {"io.formats", "io.tables", "io.store", "io.options", *DATA},
+    "io": IO | DATA,
+    "adapters": BUILDER,
+    "training": {"engine", *BUILDER},
+    "benchmark": {"engine", *BUILDER},
+    "alignn": {"adapters", "training", "engine", *BUILDER, *IO},
+    "alignn.runs": {"alignn", "adapters", "training", "engine", *BUILDER, *IO},
+    "cli": {"alignn", "alignn.runs", "benchmark", "engine", *BUILDER, *IO},
+    "__init__": {"features", "io", "training", "transforms", *BUILDER},
     "__main__": {"cli"},
 }
 # Convenience methods, such as `Structures.save`, import these when they are called.
-WHEN_CALLED = {"structures": {"io"}, "graph": {"adapters"}}
+WHEN_CALLED = {"structures": {"io.store", "convert"}, "graph": {"adapters"}}
 COMPILED = {"_cpu", "_cuda"}
 
 
@@ -37,8 +52,10 @@ def sources():
 
 
 def imports_of(module, sources):
-    """Yield the module that each import reads, the name that it takes, and whether it runs at once."""
+    """Yield the module that each import reads, the name that it takes, and whether no function holds it."""
     tree = ast.parse(sources[module])
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    deferred = {node for function in functions for node in ast.walk(function)}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             assert not node.level, f"{module} has a relative import"
@@ -50,7 +67,7 @@ def imports_of(module, sources):
         for root, *parts in (path.split(".") for path in paths):
             if root == "lazygraph":
                 target, name = resolve(parts, sources)
-                yield target, name, node in tree.body
+                yield target, name, node not in deferred
 
 
 def resolve(parts, sources):
@@ -61,18 +78,26 @@ def resolve(parts, sources):
     raise AssertionError(f"lazygraph.{'.'.join(parts)} does not exist")
 
 
+def part_of(module):
+    nested = ".".join(module.split(".")[:2])
+    return nested if nested in USES else module.partition(".")[0]
+
+
+def is_convenience(module, target, is_at_once):
+    return not is_at_once and part_of(target) in WHEN_CALLED.get(part_of(module), ())
+
+
 def faults_in(module, sources):
-    part = module.partition(".")[0]
+    part = part_of(module)
     for target, name, is_at_once in imports_of(module, sources):
-        other = target.partition(".")[0]
-        allowed = {part, *USES.get(part, ()), *(() if is_at_once else WHEN_CALLED.get(part, ()))}
-        if other in USES and other not in allowed:
+        if part_of(target) not in {part, *BASE, *USES[part]} and not is_convenience(
+            module, target, is_at_once
+        ):
             yield f"{module} imports {target}, against the order"
         package, _, leaf = target.rpartition(".")
         if package and leaf.startswith("_") and leaf != "__init__" and not module.startswith(f"{package}."):
             yield f"{module} imports {target}, which is private to {package}"
-        # The data types share what users must not see.
-        if name.startswith("_") and part in USES:
+        if name.startswith("_"):
             yield f"{module} imports {name}, which is private to {target}"
 
 
@@ -80,12 +105,37 @@ def test_imports_follow_the_order(sources):
     assert [fault for module in sources for fault in faults_in(module, sources)] == []
 
 
-def test_no_modules_import_each_other(sources):
-    at_once = {
-        module: {target for target, _, is_at_once in imports_of(module, sources) if is_at_once}
+def in_order(sources):
+    """Raises on a circle, also one through an import in a function or under TYPE_CHECKING."""
+    needs = {
+        module: {
+            target
+            for target, _, at_once in imports_of(module, sources)
+            if not is_convenience(module, target, at_once)
+        }
         for module in sources
     }
-    assert set(TopologicalSorter(at_once).static_order()) >= sources.keys()
+    return list(TopologicalSorter(needs).static_order())
+
+
+def test_no_modules_or_parts_import_each_other(sources):
+    assert set(in_order(sources)) >= sources.keys()
+    assert set(TopologicalSorter({part: used - {part} for part, used in USES.items()}).static_order()) == set(
+        USES
+    )
+
+
+@pytest.mark.parametrize("opening", ["if TYPE_CHECKING:", "def f():"])
+def test_a_hidden_circle_is_found(sources, opening):
+    with pytest.raises(CycleError):
+        in_order(sources | {"graph.geometry": f"{opening}\n    from lazygraph.graph.core import Graph"})
+
+
+def test_no_module_lies_loose_and_each_folder_says_what_it_imports(sources):
+    assert {part_of(module) for module in sources} == set(USES) - COMPILED
+    for module in sources:
+        if module.endswith(".__init__"):
+            assert "import" in ast.get_docstring(ast.parse(sources[module])), module
 
 
 @pytest.mark.parametrize(
@@ -94,7 +144,8 @@ def test_no_modules_import_each_other(sources):
         ("engine.new", "def f():\n    from lazygraph.io.loading import load", "against the order"),
         ("io.new", "import lazygraph.builder", "against the order"),
         ("io.new", "from lazygraph import GraphBuilder", "against the order"),
-        ("structures", "from lazygraph.io import store", "against the order"),
+        ("io.formats.new", "from lazygraph.io.sources import source", "against the order"),
+        ("structures.core", "from lazygraph.io import store", "against the order"),
         ("alignn.new", "from lazygraph.adapters import _inputs", "private to adapters"),
         ("transforms", "from lazygraph.rules import _check_min_distance", "private to rules"),
     ],

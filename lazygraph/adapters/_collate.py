@@ -1,4 +1,4 @@
-"""What a `Loader` and a `BudgetSampler` need of a collate function."""
+"""The `Collate` protocol, for a collate function around one builder."""
 
 from typing import Any
 

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazygraph._cells import complete_cells, fractions_in
-from lazygraph._elements import SYMBOLS
-from lazygraph._printable import owner_of
 from lazygraph.errors import StructureError
-from lazygraph.structures import Structures
+from lazygraph.structures import Structures, owner_of
+from lazygraph.structures.cells import complete_cells, fractions_in
+from lazygraph.structures.elements import SYMBOLS
 
 # From the elementary charge, which the SI fixes.
 GPA_PER_EV_PER_CUBIC_ANGSTROM = 160.2176634

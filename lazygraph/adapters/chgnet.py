@@ -14,18 +14,17 @@ from chgnet.graph import CrystalGraph
 from pymatgen.core import Element
 from torch import Tensor
 
-from lazygraph._arguments import check_choice, check_length
-from lazygraph._elements import SYMBOLS
-from lazygraph._printable import owner_of
 from lazygraph.adapters._bonds import bond_tables
 from lazygraph.adapters._collate import BuilderCollate
 from lazygraph.adapters._inputs import builder_inputs, read_label, read_structures, read_target
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
+from lazygraph.common.arguments import check_choice, check_length
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
-from lazygraph.structures import Structures
+from lazygraph.structures import Structures, owner_of
+from lazygraph.structures.elements import SYMBOLS
 
 __all__ = ["Collate"]
 

@@ -14,7 +14,6 @@ from pymatgen.core import Element
 from torch import Tensor
 from torch_geometric.data import Batch, Data
 
-from lazygraph._elements import NUMBERS, SYMBOLS
 from lazygraph.adapters._collate import BuilderCollate
 from lazygraph.adapters._inputs import (
     builder_inputs,
@@ -29,6 +28,7 @@ from lazygraph.builder import GraphBuilder
 from lazygraph.graph import Graph
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures
+from lazygraph.structures.elements import NUMBERS, SYMBOLS
 
 __all__ = ["Collate"]
 

@@ -1,4 +1,7 @@
-"""ALIGNN's data pipeline without its cache: the same batches, built when they are needed."""
+"""ALIGNN's data pipeline without its cache: the same batches, built when they are needed.
+
+It may import every part but `benchmark` and `cli`.
+"""
 
 from lazygraph.alignn.collate import Collate
 from lazygraph.alignn.loaders import get_train_val_loaders

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lazygraph._arguments import check_choice
 from lazygraph.adapters import dgl
 from lazygraph.alignn._imports import import_extra
+from lazygraph.common.arguments import check_choice
 from lazygraph.engine.choice import default_gpu
 
 Backend = Literal["dgl", "torch"]

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from lazygraph._cells import fractions_in
-from lazygraph._toolkits import JARVIS_DECIMALS
+from lazygraph.convert.toolkits import JARVIS_DECIMALS
 from lazygraph.structures import Structures
+from lazygraph.structures.cells import fractions_in
 
 
 def fractional_coordinates(structures: Structures, cell: Tensor) -> Tensor:

@@ -13,9 +13,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch.utils.data import Dataset
 
-from lazygraph._arguments import check_choice
-from lazygraph._cells import complete_cells, volumes
-from lazygraph._datasets import gather_in_chunks
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.alignn import backends, cells, configs
 from lazygraph.alignn.elements import check_elements, feature_table
@@ -24,9 +21,12 @@ from lazygraph.alignn.labels import EXTRA_FEATURES, Labels
 from lazygraph.alignn.records import gather
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.builder import Counts, GraphBuilder
+from lazygraph.common.arguments import check_choice
+from lazygraph.convert.datasets import gather_in_chunks
 from lazygraph.engine.choice import CPU, parse_device
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
+from lazygraph.structures.cells import complete_cells, volumes
 
 if TYPE_CHECKING:
     from alignn.config import TrainingConfig

@@ -10,16 +10,15 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lazygraph._datasets import gather
-from lazygraph._printable import owner_of
-from lazygraph._ragged import Integers
 from lazygraph.alignn.elements import check_elements
 from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.records import find_records, gather_records
 from lazygraph.builder import GraphBuilder
+from lazygraph.convert.datasets import gather
 from lazygraph.errors import StructureError
 from lazygraph.rules import Radius
-from lazygraph.structures import Structures
+from lazygraph.structures import Structures, owner_of
+from lazygraph.structures.ragged import Integers
 
 # Counting its edges finds every broken cell and position, and takes little time.
 _CHEAP_RULE = Radius(0.5)

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazygraph._elements import SYMBOLS
-from lazygraph._printable import owner_of
 from lazygraph.alignn._imports import import_extra
 from lazygraph.errors import StructureError
-from lazygraph.structures import Structures
+from lazygraph.structures import Structures, owner_of
+from lazygraph.structures.elements import SYMBOLS
 
 FeatureSet = str | tuple[str, ...]
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazygraph._ids import Ids
 from lazygraph.builder import Counts, GraphBuilder
 from lazygraph.engine.plan import RadiusBetweenAtoms
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
+from lazygraph.structures.ids import Ids
 
 # Enough to cross ALIGNN's box of 500 Å in steps of 0.5 Å.
 _MAX_STEPS = 1000

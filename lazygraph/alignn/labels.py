@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lazygraph._frames import TARGET
+from lazygraph.convert.frames import TARGET
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures
 

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph._frames import Block, Columns, as_numeric
-from lazygraph._ids import Ids
-from lazygraph._objects import gather_objects, is_structure
-from lazygraph._ragged import ptr_from_sizes
-from lazygraph._toolkits import converter_for, find_id
 from lazygraph.alignn.labels import Labels
+from lazygraph.convert.frames import Block, Columns, as_numeric
+from lazygraph.convert.objects import gather_objects, is_structure
+from lazygraph.convert.toolkits import converter_for, find_id
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.records import count_atoms
 from lazygraph.report import Report
 from lazygraph.structures import Structures
+from lazygraph.structures.ids import Ids
+from lazygraph.structures.ragged import ptr_from_sizes
 
 Record = Mapping[str, Any]
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import DistributedSampler, Subset
 
-from lazygraph._ids import Ids
-from lazygraph._ragged import Integers
 from lazygraph.structures import Structures
+from lazygraph.structures.ids import Ids
+from lazygraph.structures.ragged import Integers
 
 
 def prepare_batch(

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from lazygraph._elements import SYMBOLS
 from lazygraph.benchmark.peer import Edges, Peer, UnsuitableError
 from lazygraph.engine.plan import RepeatingNearest
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
+from lazygraph.structures.elements import SYMBOLS
 
 # In Å: the cutoff of ALIGNN's published models, and the distance under which JARVIS ignores a pair.
 _CUTOFF = 8.0

@@ -7,8 +7,8 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
-from lazygraph._printable import format_bytes, printable
 from lazygraph.benchmark.survey import Result, Survey
+from lazygraph.common.printable import format_bytes, printable
 
 
 def show_survey(survey: Survey) -> None:

@@ -6,8 +6,8 @@ from importlib.resources import files
 
 import numpy as np
 
-from lazygraph._elements import atomic_numbers
 from lazygraph.structures import Structures
+from lazygraph.structures.elements import atomic_numbers
 
 
 def load_prototypes() -> Structures:

@@ -1,4 +1,7 @@
-"""The `lazygraph` command. Each subcommand is one plain function, in a file of its own."""
+"""The `lazygraph` command. Each subcommand is one plain function, in a file of its own.
+
+It may import every part, and none imports it.
+"""
 
 import functools
 from collections.abc import Callable
@@ -6,13 +9,13 @@ from typing import Any
 
 import typer
 
-from lazygraph._printable import printable
 from lazygraph.cli.bench import bench
 from lazygraph.cli.info import info
 from lazygraph.cli.inspect import inspect
 from lazygraph.cli.pack import pack
 from lazygraph.cli.predict import predict
 from lazygraph.cli.train import train
+from lazygraph.common.printable import printable
 from lazygraph.errors import LazygraphError
 
 app = typer.Typer(

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph._ragged import Integers
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import LazygraphError
 from lazygraph.io.progress import progress_bar
 from lazygraph.report import Remark
 from lazygraph.structures import Structures
+from lazygraph.structures.ragged import Integers
 
 Sizes = dict[str, Integers]
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from lazygraph._printable import printable
 from lazygraph.cli._wording import in_plain_words
+from lazygraph.common.printable import printable
 from lazygraph.io.loading import load
 from lazygraph.structures import Structures
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lazygraph._printable import printable
-from lazygraph.alignn.prediction import Prediction
+from lazygraph.alignn.runs.prediction import Prediction
+from lazygraph.common.printable import printable
 from lazygraph.structures import Structures
 
 # A spreadsheet runs a cell that starts with one of these.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import typer
 
-from lazygraph._printable import printable
+from lazygraph.common.printable import printable
 from lazygraph.errors import LazygraphError
 
 # The remedies in messages are written for Python.

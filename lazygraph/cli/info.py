@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lazygraph._printable import printable
 from lazygraph.benchmark.machine import describe_machine, find_device, why_no_gpu
+from lazygraph.common.printable import printable
 from lazygraph.engine import choice
 from lazygraph.engine.cubins import Cubin, cache_folder
 from lazygraph.engine.nvrtc import Nvrtc

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from lazygraph._printable import format_bytes, printable
 from lazygraph.builder import GraphBuilder
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._graph_sizes import count_graphs, describe_graphs, plot_sizes
+from lazygraph.common.printable import format_bytes, printable
 from lazygraph.errors import LazygraphError
 from lazygraph.io import store
 from lazygraph.io.store.summary import summarize

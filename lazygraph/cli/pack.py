@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from lazygraph._printable import format_bytes, printable
 from lazygraph.cli import _loading as loading
+from lazygraph.common.printable import format_bytes, printable
 from lazygraph.io.store.summary import store_bytes
 
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from lazygraph.alignn import configs
-from lazygraph.alignn.checkpoints import Checkpoint
-from lazygraph.alignn.prediction import Prediction, run_model
+from lazygraph.alignn.runs.checkpoints import Checkpoint
+from lazygraph.alignn.runs.prediction import Prediction, run_model
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, describe
 from lazygraph.cli._predictions import write_frames, write_table

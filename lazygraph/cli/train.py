@@ -8,10 +8,11 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from lazygraph.alignn import configs, training
-from lazygraph.alignn.checkpoints import Checkpoint
-from lazygraph.alignn.reading import Reading
-from lazygraph.alignn.training_data import Keys, read_training_data
+from lazygraph.alignn import configs
+from lazygraph.alignn.runs import training
+from lazygraph.alignn.runs.checkpoints import Checkpoint
+from lazygraph.alignn.runs.reading import Reading
+from lazygraph.alignn.runs.training_data import Keys, read_training_data
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Reader, describe
 from lazygraph.cli._wording import in_plain_words

@@ -1,1 +1,4 @@
-"""Calls into the native modules, and the Triton kernels. It knows no model and no file format."""
+"""Calls into csrc, the Triton kernel of the line graph, and the choice of back end.
+
+It may import `structures` and `graph`. It knows no model and no file format.
+"""

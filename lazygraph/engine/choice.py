@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from lazygraph import _cpu, _cuda
-from lazygraph._tracing import is_compiling
+from lazygraph.common.tracing import is_compiling
 from lazygraph.engine import selfcheck
 from lazygraph.engine.cpu import CpuEngine
 from lazygraph.engine.cubins import Cubin

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from lazygraph._fields import as_field
 from lazygraph.errors import GraphTooLargeError, StructureError
 from lazygraph.structures import GEOMETRY, Structures
+from lazygraph.structures.fields import as_field
 
 # The native code numbers atoms and structures in int32, with room for a few past the end.
 MAX_ATOMS = 2**31 - 1024

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from lazygraph._printable import format_bytes
+from lazygraph.common.printable import format_bytes
 from lazygraph.engine.job import Job
 from lazygraph.engine.limits import Limits, free_memory, output_limits
 from lazygraph.errors import GraphTooLargeError

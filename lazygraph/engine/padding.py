@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazygraph._ids import PaddedIds
-from lazygraph._printable import format_bytes
-from lazygraph._tracing import is_compiling
+from lazygraph.common.printable import format_bytes
+from lazygraph.common.tracing import is_compiling
 from lazygraph.engine import choice
 from lazygraph.engine.inputs import geometry_of, has_derivatives, search_inputs
 from lazygraph.engine.job import COUNTS, Capacity, Fields, Job, Stage
@@ -19,7 +18,9 @@ from lazygraph.engine.plan import Plan
 from lazygraph.engine.refusals import Verdict, explain
 from lazygraph.errors import GraphTooLargeError
 from lazygraph.graph import Graph
+from lazygraph.graph.geometry import poison
 from lazygraph.structures import Structures
+from lazygraph.structures.ids import PaddedIds
 
 
 class Judge:
@@ -38,9 +39,9 @@ def build_padded(structures: Structures, job: Job) -> Graph:
     geometry = geometry_of(structures)
     fields = _trace(geometry, job) if is_compiling() else _search(geometry, job)
     if has_derivatives(structures.positions) or has_derivatives(structures.cell):
-        soundness = torch.where(fields["_verdict"][0] == 0, 1.0, torch.nan)
         for name in ("positions", "cell"):
-            fields[name] = torch.cat([job.copy(getattr(structures, name)) * soundness, fields[name][-1:]])
+            real = poison(job.copy(getattr(structures, name)), fields["_verdict"])
+            fields[name] = torch.cat([real, fields[name][-1:]])
     return Graph(
         **fields,
         ids=PaddedIds(structures.ids),

@@ -1,4 +1,7 @@
-"""Built-in features. A feature is any callable `Graph -> Tensor`, so these are only a start."""
+"""Built-in features. A feature is any callable `Graph -> Tensor`, so these are only a start.
+
+They may import `structures`, `graph` and `engine`.
+"""
 
 from lazygraph.features.angular import FourierBasis, LegendreBasis
 from lazygraph.features.elements import ElementTable

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lazygraph._featurizer import FeatureError
-from lazygraph._tracing import is_compiling
+from lazygraph.common.tracing import is_compiling
 from lazygraph.engine.choice import triton_problem
 from lazygraph.graph import Graph
+from lazygraph.graph.featurizer import FeatureError
 
 # Far more functions than any model uses, and few enough for a row of one kernel's tile.
 MAX_SIZE = 1024

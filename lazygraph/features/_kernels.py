@@ -13,7 +13,6 @@ import triton.language as tl
 from torch import Tensor
 
 from lazygraph.engine.devices import ROUNDING, allocate, current_device
-from lazygraph.features._expansion import Kernel
 
 # Four values for each thread. With eight, the sine in float64 spills registers.
 _TILE, _WARPS = 1024, 8
@@ -133,15 +132,16 @@ def tile_for(size: int) -> dict[str, int]:
     return {"SIZE": size, "ROWS": _TILE // columns, "COLUMNS": columns}
 
 
-def launch(kernel: Kernel, values: Tensor) -> Tensor:
-    """Return (len(values), kernel.size), for values in float32 or float64."""
-    num_rows, tile = values.shape[0], tile_for(kernel.size)
-    out = allocate(num_rows, kernel.size, dtype=values.dtype, device=values.device)
+def launch(kernel: tuple[str, int, tuple[float, ...]], values: Tensor) -> Tensor:
+    """Return (len(values), size), given the kernel's name, size and constants, and float32 or float64."""
+    name, size, numbers = kernel
+    num_rows, tile = values.shape[0], tile_for(size)
+    out = allocate(num_rows, size, dtype=values.dtype, device=values.device)
     if num_rows > 0:
-        constants = _upload(kernel.constants, values.dtype, values.device)
+        constants = _upload(numbers, values.dtype, values.device)
         with current_device(values.device):
             grid = (-(-num_rows // tile["ROWS"]),)
-            KERNELS[kernel.name][grid](
+            KERNELS[name][grid](
                 values.contiguous(), constants, out, num_rows, **tile, num_warps=_WARPS, **ROUNDING
             )
     return out

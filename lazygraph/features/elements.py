@@ -13,10 +13,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lazygraph._elements import SYMBOLS, atomic_numbers
-from lazygraph._host_numbers import on_host
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
+from lazygraph.graph.host_numbers import on_host
+from lazygraph.structures.elements import SYMBOLS, atomic_numbers
 
 _CGCNN_SIZE = 92
 

@@ -13,7 +13,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from lazygraph._arguments import check_choice, check_whole_number
+from lazygraph.common.arguments import check_choice, check_whole_number
 from lazygraph.features._expansion import MAX_SIZE, Expansion, Kernel
 
 

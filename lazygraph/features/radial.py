@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from lazygraph._arguments import check_choice, check_length, check_whole_number
+from lazygraph.common.arguments import check_choice, check_length, check_whole_number
 from lazygraph.features._expansion import MAX_SIZE, Expansion, Kernel, learned, steps
 
 # In Å. It gives sin(f d) / d its limit at a distance of zero, such as padding has.

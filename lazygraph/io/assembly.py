@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph._frames import Block, nan_dtype
-from lazygraph._printable import printable
-from lazygraph._ragged import Integers
+from lazygraph.common.printable import printable
+from lazygraph.convert.frames import Block, nan_dtype
 from lazygraph.errors import StructureError
 from lazygraph.io.options import Options
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.io.tables.matching import IdMatcher
 from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import Structures
+from lazygraph.structures.ragged import Integers
 
 _EXTENSIVE_IN_ASE = ("energy", "free_energy")
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lazygraph._frames import Frame, stack
+from lazygraph.convert.frames import Frame, stack
 from lazygraph.errors import StructureError
 from lazygraph.io import store as stores
 from lazygraph.io.assembly import Assembly, Outcome

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lazygraph._arguments import check_choice, check_length
+from lazygraph.common.arguments import check_choice, check_length
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import resolve_format
 from lazygraph.report import Remark, Report

@@ -1,4 +1,7 @@
-"""Batches for long training runs: of even size, shared among ranks, and built ahead."""
+"""Batches for long training runs: of even size, shared among ranks, and built ahead.
+
+It may import `builder` and all that it does. It knows no model and no file format.
+"""
 
 from lazygraph.training import transport
 from lazygraph.training.loader import Loader

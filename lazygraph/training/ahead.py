@@ -54,8 +54,8 @@ def build_ahead(batches: Iterator[Structures], build: Build, pin_memory: bool) -
 class _Watched:
     """Notes whether `build` draws from torch's generator, as one that calls a builder's transforms does.
 
-    Beside the loop's dropout it would draw in no fixed order, so the loop then waits for it. The first batch
-    tells, because the loop waits for that one anyway.
+    Beside the loop's dropout it would draw in no fixed order, and a seeded run would not repeat, with no sign
+    of why. So the loop then waits for it. The first batch tells, because the loop waits for that one anyway.
     """
 
     def __init__(self, build: Build) -> None:

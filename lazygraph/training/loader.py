@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lazygraph._datasets import Convert, converter_of, gather
+from lazygraph.convert.datasets import Convert, converter_of, gather
 from lazygraph.structures import Structures
 from lazygraph.training.ahead import Build, build_ahead
 from lazygraph.training.progress import (

@@ -11,7 +11,7 @@ from bisect import bisect_left
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph._ragged import Integers
+from lazygraph.structures.ragged import Integers
 
 _INDEX_BITS = 32
 # Each structure weighs this share of the mean at least, so that those without edges are spread out too.

@@ -12,12 +12,13 @@ from typing import Any, Literal
 import numpy as np
 from torch.utils.data import Sampler
 
-from lazygraph._arguments import check_choice
-from lazygraph._datasets import converter_of, gather, gather_in_chunks
-from lazygraph._ragged import Integers
-from lazygraph._ranks import find_rank
+from lazygraph.builder import Collate
+from lazygraph.common.arguments import check_choice
+from lazygraph.common.ranks import find_rank
+from lazygraph.convert.datasets import converter_of, gather, gather_in_chunks
 from lazygraph.errors import GraphTooLargeError
 from lazygraph.structures import Structures
+from lazygraph.structures.ragged import Integers
 from lazygraph.training.packing import is_over
 from lazygraph.training.schedule import InOrder, Shuffled
 
@@ -47,7 +48,7 @@ class BudgetSampler(Sampler[list[int]]):
     def __init__(
         self,
         structures: Any,
-        build: Any,
+        build: Collate,
         *,
         max_atoms: float | None = None,
         max_edges: float | None = None,
@@ -142,7 +143,7 @@ def _check_budgets(**limits: float | None) -> dict[str, int]:
     return budgets
 
 
-def _measure(dataset: Any, build: Any, kinds: list[str]) -> Integers:
+def _measure(dataset: Any, build: Collate, kinds: list[str]) -> Integers:
     """Return the (kinds, structures) sizes, searching for neighbors only if a budget needs it."""
     needs_search = "edges" in kinds or "triplets" in kinds
     if needs_search and not hasattr(build, "count"):
@@ -168,7 +169,7 @@ def _measure(dataset: Any, build: Any, kinds: list[str]) -> Integers:
     return sizes
 
 
-def _describe_oversize(dataset: Any, build: Any, sizes: Integers, budgets: dict[str, int]) -> str:
+def _describe_oversize(dataset: Any, build: Collate, sizes: Integers, budgets: dict[str, int]) -> str:
     sentences = []
     for row, (kind, budget) in zip(sizes, budgets.items(), strict=True):
         over = np.flatnonzero(row > budget)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazygraph._ragged import Integers, ptr_from_sizes
+from lazygraph.structures.ragged import Integers, ptr_from_sizes
 from lazygraph.training.packing import argsort, cut_in_order, deal, is_over, weigh
 
 # A number of steps is chosen only if several trial deals meet it, so that an epoch's deal seldom fails.

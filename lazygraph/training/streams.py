@@ -94,6 +94,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
     Its priority is high, since the host waits for its short kernels.
     """
-    # Freeing a tensor that two streams have used calls CUDA, which aborts a forked worker that collects one.
+    # Freeing a tensor that two streams have used calls CUDA, which aborts a forked process that collects one.
+    # That holds for the workers of any other DataLoader too, so it is done at every fork from now on.
     os.register_at_fork(after_in_child=gc.freeze)
     return torch.cuda.Stream(device, priority=-1)

@@ -146,8 +146,8 @@ def test_a_cell_too_small_to_have_its_torque_removed_is_named():
 
 
 def test_the_outputs_alone_come_in_batches():
-    from lazygraph.alignn.checkpoints import Checkpoint
-    from lazygraph.alignn.prediction import predict_batches
+    from lazygraph.alignn.runs.checkpoints import Checkpoint
+    from lazygraph.alignn.runs.prediction import predict_batches
 
     folder, checkpoint = write_folder("data", "poscar"), Checkpoint.open(Path(untrained_folder()))
     structures = checkpoint.reading.read(str(folder))

@@ -8,8 +8,8 @@ import pytest
 
 from lazygraph import StructureError
 from lazygraph.alignn.configs import read_config
-from lazygraph.alignn.reading import Reading
-from lazygraph.alignn.training_data import Keys, read_training_data
+from lazygraph.alignn.runs.reading import Reading
+from lazygraph.alignn.runs.training_data import Keys, read_training_data
 from tests.alignn import reference
 from tests.alignn.commands import FORCE_FIELD, MARKS, PROPERTY_MODEL, train, write_config
 from tests.alignn.reference import prototype_records

@@ -8,7 +8,6 @@ import torch
 from scipy import interpolate, signal, special, stats
 
 from lazygraph import GraphBuilder, LazygraphError, LineGraph, Radius, StructureError, Structures
-from lazygraph._elements import SYMBOLS
 from lazygraph.features import (
     BesselBasis,
     CosineEnvelope,
@@ -22,6 +21,7 @@ from lazygraph.features import (
     coordination_numbers,
     unit_vectors,
 )
+from lazygraph.structures.elements import SYMBOLS
 from tests.samples import copper, mixed_batch, single
 
 DISTANCES = torch.linspace(0, 6, 61, dtype=torch.float64)

@@ -16,7 +16,7 @@ import torch
 from ase.data import chemical_symbols
 
 from lazygraph import load
-from lazygraph._printable import printable
+from lazygraph.common.printable import printable
 from tests.shared import shared_path
 
 

@@ -6,11 +6,11 @@ from operator import mul
 
 import numpy as np
 
-from lazygraph._elements import SYMBOLS
-from lazygraph._frames import Frame
+from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import PartialFrame, resolve_disorder
 from lazygraph.report import Report
+from lazygraph.structures.elements import SYMBOLS
 
 # Beyond this, in Å, float64 no longer tells one atom's place from the next.
 _FARTHEST = 1e15

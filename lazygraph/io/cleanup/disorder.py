@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazygraph._elements import SYMBOLS, atomic_numbers
-from lazygraph._frames import Floats, Frame
-from lazygraph._ragged import Integers
-from lazygraph._toolkits import FULL, SHARE_ROUNDING, describe_shares, from_pymatgen, pymatgen_frame
+from lazygraph.convert.frames import Floats, Frame
+from lazygraph.convert.toolkits import FULL, SHARE_ROUNDING, describe_shares, from_pymatgen, pymatgen_frame
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
+from lazygraph.structures.elements import SYMBOLS, atomic_numbers
+from lazygraph.structures.ragged import Integers
 
 # Rows of a file that come this close, in Å, share a site.
 SAME_SITE = 0.05

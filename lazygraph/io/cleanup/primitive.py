@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph._frames import Frame
+from lazygraph.convert.frames import Frame
 from lazygraph.io.cleanup.translations import may_reduce
 
 # pymatgen's time grows with the cube of the atoms, to a second here, so spglib folds larger cells first.

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph._elements import SYMBOLS
-from lazygraph._frames import Frame
-from lazygraph._ragged import ptr_from_sizes
+from lazygraph.convert.frames import Frame
+from lazygraph.structures.elements import SYMBOLS
+from lazygraph.structures.ragged import ptr_from_sizes
 
 _SLACK = 4.0
 _PROBES = 24

@@ -8,7 +8,7 @@ from typing import Any
 import gemmi
 import numpy as np
 
-from lazygraph._frames import Floats
+from lazygraph.convert.frames import Floats
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.text import excerpt
 

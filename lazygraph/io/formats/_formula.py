@@ -6,9 +6,9 @@ from math import isclose
 
 import numpy as np
 
-from lazygraph._elements import NUMBERS, SYMBOLS
-from lazygraph._frames import Floats
-from lazygraph._ragged import Integers
+from lazygraph.convert.frames import Floats
+from lazygraph.structures.elements import NUMBERS, SYMBOLS
+from lazygraph.structures.ragged import Integers
 
 _TERM = re.compile(r"([A-Z][a-z]?|\(|\))(\d+\.?\d*|\.\d+)?")
 # Formulas and occupancies are rounded to about two decimals.

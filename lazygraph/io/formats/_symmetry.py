@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import cKDTree
 
-from lazygraph._frames import Floats
-from lazygraph._ragged import Integers
+from lazygraph.convert.frames import Floats
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import SAME_SITE
 from lazygraph.io.formats._cif_block import CifBlock
 from lazygraph.io.formats.text import excerpt
+from lazygraph.structures.ragged import Integers
 
 # Images of one whole atom that come this close, in Å, differ by rounding: half the shortest bond.
 SAME_ATOM = 0.37

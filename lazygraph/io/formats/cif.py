@@ -8,10 +8,8 @@ from typing import Any
 import gemmi
 import numpy as np
 
-from lazygraph._elements import NUMBERS
-from lazygraph._frames import NO_CELL, OPEN, PERIODIC, Frame
-from lazygraph._ragged import Integers
-from lazygraph._toolkits import FULL
+from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Frame
+from lazygraph.convert.toolkits import FULL
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame, from_any_pymatgen
 from lazygraph.io.formats import pdb
@@ -21,6 +19,8 @@ from lazygraph.io.formats._symmetry import doubt_fit, expand, group_symbols, lis
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse, parse_now
 from lazygraph.io.formats.text import excerpt
+from lazygraph.structures.elements import NUMBERS
+from lazygraph.structures.ragged import Integers
 
 _LAST_IN_CRYSTALS = NUMBERS["Bk"]
 _MOMENTS = "_atom_site_moment_crystalaxis_x"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lazygraph._frames import Frame
+from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
 
 Parse = Callable[[], Frame]

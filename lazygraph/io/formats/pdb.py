@@ -9,8 +9,8 @@ from typing import Any
 import gemmi
 import numpy as np
 
-from lazygraph._frames import NO_CELL, OPEN, PERIODIC, Frame
-from lazygraph._toolkits import FULL
+from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Frame
+from lazygraph.convert.toolkits import FULL
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame
 from lazygraph.io.formats.files import File

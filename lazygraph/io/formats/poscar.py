@@ -7,13 +7,13 @@ from itertools import takewhile
 
 import numpy as np
 
-from lazygraph._elements import NUMBERS, atomic_numbers
-from lazygraph._frames import PERIODIC, Floats, Frame
-from lazygraph._ragged import Integers
+from lazygraph.convert.frames import PERIODIC, Floats, Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
 from lazygraph.io.formats.text import excerpt, is_number, to_floats, truncated
+from lazygraph.structures.elements import NUMBERS, atomic_numbers
+from lazygraph.structures.ragged import Integers
 
 _SPECIES_LINE = 5
 _COMMENT = re.compile("[#!].*")

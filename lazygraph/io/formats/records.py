@@ -8,8 +8,8 @@ from itertools import islice
 from math import isnan
 from typing import Any
 
-from lazygraph._frames import TARGET, Frame
-from lazygraph._toolkits import ATOM_RESULTS, converter_for, find_id, from_pymatgen, structure_labels
+from lazygraph.convert.frames import TARGET, Frame
+from lazygraph.convert.toolkits import ATOM_RESULTS, converter_for, find_id, from_pymatgen, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import from_any_pymatgen
 from lazygraph.io.formats.parsing import Parse, Parsed, failing_as, parse_now

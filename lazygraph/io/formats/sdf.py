@@ -7,13 +7,13 @@ from itertools import chain, islice
 
 import numpy as np
 
-from lazygraph._elements import atomic_numbers
-from lazygraph._frames import NO_CELL, OPEN, Frame
-from lazygraph._toolkits import find_id, structure_labels
+from lazygraph.convert.frames import NO_CELL, OPEN, Frame
+from lazygraph.convert.toolkits import find_id, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
 from lazygraph.io.formats.text import excerpt, is_number, to_float, to_floats, truncated
+from lazygraph.structures.elements import atomic_numbers
 
 _COUNTS_LINE = 3
 _END = "$$$$"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph._frames import Floats
+from lazygraph.convert.frames import Floats
 from lazygraph.errors import StructureError
 
 # Fortran writes 1.0D-3, and Mathematica, which made QM9's files, 1.0*^-3.

@@ -11,8 +11,8 @@ import ase.db
 import ase.io
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 
-from lazygraph._frames import as_numeric
-from lazygraph._toolkits import from_ase
+from lazygraph.convert.frames import as_numeric
+from lazygraph.convert.toolkits import from_ase
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parse, parse_now

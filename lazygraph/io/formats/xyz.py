@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph._elements import atomic_numbers
-from lazygraph._frames import NO_CELL, OPEN, PERIODIC, Columns, Frame
-from lazygraph._ragged import Integers
-from lazygraph._toolkits import ID_KEYS, doubt_occupancy, find_id, structure_labels
+from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Columns, Frame
+from lazygraph.convert.toolkits import ID_KEYS, doubt_occupancy, find_id, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import MAX_STRUCTURE_LINES, File
 from lazygraph.io.formats.parsing import Parse, failing_as
 from lazygraph.io.formats.text import excerpt, is_number, to_float, to_floats, truncated
+from lazygraph.structures.elements import atomic_numbers
+from lazygraph.structures.ragged import Integers
 
 _QUOTED = r'"(?:[^"\\]|\\.)*"' + r"|'[^']*'"
 _BRACKETED = r"\{[^{}]*\}|\[(?:[^\[\]]|\[[^\[\]]*\])*\]"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from lazygraph._frames import Columns, Frame
-from lazygraph._printable import printable
+from lazygraph.common.printable import printable
+from lazygraph.convert.frames import Columns, Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import NoStructureError, Parse, Parsed

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from typing import Any
 
-from lazygraph._frames import Block, Frame, as_numeric
-from lazygraph._objects import with_target
+from lazygraph.convert.frames import Block, Frame, as_numeric
+from lazygraph.convert.objects import with_target
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.parsing import as_structure_error, parse_now
 from lazygraph.io.formats.records import is_convertible, split_records, to_frame

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike, NDArray
 
-from lazygraph._frames import Block, Columns, nan_dtype, uneven_property
-from lazygraph._ids import Ids
-from lazygraph._ragged import Integers
+from lazygraph.convert.frames import Block, Columns, nan_dtype, uneven_property
 from lazygraph.errors import StoreError
 from lazygraph.report import Remark, Report
 from lazygraph.structures import Structures
+from lazygraph.structures.ids import Ids
+from lazygraph.structures.ragged import Integers
 
 NewFile = Callable[[], IO[bytes]]
 

@@ -14,13 +14,13 @@ import torch
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from lazygraph._frames import Block
-from lazygraph._ids import Ids
+from lazygraph.convert.frames import Block
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import map_array
 from lazygraph.io.store.manifest import ArrayEntry, Manifest, checksum, damaged, is_store, read_manifest
 from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import GEOMETRY, Structures
+from lazygraph.structures.ids import Ids
 
 _PIECE = 2**17
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph._elements import SYMBOLS
-from lazygraph._frames import Block
+from lazygraph.convert.frames import Block
 from lazygraph.io.store import StoredStructures
 from lazygraph.structures import Structures
+from lazygraph.structures.elements import SYMBOLS
 
 _PIECE = 2**20
 _NPY_HEADER_BYTES = 128

@@ -14,14 +14,14 @@ from typing import IO
 
 import numpy as np
 
-from lazygraph._frames import Block
-from lazygraph._ragged import Integers
+from lazygraph.convert.frames import Block
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import BlockWriter, Column
 from lazygraph.io.store.manifest import NAME, ArrayEntry, Manifest, checksum, is_newer, is_store
 from lazygraph.io.store.reading import open_store
 from lazygraph.report import Report
 from lazygraph.structures import Structures
+from lazygraph.structures.ragged import Integers
 
 # Each mapped array holds a file open, two while it is written, and the usual limit is 1,024.
 MOST_PROPERTIES = 256

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph._frames import TARGET, as_numeric
+from lazygraph.convert.frames import TARGET, as_numeric
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.records import is_convertible
 from lazygraph.io.tables.headers import is_id_heading, is_index_heading

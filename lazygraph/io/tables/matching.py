@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from lazygraph._frames import Block
-from lazygraph._ids import Ids
-from lazygraph._printable import printable
-from lazygraph._ragged import Integers
+from lazygraph.common.printable import printable
+from lazygraph.convert.frames import Block
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import format_of, strip_extension
 from lazygraph.io.tables.table import Table
 from lazygraph.report import Remark, Report
+from lazygraph.structures.ids import Ids
+from lazygraph.structures.ragged import Integers
 
 
 def _composed(text: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph._frames import TARGET, Columns
+from lazygraph.convert.frames import TARGET, Columns
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import as_structure_error

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pymatgen.core import Structure
 
 from lazygraph import GraphBuilder, LineGraph, Nearest, Radius, StructureError, Structures, load
-from lazygraph._toolkits import from_ase
+from lazygraph.convert.toolkits import from_ase
 from lazygraph.io.cleanup import primitive
 from lazygraph.io.cleanup.translations import may_reduce
 from tests.io.inputs import assert_same, assert_same_crystal, real_atoms

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lazygraph._frames import TARGET
 from lazygraph.adapters import dgl
 from lazygraph.alignn import configs
 from lazygraph.alignn._imports import import_extra
-from lazygraph.alignn.checkpoints import Checkpoint, write_record
 from lazygraph.alignn.elements import feature_table
 from lazygraph.alignn.labels import EXTRA_FEATURES
 from lazygraph.alignn.loaders import get_train_val_loaders
-from lazygraph.alignn.reading import Reading
+from lazygraph.alignn.runs.checkpoints import Checkpoint, write_record
+from lazygraph.alignn.runs.reading import Reading
+from lazygraph.convert.frames import TARGET
 from lazygraph.engine.choice import CPU
 from lazygraph.errors import LazygraphError
 from lazygraph.structures import Structures

@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lazygraph._fields import as_field, as_properties, check_ptr
-from lazygraph._ids import Ids
-from lazygraph._ragged import join_ptrs, resolve_index, select_rows
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
+from lazygraph.structures.fields import as_field, as_properties, check_ptr
+from lazygraph.structures.ids import Ids
+from lazygraph.structures.ragged import join_ptrs, resolve_index, select_rows
 
 if TYPE_CHECKING:
     import ase
-
-__all__ = ["Structures"]
 
 GEOMETRY = ("numbers", "positions", "cell", "pbc", "ptr")
 _FIELDS = (*GEOMETRY, "ids", "properties", "atom_properties", "report")
@@ -85,7 +83,7 @@ class Structures(Dataset["Structures"]):
         `items` is one, or an iterable of: ASE `Atoms`, pymatgen `Structure` or `Molecule`, JARVIS `Atoms`
         or its dict, `Structures`, or a pair of any of these and its target.
         """
-        from lazygraph._objects import gather_objects
+        from lazygraph.convert.objects import gather_objects
 
         return gather_objects(items)
 
@@ -105,7 +103,7 @@ class Structures(Dataset["Structures"]):
         items = resolve_index(index.numpy(force=True) if isinstance(index, Tensor) else index, len(self))
         atom_rows, ptr = select_rows(self.ptr.numpy(force=True), items)
         atoms, rows = torch.from_numpy(atom_rows), torch.from_numpy(items.copy())
-        return _unchecked(
+        return unchecked(
             numbers=_take(self.numbers, atoms),
             positions=_take(self.positions, atoms),
             cell=_take(self.cell, rows),
@@ -142,7 +140,7 @@ class Structures(Dataset["Structures"]):
         if not fields or not all(name in _KEEP_SIZES for name in fields):
             return Structures(**kept | fields)
         # Neither `ptr` nor the ids are read, which would wait for a GPU and stop a compiler.
-        structures = _unchecked(**kept)
+        structures = unchecked(**kept)
         structures._set_values(**{name: fields.get(name, kept[name]) for name in _KEEP_SIZES})
         return structures
 
@@ -160,7 +158,7 @@ class Structures(Dataset["Structures"]):
 
     def to_ase(self) -> list[ase.Atoms]:
         """Return an ASE `Atoms` for each structure, with its id and properties."""
-        from lazygraph._objects import to_ase
+        from lazygraph.convert.objects import to_ase
 
         return to_ase(self)
 
@@ -173,7 +171,7 @@ class Structures(Dataset["Structures"]):
         self.atom_properties = as_properties(atom_properties, num_atoms, "atom")
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Structures:
-        return _unchecked(
+        return unchecked(
             **{name: change(getattr(self, name)) for name in GEOMETRY},
             ids=self.ids,
             properties={name: change(values) for name, values in self.properties.items()},
@@ -185,7 +183,7 @@ class Structures(Dataset["Structures"]):
 def concatenate(parts: Sequence[Structures]) -> Structures:
     """Join one or more `Structures`. A property that only some have is NaN for the rest."""
     ptrs = [part.ptr.numpy(force=True) for part in parts]
-    return _unchecked(
+    return unchecked(
         **{
             name: torch.cat([getattr(part, name) for part in parts])
             for name in ("numbers", "positions", "cell", "pbc")
@@ -196,6 +194,11 @@ def concatenate(parts: Sequence[Structures]) -> Structures:
         atom_properties=_join_properties([(part.atom_properties, part.numbers.shape[0]) for part in parts]),
         report=Report(),
     )
+
+
+def owner_of(structures: Structures, atom: int) -> str:
+    """Return the id of the structure that holds `atom`."""
+    return structures.ids[int((structures.ptr <= atom).sum()) - 1]
 
 
 def _join_properties(parts: Sequence[tuple[dict[str, Tensor], int]]) -> dict[str, Tensor]:
@@ -228,7 +231,7 @@ def _take(tensor: Tensor, rows: Tensor) -> Tensor:
     return tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device))
 
 
-def _unchecked(**fields: Any) -> Structures:
+def unchecked(**fields: Any) -> Structures:
     """Assemble fields that are right by construction, as checking them would slow every batch."""
     structures = Structures.__new__(Structures)
     vars(structures).update(fields)

@@ -1,6 +1,4 @@
-"""Users' text, sizes and structures, as messages show them."""
-
-from lazygraph.structures import Structures
+"""Users' text and sizes, as messages show them."""
 
 _BYTE_UNITS = ("kB", "MB", "GB", "TB")
 
@@ -14,8 +12,3 @@ def format_bytes(size: float) -> str:
     """Return, say, "512 bytes" or "50.7 kB"."""
     power = sum(size >= 1000**step for step in range(1, len(_BYTE_UNITS) + 1))
     return f"{size / 1000**power:,.1f} {_BYTE_UNITS[power - 1]}" if power else f"{size:.0f} bytes"
-
-
-def owner_of(structures: Structures, atom: int) -> str:
-    """Return the id of the structure that holds `atom`."""
-    return structures.ids[int((structures.ptr <= atom).sum()) - 1]

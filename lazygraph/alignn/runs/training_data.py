@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lazygraph._frames import TARGET, as_numeric
-from lazygraph._toolkits import ATOM_RESULTS, ID_KEYS, VOIGT
 from lazygraph.alignn import configs
 from lazygraph.alignn.datasets import gather_dataset
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
-from lazygraph.alignn.reading import Reading, read_records
 from lazygraph.alignn.records import Record
+from lazygraph.alignn.runs.reading import Reading, read_records
+from lazygraph.convert.frames import TARGET, as_numeric
+from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, VOIGT
 from lazygraph.errors import StructureError
 from lazygraph.io.loading import load
 from lazygraph.structures import Structures

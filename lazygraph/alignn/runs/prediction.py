@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazygraph.alignn.checkpoints import Checkpoint
 from lazygraph.alignn.collate import Collate
 from lazygraph.alignn.labels import EXTRA_FEATURES, GPA_PER_EV_PER_CUBIC_ANGSTROM
+from lazygraph.alignn.runs.checkpoints import Checkpoint
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures
 from lazygraph.training.loader import Loader

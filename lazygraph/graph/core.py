@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 
-from lazygraph._geometry import recompute
+from lazygraph.graph.geometry import recompute
 
 if TYPE_CHECKING:
     import dgl
     from torch_geometric.data import Batch
 
-    from lazygraph._featurizer import Recipe
 
-__all__ = ["Graph"]
+class FeatureSource(Protocol):
+    """What computed a graph's features, and can do so again."""
+
+    def fill(self, graph: Graph) -> None: ...
 
 
 class Graph:
@@ -68,7 +70,7 @@ class Graph:
     edge_features: dict[str, Tensor]
     triplet_features: dict[str, Tensor]
     structure_features: dict[str, Tensor]
-    _recipe: Recipe | None = None
+    _recipe: FeatureSource | None = None
     # Whether torch computed the geometry, which may then carry tangents that a fused kernel would drop.
     _is_recomputed: bool = False
     # (E,) bool, under a rule that repeats edges: true for the copy that the other end added.
@@ -109,7 +111,7 @@ class Graph:
         """
         positions = self.positions if positions is None else positions
         graph = self._map_tensors(lambda tensor: tensor)
-        vars(graph).update(recompute(self, positions, self.cell if cell is None else cell, strain))
+        vars(graph).update(recompute(vars(self), positions, self.cell if cell is None else cell, strain))
         graph._is_recomputed = True
         if self._recipe is not None:
             self._recipe.fill(graph)

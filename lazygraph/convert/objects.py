@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from lazygraph._frames import TARGET, Block, Frame, as_numeric, nan_dtype, stack
-from lazygraph._toolkits import ATOM_RESULTS, converter_for
+from lazygraph.convert.frames import TARGET, Block, Frame, as_numeric, nan_dtype, stack
+from lazygraph.convert.toolkits import ATOM_RESULTS, converter_for
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
 from lazygraph.structures import Structures, concatenate

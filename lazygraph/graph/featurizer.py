@@ -6,23 +6,22 @@ import pickle
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from lazygraph.errors import LazygraphError
+from lazygraph.graph.core import Graph
 
-if TYPE_CHECKING:
-    from lazygraph.graph import Graph
-
-Feature = Callable[["Graph"], Tensor]
+Feature = Callable[[Graph], Tensor]
 Features = Mapping[str, Feature]
 
 # Each kind of feature, and the field of a graph that has as many rows.
 _ROWS_OF = {"atom": "numbers", "edge": "distances", "triplet": "cosines", "structure": "cell"}
 _INPUTS = ("positions", "cell", "vectors")
+# By token. Without it `with_geometry` would fail on a graph that a forked worker built with a lambda.
 _LIVING: WeakValueDictionary[str, Featurizer] = WeakValueDictionary()
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph._elements import atomic_numbers
-from lazygraph._frames import NO_CELL, OPEN, PERIODIC, Columns, Frame, numeric_items
-from lazygraph._ragged import Integers
+from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Columns, Frame, numeric_items
 from lazygraph.errors import StructureError
+from lazygraph.structures.elements import atomic_numbers
+from lazygraph.structures.ragged import Integers
 
 ID_KEYS = ("id", "jid", "material_id")
 # The results of an ASE calculator that have a row for each atom.

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lazygraph._ragged import Integers, join_ptrs, ptr_from_sizes, resolve_index, select_rows
+from lazygraph.structures.ragged import Integers, join_ptrs, ptr_from_sizes, resolve_index, select_rows
 
 # File names that are not UTF-8 reach Python as lone surrogates, and must survive as ids.
 _ERRORS = "surrogatepass"

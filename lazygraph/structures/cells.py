@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lazygraph.structures import Structures
+from lazygraph.structures.core import Structures
 
 # In Å, the box in which ALIGNN puts a molecule.
 BOX_LENGTH = 500.0

@@ -17,12 +17,11 @@ from typing import Any, Literal
 
 import torch
 
-from lazygraph._arguments import check_choice
-from lazygraph._cells import BOX_LENGTH, complete_cells
-from lazygraph._frames import Frame
-from lazygraph._toolkits import from_jarvis_dict
 from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.records import Record
+from lazygraph.common.arguments import check_choice
+from lazygraph.convert.frames import Frame
+from lazygraph.convert.toolkits import from_jarvis_dict
 from lazygraph.errors import StructureError
 from lazygraph.io import store
 from lazygraph.io.formats import format_of
@@ -34,6 +33,7 @@ from lazygraph.io.sources.selection import RECORD_FILES
 from lazygraph.io.sources.source import Source
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.structures import Structures
+from lazygraph.structures.cells import BOX_LENGTH, complete_cells
 
 # For each format that ALIGNN reads, the options that it gives JARVIS's `Atoms.from_<format>`.
 _JARVIS_OPTIONS: dict[str, dict[str, float]] = {

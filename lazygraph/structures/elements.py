@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from lazygraph._ragged import Integers
 from lazygraph.errors import StructureError
+from lazygraph.structures.ragged import Integers
 
 # Indexed by atomic number. X is ASE's placeholder atom.
 SYMBOLS = """

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lazygraph._ids import Ids
-from lazygraph._ragged import Integers, ptr_from_sizes
 from lazygraph.errors import StructureError
 from lazygraph.report import Remark, Report
-from lazygraph.structures import Structures, _unchecked
+from lazygraph.structures.core import Structures, unchecked
+from lazygraph.structures.ids import Ids
+from lazygraph.structures.ragged import Integers, ptr_from_sizes
 
 Floats = NDArray[np.float64]
 Columns = dict[str, NDArray[Any]]
@@ -61,7 +61,7 @@ class Block(NamedTuple):
     atom_properties: Columns
 
     def to_structures(self, report: Report) -> Structures:
-        return _unchecked(
+        return unchecked(
             numbers=torch.from_numpy(self.numbers),
             positions=torch.from_numpy(self.positions),
             cell=torch.from_numpy(self.cell),

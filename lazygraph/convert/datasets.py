@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from lazygraph._objects import gather_objects
-from lazygraph._ragged import Integers, resolve_index
+from lazygraph.convert.objects import gather_objects
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures, concatenate
+from lazygraph.structures.ragged import Integers, resolve_index
 
 _GATHERED_AT_ONCE = 4096
 # From a dataset's items, and their places in it, to their structures.

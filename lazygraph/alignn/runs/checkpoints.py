@@ -13,7 +13,7 @@ import torch
 from lazygraph.adapters.dgl import import_dgl
 from lazygraph.alignn import configs
 from lazygraph.alignn._imports import import_extra
-from lazygraph.alignn.reading import Reading
+from lazygraph.alignn.runs.reading import Reading
 from lazygraph.errors import LazygraphError
 
 if TYPE_CHECKING:

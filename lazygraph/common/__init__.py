@@ -1,0 +1,1 @@
+"""Helpers that know nothing of atoms: arguments, wording, ranks and tracing. They import no other part."""
