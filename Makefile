@@ -48,7 +48,7 @@ $(VENV)/requirements-installed: requirements-dev.txt
 	touch $@
 
 $(INSTALLED): $(VENV)/requirements-installed pyproject.toml setup.py CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES))
-	$(BIN)/pip install --quiet --no-build-isolation --editable ".[alignn,peers,plot,test]"
+	$(BIN)/pip install --quiet --no-build-isolation --editable ".[alignn,aselmdb,excel,parquet,peers,plot,test]"
 	touch $@
 
 clean:

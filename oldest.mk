@@ -8,7 +8,7 @@ OLDEST_PINS := torch==2.2.1 numpy==1.26.4 dgl==2.1.0 torchdata==0.7.1 vesin==0.4
 # Torch 2.2 brings a Triton whose interpreter cannot cast. Without it, the emulated back ends skip.
 .PHONY: test-oldest
 test-oldest: $(OLDEST_VENV)/requirements-installed
-	$(OLDEST_VENV)/bin/pip install --quiet $(OLDEST_PINS) ".[alignn,peers,plot,test]"
+	$(OLDEST_VENV)/bin/pip install --quiet $(OLDEST_PINS) ".[alignn,excel,peers,plot,test]"
 	$(OLDEST_VENV)/bin/pip uninstall --quiet --yes triton
 	PATH="$(abspath $(OLDEST_VENV))/bin:$$PATH" $(OLDEST_VENV)/bin/python -m pytest $(PYTEST_OPTIONS)
 

@@ -37,6 +37,8 @@ class Frame:
     properties: Columns = field(default_factory=dict)
     atom_properties: Columns = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # What its reader found doubtful.
+    tags: dict[str, str] = field(default_factory=dict)
+    converted: tuple[Remark, ...] = ()  # Each label that was brought into lazygraph's units, and how.
 
     def copy(self) -> Frame:
         """Detach it from an object that a generator may change and yield again."""

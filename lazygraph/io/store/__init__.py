@@ -1,4 +1,4 @@
-"""The store: a folder of `.npy` arrays and a manifest, which docs/formats.md specifies.
+"""The store: a folder of `.npy` arrays and a manifest, which docs/store.md specifies.
 
 It imports no other part of io.
 """
