@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(lazygraph LANGUAGES CXX)
 
+set(LAZYGRAPH_CUDA AUTO CACHE STRING "Whether nvcc builds the kernels in: ON, OFF, or AUTO (where it is found)")
 set(LAZYGRAPH_CUDA_HEADERS "" CACHE PATH "The folder of cuda.h, to build the tests' stand-in for the driver")
 set(LAZYGRAPH_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as address,undefined")
 
@@ -26,7 +27,7 @@ endif()
 
 function(configure_native target)
   target_include_directories(${target} PRIVATE csrc)
-  target_compile_options(${target} PRIVATE ${host_options})
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${host_options}>")
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 endfunction()
 
@@ -48,7 +49,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_link_libraries(_cpu PRIVATE avx2_kernels)
 endif()
 
-# The CUDA kernels are compiled where they run, so this module holds their sources and needs no toolkit.
+# This module holds the sources of the CUDA kernels, to be compiled where they run. It needs no toolkit.
 file(GLOB cuda_host_sources CONFIGURE_DEPENDS csrc/cuda/host/*.cpp)
 add_extension(_cuda ${cuda_host_sources})
 target_include_directories(_cuda PRIVATE ${PROJECT_BINARY_DIR})
@@ -62,6 +63,40 @@ foreach(name IN LISTS kernel_sources)
   string(APPEND embedded "sources[\"${name}\"] = R\"source(${text})source\";\n")
 endforeach()
 file(CONFIGURE OUTPUT kernel_sources.inc CONTENT "@embedded@" @ONLY)
+
+string(TOUPPER "${LAZYGRAPH_CUDA}" LAZYGRAPH_CUDA)
+if(NOT LAZYGRAPH_CUDA MATCHES "^(AUTO|ON|OFF|YES|NO|TRUE|FALSE|1|0)$")
+  message(FATAL_ERROR "LAZYGRAPH_CUDA is '${LAZYGRAPH_CUDA}', but must be ON, OFF or AUTO.")
+endif()
+if(LAZYGRAPH_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE nvcc_version)
+  endif()
+  if(nvcc_version MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL 12)
+    set(LAZYGRAPH_CUDA ON)
+  else()
+    message(STATUS "No working nvcc of CUDA 12 or later: the kernels will be compiled when first used")
+    set(LAZYGRAPH_CUDA OFF)
+  endif()
+endif()
+
+if(LAZYGRAPH_CUDA)
+  # Machine code for Turing, Ampere and Hopper, and PTX for whatever follows. CUDAARCHS overrides it.
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  endif()
+  # The static runtime loads the driver only when it is first used, so the module imports without one.
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  add_library(prebuilt_kernels OBJECT csrc/cuda/host/prebuilt.cu)
+  configure_native(prebuilt_kernels)
+  set_target_properties(prebuilt_kernels PROPERTIES CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+  target_compile_options(prebuilt_kernels PRIVATE --fmad=false)
+  target_compile_definitions(prebuilt_kernels PUBLIC LG_PREBUILT)
+  target_link_libraries(_cuda PRIVATE prebuilt_kernels)
+endif()
 
 if(LAZYGRAPH_CUDA_HEADERS)
   add_library(emulated_driver MODULE tests/emulation/driver.cpp)

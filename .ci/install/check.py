@@ -16,6 +16,8 @@ SITE_PACKAGES = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/si
 OVERRIDES = ("CMAKE_ARGS", "LAZYGRAPH_CUDA", "MYPYPATH", "PYTHONOPTIMIZE", "PYTHONPATH")
 # CMake and Ninja go too, which shows that the declared build requirements suffice.
 HIDDEN_PROGRAMS = ("nvcc", "cmake", "ninja")
+# A torch with CUDA brings it, and the one of development has none.
+NVRTC = ["nvidia-cuda-nvrtc"] if sys.platform == "linux" else []
 
 Variables = dict[str, str]
 
@@ -74,9 +76,10 @@ class Workshop:
         return wheel
 
     def install_dependencies(self, wheel: Path) -> None:
-        """Install what the wheel declares and nothing else, with the torch that development uses."""
+        """Install what the wheel declares, with the torch that development uses, and NVRTC."""
+        constraints = self.clone / "requirements-dev.txt"
         venv.create(self.dependencies, with_pip=True, symlinks=True)
-        self.pip(self.dependencies, "install", "--constraint", self.clone / "requirements-dev.txt", wheel)
+        self.pip(self.dependencies, "install", "--constraint", constraints, wheel, *NVRTC)
         self.pip(self.dependencies, "uninstall", "--yes", "lazygraph")
 
     def check_route(self, source: str | Path, has_cuda: bool, with_types: bool) -> None:
@@ -89,8 +92,9 @@ class Workshop:
             )
             # pip would otherwise reuse the wheel that it built from this archive with nvcc.
             self.pip(environment, "install", "--no-cache-dir", source)
-            contents.check_installed(site_packages, self.clone, has_cuda)
-            self.run(python, self.clone / ".ci/install/use.py", "--cuda" if has_cuda else "--no-cuda")
+            contents.check_installed(site_packages, self.clone)
+            options = ["--cuda"] if has_cuda else ["--no-cuda", *(["--compile"] if NVRTC else [])]
+            self.run(python, self.clone / ".ci/install/use.py", *options)
             if with_types:
                 program = self.clone / ".ci/install/typed_program.py"
                 self.run(self.tools / "bin/mypy", "--strict", "--python-executable", python, program)

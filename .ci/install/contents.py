@@ -35,14 +35,14 @@ def check_source_archive(archive: Path, clone: Path) -> None:
     _compare(archive.name, {name for name in names if not name.startswith("lazygraph.egg-info/")}, expected)
 
 
-def check_installed(site_packages: Path, clone: Path, has_cuda: bool) -> None:
+def check_installed(site_packages: Path, clone: Path) -> None:
     (metadata,) = site_packages.glob("lazygraph-*.dist-info")
     names = {
         str(file)
         for file in Distribution.at(metadata).files or []
         if file.parts[0] != metadata.name and file.hash  # bytecode that pip compiled has no hash
     }
-    modules = {f"lazygraph/{name}{EXTENSION}" for name in (["_cpu", "_cuda"] if has_cuda else ["_cpu"])}
+    modules = {f"lazygraph/{name}{EXTENSION}" for name in ("_cpu", "_cuda")}
     expected = {*_tracked(clone, "lazygraph"), *modules, "lazygraph/py.typed", "../../../bin/lazygraph"}
     _compare("The installed package", names, expected)
     assert (metadata / "licenses/LICENSE").is_file()

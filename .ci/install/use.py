@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import json
 import math
+import os
 import re
 import subprocess
 import sys
@@ -28,22 +30,30 @@ def output_of(*command: str | Path, folder: Path) -> str:
 def check_origin(has_cuda: bool) -> None:
     installed = Path(sysconfig.get_path("platlib"), "lazygraph").resolve()
     assert {Path(folder).resolve() for folder in lazygraph.__path__} == {installed}, lazygraph.__path__
-    assert any(installed.glob("_cuda.*so")) == has_cuda, sorted(installed.glob("*.so"))
-    if has_cuda:
-        importlib.import_module("lazygraph._cuda")
+    assert hasattr(importlib.import_module("lazygraph._cuda"), "prebuilt_gpu") == has_cuda
 
 
 def check_info(has_cuda: bool, folder: Path) -> None:
     info = " ".join(output_of(COMMAND, "info", folder=folder).split())
-    expected = ["CUDA kernels built" if has_cuda else "CUDA kernels not built: reinstall with nvcc"]
+    expected = ["CUDA kernels built by nvcc" if has_cuda else "NVRTC"]
     if torch.cuda.is_available():
-        expected += ["Search CUDA" if has_cuda else "lazygraph was built without CUDA"]
+        expected += ["Search CUDA", "Self-check passed"]
     elif torch.backends.cuda.is_built():
         expected += ["Search C++", "torch sees no GPU"]
     else:
         expected += ["Search C++", f"torch {torch.__version__} was built without CUDA"]
     for words in expected:
         assert words in info, f"`lazygraph info` does not say {words!r}: {info}"
+
+
+def check_compile(folder: Path) -> None:
+    os.environ["XDG_CACHE_HOME"] = str(folder / "cache")
+    facts = json.loads(
+        output_of(COMMAND, "info", "--device", "cpu", "--compile", "sm_90", "--json", folder=folder)
+    )
+    (cubin,) = (folder / "cache/lazygraph").glob("*sm_90*.cubin")
+    assert facts["compiled"] == [str(cubin)]
+    assert cubin.read_bytes().startswith(b"\x7fELF")
 
 
 def check_bench(folder: Path) -> None:
@@ -79,11 +89,15 @@ def main() -> None:
     parser.add_argument(
         "--cuda", action=argparse.BooleanOptionalAction, required=True, help="whether nvcc built it"
     )
-    has_cuda = parser.parse_args().cuda
+    parser.add_argument("--compile", action="store_true", help="also compile the kernels, which needs NVRTC")
+    options = parser.parse_args()
+    has_cuda = options.cuda
     check_origin(has_cuda)
     with TemporaryDirectory() as name:
         folder = Path(name)
         check_info(has_cuda, folder)
+        if options.compile:
+            check_compile(folder)
         check_bench(folder)
         write_cifs(folder / "cifs")
         check_readme(folder)

@@ -55,6 +55,12 @@ def test_cuda_module_fails_cleanly_without_that_driver_or_gpu(driver):
         _cuda.Gpu(driver, 999, b"")
 
 
+@pytest.mark.skipif(not choice.is_built_with_nvcc(), reason="built without nvcc")
+def test_prebuilt_kernels_fail_cleanly_without_that_gpu():
+    with pytest.raises(RuntimeError, match="CUDA: "):
+        _cuda.prebuilt_gpu(999)
+
+
 def test_simd_level_can_be_lowered(monkeypatch):
     monkeypatch.setenv("LAZYGRAPH_SIMD", "portable")
     assert choice.find_route(torch.device("cpu"), True).engine.simd == "portable"

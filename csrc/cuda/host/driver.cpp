@@ -15,11 +15,13 @@ void* found(void* address) {
 
 }  // namespace
 
-Driver::Driver(const char* library) {
+Driver Driver::open(const char* library) {
+    Driver calls;
     void* handle = found(dlopen(library, RTLD_NOW));
-#define LG_FIND(name, ...) name = reinterpret_cast<decltype(name)>(found(dlsym(handle, #name)));
+#define LG_FIND(name, ...) calls.name = reinterpret_cast<decltype(calls.name)>(found(dlsym(handle, #name)));
     LG_DRIVER_CALLS(LG_FIND)
-    check(cuInit(0));
+    calls.check(calls.cuInit(0));
+    return calls;
 }
 
 void Driver::check(int result) const {

@@ -36,11 +36,13 @@ namespace lazygraph::cuda {
 // Each call returns a CUresult.
 struct Driver {
     // Throws if the library, or one of its calls, is missing.
-    explicit Driver(const char* library);
+    static Driver open(const char* library);
+    // Only in a build with nvcc.
+    static Driver prebuilt();
 
     void check(int result) const;
 
-#define LG_MEMBER(name, ...) int (*name)(__VA_ARGS__);
+#define LG_MEMBER(name, ...) int (*name)(__VA_ARGS__) = nullptr;
     LG_DRIVER_CALLS(LG_MEMBER)
 #undef LG_MEMBER
 };

@@ -10,7 +10,7 @@ unsigned long long on_device(const void* address) { return reinterpret_cast<uint
 
 }  // namespace
 
-Gpu::Gpu(const char* library, int ordinal, const void* cubin) : driver_(library) {
+Gpu::Gpu(const Driver& driver, int ordinal, const void* cubin) : driver_(driver) {
     int device;
     driver_.check(driver_.cuDeviceGet(&device, ordinal));
     driver_.check(driver_.cuDevicePrimaryCtxRetain(&context_, device));
@@ -80,7 +80,7 @@ void Stream::give_back(Pinned pinned) const {
 }
 
 void ignore_other_threads_captures(const char* library) {
-    const Driver driver(library);
+    const Driver driver = Driver::open(library);
     int mode = 1;  // CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
     driver.check(driver.cuThreadExchangeStreamCaptureMode(&mode));
 }

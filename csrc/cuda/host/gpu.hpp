@@ -21,7 +21,7 @@ struct Pinned {
 // What it takes from the driver is kept until the process ends, when the driver may be gone before it.
 class Gpu {
 public:
-    Gpu(const char* library, int ordinal, const void* cubin);
+    Gpu(const Driver& driver, int ordinal, const void* cubin);
 
 private:
     friend class Stream;

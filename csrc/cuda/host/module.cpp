@@ -104,9 +104,14 @@ void define(nb::module_& module) {
     module.def("ignore_other_threads_captures", ignore_other_threads_captures);
     module.attr("TILE_SIZE") = kTileSize;
     nb::class_<Gpu>(module, "Gpu")
-        .def("__init__", [](Gpu* gpu, const char* library, int ordinal,
-                            const nb::bytes& cubin) { new (gpu) Gpu(library, ordinal, cubin.data()); })
+        .def("__init__",
+             [](Gpu* gpu, const char* library, int ordinal, const nb::bytes& cubin) {
+                 new (gpu) Gpu(Driver::open(library), ordinal, cubin.data());
+             })
         .def("start", start, nb::keep_alive<0, 1>());
+#ifdef LG_PREBUILT
+    module.def("prebuilt_gpu", [](int ordinal) { return new Gpu(Driver::prebuilt(), ordinal, nullptr); });
+#endif
     nb::class_<Steps>(module, "Steps")
         .def_prop_ro("bytes", &Steps::bytes)
         .def("count", count)
