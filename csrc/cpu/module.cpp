@@ -142,6 +142,12 @@ template <class Visit> void with_types(const Targets& targets, const Visit& visi
         targets.int64 ? visit(float{}, int64_t{}) : visit(float{}, int32_t{});
 }
 
+// Returns whether one raised, as that of Ctrl-C does.
+bool run_signal_handlers() {
+    const nb::gil_scoped_acquire locked;
+    return PyErr_CheckSignals() != 0;
+}
+
 // An estimate may be past any whole number.
 int64_t as_count(double estimate) { return int64_t(lesser(estimate, 0x1p62)); }
 
@@ -192,7 +198,15 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
         if (is_padded) Padding(batch, rule, targets, found).write(0, 1);
         return true;
     };
-    return run() ? nb::object(outputs.to_python()) : to_python(found);
+    Interruption interruption(run_signal_handlers);
+    try {
+        const bool has_arrays = run();
+        if (!interruption.has_happened())
+            return has_arrays ? nb::object(outputs.to_python()) : to_python(found);
+    } catch (...) {
+        if (!interruption.has_happened()) throw;
+    }
+    throw nb::python_error();  // what the handler raised
 }
 
 }  // namespace

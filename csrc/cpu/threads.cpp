@@ -33,6 +33,7 @@ public:
     }
 
     void drain(int worker) noexcept {
+        Interruption::current = interruption_;
         for (size_t turn = 0; turn < stretches_.size(); ++turn) {
             Stretch& stretch = stretches_[(worker + turn) % stretches_.size()];
             for (int64_t task; (task = stretch.next++) < stretch.end && task < first_failed_;)
@@ -52,6 +53,7 @@ private:
 
     void run(int64_t task, int worker) noexcept {
         try {
+            interruption_->poll();
             work_(task, worker);
         } catch (...) {
             const std::lock_guard lock(failure_mutex_);
@@ -60,6 +62,7 @@ private:
     }
 
     const std::function<void(int64_t, int)>& work_;
+    Interruption* const interruption_ = Interruption::current;
     std::vector<Stretch> stretches_;
     std::atomic<int64_t> first_failed_;
     std::mutex failure_mutex_;
@@ -81,7 +84,7 @@ public:
     // Takes the offer back, or waits until the helper has done its part.
     void dismiss() {
         change(State::offered, State::idle);
-        while (state_ != State::idle) doze_until(State::idle);
+        while (state_ != State::idle) doze_until(State::idle), Interruption::current->ask_if_due();
     }
 
 private:
@@ -114,7 +117,9 @@ private:
             std::this_thread::yield();
         } while (std::chrono::steady_clock::now() < bedtime);
         std::unique_lock lock(mutex_);
-        if (state_ != state) changed_.wait(lock);
+        if (state_ == state) return;
+        // A caller that has run out of tasks is still the only one who can learn of Ctrl-C.
+        state == State::idle ? void(changed_.wait_for(lock, Interruption::kInterval)) : changed_.wait(lock);
     }
 
     std::atomic<State> state_{State::idle};

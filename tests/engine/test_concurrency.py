@@ -1,13 +1,15 @@
 """Threads, forks and long runs."""
 
 import multiprocessing
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
-from lazygraph import GraphBuilder, LineGraph, Nearest, StructureError
+from lazygraph import GraphBuilder, LineGraph, Nearest, Radius, StructureError
 from lazygraph.structures import concatenate
 from tests.engine.checks import assert_identical, tensors_of
 from tests.samples import mixed_batch, single
@@ -77,3 +79,29 @@ def test_threads_name_the_first_of_several_broken_structures():
     for _ in range(50):
         with pytest.raises(StructureError, match="first"):
             build(batch)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_signal_handlers_run_during_a_search_and_can_end_it(threads):
+    """A handler runs once after a native call, so four calls at one instruction come from within it."""
+    # Atoms this far apart pass the screen in float32, which makes a long search with a small graph.
+    rng, calls = np.random.default_rng(0), []
+    slow = single(rng.random((40_000, 3)) * 100 + np.eye(40_000, 3) * 1e11)
+    build = GraphBuilder(Radius(1.0), device="cpu", threads=threads)
+    # With two threads, the first is soon left to wait for the second.
+    batch = concatenate([single(10 * np.arange(3 * 150_000)), slow])
+
+    def handle(number, frame):
+        calls.append((frame.f_code.co_name, frame.f_lasti))
+        if calls.count(("run", frame.f_lasti)) == 4:
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGALRM, handle)
+    signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            build(batch)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert len(build(single([[0, 0, 0], [0, 0, 1]])).distances) == 2
