@@ -2,8 +2,9 @@
 
 pymatgen reduces a cell only if one vector takes every atom to within 2 tolerances of another of its element,
 on each axis. That vector carries any chosen atom next to another, so the exact vector between those two
-does the same within 4 tolerances. Testing all such vectors on a few atoms can therefore pass a crystal
-that does not reduce, but never fail one that does.
+does the same within 4 tolerances. Testing all such vectors on any atoms can therefore pass a crystal
+that does not reduce, but never fail one that does. A few atoms rule out most crystals. A supercell with a
+defect takes a look at all of them.
 """
 
 from collections.abc import Sequence
@@ -11,12 +12,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph.convert.frames import Frame
+from lazygraph.convert.frames import Floats, Frame
 from lazygraph.structures.elements import SYMBOLS
 from lazygraph.structures.ragged import ptr_from_sizes
 
 _SLACK = 4.0
-_PROBES = 24
+_PROBES = 4
 # Multiples of it spread the probes evenly over a crystal's atoms, whatever their order.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -64,4 +65,33 @@ def may_reduce(crystals: Sequence[Frame], tolerance: float) -> NDArray[np.bool_]
         distances, _ = tree.query(moved, p=np.inf, distance_upper_bound=2 * reach.max())
         lands = distances <= reach[crystal]
         crystal, vectors = crystal[lands], vectors[lands]
-    return np.isin(np.arange(len(crystals)), crystal)
+    flags = np.zeros(len(crystals), dtype=bool)
+    for index in np.unique(crystal):
+        atoms = points[ptr[index] : ptr[index + 1]]
+        flags[index] = _any_moves_all(vectors[crystal == index], atoms, cells[index], tolerance)
+    return flags
+
+
+def _any_moves_all(vectors: Floats, points: Floats, cell: Floats, tolerance: float) -> bool:
+    """Tell whether one of the `vectors` takes each of a crystal's `points` next to another."""
+    from scipy.spatial import cKDTree
+
+    # In units of the reach along each axis, so that a point lands if it comes within 1 of another.
+    scale = np.append(np.linalg.norm(cell, axis=1) / (_SLACK * tolerance), 2)
+    box = scale * [1, 1, 1, points[:, 3].max() + 2]
+    points, vectors = points * scale % box, np.pad(vectors, ((0, 0), (0, 1))) * scale
+    tree = cKDTree(points, boxsize=box)
+
+    def lands(moved: Floats) -> NDArray[np.bool_]:
+        return tree.query(moved, p=np.inf, distance_upper_bound=1.5)[0] <= 1
+
+    while len(vectors):
+        if (landed := lands(points + vectors[0])).all():
+            return True
+        # This atom is out of place, or lands on a vacancy. Either trips most other vectors too.
+        stray = points[landed.argmin()]
+        hole, vectors = stray + vectors[0], vectors[1:][lands(stray + vectors[1:])]
+        # Where no atom is near, the tree answers with one past the last, and any atom will do.
+        facing = tree.query(hole - vectors, p=np.inf, distance_upper_bound=2)[1] % len(points)
+        vectors = vectors[lands(points[facing] + vectors)]
+    return False

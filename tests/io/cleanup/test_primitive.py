@@ -2,6 +2,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.spatial
 import torch
 from ase import Atoms
 from ase.build import bulk, make_supercell
@@ -63,6 +64,45 @@ def test_the_screen_passes_the_real_cells_that_reduce_and_few_others(name, count
     assert reduces.any()
     assert passed[reduces].all()
     assert passed[~reduces].mean() < 0.01
+
+
+def with_defect(atoms, defect, index):
+    if defect == "vacancy":
+        del atoms[index]
+    elif defect == "pair of vacancies":
+        del atoms[[index - 2, index - 1]]
+    elif defect == "dopant":
+        atoms.numbers[index] = 79
+    else:
+        atoms.positions[index, 2] += {"moved": 0.3, "barely moved": 0.01}[defect]
+    return atoms
+
+
+@pytest.mark.parametrize("index", [0, 501])
+@pytest.mark.parametrize("defect", ["vacancy", "pair of vacancies", "dopant", "moved", "barely moved"])
+@pytest.mark.parametrize(
+    "perfect",
+    [bulk("Cu", cubic=True).repeat((3, 3, 24)), bulk("NaCl", "rocksalt", 5.6).repeat(7)],
+    ids=["Cu", "NaCl"],
+)
+def test_a_supercell_with_a_defect_is_ruled_out_in_a_few_passes(perfect, defect, index, monkeypatch):
+    queried = []
+
+    class CountingTree(scipy.spatial.cKDTree):
+        def query(self, points, **options):
+            queried.append(len(points))
+            return super().query(points, **options)
+
+    monkeypatch.setattr(scipy.spatial, "cKDTree", CountingTree)
+    atoms = with_defect(perfect.copy(), defect, index)
+    assert not may_reduce([from_ase(atoms)], 1e-3)[0]
+    assert sum(queried) < 15 * len(atoms)
+
+
+@pytest.mark.parametrize("defect", ["vacancy", "dopant", "moved"])
+def test_a_supercell_of_a_cell_with_a_defect_still_reduces(defect):
+    atoms = with_defect(bulk("Cu", cubic=True).repeat(2), defect, 5)
+    assert load([atoms.repeat((1, 3, 1))]).num_atoms.tolist() == [len(atoms)]
 
 
 def per_atom_graphs(structures, rule):
