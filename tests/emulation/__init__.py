@@ -10,7 +10,7 @@ from lazygraph import _cuda
 from lazygraph.engine.cuda import CudaEngine
 from tests import native
 
-NOT_LAUNCHES = ("memset", "upload", "download", "wait", "pin", "unpin")
+NOT_LAUNCHES = ("memset", "upload", "download", "wait", "pin")
 
 
 class Resident(torch.Tensor):

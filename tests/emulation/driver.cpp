@@ -159,11 +159,6 @@ CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned) {
     return (*memory = malloc(bytes)) ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-CUresult cuMemFreeHost(void* memory) {
-    if (const CUresult result = outside_capture("unpin")) return result;
-    return free(memory), CUDA_SUCCESS;
-}
-
 CUresult cuMemsetD8Async(CUdeviceptr target, unsigned char value, size_t bytes, CUstream) {
     return enqueue("memset", [=] { set_bytes(target, value, bytes); });
 }

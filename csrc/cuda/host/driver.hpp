@@ -21,7 +21,6 @@ struct CUstream_st;
     X(cuModuleLoadData, CUmod_st**, const void*)                                                        \
     X(cuModuleGetFunction, CUfunc_st**, CUmod_st*, const char*)                                         \
     X(cuMemHostAlloc, void**, size_t, unsigned)                                                         \
-    X(cuMemFreeHost, void*)                                                                             \
     X(cuMemsetD8Async, unsigned long long, unsigned char, size_t, CUstream_st*)                         \
     X(cuMemcpyHtoDAsync_v2, unsigned long long, const void*, size_t, CUstream_st*)                      \
     X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, CUstream_st*)                            \

@@ -66,7 +66,7 @@ Pinned Stream::take_pinned(size_t bytes) const {
         gpu_.idle_.pop_back();
     }
     if (pinned.memory && pinned.bytes >= bytes) return pinned;
-    if (pinned.memory) driver_.check(driver_.cuMemFreeHost(pinned.memory));
+    // One that is too small is not freed, which would wait for every stream. Doubling bounds the waste.
     size_t size = kSmallestPinnedBytes;
     while (size < bytes) size *= 2;
     void* memory;

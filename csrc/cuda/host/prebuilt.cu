@@ -42,7 +42,6 @@ Driver Driver::prebuilt() {
     calls.cuMemHostAlloc = [](void** memory, size_t bytes, unsigned flags) -> int {
         return cudaHostAlloc(memory, bytes, flags);
     };
-    calls.cuMemFreeHost = [](void* memory) -> int { return cudaFreeHost(memory); };
     calls.cuMemsetD8Async = [](unsigned long long target, unsigned char value, size_t bytes,
                                CUstream_st* stream) -> int {
         return cudaMemsetAsync(on_device(target), value, bytes, stream);

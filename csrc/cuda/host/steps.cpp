@@ -109,7 +109,7 @@ void Steps::count(char* memory, Counts counts, double max_edges, bool will_wait)
     if ((will_wait || upload_bytes_ > 0) && stream.is_capturing())
         throw std::runtime_error(
             "This build must wait for the GPU, so it cannot be captured in a CUDA graph. "
-            "Capture build.padded(structures, ...), with structures that are on the GPU.");
+            "Capture build.padded(structures, ...), after structures = structures.to(device).");
     if (upload_bytes_ > 0) upload(stream, memory + workspace_bytes_);
     const char* addresses[5];
     for (int field = 0; field < 5; ++field) addresses[field] = sources_[field].address;
