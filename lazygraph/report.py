@@ -1,7 +1,7 @@
 """What `load` reduced and skipped, and why."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 __all__ = ["Reduction", "Remark", "Report"]
 
@@ -33,6 +33,7 @@ class Report:
         ordered: the ids of the structures that `disorder="majority"` changed.
         warnings: what was loaded but looks wrong, such as a formula or a density.
         incomplete: property -> the number of structures that lack it, and hold NaN.
+        converted: each label that was brought into lazygraph's units and signs, and how.
     """
 
     reduced: list[Reduction] = field(default_factory=list)
@@ -42,6 +43,10 @@ class Report:
     ordered: list[str] = field(default_factory=list)
     warnings: list[Remark] = field(default_factory=list)
     incomplete: dict[str, int] = field(default_factory=dict)
+    converted: list[Remark] = field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Report()) | state)  # Older pickles lack the later fields.
 
     def __repr__(self) -> str:
         counts = [f"{len(entries):,} {kind}" for kind, entries in vars(self).items() if entries]

@@ -15,7 +15,6 @@ from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
-from lazygraph.structures.ids import Ids
 
 # Enough to cross ALIGNN's box of 500 Å in steps of 0.5 Å.
 _MAX_STEPS = 1000
@@ -35,7 +34,8 @@ def build_with_growth(
     runs = _grow(structures, graph, rule, step, placement)
     if not runs:
         return graph
-    return _concatenate([GraphBuilder(grown, line_graph, **placement)(part) for part, grown in runs])
+    parts = [GraphBuilder(grown, line_graph, **placement)(part) for part, grown in runs]
+    return _concatenate(parts, structures)
 
 
 def count_with_growth(
@@ -87,7 +87,7 @@ def _with_lonely_last_atom(graph: Graph, own_images: bool) -> list[int]:
     return (has_partner & ~has_edge).nonzero().flatten().tolist()
 
 
-def _concatenate(parts: list[Graph]) -> Graph:
+def _concatenate(parts: list[Graph], structures: Structures) -> Graph:
     def renumber(name: str, counted: str) -> Tensor:
         starts = accumulate((len(getattr(part, counted)) for part in parts), initial=0)
         return torch.cat(
@@ -102,7 +102,8 @@ def _concatenate(parts: list[Graph]) -> Graph:
         **_join([vars(part) for part in parts], without={*indices, "ptr"}),
         properties=_join([part.properties for part in parts]),
         atom_properties=_join([part.atom_properties for part in parts]),
-        ids=Ids.concatenate([Ids.from_texts(part.ids) for part in parts]),
+        ids=structures.ids,
+        tags=dict(structures.tags),
     )
     graph.ptr = torch.nn.functional.pad(graph.num_atoms.cumsum(0), (1, 0))
     return graph

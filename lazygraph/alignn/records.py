@@ -64,6 +64,7 @@ def gather_records(
         ids=Ids.from_texts(names),
         properties={},
         atom_properties={},
+        tags={},
     )
     keys = labels.keys_read()
     for place, record in enumerate(records):

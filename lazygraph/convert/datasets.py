@@ -64,21 +64,20 @@ def _gather_from_parts(dataset: ConcatDataset[Any], items: Integers, convert: Co
         gather(dataset.datasets[owner], items[owners == owner] - starts[owner], convert)
         for owner in np.unique(owners)
     ]
-    # Every batch has the properties of every part, NaN where it lacks them, as it would from `a + b`.
-    names = set().union(*map(_property_names, parts))
+    # Every batch has the properties and tags of every part, as it would from `a + b`.
+    names = set().union(*map(_names, parts))
     for structures in _structures_inside(dataset):
-        if not _property_names(structures) <= names:
-            names |= _property_names(structures)
+        if not _names(structures) <= names:
+            names |= _names(structures)
             parts.append(structures[:0])
     if len(parts) < 2:
         return parts[0] if parts else Structures.from_objects([])
     return concatenate(parts)[owners.argsort(kind="stable").argsort()]
 
 
-def _property_names(structures: Structures) -> set[tuple[str, bool]]:
-    return {(name, False) for name in structures.properties} | {
-        (name, True) for name in structures.atom_properties
-    }
+def _names(structures: Structures) -> set[tuple[str, str]]:
+    kinds = ("properties", "atom_properties", "tags")
+    return {(kind, name) for kind in kinds for name in getattr(structures, kind)}
 
 
 def _structures_inside(dataset: Any) -> Iterator[Structures]:

@@ -15,6 +15,7 @@ from lazygraph.report import Remark, Report
 from lazygraph.structures.core import Structures, unchecked
 from lazygraph.structures.ids import Ids
 from lazygraph.structures.ragged import Integers, ptr_from_sizes
+from lazygraph.structures.tags import Tags
 
 Floats = NDArray[np.float64]
 Columns = dict[str, NDArray[Any]]
@@ -47,6 +48,7 @@ class Frame:
             **{name: getattr(self, name).copy() for name in ("numbers", "positions", "cell", "pbc")},
             properties={name: values.copy() for name, values in self.properties.items()},
             atom_properties={name: values.copy() for name, values in self.atom_properties.items()},
+            tags=dict(self.tags),
         )
 
 
@@ -61,6 +63,8 @@ class Block(NamedTuple):
     ids: Ids
     properties: Columns
     atom_properties: Columns
+    tags: Tags
+    converted: tuple[Remark, ...] = ()  # Those of all its frames, each once.
 
     def to_structures(self, report: Report) -> Structures:
         return unchecked(
@@ -73,13 +77,14 @@ class Block(NamedTuple):
             properties={name: torch.from_numpy(values) for name, values in self.properties.items()},
             atom_properties={name: torch.from_numpy(values) for name, values in self.atom_properties.items()},
             report=report,
+            tags=self.tags,
         )
 
     def take(self, items: Integers) -> Block:
-        return Block.from_structures(self.to_structures(Report())[items])
+        return Block.from_structures(self.to_structures(Report())[items])._replace(converted=self.converted)
 
     def frames(self) -> Iterator[Frame]:
-        for index, name in enumerate(self.ids):
+        for index, (name, *texts) in enumerate(zip(self.ids, *self.tags.values(), strict=True)):
             atoms = slice(self.ptr[index], self.ptr[index + 1])
             yield Frame(
                 self.numbers[atoms],
@@ -89,6 +94,8 @@ class Block(NamedTuple):
                 name,
                 {key: values[index] for key, values in self.properties.items()},
                 {key: values[atoms] for key, values in self.atom_properties.items()},
+                tags=dict(zip(self.tags, texts, strict=True)),
+                converted=self.converted,
             )
 
     @staticmethod
@@ -102,6 +109,8 @@ class Block(NamedTuple):
             ids=structures.ids,
             properties={name: as_array(values) for name, values in structures.properties.items()},
             atom_properties={name: as_array(values) for name, values in structures.atom_properties.items()},
+            tags=dict(structures.tags),
+            converted=tuple(structures.report.converted),
         )
 
 
@@ -147,6 +156,11 @@ def stack(frames: Sequence[Frame], report: Report) -> Block:
         ids=Ids.from_texts([frame.id for frame in frames]),
         properties=_join(frames, rows, [1] * len(frames), report),
         atom_properties=_join(frames, [frame.atom_properties for frame in frames], sizes, report),
+        tags={
+            name: Ids.from_texts([frame.tags.get(name, "") for frame in frames])
+            for name in {name: None for frame in frames for name in frame.tags}
+        },
+        converted=tuple({remark: None for frame in frames for remark in frame.converted}),
     )
 
 
@@ -162,6 +176,8 @@ def _stack_one(frame: Frame) -> Block:
         # Unlike a copy, joining gives the byte order that torch needs.
         {name: np.concatenate([row[None]]) for name, row in frame.properties.items()},
         {name: np.concatenate([rows]) for name, rows in frame.atom_properties.items()},
+        {name: Ids.from_text(str(text)) for name, text in frame.tags.items()},
+        tuple(dict.fromkeys(frame.converted)),
     )
 
 

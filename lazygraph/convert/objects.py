@@ -112,6 +112,7 @@ def _from_frames(frames: list[Frame]) -> Structures:
     block = stack(frames, report)
     for remark in report.warnings:
         warnings.warn(remark.reason, stacklevel=4)
+    report.converted += block.converted
     return block.to_structures(report)
 
 
@@ -133,7 +134,7 @@ def _to_atoms(frame: Frame) -> ase.Atoms:
         results["stress"] = full_3x3_to_voigt_6_stress(results["stress"]).astype(
             nan_dtype(results["stress"].dtype)
         )
-    atoms.info = {**info, "id": frame.id}
+    atoms.info = {**info, **{name: text for name, text in frame.tags.items() if text}, "id": frame.id}
     atoms.arrays = arrays | atoms.arrays
     if results:
         atoms.calc = SinglePointCalculator(atoms)

@@ -20,7 +20,7 @@ def build(structures: Structures, job: Job) -> Graph:
     copies = iter(labels)
     graph = Graph()
     vars(graph).update(fields)  # Passing them by keyword would copy them twice more.
-    graph.ids = structures.ids
+    graph.ids, graph.tags = structures.ids, structures.tags.copy()
     graph.properties = {name: next(copies) for name in properties}
     graph.atom_properties = {name: next(copies) for name in atom_properties}
     return graph

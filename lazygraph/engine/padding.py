@@ -44,7 +44,8 @@ def build_padded(structures: Structures, job: Job) -> Graph:
             fields[name] = torch.cat([real, fields[name][-1:]])
     return Graph(
         **fields,
-        ids=PaddedIds(structures.ids),
+        ids=PaddedIds(structures.ids, "padding"),
+        tags={name: PaddedIds(texts, "") for name, texts in structures.tags.items()},
         properties={name: _pad(values, job) for name, values in structures.properties.items()},
         atom_properties={name: _pad(values, job) for name, values in structures.atom_properties.items()},
         _judge=Judge(structures, job),

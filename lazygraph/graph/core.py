@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -42,6 +42,7 @@ class Graph:
         cosines: (T,) of the angle at `j`: -1 straight on, +1 straight back. None likewise.
         num_atoms, num_edges, num_triplets: (B,) for each structure.
         ids: B texts.
+        tags: name -> B texts.
         properties: name -> a tensor with a row for each structure.
         atom_properties: name -> a tensor with a row for each atom.
         atom_features, edge_features, triplet_features, structure_features: name -> what the builder's
@@ -64,6 +65,7 @@ class Graph:
     num_edges: Tensor
     num_triplets: Tensor
     ids: Sequence[str]
+    tags: Mapping[str, Sequence[str]]
     properties: dict[str, Tensor]
     atom_properties: dict[str, Tensor]
     atom_features: dict[str, Tensor]
@@ -80,9 +82,12 @@ class Graph:
     _judge: Callable[[Tensor], None] | None = None
 
     def __init__(self, **fields: Any) -> None:
-        self.atom_features, self.edge_features = {}, {}
+        self.tags, self.atom_features, self.edge_features = {}, {}, {}
         self.triplet_features, self.structure_features = {}, {}
         vars(self).update(fields)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"tags": {}} | state)  # Older pickles have no tags.
 
     @property
     def num_structures(self) -> int:

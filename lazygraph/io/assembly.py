@@ -41,10 +41,11 @@ class Assembly:
         self._ranks: list[Integers] = []
         self._present: Counter[str] = Counter()
         self._unscaled: dict[str, None] = {}
+        self._converted: dict[Remark, None] = {}
 
     def add(self, outcome: Outcome) -> None:
         block, ranks, atoms_read, uneven, report = outcome
-        for kind in ("skipped", "ignored", "ordered", "warnings"):
+        for kind in ("skipped", "ignored", "ordered", "warnings", "converted"):
             getattr(self.report, kind).extend(getattr(report, kind))
         if self._matcher is not None:
             for remark in self._matcher.take_faults(is_complete=False):
@@ -55,6 +56,7 @@ class Assembly:
         if not len(ranks):
             return
         self._scale(block, atoms_read)
+        self._converted |= dict.fromkeys(block.converted)
         for remark in uneven:
             self._writer.leave_out(remark)
         self._present.update(_count_present(block))
@@ -77,6 +79,7 @@ class Assembly:
                 "Name only those."
             )
         self.report.warnings += writer.uneven.values()
+        self.report.converted = list(dict.fromkeys([*self.report.converted, *self._converted]))
         self.report.incomplete = {
             name: len(writer) - self._present[name]
             for name in (*writer.properties, *writer.atom_properties)

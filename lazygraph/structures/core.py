@@ -15,12 +15,13 @@ from lazygraph.report import Report
 from lazygraph.structures.fields import as_field, as_properties, check_ptr
 from lazygraph.structures.ids import Ids
 from lazygraph.structures.ragged import join_ptrs, resolve_index, select_rows
+from lazygraph.structures.tags import Tags, as_tags, join_tags
 
 if TYPE_CHECKING:
     import ase
 
 GEOMETRY = ("numbers", "positions", "cell", "pbc", "ptr")
-_FIELDS = (*GEOMETRY, "ids", "properties", "atom_properties", "report")
+FIELDS = (*GEOMETRY, "ids", "properties", "atom_properties", "report", "tags")  # In the order of `__init__`.
 _KEEP_SIZES = ("positions", "cell", "pbc", "properties", "atom_properties")
 
 
@@ -37,6 +38,7 @@ class Structures(Dataset["Structures"]):
         properties: name -> a tensor with a row for each structure.
         atom_properties: name -> a tensor with a row for each atom.
         report: what `load` reduced and skipped, and why.
+        tags: name -> B texts, such as a formula or a split. A structure that lacks the tag has "".
 
     A slice, a mask or a list of indices gives a `Structures`, and an integer gives one of length 1.
     Indexing always copies, because a view sent from a worker would take its whole storage along.
@@ -51,6 +53,7 @@ class Structures(Dataset["Structures"]):
     properties: dict[str, Tensor]
     atom_properties: dict[str, Tensor]
     report: Report
+    tags: Tags
 
     def __init__(
         self,
@@ -63,6 +66,7 @@ class Structures(Dataset["Structures"]):
         properties: Mapping[str, Any] | None = None,
         atom_properties: Mapping[str, Any] | None = None,
         report: Report | None = None,
+        tags: Mapping[str, Iterable[object]] | None = None,
     ) -> None:
         self.numbers = as_field("numbers", numbers, torch.int64, (None,))
         self.ptr = as_field("ptr", ptr, torch.int64, (None,))
@@ -75,6 +79,10 @@ class Structures(Dataset["Structures"]):
                 f"There are {len(self.ids)} ids for {num_structures} structures. Give one each."
             )
         self.report = Report() if report is None else report
+        self.tags = as_tags(tags, num_structures)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"tags": {}} | state)  # Older pickles have no tags.
 
     @staticmethod
     def from_objects(items: Any) -> Structures:
@@ -113,6 +121,7 @@ class Structures(Dataset["Structures"]):
             properties={name: _take(values, rows) for name, values in self.properties.items()},
             atom_properties={name: _take(values, atoms) for name, values in self.atom_properties.items()},
             report=Report(),
+            tags={name: texts.take(items) for name, texts in self.tags.items()},
         )
 
     def __getitems__(self, indices: Sequence[int]) -> Structures:
@@ -129,14 +138,14 @@ class Structures(Dataset["Structures"]):
         parts = [f"{len(self):,} structures", f"{len(self.numbers):,} atoms"]
         parts += [
             f"{kind}={list(names)}"
-            for kind in ("properties", "atom_properties")
+            for kind in ("properties", "atom_properties", "tags")
             if (names := getattr(self, kind))
         ]
         return f"Structures({', '.join(parts)})"
 
     def replace(self, **fields: Any) -> Structures:
         """Return structures with the given fields changed and the others shared."""
-        kept = {name: getattr(self, name) for name in _FIELDS}
+        kept = {name: getattr(self, name) for name in FIELDS}
         if not fields or not all(name in _KEEP_SIZES for name in fields):
             return Structures(**kept | fields)
         # Neither `ptr` nor the ids are read, which would wait for a GPU and stop a compiler.
@@ -157,7 +166,7 @@ class Structures(Dataset["Structures"]):
         save(self, path)
 
     def to_ase(self) -> list[ase.Atoms]:
-        """Return an ASE `Atoms` for each structure, with its id and properties."""
+        """Return an ASE `Atoms` for each structure, with its id, properties and tags."""
         from lazygraph.convert.objects import to_ase
 
         return to_ase(self)
@@ -177,11 +186,12 @@ class Structures(Dataset["Structures"]):
             properties={name: change(values) for name, values in self.properties.items()},
             atom_properties={name: change(values) for name, values in self.atom_properties.items()},
             report=self.report,
+            tags=dict(self.tags),
         )
 
 
 def concatenate(parts: Sequence[Structures]) -> Structures:
-    """Join one or more `Structures`. A property that only some have is NaN for the rest."""
+    """Join one or more `Structures`. A property that only some have is NaN for the rest, and a tag empty."""
     ptrs = [part.ptr.numpy(force=True) for part in parts]
     return unchecked(
         **{
@@ -193,6 +203,7 @@ def concatenate(parts: Sequence[Structures]) -> Structures:
         properties=_join_properties([(part.properties, len(part)) for part in parts]),
         atom_properties=_join_properties([(part.atom_properties, part.numbers.shape[0]) for part in parts]),
         report=Report(),
+        tags=join_tags([(part.tags, len(part)) for part in parts]),
     )
 
 

@@ -1,4 +1,4 @@
-"""The ids of many structures, without a Python object for each."""
+"""The ids of many structures, or one of their tags, without a Python object for each."""
 
 from __future__ import annotations
 
@@ -89,10 +89,10 @@ class Ids(Sequence[str]):
 
 
 class PaddedIds(Ids):
-    """The ids of a padded graph. They are joined when first read, so a compiler never sees their text."""
+    """The ids or a tag of a padded graph, joined when first read, so that a compiler never sees the text."""
 
-    def __init__(self, real: Iterable[str]) -> None:
-        self._real = real
+    def __init__(self, real: Iterable[str], padding: str) -> None:
+        self._real, self._padding = real, padding
 
     @cached_property
     def data(self) -> NDArray[np.uint8]:  # type: ignore[override]
@@ -104,4 +104,4 @@ class PaddedIds(Ids):
 
     @cached_property
     def _joined(self) -> Ids:
-        return Ids.concatenate([Ids.from_texts(self._real), Ids.from_text("padding")])
+        return Ids.concatenate([Ids.from_texts(self._real), Ids.from_text(self._padding)])

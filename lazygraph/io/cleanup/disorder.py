@@ -116,4 +116,6 @@ def _select(frame: Frame, rows: Integers) -> Frame:
         frame.properties,
         {name: values[rows] for name, values in frame.atom_properties.items()},
         frame.notes,
+        frame.tags,
+        frame.converted,
     )

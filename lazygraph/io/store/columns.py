@@ -17,6 +17,7 @@ from lazygraph.report import Remark, Report
 from lazygraph.structures import Structures
 from lazygraph.structures.ids import Ids
 from lazygraph.structures.ragged import Integers
+from lazygraph.structures.tags import blank
 
 NewFile = Callable[[], IO[bytes]]
 
@@ -81,6 +82,27 @@ class Column:
         return 1 + _PIECE_BYTES // max(1, self.dtype.itemsize * prod(self.row_shape))
 
 
+class TextColumn:
+    """Growing `Ids`."""
+
+    def __init__(self, new_file: NewFile) -> None:
+        self.data, self.ptr = Column(new_file, np.uint8), Column(new_file, np.int64)
+        self.ptr.append(np.zeros(1, np.int64))
+
+    def append(self, texts: Ids) -> None:
+        self.ptr.append(texts.ptr[1:] + self.data.rows)
+        self.data.append(texts.data)
+
+    def pad(self, rows: int) -> None:
+        """Append empty texts until there are `rows`."""
+        while (count := min(rows + 1 - self.ptr.rows, _PIECE_BYTES // 8)) > 0:
+            self.append(blank(count))
+
+    def finish(self, rows: int = 0) -> Ids:
+        self.pad(rows)
+        return Ids(self.data.finish(), self.ptr.finish())
+
+
 class BlockWriter:
     """Joins blocks. A property that only some have is NaN for the rest, and an uneven one is left out."""
 
@@ -97,13 +119,12 @@ class BlockWriter:
             "cell": Column(self._new_file, np.float64, (3, 3)),
             "pbc": Column(self._new_file, np.bool_, (3,)),
             "ptr": Column(self._new_file, np.int64),
-            "ids": Column(self._new_file, np.uint8),
-            "ids_ptr": Column(self._new_file, np.int64),
         }
+        self.fields["ptr"].append(np.zeros(1, np.int64))
+        self.ids = TextColumn(self._new_file)
         self.properties: dict[str, Column] = {}
         self.atom_properties: dict[str, Column] = {}
-        for name in ("ptr", "ids_ptr"):
-            self.fields[name].append(np.zeros(1, np.int64))
+        self.tags: dict[str, TextColumn] = {}
 
     def __len__(self) -> int:
         return self.fields["cell"].rows
@@ -112,9 +133,14 @@ class BlockWriter:
         num_atoms = self.fields["numbers"].rows
         self._append_properties(self.properties, block.properties, len(self), block.ids)
         self._append_properties(self.atom_properties, block.atom_properties, num_atoms, block.ids)
+        for name, texts in block.tags.items():
+            if name not in self.tags:
+                self._check_room(name, arrays=2)
+                self.tags[name] = TextColumn(self._new_file)
+            self.tags[name].pad(len(self))
+            self.tags[name].append(texts)
         self.fields["ptr"].append(block.ptr[1:] + num_atoms)
-        self.fields["ids_ptr"].append(block.ids.ptr[1:] + self.fields["ids"].rows)
-        self.fields["ids"].append(block.ids.data)
+        self.ids.append(block.ids)
         for name in ("numbers", "positions", "cell", "pbc"):
             self.fields[name].append(getattr(block, name))
 
@@ -136,22 +162,28 @@ class BlockWriter:
         arrays = {name: column.finish() for name, column in self.fields.items()}
         atoms = len(arrays["numbers"])
         return Block(
-            ids=Ids(arrays.pop("ids"), arrays.pop("ids_ptr")),
+            ids=self.ids.finish(),
+            tags={name: column.finish(len(self)) for name, column in self.tags.items()},
             properties={name: column.finish(len(self)) for name, column in self.properties.items()},
             atom_properties={name: column.finish(atoms) for name, column in self.atom_properties.items()},
+            converted=(),
             **arrays,
         )
+
+    def _check_room(self, name: str, arrays: int) -> None:
+        used = len(self.properties) + len(self.atom_properties) + 2 * len(self.tags)
+        if self._most_properties is not None and used + arrays > self._most_properties:
+            raise StoreError(
+                f"A store holds at most {self._most_properties} properties, where a tag counts as two, and "
+                f"{name!r} is extra. Keep fewer, or join them into a property with several columns."
+            )
 
     def _append_properties(self, columns: dict[str, Column], arrays: Columns, start: int, ids: Ids) -> None:
         for name, values in arrays.items():
             if name in self.uneven:
                 continue
             if name not in columns:
-                if len(self.properties) + len(self.atom_properties) == self._most_properties:
-                    raise StoreError(
-                        f"A store holds at most {self._most_properties} properties, and {name!r} is extra. "
-                        "Join them into a property with several columns."
-                    )
+                self._check_room(name, arrays=1)
                 columns[name] = Column(self._new_file, values.dtype, values.shape[1:])
             if values.shape[1:] == columns[name].row_shape:
                 columns[name].pad(start)

@@ -13,7 +13,7 @@ from lazygraph.errors import StoreError
 
 NAME = "manifest.json"
 FORMAT = "lazygraph-store"
-VERSION = 1
+VERSION = 2
 
 _ARRAY_NAME = re.compile(r"[a-z0-9_]+")
 _MOST_BYTES = 2**24
@@ -35,15 +35,24 @@ class Manifest:
     properties: dict[str, str]  # Property -> array. Users' names never become file names.
     atom_properties: dict[str, str]
     arrays: dict[str, ArrayEntry]
+    tags: dict[str, str]  # Tag -> the array of its text. That of its offsets has "_ptr" added.
+
+    @property
+    def version(self) -> int:
+        """The oldest that can hold this store, so that an older release opens all that it can read whole."""
+        return 2 if self.tags else 1
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
+        return json.dumps({"format": FORMAT, "version": self.version, **self._content()}, indent=1) + "\n"
 
     @cached_property
     def digest(self) -> str:
         """Stands for the whole content, which a store packed again from the same data shares."""
-        content = asdict(self) | {"source": None}
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(self._content() | {"source": None}).encode()).hexdigest()
+
+    def _content(self) -> dict[str, Any]:
+        """A store of version 1 must keep its digest, which pickles hold."""
+        return {key: value for key, value in asdict(self).items() if key != "tags" or value}
 
 
 def is_store(path: Path) -> bool:
@@ -82,7 +91,8 @@ def read_manifest(path: Path) -> Manifest:
         if not all(map(_ARRAY_NAME.fullmatch, arrays)):
             raise ValueError("an array's name is not plain")
         counts = data["structures"], data["atoms"]
-        return Manifest(*counts, data["source"], {**data["properties"]}, {**data["atom_properties"]}, arrays)
+        properties = {**data["properties"]}, {**data["atom_properties"]}
+        return Manifest(*counts, data["source"], *properties, arrays, {**data.get("tags", {})})
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(path, f"{NAME} cannot be read ({type(error).__name__}: {error})") from error
 

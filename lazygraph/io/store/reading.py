@@ -20,6 +20,7 @@ from lazygraph.io.store.columns import map_array
 from lazygraph.io.store.manifest import ArrayEntry, Manifest, checksum, damaged, is_store, read_manifest
 from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import GEOMETRY, Structures
+from lazygraph.structures.core import FIELDS
 from lazygraph.structures.ids import Ids
 
 _PIECE = 2**17
@@ -33,6 +34,8 @@ class StoredStructures(Structures):
             ids=Ids(arrays["ids"], arrays["ids_ptr"]),
             properties={name: arrays[array] for name, array in manifest.properties.items()},
             atom_properties={name: arrays[array] for name, array in manifest.atom_properties.items()},
+            tags={name: Ids(arrays[array], arrays[f"{array}_ptr"]) for name, array in manifest.tags.items()},
+            converted=(),
             **{name: arrays[name] for name in GEOMETRY},
         )
         # Tensors made in inference mode do not count their changes.
@@ -49,8 +52,8 @@ class StoredStructures(Structures):
             data = json.loads(self._arrays["report"].tobytes())
             report = Report(**{kind: data[kind] for kind in vars(Report()) if kind in data})
             report.reduced = [Reduction(*entry[:3]) for entry in report.reduced]
-            report.skipped = [Remark(*entry[:2]) for entry in report.skipped]
-            report.warnings = [Remark(*entry[:2]) for entry in report.warnings]
+            for remarks in (report.skipped, report.warnings, report.converted):
+                remarks[:] = [Remark(*entry[:2]) for entry in remarks]
         except (ValueError, TypeError) as error:
             raise damaged(self._path, f"its report cannot be read ({error})") from error
         return report
@@ -62,12 +65,13 @@ class StoredStructures(Structures):
             if is_same and read_manifest(self._path).digest == self._manifest.digest:
                 return _reopen, (str(self._path), self._manifest.digest)
         # The path no longer stands for these structures, so their values must travel.
-        return Structures, tuple(getattr(self, name) for name in (*Block._fields, "report"))
+        return Structures, tuple(getattr(self, name) for name in FIELDS)
 
     def _state(self) -> list[tuple[str, int, int, Any]]:
         """Each value is kept so that its id stays taken. It comes last, and so is never compared."""
-        fields = [(name, getattr(self, name)) for name in Block._fields]
-        fields += [*self.properties.items(), ("", None), *self.atom_properties.items()]
+        fields = [(name, getattr(self, name)) for name in FIELDS if name != "report"]
+        for named in (self.properties, self.atom_properties, self.tags):
+            fields += [("", None), *named.items()]
         return [(name, id(value), getattr(value, "_version", 0), value) for name, value in fields]
 
 
@@ -139,10 +143,10 @@ def _check_layout(path: Path, manifest: Manifest) -> None:
             ("cell", "<f8", [structures, 3, 3]),
             ("pbc", "|b1", [structures, 3]),
             ("ptr", "<i8", [structures + 1]),
-            ("ids", "|u1", arrays["ids"].shape[:1] or [0]),
-            ("ids_ptr", "<i8", [structures + 1]),
             ("report", "|u1", arrays["report"].shape[:1] or [0]),
         ]
+        for name in ("ids", *manifest.tags.values()):
+            wanted += [(name, "|u1", arrays[name].shape[:1] or [0]), (f"{name}_ptr", "<i8", [structures + 1])]
         for names, rows in ((manifest.properties, structures), (manifest.atom_properties, atoms)):
             wanted += [(name, arrays[name].dtype, [rows, *arrays[name].shape[1:]]) for name in names.values()]
         for name, *layout in wanted:
@@ -157,8 +161,10 @@ def _open_array(path: Path, name: str, manifest: Manifest) -> NDArray[Any]:
         with (path / f"{name}.npy").open("rb") as file:
             dtype, shape = _check_header(file, manifest.arrays[name])
             array = map_array(file, dtype, shape)
-            if name in ("ptr", "ids_ptr"):
-                _check_offsets(file, manifest.atoms if name == "ptr" else manifest.arrays["ids"].shape[0])
+            if name == "ptr":
+                _check_offsets(file, manifest.atoms)
+            elif (texts := name.removesuffix("_ptr")) != name and texts in ("ids", *manifest.tags.values()):
+                _check_offsets(file, manifest.arrays[texts].shape[0])
     # NumPy parses a header as Python, which fails in many ways.
     except Exception as error:
         raise damaged(path, f"{name}.npy cannot be used ({error})") from error

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lazygraph.convert.frames import Block
 from lazygraph.io.store import StoredStructures
-from lazygraph.structures import Structures
+from lazygraph.structures import GEOMETRY, Structures
 from lazygraph.structures.elements import SYMBOLS
 
 _PIECE = 2**20
@@ -31,6 +31,7 @@ def summarize(structures: Structures) -> dict[str, Any]:
         "elements": {symbols.get(number, str(number)): count for number, count in elements.most_common()},
         "properties": {name: _describe(values) for name, values in block.properties.items()},
         "atom_properties": {name: _describe(values) for name, values in block.atom_properties.items()},
+        "tags": list(block.tags),
         "store_bytes": store_bytes(structures),
         "report": {kind: _plain(entries) for kind, entries in vars(structures.report).items()},
     }
@@ -46,8 +47,10 @@ def store_bytes(structures: Structures) -> int:
     """Return the size of their store, or that of the arrays which it would have."""
     if isinstance(structures, StoredStructures):
         return sum(entry.bytes for entry in structures._manifest.arrays.values())
-    *fields, ids, properties, atom_properties = Block.from_structures(structures)
-    arrays = [*fields, ids.data, ids.ptr, *properties.values(), *atom_properties.values()]
+    block = Block.from_structures(structures)
+    arrays = [getattr(block, name) for name in GEOMETRY]
+    arrays += [*block.properties.values(), *block.atom_properties.values()]
+    arrays += [array for texts in (block.ids, *block.tags.values()) for array in (texts.data, texts.ptr)]
     return sum(_NPY_HEADER_BYTES + array.nbytes for array in arrays)
 
 

@@ -26,7 +26,8 @@ from lazygraph.structures.ragged import Integers
 # Each mapped array holds a file open, two while it is written, and the usual limit is 1,024.
 MOST_PROPERTIES = 256
 _OWN_FILES = (
-    r"manifest\.json|(numbers|positions|cell|pbc|ptr|ids|ids_ptr|report|(atom_)?property_\d+)\.npy|\..*"
+    r"manifest\.json|(numbers|positions|cell|pbc|ptr|(ids|tag_\d+)(_ptr)?|report|(atom_)?property_\d+)\.npy"
+    r"|\..*"
 )
 
 
@@ -83,7 +84,11 @@ class Draft(BlockWriter):
         block = self._finish()
         properties = {name: f"property_{i}" for i, name in enumerate(self.properties)}
         atom_properties = {name: f"atom_property_{i}" for i, name in enumerate(self.atom_properties)}
-        columns = self.fields | {"report": Column(self._open_file, np.uint8)}
+        tags = {name: f"tag_{i}" for i, name in enumerate(self.tags)}
+        columns = dict(self.fields)
+        for array, texts in (("ids", self.ids), *zip(tags.values(), self.tags.values(), strict=True)):
+            columns |= {array: texts.data, f"{array}_ptr": texts.ptr}
+        columns["report"] = Column(self._open_file, np.uint8)
         text = json.dumps(vars(report), separators=(",", ":"))
         columns["report"].append(np.frombuffer(text.encode(), np.uint8))
         columns["report"].finish()
@@ -94,7 +99,7 @@ class Draft(BlockWriter):
         folder.mkdir()
         arrays = {name: _seal(column, folder / f"{name}.npy") for name, column in columns.items()}
         manifest = Manifest(
-            len(self), len(block.numbers), self._fingerprint, properties, atom_properties, arrays
+            len(self), len(block.numbers), self._fingerprint, properties, atom_properties, arrays, tags
         )
         with (folder / NAME).open("w", encoding="ascii") as file:
             file.write(manifest.to_json())

@@ -68,8 +68,8 @@ def test_an_inconsistent_manifest(fields, path):
 
 
 def test_a_newer_store_is_neither_opened_nor_replaced(path):
-    edit_manifest(path, lambda manifest: manifest.update(version=2, arrays=None))
-    with pytest.raises(StoreError, match=r"version 2.*Upgrade"):
+    edit_manifest(path, lambda manifest: manifest.update(version=3, arrays=None))
+    with pytest.raises(StoreError, match=r"version 3.*Upgrade"):
         load(path)
     with pytest.raises(StoreError, match="newer"):
         sample().save(path)
