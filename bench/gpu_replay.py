@@ -17,6 +17,7 @@ from lazygraph.engine.cpu import CpuEngine
 from lazygraph.engine.cubins import Cubin
 from lazygraph.engine.inputs import geometry_of
 from lazygraph.engine.job import Stage
+from lazygraph.engine.nvrtc import Nvrtc
 
 
 def capture(build: GraphBuilder, batch: Structures) -> Work:
@@ -52,6 +53,7 @@ def report_start() -> None:
     with TemporaryDirectory() as cache, mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):
         major, minor = torch.cuda.get_device_capability(device)
         for name, step in {
+            "Loading NVRTC": Nvrtc.find,
             "Compiling the CUDA kernels": lambda: Cubin(10 * major + minor).load(),
             "Loading them from the cache, and their self-check": lambda: choice.cuda_problem(device),
             "Importing Triton and loading its kernel": lambda: warm_triton(device),

@@ -130,7 +130,11 @@ class GraphBuilder:
         self.dtype = dtype
         self.index_dtype = index_dtype
         self.threads = threads
-        self.max_bytes = max_bytes
+        self.max_bytes = max_bytes if isinstance(max_bytes, int | None) else float(max_bytes)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._plan = Plan.from_rules(self._neighbors, self._line_graph)  # An older pickle's lacks its text.
 
     @property
     def neighbors(self) -> Radius | Nearest:
@@ -166,6 +170,7 @@ class GraphBuilder:
 
         For structures on the GPU this never waits for it, so it raises nothing about their values or their
         size. A batch that does not fit or is refused has NaN as its geometry, and `Graph.check` says why.
+        The built-in transforms draw on the host, so they do wait, and cannot be captured or compiled.
         """
         check_whole_number("max_edges", max_edges, highest=_MAX_CAPACITY)
         if (max_triplets is None) != (self._line_graph is None):
@@ -200,7 +205,7 @@ class GraphBuilder:
         if self._featurizer is None and not has_gradients:
             return build(structures, job)._round_floats(job.dtype)
         # Half precision comes last: a distance in bfloat16 can be off by a good part of a Gaussian's width.
-        graph = build(structures, job._replace(dtype=job.working_dtype))
+        graph = build(structures, Job(job.plan, job.device, job.working_dtype, *job[3:]))
         if has_gradients and is_compiling():
             graph = graph.with_geometry()
         elif has_gradients:

@@ -47,8 +47,11 @@ def geometry_of(structures: Structures) -> list[Tensor]:
 
 def requires_gradients(structures: Structures) -> bool:
     """Safe to ask before `search_inputs` has found that the fields are tensors."""
-    return getattr(structures.positions, "requires_grad", False) or getattr(
-        structures.cell, "requires_grad", False
+    positions, cell = structures.positions, structures.cell
+    return (
+        isinstance(positions, Tensor)
+        and isinstance(cell, Tensor)
+        and (positions.requires_grad or cell.requires_grad)
     )
 
 

@@ -19,19 +19,21 @@ from lazygraph.engine.refusals import Verdict, explain
 from lazygraph.errors import GraphTooLargeError
 from lazygraph.graph import Graph
 from lazygraph.graph.geometry import poison
-from lazygraph.structures import Structures
-from lazygraph.structures.ids import PaddedIds
+from lazygraph.structures.core import GEOMETRY, Structures, unchecked
+from lazygraph.structures.ids import Ids, PaddedIds
 
 
 class Judge:
     """Raises the error of a padded graph's verdict."""
 
-    def __init__(self, structures: Structures, job: Job) -> None:
-        self.structures, self.job = structures, job
+    def __init__(self, geometry: list[Tensor], ids: Ids, job: Job) -> None:
+        # No copies: after a replay, the tensors that it read are the ones to describe.
+        self.geometry, self.ids, self.job = [tensor.detach() for tensor in geometry], ids, job
 
     def __call__(self, found: Tensor) -> None:
         if (verdict := Verdict(*found.tolist())).fault:
-            raise explain(verdict, output_limits(self.job), self.structures, self.job)
+            structures = unchecked(**dict(zip(GEOMETRY, self.geometry, strict=True)), ids=self.ids)
+            raise explain(verdict, output_limits(self.job), structures, self.job)
 
 
 def build_padded(structures: Structures, job: Job) -> Graph:
@@ -48,7 +50,7 @@ def build_padded(structures: Structures, job: Job) -> Graph:
         tags={name: PaddedIds(texts, "") for name, texts in structures.tags.items()},
         properties={name: _pad(values, job) for name, values in structures.properties.items()},
         atom_properties={name: _pad(values, job) for name, values in structures.atom_properties.items()},
-        _judge=Judge(structures, job),
+        _judge=Judge(geometry, structures.ids, job),
     )
 
 
@@ -102,13 +104,13 @@ def _layout(atoms: int, structures: int, job: Job) -> dict[str, tuple[tuple[int,
 def _trace(geometry: list[Tensor], job: Job) -> Fields:
     assert job.capacity is not None
     results = torch.ops.lazygraph.padded(
-        [tensor.detach() for tensor in geometry], job.plan.numbers(), *job[1:6], *job.capacity
+        [tensor.detach() for tensor in geometry], job.plan.text, *job[1:6], *job.capacity
     )
     return dict(zip(_layout(0, 0, job), results, strict=True))
 
 
-def _unpack(plan: list[float], *options: Any) -> Job:
-    return Job._make([Plan.from_numbers(plan), *options[:5], Capacity(*options[5:])])
+def _unpack(plan: str, *options: Any) -> Job:
+    return Job._make([Plan.from_text(plan), *options[:5], Capacity(*options[5:])])
 
 
 def _run_operator(geometry: list[Tensor], *options: Any) -> list[Tensor]:
@@ -129,6 +131,6 @@ if hasattr(torch.library, "custom_op"):  # from torch 2.4 on
         "lazygraph::padded",
         _run_operator,
         mutates_args=(),
-        schema="(Tensor[] geometry, float[] plan, Device device, ScalarType dtype, ScalarType index_dtype, "
+        schema="(Tensor[] geometry, str plan, Device device, ScalarType dtype, ScalarType index_dtype, "
         "SymInt threads, float? max_bytes, SymInt max_edges, SymInt max_triplets) -> Tensor[]",
     ).register_fake(_shape_operator)

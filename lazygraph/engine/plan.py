@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Literal
 
 from lazygraph.rules import LineGraph, Nearest, Radius
@@ -47,19 +48,21 @@ class Plan:
     symmetric: bool  # every edge has its reverse
     shift_first: bool
     skip_own_images: bool
+    # The fields above, for an operator. A compiler would turn numbers into symbols, and leaves text alone.
+    text: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "text", json.dumps([getattr(self, each.name) for each in fields(self) if each.init])
+        )
 
     @property
     def has_line_graph(self) -> bool:
         return self.line_cutoff > 0
 
-    def numbers(self) -> list[float]:
-        """Return the fields as an operator can take them."""
-        return [float(getattr(self, name)) for name in self.__slots__]
-
     @staticmethod
-    def from_numbers(numbers: list[float]) -> Plan:
-        kinds: dict[object, type] = {"float": float, "int": int, "bool": bool}
-        return Plan(*(kinds[field.type](number) for field, number in zip(fields(Plan), numbers, strict=True)))
+    def from_text(text: str) -> Plan:
+        return Plan(*json.loads(text))
 
     @staticmethod
     def from_rules(neighbors: Radius | Nearest, line_graph: LineGraph | None) -> Plan:

@@ -63,6 +63,10 @@ def explain(verdict: Verdict, limits: Limits, structures: Structures, job: Job) 
     cell = structures.cell[index].numpy(force=True)
     pbc = structures.pbc[index].bool().numpy(force=True)
     periodic = cell[pbc]
+    if fault == Fault.NOT_FINITE and np.isfinite(positions).all() and np.isfinite(cell).all():
+        return StructureError(
+            f"{name} had a number that is not finite, and has changed since. Build it again."
+        )
     if fault == Fault.NOT_FINITE:
         return StructureError(
             f"{name}: {_worst_row(positions, cell)}, which is not finite. Fix or remove it."

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
+from lazygraph.common.tracing import is_compiling
 from lazygraph.graph.geometry import recompute
 
 if TYPE_CHECKING:
@@ -84,7 +85,11 @@ class Graph:
     def __init__(self, **fields: Any) -> None:
         self.tags, self.atom_features, self.edge_features = {}, {}, {}
         self.triplet_features, self.structure_features = {}, {}
-        vars(self).update(fields)
+        if not is_compiling():
+            vars(self).update(fields)
+            return
+        for name, value in fields.items():  # which is slower, but all that older compilers follow
+            setattr(self, name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"tags": {}} | state)  # Older pickles have no tags.
@@ -115,8 +120,9 @@ class Graph:
                 right. At zero, the energy's gradient in it is the stress times the volume.
         """
         positions = self.positions if positions is None else positions
-        graph = self._map_tensors(lambda tensor: tensor)
-        vars(graph).update(recompute(vars(self), positions, self.cell if cell is None else cell, strain))
+        fields = _map_values(lambda tensor: tensor, self._fields())
+        fields.update(recompute(fields, positions, self.cell if cell is None else cell, strain))
+        graph = Graph(**fields)
         graph._is_recomputed = True
         if self._recipe is not None:
             self._recipe.fill(graph)
@@ -127,11 +133,8 @@ class Graph:
         if self._judge is None or self._verdict is None:
             return
         self._judge(self._verdict)
-        # A feature that would have to wait to refuse a structure gives it values that are not finite instead.
-        kinds = self.atom_features, self.edge_features, self.triplet_features, self.structure_features
-        if self._recipe is not None and not all(
-            values.isfinite().all() for kind in kinds for values in kind.values()
-        ):
+        # In a padded graph a feature does not wait to refuse a structure, so each is asked again.
+        if self._recipe is not None:
             patient = self._map_tensors(Tensor.detach)
             patient._verdict = None
             self._recipe.fill(patient)
@@ -167,9 +170,19 @@ class Graph:
         return self._map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Graph:
-        def visit(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {name: visit(item) for name, item in value.items()}
-            return change(value) if isinstance(value, Tensor) else value
+        return Graph(**_map_values(change, self._fields()))
 
-        return Graph(**visit(vars(self)))
+    def _fields(self) -> dict[str, Any]:
+        # Older releases of the compiler cannot list the attributes of a graph that it saw being made.
+        if self._verdict is not None and is_compiling():
+            return {name: getattr(self, name) for name in _DECLARED}
+        return vars(self)
+
+
+_DECLARED = tuple(Graph.__annotations__)
+
+
+def _map_values(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _map_values(change, item) for name, item in value.items()}
+    return change(value) if isinstance(value, Tensor) else value

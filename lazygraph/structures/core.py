@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lazygraph.common.tracing import is_compiling
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
 from lazygraph.structures.fields import as_field, as_properties, check_ptr
@@ -71,10 +72,11 @@ class Structures(Dataset["Structures"]):
         self.numbers = as_field("numbers", numbers, torch.int64, (None,))
         self.ptr = as_field("ptr", ptr, torch.int64, (None,))
         num_structures = len(self.ptr) - 1
-        check_ptr(self.ptr, len(self.numbers))
+        if not is_compiling():  # A compiler cannot read it, and the search refuses a bad one too.
+            check_ptr(self.ptr, len(self.numbers))
         self._set_values(positions, cell, pbc, properties, atom_properties)
         self.ids = Ids.from_texts(range(num_structures) if ids is None else ids)
-        if len(self.ids) != num_structures:
+        if not is_compiling() and len(self.ids) != num_structures:
             raise StructureError(
                 f"There are {len(self.ids)} ids for {num_structures} structures. Give one each."
             )
@@ -146,9 +148,9 @@ class Structures(Dataset["Structures"]):
     def replace(self, **fields: Any) -> Structures:
         """Return structures with the given fields changed and the others shared."""
         kept = {name: getattr(self, name) for name in FIELDS}
-        if not fields or not all(name in _KEEP_SIZES for name in fields):
-            return Structures(**kept | fields)
-        # Neither `ptr` nor the ids are read, which would wait for a GPU and stop a compiler.
+        if is_compiling() or not fields or not all(name in _KEEP_SIZES for name in fields):
+            return Structures(**{**kept, **fields})
+        # Checking `ptr` again would wait for a GPU.
         structures = unchecked(**kept)
         structures._set_values(**{name: fields.get(name, kept[name]) for name in _KEEP_SIZES})
         return structures

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from lazygraph.common.tracing import is_compiling
 from lazygraph.errors import StructureError
 from lazygraph.structures.ids import Ids
 
@@ -33,7 +34,7 @@ def _as_tag(name: str, texts: Iterable[object], count: int) -> Ids:
     if not isinstance(texts, Ids):
         cells = texts.tolist() if hasattr(texts, "tolist") else texts
         texts = Ids.from_texts("" if _is_empty(cell) else cell for cell in cells)
-    if len(texts) != count:
+    if not is_compiling() and len(texts) != count:
         raise StructureError(f"Tag {name!r} has {len(texts)} texts for {count} structures. Give one each.")
     return texts
 

@@ -40,7 +40,8 @@ def build_ahead(batches: Iterator[Structures], build: Build, pin_memory: bool) -
         batches = map(partial(_build_or_name_batch, build._transform), batches)
         build = build.without_transforms()
     watched = _Watched(build)
-    with ThreadPoolExecutor(1, "lazygraph-loader", ignore_captures if default_gpu() else None) as thread:
+    uses_gpu = _gpu_of(build) or (pin_memory and default_gpu())
+    with ThreadPoolExecutor(1, "lazygraph-loader", ignore_captures if uses_gpu else None) as thread:
         request = _request_next(batches, watched, pin_memory, thread)
         while request:
             # The last batch lives until here, so no build reuses memory that `SideBuild` cannot see in it.
@@ -86,20 +87,18 @@ def _request_next(
         failed.set_exception(error)
         return _Request(failed)
     work = partial(_build_or_name_batch, build)
-    if (current := default_gpu()) is None:
-        return _Request(thread.submit(work, structures))
-    if pin_memory:
+    if pin_memory and (current := default_gpu()):
         work = partial(_build_and_pin, work, current)
-    gpu = _gpu_of(build, current)
+    gpu = _gpu_of(build)
     side = None if gpu is None else SideBuild(work, gpu)
     return _Request(thread.submit(side.run if side else work, structures), side)
 
 
-def _gpu_of(build: Build, current: torch.device) -> torch.device | None:
+def _gpu_of(build: Build) -> torch.device | None:
     """No `device` means the caller's current GPU, which a new thread does not inherit."""
     named = getattr(build, "device", None)
     device = torch.device("cuda" if named is None else named)
-    if device.type != "cuda":
+    if device.type != "cuda" or (current := default_gpu()) is None:
         return None
     return current if device.index is None else device
 

@@ -69,12 +69,12 @@ def ignore_captures() -> None:
 
 def tensors_in(batch: Any) -> Iterator[Tensor]:
     """Find the dense tensors in containers, in sparse tensors, and in objects such as DGL's graphs."""
-    seen, pending = set(), [batch]
+    seen, pending = {}, [batch]  # It keeps what it has seen alive, or an id could come again.
     while pending:
         value = pending.pop()
         if id(value) in seen or isinstance(value, ModuleType | type):
             continue
-        seen.add(id(value))
+        seen[id(value)] = value
         if isinstance(value, Tensor):
             if value.layout is torch.strided:
                 yield value

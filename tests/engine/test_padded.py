@@ -1,5 +1,6 @@
 """Graphs of fixed shapes: the real part is `build`'s, the padding is sound, and a misfit is seen."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -227,12 +228,23 @@ def test_a_batch_over_max_bytes_is_not_told_to_pad_to_more(backend):
 
 def test_check_names_an_element_that_a_table_lacks(backend):
     table = ElementTable({"C": 1.0})
-    build = backend.builder(Radius(3.0), atom_features={"doubled": lambda graph: 2 * table(graph)})
+    build = backend.builder(Radius(3.0), atom_features={"kind": lambda graph: table(graph).argmax(1)})
     batch = copper() + copper(ids=["iron"], numbers=[6, 26, 6, 6])
     padded = build.padded(batch.to(backend.device), max_edges=100)
     with pytest.raises(StructureError, match="iron has an atom of Fe"):
         padded.check()
     build.padded(batch[0], max_edges=100).check()
+
+
+def test_check_does_not_blame_numbers_that_have_changed_since():
+    batch = copper(positions=copper().positions.clone().requires_grad_() * torch.nan)
+    with torch.no_grad():
+        padded = copy.deepcopy(GraphBuilder(Radius(3.0)).padded(batch, max_edges=99))
+        original = GraphBuilder(Radius(3.0)).padded(batch, max_edges=99)
+        batch.positions.zero_()
+    for graph, message in ((padded, "atom 0 is at"), (original, "has changed since")):
+        with pytest.raises(StructureError, match=message):
+            graph.check()
 
 
 def test_an_ordinary_graph_passes_check():

@@ -27,11 +27,15 @@ def test_a_step_compiles_whole_and_once(device):
 
     compiled = torch.compile(step, fullgraph=True, backend=counter)
     for scale in (1.0, 1.1, 0.9):
-        inputs = batch.replace(ids=[scale] * len(batch)), batch.positions * scale, batch.cell
+        inputs = (
+            batch.replace(ids=[scale] * len(batch), tags={"split": [scale] * len(batch)}),
+            batch.positions * scale,
+            batch.cell,
+        )
         (graph, values), (expected, expected_values) = compiled(*inputs), step(*inputs)
         graph.check()
         assert_identical(graph, expected)
-        assert graph.ids == expected.ids
+        assert (graph.ids, graph.tags) == (expected.ids, expected.tags)
         torch.testing.assert_close(values, expected_values)
         for kind in ("properties", "atom_properties", *FEATURES):
             torch.testing.assert_close(getattr(graph, kind), getattr(expected, kind))
@@ -59,7 +63,7 @@ def test_a_misfit_is_nan_and_checked_outside(device):
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_forces_pass_through_the_compiled_build(device, compiler):
-    batch, build = labelled().to(device), GraphBuilder(*RULES["nearest"], dtype=torch.float64)
+    batch, build = labelled().to(device), GraphBuilder(*RULES["nearest"], dtype=torch.float64, device=device)
     capacity, positions = room(build(batch), 3, 3), batch.positions.clone().requires_grad_()
 
     def energy(make):
@@ -75,6 +79,6 @@ def test_the_operator_is_what_it_declares(device, rules):
     batch, build = labelled().to(device), GraphBuilder(*RULES[rules], device=device, index_dtype=torch.int32)
     job = build._job()
     geometry = [batch.numbers, batch.positions, batch.cell, batch.pbc, batch.ptr]
-    arguments = geometry, job.plan.numbers(), *job[1:6], 500, 5000 * job.plan.has_line_graph
+    arguments = geometry, job.plan.text, *job[1:6], 500, 5000 * job.plan.has_line_graph
     results = torch.library.opcheck(torch.ops.lazygraph.padded.default, arguments)
     assert set(results.values()) == {"SUCCESS"}

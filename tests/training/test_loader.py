@@ -255,7 +255,13 @@ def test_a_sparse_tensor_is_found_as_its_dense_parts(form):
     parts = list(tensors_in({"adjacency": sparse}))
     assert {part.layout for part in parts} == {torch.strided}
     assert len(parts) == (2 if form == "to_sparse" else 3)
+    assert len(list(tensors_in([sparse.clone() for _ in range(10)]))) == 10 * len(parts)
     assert sparse.values().data_ptr() in {part.data_ptr() for part in parts}
+
+
+def test_a_loader_for_the_cpu_does_not_start_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: pytest.fail("it asked the driver"))
+    assert next(iter(Loader(STRUCTURES, builder("cpu")))).device.type == "cpu"
 
 
 @pytest.mark.parametrize("pin_memory", [False, True])
