@@ -205,7 +205,7 @@ class GraphBuilder:
         if self._featurizer is None and not has_gradients:
             return build(structures, job)._round_floats(job.dtype)
         # Half precision comes last: a distance in bfloat16 can be off by a good part of a Gaussian's width.
-        graph = build(structures, Job(job.plan, job.device, job.working_dtype, *job[3:]))
+        graph = build(structures, job.in_working_dtype())
         if has_gradients and is_compiling():
             graph = graph.with_geometry()
         elif has_gradients:

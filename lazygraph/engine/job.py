@@ -47,6 +47,18 @@ class Job(NamedTuple):
         """What the kernels write. Half precision is rounded from float32 afterwards."""
         return torch.float64 if self.dtype is torch.float64 else torch.float32
 
+    def in_working_dtype(self) -> Job:
+        # Older compilers can follow neither _replace nor a slice.
+        return Job(
+            self.plan,
+            self.device,
+            self.working_dtype,
+            self.index_dtype,
+            self.threads,
+            self.max_bytes,
+            self.capacity,
+        )
+
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
         """The dtype that a tensor has in the graph."""
         return self.dtype if tensor.is_floating_point() else tensor.dtype

@@ -103,9 +103,8 @@ def _layout(atoms: int, structures: int, job: Job) -> dict[str, tuple[tuple[int,
 
 def _trace(geometry: list[Tensor], job: Job) -> Fields:
     assert job.capacity is not None
-    results = torch.ops.lazygraph.padded(
-        [tensor.detach() for tensor in geometry], job.plan.text, *job[1:6], *job.capacity
-    )
+    options = job.plan.text, job.device, job.dtype, job.index_dtype, job.threads, job.max_bytes
+    results = torch.ops.lazygraph.padded([tensor.detach() for tensor in geometry], *options, *job.capacity)
     return dict(zip(_layout(0, 0, job), results, strict=True))
 
 

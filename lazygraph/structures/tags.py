@@ -29,9 +29,11 @@ def blank(count: int) -> Ids:
 
 
 def _as_tag(name: str, texts: Iterable[object], count: int) -> Ids:
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        raise StructureError(f"Tag {name!r} is {texts!r:.60}. Give a list with a text for each structure.")
     if not isinstance(texts, Ids):
+        if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+            raise StructureError(
+                f"Tag {name!r} is {texts!r:.60}. Give a list with a text for each structure."
+            )
         cells = texts.tolist() if hasattr(texts, "tolist") else texts
         texts = Ids.from_texts("" if _is_empty(cell) else cell for cell in cells)
     if not is_compiling() and len(texts) != count:
