@@ -6,14 +6,21 @@ export PATH := $(BIN):$(PATH)
 NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/emulation/*pp)
 INSTALLED := $(VENV)/lazygraph-installed
 
-.PHONY: demo test lint format sanitize gpu-check install-check install clean
+.PHONY: demo test test-slow test-all lint format sanitize gpu-check install-check install clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 	$(BIN)/lazygraph bench
 
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

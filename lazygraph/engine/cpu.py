@@ -46,6 +46,6 @@ class CpuEngine:
         if job.device != CPU and stage is not Stage.COUNT:
             fields = {name: tensor.to(job.device) for name, tensor in fields.items()}
         if leaves_links:
-            add_triplets(fields, num_triplets, job.working_dtype, job.index_dtype, job.device)
+            add_triplets(fields, num_triplets, job.working_dtype(), job.index_dtype, job.device)
             expand_links(fields, job.device)
         return fields, [job.copy(label) for label in labels]

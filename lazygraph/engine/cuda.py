@@ -33,7 +33,7 @@ class CudaEngine:
         self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
     ) -> tuple[Fields, list[Tensor]]:
         plan, device, _, index, _, _, capacity = job
-        real, int64 = job.working_dtype, torch.int64
+        real, int64 = job.working_dtype(), torch.int64
         limits = NO_LIMITS if stage is Stage.COUNT else output_limits(job)
         sources = geometry + [_copyable(label, real, device) for label in labels]
         steps = self.gpu.start(current_stream(device), plan, sources)

@@ -32,7 +32,10 @@ class Capacity(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A builder's options, with the defaults that depend on the moment filled in."""
+    """A builder's options, with the defaults that depend on the moment filled in.
+
+    It has no property, which torch 2.4 could not compile.
+    """
 
     plan: Plan
     device: torch.device
@@ -42,22 +45,9 @@ class Job(NamedTuple):
     max_bytes: float | None
     capacity: Capacity | None = None
 
-    @property
     def working_dtype(self) -> torch.dtype:
         """What the kernels write. Half precision is rounded from float32 afterwards."""
         return torch.float64 if self.dtype is torch.float64 else torch.float32
-
-    def in_working_dtype(self) -> Job:
-        # Older compilers can follow neither _replace nor a slice.
-        return Job(
-            self.plan,
-            self.device,
-            self.working_dtype,
-            self.index_dtype,
-            self.threads,
-            self.max_bytes,
-            self.capacity,
-        )
 
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
         """The dtype that a tensor has in the graph."""

@@ -78,7 +78,7 @@ def _search(geometry: list[Tensor], job: Job) -> Fields:
 def _layout(atoms: int, structures: int, job: Job) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """Return the shape and the dtype of each of the operator's results, given the sizes with the padding."""
     assert job.capacity is not None
-    (edges, triplets), real, index = job.capacity, job.working_dtype, job.index_dtype
+    (edges, triplets), real, index = job.capacity, job.working_dtype(), job.index_dtype
     layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
         "numbers": ((atoms,), torch.int64),
         "positions": ((atoms, 3), real),

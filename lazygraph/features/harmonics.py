@@ -52,7 +52,7 @@ class SphericalHarmonics(Expansion):
         for m, steps in enumerate(self._steps):
             if m:
                 real, imaginary = z * real - x * imaginary, z * imaginary + x * real
-            for n, (a, b, scale) in enumerate(steps, start=m):
+            for n, (a, b, scale) in enumerate(steps, m):
                 if n == m:
                     before, current = torch.zeros_like(x), torch.full_like(x, a)
                 else:
