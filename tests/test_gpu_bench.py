@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from bench import features_gpu, gpu, nvalchemi
-from lazygraph import GraphBuilder, Radius
+from lazygraph import Graph, GraphBuilder, Radius, Structures
 from lazygraph.benchmark.timing import Timing
 from lazygraph.structures import concatenate
+from tests.engine.checks import tensors_of
 from tests.samples import copper
 
 CPU = torch.device("cpu")
@@ -59,6 +60,67 @@ def test_engines_are_compared_and_targets_judged(workloads, monkeypatch, capsys)
     assert "| one | 1.000 ms, 1,000 a second | 4.096 ms, 244 a second | yes |" in output
     assert "is not installed" in output
     assert "profile of 2 batches of pairs" in output
+
+
+def test_each_column_times_the_work_that_it_names(workloads, monkeypatch):
+    """The builder that is given the text "cpu" is the CPU's, and the other stands for the GPU's."""
+    events, done = [], {}
+
+    class NotingBuilder(GraphBuilder):
+        def __init__(self, *rules, device):
+            super().__init__(*rules, device=device)
+            self.name = "cpu" if isinstance(device, str) else "gpu"
+
+        def __call__(self, batch):
+            events.append(f"{self.name} builds {'moved ' * hasattr(batch, 'is_moved')}{len(batch.numbers)}")
+            return super().__call__(batch)
+
+    def move(structures, device):
+        moved = structures[:]
+        moved.is_moved = True
+        return moved
+
+    def note_work(work, **options):
+        for name, call in work.items():
+            events.clear()
+            call()
+            done[name] = list(events)
+        return dict.fromkeys(work, Timing(0.004, 0, 0, 1))
+
+    monkeypatch.setattr(gpu, "GraphBuilder", NotingBuilder)
+    monkeypatch.setattr(gpu, "time_interleaved", note_work)
+    monkeypatch.setattr(Structures, "to", move)
+    monkeypatch.setattr(
+        Graph, "to", lambda graph, *_, **__: events.append(f"upload {len(graph.numbers)}") or graph
+    )
+    assert set(gpu.compare_engines(gpu.NEAREST, workloads[0].batches).values()) == {2}
+    assert done == {
+        "GPU": ["gpu builds 24", "gpu builds 32"],
+        "Already on the GPU": ["gpu builds moved 24", "gpu builds moved 32"],
+        "CPU + upload": ["cpu builds 24", "upload 24", "cpu builds 32", "upload 32"],
+        "Cache + upload": ["upload 24", "upload 32"],
+        "Floor": [],
+    }
+
+
+def test_the_floor_writes_and_allocates_as_much_as_the_graph_has(monkeypatch):
+    graph, allocated, written = GraphBuilder(Radius(3.0), device=CPU)(copper()), [], []
+    floor, empty = gpu.floor_of([graph], CPU), torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *size, **options: allocated.append(empty(*size, **options)))
+    monkeypatch.setattr(torch.Tensor, "fill_", lambda block, value: written.append(block.nbytes))
+    floor()
+    sizes = [tensor.nbytes for tensor in tensors_of(graph).values()]
+    assert sorted(tensor.nbytes for tensor in allocated) == sorted(sizes)
+    assert written == [sum(sizes) // 8 * 8]
+
+
+def test_engines_that_disagree_are_not_timed(workloads, monkeypatch):
+    def builder(*rules, device):
+        return GraphBuilder(Radius(5.0 if device == "cpu" else 4.0), device=device)
+
+    monkeypatch.setattr(gpu, "GraphBuilder", builder)
+    with pytest.raises(SystemExit, match="disagree"):
+        gpu.compare_engines(gpu.RADIUS, workloads[0].batches)
 
 
 def test_crystals_are_generated_without_the_real_ones(monkeypatch, tmp_path):

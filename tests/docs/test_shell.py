@@ -13,7 +13,12 @@ from tests.docs.manual import PAGES, parts_of, typed_lines
 
 COMMANDS = get_command(app).commands
 START = re.compile(r"(python -m )?lazygraph (?=[a-z])")
-NEEDS = {"train": ("alignn", "dgl"), "predict": ("alignn", "dgl"), "--plot": ("matplotlib",)}
+NEEDS = {
+    "train": ("alignn", "dgl"),
+    "predict": ("alignn", "dgl"),
+    "--plot": ("matplotlib",),
+    "--compile": ("nvidia",),
+}
 
 
 def arguments_in(lines):
@@ -30,7 +35,8 @@ def flags_of(command):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if shown_on(page)], ids=lambda page: page.name)
-def test_commands_run_in_turn(page, workspace):
+def test_commands_run_in_turn(page, workspace, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     skipped = []
     for command, *arguments in shown_on(page):
         COMMANDS[command].make_context(command, list(arguments))
