@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import locale
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -56,7 +57,7 @@ class Nvrtc:
             # NVRTC asks the loader for this by name, and the loader does not look in a wheel's folder.
             for builtins in self._path.parent.glob(f"libnvrtc-builtins.so.{self.version}"):
                 ctypes.CDLL(str(builtins))
-        program = ctypes.c_void_p()
+        program, users_locale = ctypes.c_void_p(), locale.setlocale(locale.LC_ALL)
         headers = len(sources), _texts(sources.values()), _texts(sources)
         self._call("nvrtcCreateProgram", ctypes.byref(program), f'#include "{main}"'.encode(), None, *headers)
         try:
@@ -67,6 +68,8 @@ class Nvrtc:
             return self._read("nvrtcGetCUBIN", program), log
         finally:
             self._library.nvrtcDestroyProgram(ctypes.byref(program))
+            # NVRTC leaves the process in the C locale, where Python would read and write files as ASCII.
+            locale.setlocale(locale.LC_ALL, users_locale)
 
     def _read(self, name: str, program: ctypes.c_void_p) -> bytes:
         size = ctypes.c_size_t()

@@ -1,6 +1,7 @@
 """Compiling the kernels at run time, and the cache of the result."""
 
 import hashlib
+import locale
 import multiprocessing
 import os
 import sys
@@ -171,3 +172,16 @@ def test_a_gpu_newer_than_nvrtc_gets_its_familys_code_or_an_error(real):
 def test_an_error_of_the_compiler_is_shown(real):
     with pytest.raises(LazygraphError, match=r"broken.cu.*missing"):
         real.compile("broken.cu", {"broken.cu": "__global__ void kernel() { missing(); }"}, [])
+
+
+@pytest.mark.parametrize(
+    "library", [path for path in nvrtc.candidates() if isinstance(path, Path)], ids=lambda path: path.name
+)
+def test_compiling_leaves_the_locale_alone(library):
+    before = locale.setlocale(locale.LC_CTYPE)
+    locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+    try:
+        Nvrtc(library).compile("empty.cu", {"empty.cu": "__global__ void kernel() {}"}, ["-arch=sm_90"])
+        assert locale.setlocale(locale.LC_CTYPE) == "C.UTF-8"
+    finally:
+        locale.setlocale(locale.LC_CTYPE, before)
