@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lazygraph.common.printable import printable
+
 __all__ = ["Reduction", "Remark", "Report"]
 
 
@@ -51,3 +53,17 @@ class Report:
     def __repr__(self) -> str:
         counts = [f"{len(entries):,} {kind}" for kind, entries in vars(self).items() if entries]
         return f"Report({', '.join(counts)})"
+
+
+def headlines(report: Report) -> list[str]:
+    """Return what a user who never opens the report should still be warned of."""
+    lines = []
+    if skipped := report.skipped:
+        lines.append(f"Skipped {skipped[0].reason}{_and_more(len(skipped), 'skipped')}")
+    if doubts := report.warnings:
+        lines.append(f"{doubts[0].id}: {doubts[0].reason}{_and_more(len(doubts), 'warnings')}")
+    return list(map(printable, lines))
+
+
+def _and_more(count: int, kind: str) -> str:
+    return f" See .report.{kind} for {count - 1:,} more." if count > 1 else ""

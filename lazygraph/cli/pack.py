@@ -7,6 +7,7 @@ import typer
 
 from lazygraph.cli import _loading as loading
 from lazygraph.common.printable import format_bytes, printable
+from lazygraph.io.store import retire_if_damaged
 from lazygraph.io.store.summary import store_bytes
 
 
@@ -22,7 +23,9 @@ def pack(
     format: loading.Format = None,
     workers: loading.Workers = None,
 ) -> None:
-    """Read structures and labels into a store, unless it already holds the same."""
+    """Read structures and labels into a store, unless it already holds the same, undamaged."""
+    if note := retire_if_damaged(store, source):
+        typer.echo(printable(f"Warning: {note}"), err=True)
     structures = loading.load_source(
         source,
         extensive,

@@ -99,7 +99,10 @@ class Block(NamedTuple):
             )
 
     @staticmethod
-    def from_structures(structures: Structures) -> Block:
+    def from_structures(structures: Structures, verify: bool = True) -> Block:
+        """A block forgets which stores it came from, so those are verified, unless it is only looked at."""
+        for verify_store in structures._origins if verify else ():
+            verify_store()
         return Block(
             numbers=structures.numbers.numpy(force=True),
             positions=structures.positions.numpy(force=True),

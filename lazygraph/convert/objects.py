@@ -118,7 +118,7 @@ def _from_frames(frames: list[Frame]) -> Structures:
 
 def to_ase(structures: Structures) -> list[ase.Atoms]:
     """Return an `Atoms` for each structure, with labels where ASE's own readers put them."""
-    return [_to_atoms(frame.copy()) for frame in Block.from_structures(structures).frames()]
+    return [_to_atoms(frame.copy()) for frame in Block.from_structures(structures, verify=False).frames()]
 
 
 def _to_atoms(frame: Frame) -> ase.Atoms:

@@ -13,7 +13,7 @@ from lazygraph.errors import StructureError
 from lazygraph.io.options import Options
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.io.tables.matching import IdMatcher
-from lazygraph.report import Reduction, Remark, Report
+from lazygraph.report import Reduction, Remark, Report, headlines
 from lazygraph.structures import Structures
 from lazygraph.structures.ragged import Integers
 
@@ -93,15 +93,14 @@ class Assembly:
     def warn(self) -> None:
         """Say once what a user who never opens the report should still know."""
         if self._unscaled:
-            _warn(
+            message = (
                 f"Primitive cells replaced {len(self.report.reduced):,} of the structures, whose properties "
                 f"{list(self._unscaled)} were not scaled. Name those that grow with the cell in "
                 "extensive=[...], or pass extensive=[] if none does."
             )
-        if skipped := self.report.skipped:
-            _warn(f"Skipped {skipped[0].reason}{_and_more(len(skipped), 'skipped')}")
-        if doubts := self.report.warnings:
-            _warn(f"{doubts[0].id}: {doubts[0].reason}{_and_more(len(doubts), 'warnings')}")
+            warnings.warn(printable(message), stacklevel=3)
+        for message in headlines(self.report):
+            warnings.warn(message, stacklevel=3)
 
     def _scale(self, block: Block, atoms_read: Integers) -> None:
         """Report the reduced structures, and shrink their extensive properties with their cells."""
@@ -129,11 +128,3 @@ def _count_present(block: Block) -> dict[str, int]:
 
 def _has_value(values: NDArray[Any]) -> NDArray[np.bool_]:
     return ~np.isnan(values).all(axis=tuple(range(1, values.ndim)))
-
-
-def _and_more(count: int, kind: str) -> str:
-    return f" See .report.{kind} for {count - 1:,} more." if count > 1 else ""
-
-
-def _warn(message: str) -> None:
-    warnings.warn(printable(message), stacklevel=4)

@@ -54,6 +54,8 @@ class Structures(Dataset["Structures"]):
     atom_properties: dict[str, Tensor]
     report: Report
     tags: Tags
+    # For each store that the values come from, what raises if it is damaged. A new store must not hide that.
+    _origins: tuple[Callable[[], None], ...] = ()
 
     def __init__(
         self,
@@ -82,7 +84,8 @@ class Structures(Dataset["Structures"]):
         self.tags = as_tags(tags, num_structures)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"tags": {}} | state)  # Older pickles have no tags.
+        vars(self).update(state)
+        vars(self).setdefault("tags", {})  # Older pickles have none.
 
     @staticmethod
     def from_objects(items: Any) -> Structures:
@@ -122,6 +125,7 @@ class Structures(Dataset["Structures"]):
             atom_properties={name: _take(values, atoms) for name, values in self.atom_properties.items()},
             report=Report(),
             tags={name: texts.take(items) for name, texts in self.tags.items()},
+            _origins=self._origins,
         )
 
     def __getitems__(self, indices: Sequence[int]) -> Structures:
@@ -147,10 +151,12 @@ class Structures(Dataset["Structures"]):
         """Return structures with the given fields changed and the others shared."""
         kept = {name: getattr(self, name) for name in FIELDS}
         if not fields or not all(name in _KEEP_SIZES for name in fields):
-            return Structures(**kept | fields)
-        # Neither `ptr` nor the ids are read, which would wait for a GPU and stop a compiler.
-        structures = unchecked(**kept)
-        structures._set_values(**{name: fields.get(name, kept[name]) for name in _KEEP_SIZES})
+            structures = Structures(**kept | fields)
+        else:
+            # Neither `ptr` nor the ids are read, which would wait for a GPU and stop a compiler.
+            structures = unchecked(**kept)
+            structures._set_values(**{name: fields.get(name, kept[name]) for name in _KEEP_SIZES})
+        structures._origins = self._origins
         return structures
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Structures:
@@ -187,6 +193,7 @@ class Structures(Dataset["Structures"]):
             atom_properties={name: change(values) for name, values in self.atom_properties.items()},
             report=self.report,
             tags=dict(self.tags),
+            _origins=self._origins,
         )
 
 
@@ -204,6 +211,7 @@ def concatenate(parts: Sequence[Structures]) -> Structures:
         atom_properties=_join_properties([(part.atom_properties, part.numbers.shape[0]) for part in parts]),
         report=Report(),
         tags=join_tags([(part.tags, len(part)) for part in parts]),
+        _origins=tuple({origin: None for part in parts for origin in part._origins}),
     )
 
 

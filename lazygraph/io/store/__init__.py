@@ -4,7 +4,17 @@ It imports no other part of io.
 """
 
 from lazygraph.io.store.manifest import is_store
-from lazygraph.io.store.reading import StoredStructures, open_store, reuse, verify
-from lazygraph.io.store.writing import drafting, save
+from lazygraph.io.store.reading import StoredStructures, open_store, reuse
+from lazygraph.io.store.verifying import verify
+from lazygraph.io.store.writing import drafting, retire_if_damaged, save
 
-__all__ = ["StoredStructures", "drafting", "is_store", "open_store", "reuse", "save", "verify"]
+__all__ = [
+    "StoredStructures",
+    "drafting",
+    "is_store",
+    "open_store",
+    "retire_if_damaged",
+    "reuse",
+    "save",
+    "verify",
+]

@@ -1,5 +1,6 @@
 """The manifest: what a store holds, and how to tell that it is whole."""
 
+import errno
 import hashlib
 import json
 import re
@@ -17,6 +18,13 @@ VERSION = 2
 
 _ARRAY_NAME = re.compile(r"[a-z0-9_]+")
 _MOST_BYTES = 2**24
+_OUT_OF_RESOURCES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+class DamagedStoreError(StoreError):
+    """A store is not as it was written."""
+
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,8 @@ class Manifest:
     atom_properties: dict[str, str]
     arrays: dict[str, ArrayEntry]
     tags: dict[str, str]  # Tag -> the array of its text. That of its offsets has "_ptr" added.
+    warnings: list[str]  # What packing said. Reuse repeats it without decoding the report, which may be huge.
+    sha256: str | None = None  # The `digest` when it was written. Older stores lack it.
 
     @property
     def version(self) -> int:
@@ -43,7 +53,9 @@ class Manifest:
         return 2 if self.tags else 1
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": self.version, **self._content()}, indent=1) + "\n"
+        later = {"warnings": self.warnings, "sha256": self.sha256 or self.digest}
+        content = {"format": FORMAT, "version": self.version, **self._content(), **later}
+        return json.dumps(content, indent=1) + "\n"
 
     @cached_property
     def digest(self) -> str:
@@ -52,7 +64,8 @@ class Manifest:
 
     def _content(self) -> dict[str, Any]:
         """A store of version 1 must keep its digest, which pickles hold."""
-        return {key: value for key, value in asdict(self).items() if key != "tags" or value}
+        left_out = ("warnings", "sha256") if self.tags else ("warnings", "sha256", "tags")
+        return {key: value for key, value in asdict(self).items() if key not in left_out}
 
 
 def is_store(path: Path) -> bool:
@@ -92,15 +105,25 @@ def read_manifest(path: Path) -> Manifest:
             raise ValueError("an array's name is not plain")
         counts = data["structures"], data["atoms"]
         properties = {**data["properties"]}, {**data["atom_properties"]}
-        return Manifest(*counts, data["source"], *properties, arrays, {**data.get("tags", {})})
+        later = {**data.get("tags", {})}, list(map(str, data.get("warnings", ()))), data.get("sha256")
+        return Manifest(*counts, data["source"], *properties, arrays, *later)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        if is_out_of_resources(error):
+            raise
         raise damaged(path, f"{NAME} cannot be read ({type(error).__name__}: {error})") from error
 
 
+def is_out_of_resources(error: Exception) -> bool:
+    """Such an error says nothing of the store, which must not be packed again because of it."""
+    return isinstance(error, MemoryError) or getattr(error, "errno", None) in _OUT_OF_RESOURCES
+
+
 def damaged(path: Path, cause: str) -> StoreError:
-    return StoreError(
+    error = DamagedStoreError(
         f"The store {path} is damaged: {cause}. Copy the store again, or pack it anew from its sources."
     )
+    error.cause = cause
+    return error
 
 
 def checksum(file: IO[bytes]) -> str:

@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import warnings
 from contextlib import suppress
 from functools import cached_property
 from math import prod
@@ -17,7 +18,15 @@ from numpy.typing import NDArray
 from lazygraph.convert.frames import Block
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import map_array
-from lazygraph.io.store.manifest import ArrayEntry, Manifest, checksum, damaged, is_store, read_manifest
+from lazygraph.io.store.manifest import (
+    ArrayEntry,
+    Manifest,
+    damaged,
+    is_out_of_resources,
+    is_store,
+    read_manifest,
+)
+from lazygraph.io.store.verifying import Origin
 from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import GEOMETRY, Structures
 from lazygraph.structures.core import FIELDS
@@ -43,6 +52,7 @@ class StoredStructures(Structures):
             vars(self).update(vars(block.to_structures(Report())))
         del self.report
         self._path, self._manifest, self._arrays = path, manifest, arrays
+        self._origins = (Origin(str(path), manifest.digest),)
         self._as_opened = self._state()
 
     @cached_property
@@ -65,7 +75,7 @@ class StoredStructures(Structures):
             if is_same and read_manifest(self._path).digest == self._manifest.digest:
                 return _reopen, (str(self._path), self._manifest.digest)
         # The path no longer stands for these structures, so their values must travel.
-        return Structures, tuple(getattr(self, name) for name in FIELDS)
+        return Structures, tuple(getattr(self, name) for name in FIELDS), {"_origins": self._origins}
 
     def _state(self) -> list[tuple[str, int, int, Any]]:
         """Each value is kept so that its id stays taken. It comes last, and so is never compared."""
@@ -118,20 +128,14 @@ def open_store(path: str | os.PathLike[str]) -> StoredStructures:
 
 
 def reuse(path: str | os.PathLike[str], fingerprint: str | None) -> Structures | None:
-    """Return the store at `path` if it is whole and was packed from the source with this fingerprint."""
+    """Return the store at `path` if it opens and was packed from the source with this fingerprint."""
     with suppress(StoreError):
         structures = open_store(path)
         if fingerprint is not None and structures._manifest.source == fingerprint:
+            for message in structures._manifest.warnings:
+                warnings.warn(message, stacklevel=3)
             return structures
     return None
-
-
-def verify(path: Path) -> None:
-    """Read the whole store, and raise `StoreError` unless each array has its checksum."""
-    for name, entry in read_manifest(path).arrays.items():
-        with (path / f"{name}.npy").open("rb") as file:
-            if checksum(file) != entry.sha256:
-                raise damaged(path, f"{name}.npy does not match its checksum")
 
 
 def _check_layout(path: Path, manifest: Manifest) -> None:
@@ -167,6 +171,8 @@ def _open_array(path: Path, name: str, manifest: Manifest) -> NDArray[Any]:
                 _check_offsets(file, manifest.arrays[texts].shape[0])
     # NumPy parses a header as Python, which fails in many ways.
     except Exception as error:
+        if is_out_of_resources(error):
+            raise
         raise damaged(path, f"{name}.npy cannot be used ({error})") from error
     return array
 

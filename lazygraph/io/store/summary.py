@@ -16,7 +16,7 @@ _NPY_HEADER_BYTES = 128
 
 
 def summarize(structures: Structures) -> dict[str, Any]:
-    block = Block.from_structures(structures)
+    block = Block.from_structures(structures, verify=False)
     elements: Counter[int] = Counter()
     for start in range(0, len(block.numbers), _PIECE):
         numbers, counts = np.unique(block.numbers[start : start + _PIECE], return_counts=True)
@@ -47,7 +47,7 @@ def store_bytes(structures: Structures) -> int:
     """Return the size of their store, or that of the arrays which it would have."""
     if isinstance(structures, StoredStructures):
         return sum(entry.bytes for entry in structures._manifest.arrays.values())
-    block = Block.from_structures(structures)
+    block = Block.from_structures(structures, verify=False)
     arrays = [getattr(block, name) for name in GEOMETRY]
     arrays += [*block.properties.values(), *block.atom_properties.values()]
     arrays += [array for texts in (block.ids, *block.tags.values()) for array in (texts.data, texts.ptr)]

@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import IO
@@ -17,9 +18,19 @@ import numpy as np
 from lazygraph.convert.frames import Block
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import BlockWriter, Column
-from lazygraph.io.store.manifest import NAME, ArrayEntry, Manifest, checksum, is_newer, is_store
+from lazygraph.io.store.manifest import (
+    NAME,
+    ArrayEntry,
+    DamagedStoreError,
+    Manifest,
+    checksum,
+    is_newer,
+    is_store,
+    read_manifest,
+)
 from lazygraph.io.store.reading import open_store
-from lazygraph.report import Report
+from lazygraph.io.store.verifying import verify
+from lazygraph.report import Report, headlines
 from lazygraph.structures import Structures
 from lazygraph.structures.ragged import Integers
 
@@ -27,14 +38,34 @@ from lazygraph.structures.ragged import Integers
 MOST_PROPERTIES = 256
 _OWN_FILES = (
     r"manifest\.json|(numbers|positions|cell|pbc|ptr|(ids|tag_\d+)(_ptr)?|report|(atom_)?property_\d+)\.npy"
-    r"|\..*"
 )
+# NFS gives such a name to a deleted file that is still open.
+_DELETED_ON_NFS = r"\.nfs[0-9A-Fa-f]{8,}"
 
 
 def save(structures: Structures, path: str | os.PathLike[str]) -> None:
     with drafting(path, fingerprint=None) as draft:
         draft.append(Block.from_structures(structures))
         draft.publish(structures.report)
+
+
+def retire_if_damaged(path: Path, source: str) -> str | None:
+    """Verify any store at `path`. A damaged one stays but is never reused, and a note is returned.
+
+    If it is its own `source`, there is nothing to pack it from, and the damage is raised.
+    """
+    path = path.expanduser().resolve()
+    if not is_store(path):
+        return None
+    try:
+        verify(path)
+    except DamagedStoreError as error:
+        if Path(os.path.expanduser(source)).resolve() == path:  # noqa: PTH111
+            raise
+        with drafting(path, fingerprint=None) as draft:
+            draft.forget_source()
+        return f"The store {path} is damaged: {error.cause}. It is packed again."
+    return None
 
 
 @contextmanager
@@ -76,6 +107,15 @@ class Draft(BlockWriter):
         with _failing_as_store_error(self._path):
             self._move_into_place(self._complete(report))
 
+    def forget_source(self) -> None:
+        """Take the fingerprint from the store that this draft would replace."""
+        try:
+            manifest = replace(read_manifest(self._path), source=None)
+        except StoreError:
+            return  # Nor will it open.
+        with _failing_as_store_error(self._path):
+            _write_manifest(manifest, self._folder).replace(self._path / NAME)
+
     def to_structures(self, report: Report) -> Structures:
         self.publish(report)
         return open_store(self._path)
@@ -98,13 +138,12 @@ class Draft(BlockWriter):
         folder = self._folder / "store"
         folder.mkdir()
         arrays = {name: _seal(column, folder / f"{name}.npy") for name, column in columns.items()}
-        manifest = Manifest(
-            len(self), len(block.numbers), self._fingerprint, properties, atom_properties, arrays, tags
-        )
-        with (folder / NAME).open("w", encoding="ascii") as file:
-            file.write(manifest.to_json())
-            file.flush()
-            os.fsync(file.fileno())
+        counts, said = (len(self), len(block.numbers)), headlines(report)
+        manifest = Manifest(*counts, self._fingerprint, properties, atom_properties, arrays, tags, said)
+        _write_manifest(manifest, folder)
+        for hidden in self._path.glob(".*"):
+            if not hidden.is_dir() and not re.fullmatch(_DELETED_ON_NFS, hidden.name):
+                shutil.copy2(hidden, folder, follow_symlinks=False)
         _sync_folder(folder)
         return folder
 
@@ -128,6 +167,14 @@ class Draft(BlockWriter):
         _sync_folder(self._path.parent)
 
 
+def _write_manifest(manifest: Manifest, folder: Path) -> Path:
+    with (folder / NAME).open("w", encoding="ascii") as file:
+        file.write(manifest.to_json())
+        file.flush()
+        os.fsync(file.fileno())
+    return folder / NAME
+
+
 def _close(file: IO[bytes]) -> None:
     with suppress(OSError):  # On a full disk, closing fails as writing did.
         file.close()
@@ -141,7 +188,10 @@ def _seal(column: Column, path: Path) -> ArrayEntry:
 
 
 def _check_replaceable(path: Path) -> None:
-    """Only a store or an empty folder may be replaced, and only if nothing else would go with it."""
+    """Only a store or an empty folder may be replaced, and only if nothing else would go with it.
+
+    Hidden files, which desktops leave unasked, are no obstacle: they are copied into the new store.
+    """
     if not path.exists():
         return
     if not path.is_dir() or (any(path.iterdir()) and not is_store(path)):
@@ -151,7 +201,7 @@ def _check_replaceable(path: Path) -> None:
             f"{path} is a store of a newer lazygraph, so it is left as it is. Choose another path."
         )
     for entry in sorted(path.iterdir()):
-        if entry.is_dir() or not re.fullmatch(_OWN_FILES, entry.name):
+        if entry.is_dir() or not (entry.name.startswith(".") or re.fullmatch(_OWN_FILES, entry.name)):
             raise StoreError(
                 f"The store {path} also holds {entry.name!r}, which would be lost. Move that away."
             )
