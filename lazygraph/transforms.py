@@ -26,7 +26,8 @@ __all__ = ["Rattle", "Rotate", "Strain", "generator_for"]
 
 # The Cartesian vectors and tensors among the names of ASE, pymatgen and extended XYZ.
 _TURNED = (
-    *("forces", "momenta", "velocities", "dipole", "polarization", "magmom", "magmoms", "initial_magmoms"),
+    *("forces", "force", "momenta", "velocities", "dipole", "polarization"),
+    *("magmom", "magmoms", "initial_magmoms"),
     *("stress", "stresses", "virial", "virials", "dielectric_tensor", "born_effective_charges"),
 )
 _SHAPES_THAT_TURN = ((3,), (3, 3), (6,), (9,))

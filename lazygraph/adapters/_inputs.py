@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lazygraph.adapters.force_labels import OTHER_NAMES, find_label, warn_of_lookalikes
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures, owner_of
 from lazygraph.structures.cells import complete_cells, fractions_in
 from lazygraph.structures.elements import SYMBOLS
+from lazygraph.structures.mixtures import refuse_mixed
 
 # From the elementary charge, which the SI fixes.
 GPA_PER_EV_PER_CUBIC_ANGSTROM = 160.2176634
@@ -30,6 +32,7 @@ _LAYOUTS = {
 def read_structures(items: Any, elements: Collection[int], model: str) -> Structures:
     """Gather `items`, and refuse those that a model with the given atomic numbers cannot take."""
     structures = items if isinstance(items, Structures) else Structures.from_objects(items)
+    refuse_mixed(structures, "this model")
     sizes, numbers = structures.num_atoms.numpy(force=True), structures.numbers.numpy(force=True)
     if not sizes.all():
         raise StructureError(
@@ -67,15 +70,29 @@ def read_label(structures: Structures, kind: str, name: str | None, optional: bo
     An `optional` label may be missing, but only under the name of its kind, so a misspelling is an error.
     """
     table, shape = _LAYOUTS[kind]
-    if name is None or (optional and name == kind and name not in getattr(structures, table)):
+    if name is None:
         return None
-    values = read_property(structures, kind, name, table).double()
+    if name == kind and kind in OTHER_NAMES:
+        if (values := find_label(structures, kind)) is None:
+            remedy = f"Pass {kind}=NAME for one in lazygraph's units and signs, or {kind}=None."
+            warn_of_lookalikes(structures, kind, remedy)
+            return None
+    elif optional and name == kind and name not in getattr(structures, table):
+        return None
+    else:
+        values = read_property(structures, kind, name, table)
+        if kind == "stress" and "virial" in name.lower():
+            warnings.warn(
+                f"stress is {name!r}, which is taken for a stress in eV/Å³. If it is a virial in eV, name it "
+                '"virial" and leave the option out.',
+                stacklevel=2,
+            )
     if values.shape[1:] not in (shape, (*shape, 1)):
         raise StructureError(
             f"{kind} is {name!r}, whose rows have the shape {tuple(values.shape[1:])} in structure "
             f"{structures.ids[0]}, but must have {shape}. Reshape it, or pass {kind}=None to leave it out."
         )
-    values = values.reshape(len(values), *shape)
+    values = values.double().reshape(len(values), *shape)
     return values * GPA_PER_EV_PER_CUBIC_ANGSTROM if kind == "stress" else values
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from lazygraph.adapters._numbers import numbers_as
 from lazygraph.errors import LazygraphError
 from lazygraph.graph import Graph
 
@@ -59,7 +60,7 @@ def atom_graph(graph: Graph) -> DGLGraph:
 
     Both carry their features too.
     """
-    fields = {"numbers": graph.numbers, "positions": graph.positions}
+    fields = {**numbers_as("numbers", graph, "to_dgl"), "positions": graph.positions}
     atoms = _merge("atom", fields, graph.atom_properties, graph.atom_features)
     return make_batch(graph.edge_index, graph.num_atoms, graph.num_edges, atoms, _edge_fields(graph))
 

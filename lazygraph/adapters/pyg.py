@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch_geometric.data import Batch, Data
 
+from lazygraph.adapters._numbers import numbers_as
 from lazygraph.errors import LazygraphError
 from lazygraph.graph import Graph
 
@@ -46,7 +47,7 @@ def _holds_ids(key: str) -> bool:
 def to_batch(graph: Graph) -> Batch:
     """Return every field, property and feature under its own name, but for PyG's `z` and `pos`."""
     fields: dict[str, dict[str, Any]] = {
-        "atom": {"z": graph.numbers, "pos": graph.positions},
+        "atom": {**numbers_as("z", graph, "to_pyg"), "pos": graph.positions},
         "edge": {
             "edge_index": graph.edge_index.long(),
             "shifts": graph.shifts,

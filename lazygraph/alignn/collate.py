@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.alignn import backends, cells, configs
-from lazygraph.alignn.elements import check_elements, feature_table
+from lazygraph.alignn.elements import check_elements, feature_table, features_of
 from lazygraph.alignn.fields import check_label_names, fields_of, geometry_inputs
 from lazygraph.alignn.labels import EXTRA_FEATURES, Labels
 from lazygraph.alignn.records import gather
@@ -27,6 +27,7 @@ from lazygraph.engine.choice import CPU, parse_device
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells, volumes
+from lazygraph.structures.mixtures import has_mixed_site, occupant_columns, refuse_mixed
 
 if TYPE_CHECKING:
     from alignn.config import TrainingConfig
@@ -182,13 +183,14 @@ class Collate:
     def __call__(self, items: Any) -> tuple[Any, ...]:
         structures = items if isinstance(items, Structures) else self._lazygraph_convert(items)
         check_elements(structures)
+        if self._strategy.neighbor_strategy == "pure_torch" and self._labels.target_grad:
+            refuse_mixed(structures, "a pure_torch force field, for the repulsion of its nuclei,")
         device = self.device or backends.default_device(self.backend)
         graph = self._strategy.build(
             self._inputs(structures), device=device, dtype=self.dtype, **self._limits
         )
         targets = graph.properties.pop(_TARGETS)
-        table = feature_table(self._atom_features, graph.device, graph.vectors.dtype)
-        atoms, edges, triplets = fields_of(graph, self._strategy, table.index_select(0, graph.numbers))
+        atoms, edges, triplets = fields_of(graph, self._strategy, features_of(graph, self._atom_features))
         make_batch = backends.batch_maker(self.backend)
         g = make_batch(graph.edge_index, graph.num_atoms, graph.num_edges, atoms, edges)
         if graph.triplet_index is None:
@@ -208,6 +210,8 @@ class Collate:
         inputs.properties |= self._labels.of_structures(structures)
         inputs.properties[_TARGETS] = self._labels.targets(structures)
         inputs.atom_properties |= self._labels.of_atoms(structures)
+        if has_mixed_site(structures):
+            inputs.atom_properties |= occupant_columns(structures.atom_properties)
         return inputs
 
 

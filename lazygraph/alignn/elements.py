@@ -10,8 +10,10 @@ from torch import Tensor
 
 from lazygraph.alignn._imports import import_extra
 from lazygraph.errors import StructureError
+from lazygraph.graph import Graph
 from lazygraph.structures import Structures, owner_of
 from lazygraph.structures.elements import SYMBOLS
+from lazygraph.structures.mixtures import MAIN_OCCUPANT, occupants, weighted_rows
 
 FeatureSet = str | tuple[str, ...]
 
@@ -32,12 +34,22 @@ def feature_table(features: FeatureSet, device: torch.device, dtype: torch.dtype
     return torch.tensor(np.pad(rows, ((1, 0), (0, 0))), dtype=dtype, device=device)
 
 
+def features_of(graph: Graph, features: FeatureSet) -> Tensor:
+    """Return (N, F). A mixed site has the sum of its elements' rows, each times its occupancy."""
+    table = feature_table(features, graph.device, graph.vectors.dtype)
+    if MAIN_OCCUPANT in graph.atom_properties:
+        return weighted_rows(table, *occupants(graph))
+    return table.index_select(0, graph.numbers)
+
+
 def check_elements(structures: Structures) -> None:
-    numbers = structures.numbers.numpy(force=True)
+    is_listed = MAIN_OCCUPANT in structures.atom_properties
+    numbers = (occupants(structures)[0] if is_listed else structures.numbers[:, None]).numpy(force=True)
     unknown = (numbers < 1) | (numbers > _LAST_ELEMENT)
     if unknown.any():
-        atom = int(unknown.argmax())
+        atom, rank = divmod(int(unknown.argmax()), numbers.shape[1])
         raise StructureError(
-            f"Structure {owner_of(structures, atom)} has an atom of number {numbers[atom]}, but ALIGNN has "
-            f"features only for 1 to {_LAST_ELEMENT}. Give the atom its element, or leave the structure out."
+            f"Structure {owner_of(structures, atom)} has an atom of number {numbers[atom, rank]}, "
+            f"but ALIGNN has features only for 1 to {_LAST_ELEMENT}. "
+            "Give the atom its element, or leave the structure out."
         )

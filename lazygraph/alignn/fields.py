@@ -8,6 +8,7 @@ from torch import Tensor
 from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.graph import Graph
+from lazygraph.structures.mixtures import MAIN_OCCUPANT, is_mixed, is_occupant
 
 # A fractional coordinate this close under a whole number was that number before it became Cartesian.
 _WRAP_SLACK = 1e-9
@@ -45,7 +46,8 @@ def geometry_inputs(
 
 def fields_of(graph: Graph, strategy: Strategy, atom_features: Tensor) -> Fields:
     """Each of the graph's properties is repeated for its structure's atoms."""
-    atoms = {"atom_features": atom_features, **graph.atom_properties}
+    atoms = {"atom_features": atom_features}
+    atoms |= {name: values for name, values in graph.atom_properties.items() if not is_occupant(name)}
     atoms |= {name: values.index_select(0, graph.batch) for name, values in graph.properties.items()}
     edges = {"r": graph.vectors, "images": graph.shifts.to(graph.vectors.dtype)}
     fields = Fields(atoms, edges, {} if graph.cosines is None else {"h": graph.cosines})
@@ -56,6 +58,9 @@ def fields_of(graph: Graph, strategy: Strategy, atom_features: Tensor) -> Fields
             _follow_jarvis(graph, fields)
         case "pure_torch":
             atoms["Z"] = graph.numbers
+            if MAIN_OCCUPANT in graph.atom_properties:
+                # Without any Z, a model would leave out the repulsion of nuclei in silence.
+                atoms["Z"] = graph.numbers.to(graph.vectors.dtype).masked_fill(is_mixed(graph), torch.nan)
     return fields
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lazygraph.adapters.force_labels import OTHER_NAMES, find_label, warn_of_lookalikes
 from lazygraph.convert.frames import TARGET
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures
@@ -119,24 +120,37 @@ class Labels:
     def of_structures(self, structures: Structures) -> dict[str, Tensor]:
         """Return the float64 labels and inputs that ALIGNN repeats on each atom of a structure."""
         extra = [EXTRA_FEATURES] if EXTRA_FEATURES in structures.properties else []
-        return self._select(structures.properties, self.structure_names + extra)
+        return self._select(structures, structures.properties, self.structure_names + extra)
 
     def of_atoms(self, structures: Structures) -> dict[str, Tensor]:
-        return self._select(structures.atom_properties, self.atom_names)
+        return self._select(structures, structures.atom_properties, self.atom_names)
 
-    def _select(self, properties: Mapping[str, Tensor], names: list[str]) -> dict[str, Tensor]:
+    def _select(
+        self, structures: Structures, properties: Mapping[str, Tensor], names: list[str]
+    ) -> dict[str, Tensor]:
         selected = {}
         for name in names:
             usual, factor = _USUAL.get(name, (name, 1.0))
-            if name not in properties and usual in properties:
-                selected[name] = properties[usual].double() * factor
-            elif name in properties or name not in self.optional:
-                selected[name] = _required(properties, name).double()
+            if name != usual and name in properties:
+                selected[name] = properties[name].double()
+            elif (values := _find(structures, properties, name, usual)) is not None:
+                selected[name] = values.double() * factor
+            elif name not in self.optional:
+                _required(properties, name)
+            elif usual in OTHER_NAMES:
+                warn_of_lookalikes(structures, usual, f"Name one {usual!r}, in lazygraph's units and signs.")
         return selected
 
 
+def _find(structures: Structures, properties: Mapping[str, Tensor], name: str, usual: str) -> Tensor | None:
+    """A label that is asked for as "stress" keeps whatever unit it has, so no virial can stand in."""
+    kind = "forces" if properties is structures.atom_properties else "stress"
+    return find_label(structures, kind) if usual == kind and name != "stress" else properties.get(usual)
+
+
 def _with_usual(names: list[str]) -> set[str]:
-    return {*names, *(_USUAL[name][0] for name in names if name in _USUAL)}
+    usual = {*names, *(_USUAL[name][0] for name in names if name in _USUAL)}
+    return usual.union(*(OTHER_NAMES.get(name, ()) for name in usual))
 
 
 def _required(properties: Mapping[str, Tensor], name: str) -> Tensor:

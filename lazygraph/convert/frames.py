@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from lazygraph.errors import StructureError
 from lazygraph.report import Remark, Report
 from lazygraph.structures.core import Structures, unchecked
 from lazygraph.structures.ids import Ids
+from lazygraph.structures.mixtures import occupants
 from lazygraph.structures.ragged import Integers, ptr_from_sizes
 from lazygraph.structures.tags import Tags
 
@@ -51,6 +52,11 @@ class Frame:
             tags=dict(self.tags),
         )
 
+    def occupants(self) -> tuple[Integers, Floats]:
+        """Return the (N, K) elements and shares of a frame that has occupant columns."""
+        elements, shares = occupants(_stack_one(self).to_structures(Report()))
+        return elements.numpy(), shares.numpy()
+
 
 class Block(NamedTuple):
     """The fields of a `Structures` in NumPy, which processes exchange without shared memory."""
@@ -65,6 +71,7 @@ class Block(NamedTuple):
     atom_properties: Columns
     tags: Tags
     converted: tuple[Remark, ...] = ()  # Those of all its frames, each once.
+    origins: tuple[Callable[[], None], ...] = ()  # As in `Structures`.
 
     def to_structures(self, report: Report) -> Structures:
         return unchecked(
@@ -78,12 +85,19 @@ class Block(NamedTuple):
             atom_properties={name: torch.from_numpy(values) for name, values in self.atom_properties.items()},
             report=report,
             tags=self.tags,
+            _origins=self.origins,
         )
 
     def take(self, items: Integers) -> Block:
         return Block.from_structures(self.to_structures(Report())[items])._replace(converted=self.converted)
 
+    def verify_origins(self) -> None:
+        """Raise if it comes from a damaged store. Call it wherever the values go on without `origins`."""
+        for verify in self.origins:
+            verify()
+
     def frames(self) -> Iterator[Frame]:
+        self.verify_origins()
         for index, (name, *texts) in enumerate(zip(self.ids, *self.tags.values(), strict=True)):
             atoms = slice(self.ptr[index], self.ptr[index + 1])
             yield Frame(
@@ -99,10 +113,7 @@ class Block(NamedTuple):
             )
 
     @staticmethod
-    def from_structures(structures: Structures, verify: bool = True) -> Block:
-        """A block forgets which stores it came from, so those are verified, unless it is only looked at."""
-        for verify_store in structures._origins if verify else ():
-            verify_store()
+    def from_structures(structures: Structures) -> Block:
         return Block(
             numbers=structures.numbers.numpy(force=True),
             positions=structures.positions.numpy(force=True),
@@ -114,6 +125,7 @@ class Block(NamedTuple):
             atom_properties={name: as_array(values) for name, values in structures.atom_properties.items()},
             tags=dict(structures.tags),
             converted=tuple(structures.report.converted),
+            origins=structures._origins,
         )
 
 

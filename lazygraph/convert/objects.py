@@ -13,6 +13,7 @@ from lazygraph.convert.toolkits import ATOM_RESULTS, converter_for
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
 from lazygraph.structures import Structures, concatenate
+from lazygraph.structures.mixtures import occupant_columns, refuse_mixed
 
 if TYPE_CHECKING:
     import ase
@@ -118,7 +119,10 @@ def _from_frames(frames: list[Frame]) -> Structures:
 
 def to_ase(structures: Structures) -> list[ase.Atoms]:
     """Return an `Atoms` for each structure, with labels where ASE's own readers put them."""
-    return [_to_atoms(frame.copy()) for frame in Block.from_structures(structures, verify=False).frames()]
+    refuse_mixed(structures, "ASE")
+    # A look at one structure must not read its whole store.
+    block = Block.from_structures(structures)._replace(origins=())
+    return [_to_atoms(frame.copy()) for frame in block.frames()]
 
 
 def _to_atoms(frame: Frame) -> ase.Atoms:
@@ -128,6 +132,8 @@ def _to_atoms(frame: Frame) -> ase.Atoms:
 
     atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
     info, arrays = frame.properties, frame.atom_properties
+    for name in occupant_columns(arrays):
+        del arrays[name]
     results = {key: info.pop(key) for key in _STRUCTURE_RESULTS if key in info}
     results |= {key: arrays.pop(key) for key in ATOM_RESULTS if key in arrays}
     if "stress" in results and results["stress"].shape == (3, 3):

@@ -17,12 +17,15 @@ from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.graph.host_numbers import on_host
 from lazygraph.structures.elements import SYMBOLS, atomic_numbers
+from lazygraph.structures.mixtures import MAIN_OCCUPANT, occupants, weighted_rows
 
 _CGCNN_SIZE = 92
 
 
 class ElementTable:
     """Gives each atom its element's row: (N, size). An element without one is a `StructureError`.
+
+    A mixed site gets the sum of its elements' rows, each times its occupancy.
 
     Args:
         rows: symbol or atomic number -> a number or a list of them. A row with a NaN counts as missing.
@@ -83,18 +86,25 @@ class ElementTable:
         if key not in self._copies:
             self._copies[key] = torch.from_numpy(self._table).to(*key)
         # A padded graph must not wait. An unknown element gets NaN there, and `Graph.check` asks again.
-        if graph._verdict is None:
-            self._check_elements(graph)
+        may_wait = graph._verdict is None
+        if MAIN_OCCUPANT in graph.atom_properties:
+            elements, shares = occupants(graph)
+            if may_wait:
+                self._check_elements(graph, elements.cpu())
+            return weighted_rows(self._copies[key], self._rows_of(elements), shares)
+        if may_wait:
+            self._check_elements(graph, on_host(graph.numbers).unsqueeze(1))
         return self._copies[key].index_select(0, self._rows_of(graph.numbers))
 
     def _rows_of(self, numbers: Tensor) -> Tensor:
         return numbers.clamp(-1, len(SYMBOLS)) % (len(SYMBOLS) + 1)
 
-    def _check_elements(self, graph: Graph) -> None:
+    def _check_elements(self, graph: Graph, elements: Tensor) -> None:
+        """`elements` is (N, K), on the host."""
         is_known = torch.from_numpy(np.isfinite(self._table).all(1))
-        if not (known := is_known.index_select(0, self._rows_of(on_host(graph.numbers)))).all():
-            atom = int((~known).nonzero()[0])
-            number, owner = int(graph.numbers[atom]), graph.ids[int(graph.batch[atom])]
+        if not (known := is_known.index_select(0, self._rows_of(elements.flatten()))).all():
+            atom, rank = divmod(int((~known).nonzero()[0]), elements.shape[1])
+            number, owner = int(elements[atom, rank]), graph.ids[int(graph.batch[atom])]
             element = SYMBOLS[number] if 0 <= number < len(SYMBOLS) else f"number {number}"
             raise StructureError(
                 f"Structure {owner} has an atom of {element}, for which {self} has no complete row. "

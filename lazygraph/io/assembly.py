@@ -15,6 +15,7 @@ from lazygraph.io.store.columns import BlockWriter
 from lazygraph.io.tables.matching import IdMatcher
 from lazygraph.report import Reduction, Remark, Report, headlines
 from lazygraph.structures import Structures
+from lazygraph.structures.mixtures import is_occupant
 from lazygraph.structures.ragged import Integers
 
 _EXTENSIVE_IN_ASE = ("energy", "free_energy")
@@ -83,7 +84,7 @@ class Assembly:
         self.report.incomplete = {
             name: len(writer) - self._present[name]
             for name in (*writer.properties, *writer.atom_properties)
-            if self._present[name] < len(writer)
+            if self._present[name] < len(writer) and not is_occupant(name)
         }
         ranks = np.concatenate(self._ranks or [np.empty(0, np.int64)])
         if (ranks[1:] < ranks[:-1]).any():

@@ -14,6 +14,7 @@ from lazygraph.errors import StructureError
 from lazygraph.report import Report
 from lazygraph.structures.fields import as_field, as_properties, check_ptr
 from lazygraph.structures.ids import Ids
+from lazygraph.structures.mixtures import occupant_columns
 from lazygraph.structures.ragged import join_ptrs, resolve_index, select_rows
 from lazygraph.structures.tags import Tags, as_tags, join_tags
 
@@ -29,14 +30,15 @@ class Structures(Dataset["Structures"]):
     """B structures with N atoms in all.
 
     Attributes:
-        numbers: (N,) int64 atomic numbers.
+        numbers: (N,) int64 atomic numbers. A mixed site has that of its main element.
         positions: (N, 3) float64, Cartesian, in Å.
         cell: (B, 3, 3) float64, in Å, with the vectors as rows.
         pbc: (B, 3) bool, true for a periodic axis.
         ptr: (B + 1,) int64. Structure `b` owns the atoms `ptr[b]:ptr[b + 1]`.
         ids: B texts; by default "0", "1" and so on.
         properties: name -> a tensor with a row for each structure.
-        atom_properties: name -> a tensor with a row for each atom.
+        atom_properties: name -> a tensor with a row for each atom. `occupant_0` and so on describe
+            mixed sites.
         report: what `load` reduced and skipped, and why.
         tags: name -> B texts, such as a formula or a split. A structure that lacks the tag has "".
 
@@ -148,7 +150,14 @@ class Structures(Dataset["Structures"]):
         return f"Structures({', '.join(parts)})"
 
     def replace(self, **fields: Any) -> Structures:
-        """Return structures with the given fields changed and the others shared."""
+        """Return structures with the given fields changed and the others shared.
+
+        New `atom_properties` do not take the occupants from mixed sites, unless `numbers` is new too.
+        """
+        if "atom_properties" in fields and "numbers" not in fields:
+            labels = fields["atom_properties"] or {}
+            if not occupant_columns(labels):
+                fields["atom_properties"] = {**labels, **occupant_columns(self.atom_properties)}
         kept = {name: getattr(self, name) for name in FIELDS}
         if not fields or not all(name in _KEEP_SIZES for name in fields):
             structures = Structures(**kept | fields)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
-from lazygraph.io.cleanup.disorder import PartialFrame, resolve_disorder
+from lazygraph.io.cleanup.disorder import resolve_disorder
 from lazygraph.report import Report
 from lazygraph.structures.elements import SYMBOLS
 
@@ -29,10 +29,9 @@ _NOBLE_GASES = (2, 10, 18, 36, 54, 86)
 
 
 def check(frame: Frame, disorder: str, report: Report) -> Frame:
-    """Return `frame` with one atom on each site and any doubts, or raise if it could have no graph."""
+    """Return `frame` with a row for each site and any doubts, or raise if it could have no graph."""
     _check_geometry(frame)
-    if isinstance(frame, PartialFrame):
-        frame = resolve_disorder(frame, disorder == "majority", report)
+    frame = resolve_disorder(frame, disorder, report)
     frame.notes += _doubt_unit(frame)
     return frame
 

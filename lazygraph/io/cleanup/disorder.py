@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +15,19 @@ from lazygraph.convert.toolkits import FULL, SHARE_ROUNDING, describe_shares, fr
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
 from lazygraph.structures.elements import SYMBOLS, atomic_numbers
+from lazygraph.structures.mixtures import MAIN_OCCUPANT, is_occupant, occupant_name
 from lazygraph.structures.ragged import Integers
 
 # Rows of a file that come this close, in Å, share a site.
 SAME_SITE = 0.05
 # Two half-filled sites closer than this, in Å, are two places of one atom.
 _SPLIT_SITE = 0.9
+# Rows of one site that lie farther apart, in Å, are alternate locations.
+_ONE_PLACE = 2 * SAME_SITE
+# A refinement may overfill a site by a few percent.
+_FULLEST = 1.05
+# A composition changes much if the atoms gained and lost come to this share of all atoms.
+_MUCH = 0.1
 
 
 class Occupancy(NamedTuple):
@@ -51,52 +60,165 @@ def from_any_pymatgen(structure: Any) -> Frame:
     return PartialFrame.of(frame, Occupancy(rows.searchsorted(rows), np.array(shares), list(map(str, sites))))
 
 
-def resolve_disorder(frame: PartialFrame, majority: bool, report: Report) -> Frame:
-    """Return a frame with one atom on each site, and report it if that took a choice."""
+def resolve_disorder(frame: Frame, disorder: str, report: Report) -> Frame:
+    """Return a frame with a row for each site, as `load`'s option `disorder` says."""
+    if disorder == "majority" and MAIN_OCCUPANT in frame.atom_properties:
+        frame = _unmix(frame)
+    if not isinstance(frame, PartialFrame):
+        return frame
+    sites = _sites(frame)
+    if disorder == "mix":
+        return _mix(frame, sites)
+    if disorder == "majority":
+        return _keep_majority(frame, sites, report)
+    for site in sites:
+        if site.is_disordered:
+            state = "in several places" if site.is_split else _describe(site)
+            raise StructureError(
+                f"site {site.label} is {state}. "
+                'Pass disorder="majority" to keep the main species, or disorder="mix" to keep them all.'
+            )
+    return _select(frame, np.array([site.main for site in sites], np.int64))
+
+
+class _Site(NamedTuple):
+    label: str
+    rows: list[int]
+    filling: dict[int, float]  # Atomic number -> share.
+    main: int  # The fullest row of the element with the largest share.
+    is_split: bool  # Whether its rows are alternate locations.
+
+    @property
+    def share(self) -> float:
+        return max(self.filling.values())
+
+    @property
+    def is_disordered(self) -> bool:
+        return len(self.filling) > 1 or self.share < FULL or self.is_split
+
+
+def _sites(frame: PartialFrame) -> list[_Site]:
     sites, shares, labels = frame.occupancy
+    if not (is_sound := np.isfinite(shares) & (shares >= 0)).all():
+        row = int(is_sound.argmin())
+        raise StructureError(f"site {labels[row]} has the occupancy {shares[row]:g}. Give one from 0 to 1.")
     rows_of: dict[int, list[int]] = defaultdict(list)
     for row, site in enumerate(sites.tolist()):
         rows_of[site].append(row)
+    return [_site(frame, rows) for rows in rows_of.values()]
 
+
+def _site(frame: PartialFrame, rows: list[int]) -> _Site:
+    _, shares, labels = frame.occupancy
+    filling: dict[int, float] = defaultdict(float)
+    for row in rows:
+        filling[int(frame.numbers[row])] += shares[row]
+    number = max(filling, key=filling.__getitem__)
+    main = max((row for row in rows if frame.numbers[row] == number), key=shares.__getitem__)
+    is_split = len(rows) > 1 and bool(_distances(frame, main, rows).max() > _ONE_PLACE)
+    return _Site(labels[rows[0]], rows, filling, main, is_split)
+
+
+def _describe(site: _Site) -> str:
+    return describe_shares({SYMBOLS[number]: share for number, share in site.filling.items()})
+
+
+def _keep_majority(frame: PartialFrame, sites: list[_Site], report: Report) -> Frame:
     kept: list[int] = []
     half_filled: list[int] = []
-    num_disordered = num_undecided = 0
-    for site, rows in rows_of.items():
-        filling: dict[str, float] = defaultdict(float)
-        for row in rows:
-            filling[SYMBOLS[frame.numbers[row]]] += shares[row]
-        symbol = max(filling, key=filling.__getitem__)
-        main = max((row for row in rows if SYMBOLS[frame.numbers[row]] == symbol), key=shares.__getitem__)
-        share, vacancy = filling[symbol], 1 - sum(filling.values())
-        is_split = len(rows) > 1 and _distances(frame, main, rows).max() > 2 * SAME_SITE
-        if len(filling) > 1 or share < FULL or is_split:
-            if not majority:
-                state = "in several places" if is_split else describe_shares(filling)
-                raise StructureError(
-                    f'site {labels[site]} is {state}. Pass disorder="majority" to keep the main species.'
-                )
-            num_disordered += 1
-        num_undecided += share <= 0.5 or sum(filling.values()) >= 2 * share
-        if share > vacancy + SHARE_ROUNDING:
-            kept.append(main)
+    num_undecided = 0
+    for site in sites:
+        share, total = site.share, sum(site.filling.values())
+        num_undecided += share <= 0.5 or total >= 2 * share
+        if share > 1 - total + SHARE_ROUNDING:
+            kept.append(site.main)
         elif (
-            share >= vacancy - SHARE_ROUNDING
-            and not (_distances(frame, main, half_filled) < _SPLIT_SITE).any()
+            share >= 1 - total - SHARE_ROUNDING
+            and not (_distances(frame, site.main, half_filled) < _SPLIT_SITE).any()
         ):
-            kept.append(main)
-            half_filled.append(main)
+            kept.append(site.main)
+            half_filled.append(site.main)
 
     if not kept:
-        raise StructureError("every site is mostly empty, so no atom is left. Give an ordered structure.")
-    if num_disordered:
+        raise StructureError(
+            'every site is mostly empty, so no atom is left. Pass disorder="mix" to keep the occupancies.'
+        )
+    if any(site.is_disordered for site in sites):
         report.ordered.append(str(frame.id))
     ordered = _select(frame, np.array(kept, dtype=np.int64))
+    doubts = _doubt_composition(sites, ordered.numbers)
     if num_undecided:
-        ordered.notes += (
+        doubts.append(
             f"no element fills more than half of {num_undecided} sites, of which "
-            f"{len(rows_of) - len(kept)} are left empty and the rest go to the largest share.",
+            f"{len(sites) - len(kept)} are left empty and the rest go to the largest share"
         )
+    if doubts:
+        # One note, as only a load's first becomes a warning.
+        ordered.notes += (f'{", and ".join(doubts)}. Pass disorder="mix" to keep the occupancies.',)
     return ordered
+
+
+def _doubt_composition(sites: list[_Site], kept: Integers) -> list[str]:
+    read: dict[int, float] = defaultdict(float)
+    for site in sites:
+        for number, share in site.filling.items():
+            read[number] += min(share, 1)
+    counts = np.bincount(kept, minlength=len(SYMBOLS))
+    if sum(abs(counts[number] - amount) for number, amount in read.items()) <= _MUCH * sum(read.values()):
+        return []
+    before, after = _formula(read), _formula({number: counts[number] for number in read})
+    return [f"keeping the main species changes the composition from {before} to {after}"]
+
+
+def _formula(amounts: dict[int, float]) -> str:
+    spelled = {number: f"{round(amount, 3):g}" for number, amount in amounts.items() if amount}
+    return "".join(SYMBOLS[number] + ("" if text == "1" else text) for number, text in spelled.items())
+
+
+def _mix(frame: PartialFrame, sites: list[_Site]) -> Frame:
+    """Keep each site under its main element, and list the occupants of those that are no whole atom."""
+    places = [place for site in sites for place in _places(frame, site) if place.share > 0]
+    if not places:
+        raise StructureError("every site has the occupancy 0, so no atom is left. Correct the occupancies.")
+    fillings = [_listed_occupants(place) for place in places]
+    mixed = _select(frame, np.array([place.main for place in places], np.int64))
+    columns = np.full((max(map(len, fillings)), len(places), 2), np.nan)
+    for row, filling in enumerate(fillings):
+        if filling:
+            columns[: len(filling), row] = filling
+    mixed.atom_properties |= {occupant_name(rank): column for rank, column in enumerate(columns)}
+    return mixed
+
+
+def _places(frame: PartialFrame, site: _Site) -> Iterator[_Site]:
+    """Alternate locations each become a partly filled site, so that no position is lost."""
+    while site.is_split:
+        is_near = _distances(frame, site.main, site.rows) <= _ONE_PLACE
+        yield _site(frame, list(compress(site.rows, is_near)))
+        site = _site(frame, list(compress(site.rows, ~is_near)))
+    yield site
+
+
+def _listed_occupants(site: _Site) -> list[tuple[int, float]]:
+    filling = sorted((item for item in site.filling.items() if item[1] > 0), key=lambda item: -item[1])
+    if len(filling) == 1 and site.share >= FULL:
+        return []
+    if sum(site.filling.values()) > _FULLEST:
+        raise StructureError(
+            f"site {site.label} is {_describe(site)}, which overfills it. Correct the occupancies."
+        )
+    return filling
+
+
+def _unmix(frame: Frame) -> PartialFrame:
+    """Give each occupant of an already mixed frame its row again."""
+    elements, shares = frame.occupants()
+    sites, ranks = np.nonzero(shares > 0)
+    labels = {name: values for name, values in frame.atom_properties.items() if not is_occupant(name)}
+    rows = _select(replace(frame, atom_properties=labels), sites)
+    rows.numbers = elements[sites, ranks]
+    occupancy = Occupancy(sites.searchsorted(sites), shares[sites, ranks], list(map(str, sites)))
+    return PartialFrame.of(rows, occupancy)
 
 
 def _distances(frame: Frame, row: int, others: list[int]) -> Floats:

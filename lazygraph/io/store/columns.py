@@ -130,6 +130,7 @@ class BlockWriter:
         return self.fields["cell"].rows
 
     def append(self, block: Block) -> None:
+        block.verify_origins()
         num_atoms = self.fields["numbers"].rows
         self._append_properties(self.properties, block.properties, len(self), block.ids)
         self._append_properties(self.atom_properties, block.atom_properties, num_atoms, block.ids)
@@ -166,7 +167,6 @@ class BlockWriter:
             tags={name: column.finish(len(self)) for name, column in self.tags.items()},
             properties={name: column.finish(len(self)) for name, column in self.properties.items()},
             atom_properties={name: column.finish(atoms) for name, column in self.atom_properties.items()},
-            converted=(),
             **arrays,
         )
 

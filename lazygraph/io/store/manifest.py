@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lazygraph.errors import StoreError
+from lazygraph.structures.mixtures import MAIN_OCCUPANT
 
 NAME = "manifest.json"
 FORMAT = "lazygraph-store"
@@ -50,7 +51,7 @@ class Manifest:
     @property
     def version(self) -> int:
         """The oldest that can hold this store, so that an older release opens all that it can read whole."""
-        return 2 if self.tags else 1
+        return 2 if self.tags or MAIN_OCCUPANT in self.atom_properties else 1
 
     def to_json(self) -> str:
         later = {"warnings": self.warnings, "sha256": self.sha256 or self.digest}
@@ -103,10 +104,17 @@ def read_manifest(path: Path) -> Manifest:
         }
         if not all(map(_ARRAY_NAME.fullmatch, arrays)):
             raise ValueError("an array's name is not plain")
-        counts = data["structures"], data["atoms"]
-        properties = {**data["properties"]}, {**data["atom_properties"]}
-        later = {**data.get("tags", {})}, list(map(str, data.get("warnings", ()))), data.get("sha256")
-        return Manifest(*counts, data["source"], *properties, arrays, *later)
+        return Manifest(
+            structures=data["structures"],
+            atoms=data["atoms"],
+            source=data["source"],
+            properties={**data["properties"]},
+            atom_properties={**data["atom_properties"]},
+            arrays=arrays,
+            tags={**data.get("tags", {})},
+            warnings=list(map(str, data.get("warnings", ()))),
+            sha256=data.get("sha256"),
+        )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         if is_out_of_resources(error):
             raise

@@ -44,7 +44,7 @@ class StoredStructures(Structures):
             properties={name: arrays[array] for name, array in manifest.properties.items()},
             atom_properties={name: arrays[array] for name, array in manifest.atom_properties.items()},
             tags={name: Ids(arrays[array], arrays[f"{array}_ptr"]) for name, array in manifest.tags.items()},
-            converted=(),
+            origins=(Origin(str(path), manifest.digest),),
             **{name: arrays[name] for name in GEOMETRY},
         )
         # Tensors made in inference mode do not count their changes.
@@ -52,7 +52,6 @@ class StoredStructures(Structures):
             vars(self).update(vars(block.to_structures(Report())))
         del self.report
         self._path, self._manifest, self._arrays = path, manifest, arrays
-        self._origins = (Origin(str(path), manifest.digest),)
         self._as_opened = self._state()
 
     @cached_property

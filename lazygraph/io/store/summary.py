@@ -10,17 +10,20 @@ from lazygraph.convert.frames import Block
 from lazygraph.io.store import StoredStructures
 from lazygraph.structures import GEOMETRY, Structures
 from lazygraph.structures.elements import SYMBOLS
+from lazygraph.structures.mixtures import occupant_columns
 
 _PIECE = 2**20
 _NPY_HEADER_BYTES = 128
 
 
 def summarize(structures: Structures) -> dict[str, Any]:
-    block = Block.from_structures(structures, verify=False)
+    block = Block.from_structures(structures)
     elements: Counter[int] = Counter()
     for start in range(0, len(block.numbers), _PIECE):
         numbers, counts = np.unique(block.numbers[start : start + _PIECE], return_counts=True)
         elements.update(dict(zip(numbers.tolist(), counts.tolist(), strict=True)))
+    for values in list(occupant_columns(block.atom_properties).values())[1:]:
+        elements.update(values[values[:, -1] > 0, 0].astype(int).tolist())
     symbols = dict(enumerate(SYMBOLS))
     return {
         "structures": len(structures),
@@ -47,7 +50,7 @@ def store_bytes(structures: Structures) -> int:
     """Return the size of their store, or that of the arrays which it would have."""
     if isinstance(structures, StoredStructures):
         return sum(entry.bytes for entry in structures._manifest.arrays.values())
-    block = Block.from_structures(structures, verify=False)
+    block = Block.from_structures(structures)
     arrays = [getattr(block, name) for name in GEOMETRY]
     arrays += [*block.properties.values(), *block.atom_properties.values()]
     arrays += [array for texts in (block.ids, *block.tags.values()) for array in (texts.data, texts.ptr)]
