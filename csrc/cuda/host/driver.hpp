@@ -21,7 +21,6 @@ struct CUstream_st;
     X(cuModuleLoadData, CUmod_st**, const void*)                                                        \
     X(cuModuleGetFunction, CUfunc_st**, CUmod_st*, const char*)                                         \
     X(cuMemHostAlloc, void**, size_t, unsigned)                                                         \
-    X(cuMemFreeHost, void*)                                                                             \
     X(cuMemsetD8Async, unsigned long long, unsigned char, size_t, CUstream_st*)                         \
     X(cuMemcpyHtoDAsync_v2, unsigned long long, const void*, size_t, CUstream_st*)                      \
     X(cuMemcpyDtoHAsync_v2, void*, unsigned long long, size_t, CUstream_st*)                            \
@@ -36,11 +35,13 @@ namespace lazygraph::cuda {
 // Each call returns a CUresult.
 struct Driver {
     // Throws if the library, or one of its calls, is missing.
-    explicit Driver(const char* library);
+    static Driver open(const char* library);
+    // Only in a build with nvcc.
+    static Driver prebuilt();
 
     void check(int result) const;
 
-#define LG_MEMBER(name, ...) int (*name)(__VA_ARGS__);
+#define LG_MEMBER(name, ...) int (*name)(__VA_ARGS__) = nullptr;
     LG_DRIVER_CALLS(LG_MEMBER)
 #undef LG_MEMBER
 };
