@@ -68,7 +68,11 @@ class Assembly:
         writer = self._writer
         for remark in self._matcher.take_faults(is_complete=True) if self._matcher else ():
             self._options.skip_or_raise(remark, self.report)
-        if not len(writer) and self.report.ignored and not self.report.skipped:
+        if not len(writer) and (skipped := self.report.skipped):
+            raise StructureError(
+                f"No structure is left after skipping {len(skipped):,}. The first was {skipped[0].reason}"
+            )
+        if not len(writer) and self.report.ignored:
             raise StructureError(
                 f"No file holds a structure; {self.report.ignored[0]} does not. Check the path."
             )

@@ -5,8 +5,10 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from typing import TypeVar
+
+from lazygraph.errors import LazygraphError
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -14,6 +16,10 @@ Result = TypeVar("Result")
 # An executor does not tell its size, so `workers` may. Only this many jobs and results are in memory.
 _ASSUMED_WORKERS = 32
 _JOBS_A_WORKER = 2
+
+
+class LostWorkerError(LazygraphError, BrokenExecutor):
+    """A worker process ended in the middle of a job."""
 
 
 def map_in_order(
@@ -40,6 +46,11 @@ def _map_ahead(
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+    except BrokenExecutor as error:
+        raise LostWorkerError(
+            "A worker process was killed or crashed while reading, most often because memory ran out. "
+            "Pass fewer workers, or allow more memory. Without workers, the cause shows in this process."
+        ) from error
     finally:
         for future in running:
             future.cancel()

@@ -1,10 +1,12 @@
 """A picklable call that parses one structure, and the ways in which it fails."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
 
@@ -17,12 +19,14 @@ class NoStructureError(StructureError):
 
 @contextmanager
 def as_structure_error() -> Iterator[None]:
-    """The libraries that parse files fail with every kind of exception."""
+    """The libraries that parse files fail with every kind of exception. Those of the machine pass through."""
+    handled = sys.exc_info()[1]
     try:
         yield
-    except StructureError:
-        raise
     except Exception as error:
+        raise_if_of_machine(error, handled)
+        if isinstance(error, StructureError):
+            raise
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise StructureError(
             f"it cannot be read ({cause}). Check that it is whole, and its format."

@@ -12,6 +12,7 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.store import is_store
@@ -56,6 +57,7 @@ class Archive(Collection):
             named = ((str(PurePosixPath(name)), member) for name, member in self._list())
             members = [(name, member) for name, member in named if not _is_hidden(name)]
         except Exception as error:
+            raise_if_of_machine(error)
             raise StructureError(
                 f"{path}: the archive is damaged or cut short ({error}). Copy it again."
             ) from error
@@ -125,6 +127,7 @@ def from_folder(root: str) -> Collection:
     try:
         return Collection(root, sorted(walk("", frozenset())))
     except OSError as error:
+        raise_if_of_machine(error)
         raise StructureError(f"{root}: {error}. Make it readable, or move it away.") from error
 
 

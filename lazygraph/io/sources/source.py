@@ -26,7 +26,7 @@ from lazygraph.report import Report
 from lazygraph.structures import Structures
 
 # Raise it when the same files come to be read differently, so that stores of them are packed again.
-_READER_REVISION = 3
+_READER_REVISION = 4
 # A rank counts rows within a part, and parts above these bits.
 _PART_BITS = 40
 # Of so many files, each is likely to hold one structure.

@@ -1,0 +1,46 @@
+"""Telling a failure of the machine from a broken file. Only the file may be skipped."""
+
+import errno
+
+# With these, the system objects to one path, or to an offset that a damaged file gave.
+_OF_THE_FILE = (
+    errno.EACCES,
+    errno.EILSEQ,
+    errno.EINVAL,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.ENXIO,
+    errno.EOVERFLOW,
+    errno.EPERM,
+    errno.ESPIPE,
+)
+# SQLite, which holds ASE's databases, gives no errno.
+_SQLITE_FAILURES = ("disk I/O error", "database or disk is full", "database is locked")
+
+
+def raise_if_of_machine(error: BaseException, earlier: BaseException | None = None) -> None:
+    """Raise the lack of memory, space, open files, a device or a library that lies behind `error`.
+
+    `earlier` is an error that the caller was already handling, and that is no cause of this one.
+    """
+    if isinstance(error, ImportError):
+        raise error
+    seen = [earlier]
+    cause: BaseException | None = error
+    # Libraries wrap what they catch in errors of their own.
+    while cause is not None and cause not in seen:
+        if _is_of_machine(cause):
+            raise cause
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+
+
+def _is_of_machine(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in errno.errorcode and error.errno not in _OF_THE_FILE
+    if type(error).__module__ == "sqlite3":
+        return str(error) in _SQLITE_FAILURES
+    return isinstance(error, MemoryError)
