@@ -36,6 +36,14 @@ def copper(repeats=(1, 1, 1), **fields):
     return supercell(single(3.615 * FCC, 3.615 * np.eye(3)), repeats).replace(**fields)
 
 
+def mixed_sites(**fields):
+    """A whole oxygen, a site of 70% Mg and 30% Fe, and one of 40% Li."""
+    nobody = [np.nan, np.nan]
+    occupants = {"occupant_0": [nobody, [12, 0.7], [3, 0.4]], "occupant_1": [nobody, [26, 0.3], nobody]}
+    crystal = single([[0, 0, 0], [2, 0, 0], [0, 2, 2]], 4 * np.eye(3), ids=["alloy"], **fields)
+    return crystal.replace(numbers=[8, 12, 3], atom_properties=occupants)
+
+
 def random_structure(rng, num_atoms, pbc=(True, True, True), volume_per_atom=14.0):
     """A triclinic cell whose atoms lie up to a few cells away along its periodic axes."""
     cell = np.diag(rng.uniform(0.6, 1.6, 3)) + rng.uniform(-0.25, 0.25, (3, 3))

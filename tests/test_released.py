@@ -46,6 +46,7 @@ def test_pickled_structures_open_whole(tmp_path):
         assert each.positions[1].tolist() == [1.7, 1.9, 2.1]
         assert each.properties["target"].tolist() == [1.5, -2.0]
         assert each.atom_properties["charges"].tolist() == [1, -1, 0]
+        assert (each.tags, each.report.converted) == ({}, [])
     assert (structures.report.reduced, structures.report.skipped[0].id) == ([("salt", 8, 2)], "bad.cif")
 
 
@@ -55,7 +56,7 @@ def test_a_pickled_builder_builds_the_pickled_graph():
     for each in (build(structures), graph.with_geometry()):
         torch.testing.assert_close(*([getattr(one, kind) for kind in FEATURES] for one in (each, graph)))
     build.padded(structures, max_edges=99, max_triplets=999).check()
-    assert graph.check() is None
+    assert (graph.check(), graph.tags) == (None, {})
 
 
 @pytest.mark.parametrize("name", ["alignn", "chgnet", "matgl"])

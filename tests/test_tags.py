@@ -9,8 +9,10 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader
 
 import lazygraph
-from lazygraph import GraphBuilder, Radius, StructureError, Structures
+from lazygraph import GraphBuilder, Radius, StoreError, StructureError, Structures
 from lazygraph.convert.datasets import gather
+from lazygraph.convert.frames import Block
+from lazygraph.report import Remark
 from lazygraph.transforms import Rattle, Rotate
 
 TAGS = {"split": ["train", "", "test"], "doi": ["10.1/é", "10.2/b", ""]}
@@ -99,3 +101,31 @@ def test_tags_follow_the_store(tmp_path):
     assert stored.tags == pickle.loads(pickle.dumps(stored)).tags == TAGS
     stored.tags["split"] = stored.tags["doi"]
     assert pickle.loads(pickle.dumps(stored)).tags["split"] == TAGS["doi"]
+
+
+def frames_with_conversions():
+    kbar, hartree = Remark("stress", "from -kbar"), Remark("energy", "from hartree")
+    frames = list(Block.from_structures(tagged({})[[0] * 600]).frames())
+    for index, frame in enumerate(frames):
+        frame.converted = (kbar, hartree) if index == 400 else (kbar,)
+        frame.tags = {"head": "late"} if index == 400 else {}
+    return frames, [kbar, hartree]
+
+
+def test_what_readers_say_is_gathered_once_and_stored(tmp_path, monkeypatch):
+    """The frames fill several jobs, of which only the second has the tag."""
+    frames, remarks = frames_with_conversions()
+    with monkeypatch.context() as patch:
+        patch.setattr(Block, "frames", lambda _: iter(frames))
+        lazygraph.load(tagged(), store=tmp_path / "first")
+    for structures in (
+        lazygraph.load(tmp_path / "first", store=tmp_path / name) for name in ("first", "copy")
+    ):
+        assert structures.tags == {"head": [""] * 400 + ["late"] + [""] * 199}
+        assert structures.report.converted == remarks
+        assert structures.report.converted[0].reason == "from -kbar"
+
+
+def test_a_store_counts_a_tag_as_two_properties(tmp_path):
+    with pytest.raises(StoreError, match="a tag counts as two, and 't128' is extra"):
+        tagged({f"t{index}": list("abc") for index in range(129)}).save(tmp_path)

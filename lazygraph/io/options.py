@@ -20,7 +20,7 @@ class Options:
     format: str | None = None
 
     def __post_init__(self) -> None:
-        check_choice("disorder", self.disorder, ("raise", "majority"))
+        check_choice("disorder", self.disorder, ("raise", "majority", "mix"))
         check_choice("errors", self.errors, ("raise", "skip"))
         check_length("tolerance", self.tolerance)
         if self.format is not None:

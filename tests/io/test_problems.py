@@ -29,7 +29,8 @@ def load_sites(tmp_path, sites, **options):
 def test_disorder(sites, message, kept, is_doubtful, tmp_path):
     with pytest.raises(StructureError, match=f'{message}. Pass disorder="majority".*\n.*errors="skip"'):
         load_sites(tmp_path, sites)
-    with warns_if(is_doubtful, "more than half"):
+    # Beside the caesium, only a tenth of an atom is little.
+    with warns_if(message != "90% O", "more than half" if is_doubtful else "changes the composition"):
         structures = load_sites(tmp_path, sites, disorder="majority")
     assert (structures.numbers.tolist(), structures.report.ordered) == ([55, *kept], ["a.cif"])
     assert any("more than half" in remark.reason for remark in structures.report.warnings) == is_doubtful

@@ -1,6 +1,5 @@
 """The manifest: what a store holds, and how to tell that it is whole."""
 
-import errno
 import hashlib
 import json
 import re
@@ -10,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.errors import StoreError
 from lazygraph.structures.mixtures import MAIN_OCCUPANT
 
@@ -19,7 +19,6 @@ VERSION = 2
 
 _ARRAY_NAME = re.compile(r"[a-z0-9_]+")
 _MOST_BYTES = 2**24
-_OUT_OF_RESOURCES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class DamagedStoreError(StoreError):
@@ -116,14 +115,8 @@ def read_manifest(path: Path) -> Manifest:
             sha256=data.get("sha256"),
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        if is_out_of_resources(error):
-            raise
+        raise_if_of_machine(error)
         raise damaged(path, f"{NAME} cannot be read ({type(error).__name__}: {error})") from error
-
-
-def is_out_of_resources(error: Exception) -> bool:
-    """Such an error says nothing of the store, which must not be packed again because of it."""
-    return isinstance(error, MemoryError) or getattr(error, "errno", None) in _OUT_OF_RESOURCES
 
 
 def damaged(path: Path, cause: str) -> StoreError:

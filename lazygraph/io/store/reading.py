@@ -15,17 +15,11 @@ import torch
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.convert.frames import Block
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import map_array
-from lazygraph.io.store.manifest import (
-    ArrayEntry,
-    Manifest,
-    damaged,
-    is_out_of_resources,
-    is_store,
-    read_manifest,
-)
+from lazygraph.io.store.manifest import ArrayEntry, Manifest, damaged, is_store, read_manifest
 from lazygraph.io.store.verifying import Origin
 from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import GEOMETRY, Structures
@@ -170,8 +164,7 @@ def _open_array(path: Path, name: str, manifest: Manifest) -> NDArray[Any]:
                 _check_offsets(file, manifest.arrays[texts].shape[0])
     # NumPy parses a header as Python, which fails in many ways.
     except Exception as error:
-        if is_out_of_resources(error):
-            raise
+        raise_if_of_machine(error)
         raise damaged(path, f"{name}.npy cannot be used ({error})") from error
     return array
 

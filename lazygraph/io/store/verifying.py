@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.errors import StoreError
-from lazygraph.io.store.manifest import NAME, checksum, damaged, is_out_of_resources, read_manifest
+from lazygraph.io.store.manifest import NAME, checksum, damaged, read_manifest
 
 
 def verify(path: Path) -> None:
@@ -15,8 +16,7 @@ def verify(path: Path) -> None:
             with (path / f"{name}.npy").open("rb") as file:
                 found = checksum(file)
         except OSError as error:
-            if is_out_of_resources(error):
-                raise
+            raise_if_of_machine(error)
             raise damaged(path, f"{name}.npy cannot be read ({error})") from error
         if found != entry.sha256:
             raise damaged(path, f"{name}.npy does not match its checksum")
