@@ -48,6 +48,7 @@ def test_mixed_sites_and_tags_compile_whole_and_once(tmp_path):
     def step(structures):
         return build.padded(structures.replace(positions=structures.positions + 1), max_edges=99)
 
+    build(mixed_sites())  # The table copies itself to the device once.
     compiled = torch.compile(step, fullgraph=True, backend=counter)
     (mixed_sites(tags={"split": ["train"]}) + mixed_sites(tags={"split": ["validation"]})).save(tmp_path)
     for structures, split in zip(load(tmp_path), ("train", "validation"), strict=True):
