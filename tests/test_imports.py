@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[1] / "lazygraph"
 BASE = {"common", "errors", "report", "rules", "_cpu", "_cuda"}
 DATA = {"structures", "convert"}
 BUILDER = {"builder", "graph", *DATA}
-IO = {"io", "io.cleanup", "io.formats", "io.options", "io.sources", "io.store", "io.tables"}
+IO = {"io", "io.cleanup", "io.formats", "io.labels", "io.options", "io.sources", "io.store", "io.tables"}
 USES = {
     **{part: set() for part in BASE},
     "structures": set(),
@@ -25,9 +25,10 @@ USES = {
     "io.cleanup": DATA,
     "io.store": DATA,
     "io.formats": {"io.cleanup", *DATA},
-    "io.tables": {"io.formats", *DATA},
-    "io.options": {"io.formats"},
-    "io.sources": {"io.formats", "io.tables", "io.store", "io.options", *DATA},
+    "io.labels": DATA,
+    "io.tables": {"io.formats", "io.labels", *DATA},
+    "io.options": {"io.formats", "io.labels"},
+    "io.sources": {"io.formats", "io.labels", "io.tables", "io.store", "io.options", *DATA},
     "io": IO | DATA,
     "adapters": BUILDER,
     "training": {"engine", *BUILDER},

@@ -17,8 +17,6 @@ from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import Structures
 from lazygraph.structures.ragged import Integers
 
-_EXTENSIVE_IN_ASE = ("energy", "free_energy")
-
 
 class Outcome(NamedTuple):
     block: Block
@@ -116,12 +114,11 @@ class Assembly:
         self.report.reduced += map(
             Reduction, block.ids.take(reduced), atoms_read[reduced].tolist(), atoms_kept[reduced].tolist()
         )
-        extensive = self._options.extensive
         for name, values in block.properties.items():
-            if name in (_EXTENSIVE_IN_ASE if extensive is None else extensive):
+            if self._options.is_extensive(name):
                 cells = (atoms_read // atoms_kept).reshape(-1, *[1] * (values.ndim - 1))
                 block.properties[name] = (values / cells).astype(nan_dtype(values.dtype))
-            elif extensive is None and _has_value(values[reduced]).any():
+            elif self._options.extensive is None and _has_value(values[reduced]).any():
                 self._unscaled[name] = None
 
 

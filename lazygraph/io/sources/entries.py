@@ -32,6 +32,7 @@ class Entry:
     size: int = 0  # In bytes, roughly.
     is_optional: bool = False  # Whether it was merely found, and may turn out to be no structure.
     is_final: bool = False  # Whether it comes from a store, and stays as it is.
+    tags: dict[str, str] = field(default_factory=dict)
 
     def failing(self, error: StructureError) -> Entry:
         # A new error has no traceback, which would keep all that was read.
@@ -42,11 +43,14 @@ class Entry:
         assert not isinstance(self.content, File), "A file is cut into its structures first."
         return self.content()
 
-    def label(self, frame: Frame) -> None:
+    def identify(self, frame: Frame) -> None:
         if self.naming is Naming.OWN and frame.id:
             self.id = frame.id
         frame.id = self.id
+
+    def label(self, frame: Frame) -> None:
         frame.properties.update(self.labels)
+        frame.tags.update(self.tags)
 
     def leave_out(self, error: StructureError, options: Options, report: Report) -> None:
         if self.is_optional and isinstance(error, NoStructureError):

@@ -1,4 +1,4 @@
-"""Entries from what is already in memory: objects, records, DataFrames and `Structures`."""
+"""Entries from what is already in memory: objects, records and `Structures`."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
@@ -10,7 +10,6 @@ from lazygraph.errors import StructureError
 from lazygraph.io.formats.parsing import as_structure_error, parse_now
 from lazygraph.io.formats.records import is_convertible, split_records, to_frame
 from lazygraph.io.sources.entries import Entry, Naming
-from lazygraph.io.tables.dataframes import id_column
 from lazygraph.structures import Structures
 
 _BYTES_AN_ATOM = 50  # As in a text file, so that objects and files make jobs of one size.
@@ -22,17 +21,6 @@ def has_target(item: Any) -> bool:
         return False
     first, second = (isinstance(member, Structures) or is_convertible(member) for member in item)
     return first and not (second or isinstance(item[1], dict) or has_target(item[1]))
-
-
-def dataframe_records(data: Any) -> Iterator[dict[str, Any]]:
-    """Yield a record for each row of a table that has a column of structures."""
-    data = data.to_frame("structure") if data.ndim == 1 else data
-    names = [str(name) for name in data.columns]
-    id_name = None if data.empty else id_column(data)
-    for label, *cells in data.itertuples(name=None):
-        record = dict(zip(names, cells, strict=True))
-        record["id"] = label if id_name is None else record.pop(str(id_name))
-        yield record
 
 
 def object_entries(items: Iterable[tuple[int, Any]]) -> Iterator[Entry]:
@@ -51,7 +39,9 @@ def _record_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
 def _other_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
     for position, item in items:
         structure, *target = item if has_target(item) else (item,)
-        if isinstance(structure, Structures):
+        if isinstance(item, Entry):  # A row of a DataFrame.
+            yield item
+        elif isinstance(structure, Structures):
             yield from stored_entries(
                 with_target(structure, *target) if target else structure, is_final=False
             )

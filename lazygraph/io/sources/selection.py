@@ -2,22 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import format_of
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parsed
+from lazygraph.io.labels.choice import LabelChoice, LabelLog
 from lazygraph.io.sources.entries import Entry, Naming
 from lazygraph.io.sources.listing import Archive, Collection, Origin, is_archive
+from lazygraph.io.tables.files import read_table
 from lazygraph.io.tables.matching import FileIndex, IdMatcher, match_files
-from lazygraph.io.tables.table import Table, read_table
+from lazygraph.io.tables.table import Table
 from lazygraph.report import Remark, Report
 
 # ALIGNN's files, in its order of preference. Records hold their structures, and tables name files.
 _ZIPPED_RECORDS = "id_prop.json.zip"
 RECORD_FILES = (_ZIPPED_RECORDS, "id_prop.json")
-_TABLES = ("id_prop.csv", "id_prop.tsv")
+_TABLES = ("id_prop.csv", "id_prop.tsv", "id_prop.xlsx", "id_prop.parquet")
 
 
 @dataclass
@@ -26,8 +29,10 @@ class Selector:
 
     targets: File | Table | None
     format: str | None
+    choice: LabelChoice
     report: Report
     matcher: IdMatcher | None = None
+    log: LabelLog = field(default_factory=LabelLog)
 
     def match_by_id(self) -> None:
         if self.targets is not None and self.matcher is None:
@@ -69,6 +74,9 @@ class Selector:
     def _structure_files(self, collection: Collection) -> list[str]:
         """Return the files to read unless a table says otherwise, and report the rest."""
         candidates = [name for name in collection.names if not _is_table(name) and name != _ZIPPED_RECORDS]
+        if isinstance(self.targets, File):
+            # A Parquet table may lie among Parquet files of structures.
+            candidates = [name for name in candidates if not _is_same(collection, name, self.targets)]
         if collection.origin is Origin.NAMED:
             return candidates or collection.names
         names = [
@@ -103,8 +111,10 @@ class Selector:
 
     def _read(self, table: File | Table, index: FileIndex | None) -> Table:
         if isinstance(table, File):
-            table = read_table(table, lambda cell: bool(index and index.find(cell)))
+            table = read_table(table, lambda cell: bool(index and index.find(cell)), self.choice)
         self.report.warnings += table.notes
+        self.report.converted += table.converted
+        self.log.offered |= dict.fromkeys(table.offered)
         return table
 
 
@@ -114,13 +124,16 @@ def _labelled_entries(collection: Collection, files: list[str | None], table: Ta
     # Bad rows come first, so that their error need not wait for the files above them.
     for row, name in enumerate(files):
         if name is None or row in table.faults:
-            error = StructureError(table.faults.get(row, missing))
+            error = StructureError(table.faults.get(row, missing + table.doubt_encoding(row)))
             yield Entry(Parsed(error), table.ids[row], Naming.GIVEN, table.place(row))
     for row in collection.reading_order(files):
         if (name := files[row]) is not None and row not in table.faults:
             file = collection.file(name)
             labels = {key: values[row] for key, values in table.labels.items()}
-            yield Entry(file, table.ids[row], Naming.GIVEN, file.location, row, labels, size=file.size)
+            tags = {key: texts[row] for key, texts in table.tags.items()}
+            yield Entry(
+                file, table.ids[row], Naming.GIVEN, file.location, row, labels, size=file.size, tags=tags
+            )
 
 
 def _unlabelled_entries(collection: Collection, names: list[str], naming: Naming) -> Iterator[Entry]:
@@ -136,7 +149,14 @@ def _unlabelled_entries(collection: Collection, names: list[str], naming: Naming
 
 
 def _is_table(name: str) -> bool:
-    return split_compression(name)[0].lower().endswith((".csv", ".tsv"))
+    base = split_compression(name)[0].rpartition("/")[2].lower()
+    return base.endswith((".csv", ".tsv", ".xlsx")) or base in _TABLES
+
+
+def _is_same(collection: Collection, name: str, table: File) -> bool:
+    return (
+        name.endswith(table.name) and Path(collection.top, name).resolve() == Path(str(table.path)).resolve()
+    )
 
 
 def _find(collection: Collection, wanted: tuple[str, ...]) -> str | None:

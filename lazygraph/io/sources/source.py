@@ -13,11 +13,13 @@ from lazygraph.errors import StructureError
 from lazygraph.io import store
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.records import is_convertible
+from lazygraph.io.labels.choice import LabelChoice, LabelLog
 from lazygraph.io.options import Options
+from lazygraph.io.sources.dataframes import dataframe_entries
 from lazygraph.io.sources.distinct import DistinctIds
 from lazygraph.io.sources.entries import Entry
 from lazygraph.io.sources.listing import Archive, Collection, Origin, from_folder, from_paths, is_archive
-from lazygraph.io.sources.objects import dataframe_records, has_target, object_entries, stored_entries
+from lazygraph.io.sources.objects import has_target, object_entries, stored_entries
 from lazygraph.io.sources.selection import Selector
 from lazygraph.io.tables.dataframes import dataframe_table, is_dataframe
 from lazygraph.io.tables.matching import IdMatcher
@@ -46,17 +48,20 @@ class Selection(NamedTuple):
     matcher: IdMatcher | None  # For a table that names structures, and not files.
     report: Report
     expected_count: int | None
+    log: LabelLog  # Like the report, it grows as the entries are listed.
 
 
 class Source:
     """The parts of a source. A path or a list of them is listed at once, and all else as it is read."""
 
     def __init__(self, source: Any, targets: Any, options: Options, closing: ExitStack) -> None:
-        self._selector = Selector(_open_targets(targets), options.format, Report())
+        self._selector = Selector(
+            _open_targets(targets, options.choice), options.format, options.choice, Report()
+        )
         self._options = options
         self._closing = closing
         self._is_lone_path = is_path(source)
-        items = _as_items(source)
+        items = _as_items(source, options.choice)
         self._parts: Iterable[Part] = self._expand(items)
         self._listed: list[Part] = []
         if isinstance(items, list | tuple) and all(map(is_path, items)):
@@ -78,9 +83,11 @@ class Source:
         if isinstance(targets, File):
             digest.update(b"targets" + _signature(str(targets.path)))
         elif targets is not None:
-            digest.update(ascii(targets.ids).encode())
+            digest.update(ascii((targets.ids, targets.faults, targets.notes)).encode())
             for name, values in targets.labels.items():
                 digest.update(ascii((name, values.dtype, values.shape)).encode() + values.tobytes())
+            for name, texts in targets.tags.items():
+                digest.update(ascii(name).encode() + texts.ptr.tobytes() + texts.data.tobytes())
         return digest.hexdigest()
 
     def select(self) -> Selection:
@@ -91,7 +98,8 @@ class Source:
             self._selector.match_by_id()
         count = sum(len(part.names) for part in self._listed if isinstance(part, Collection))
         expected = count if count > _MANY_FILES else None
-        return Selection(self.entries(), self._selector.matcher, self._selector.report, expected)
+        selector = self._selector
+        return Selection(self.entries(), selector.matcher, selector.report, expected, selector.log)
 
     def entries(self) -> Iterator[Entry]:
         """Yield the entries for `select`. A subclass may give them another parser."""
@@ -158,11 +166,10 @@ def _glob(pattern: str) -> list[str]:
     return [match for match in matches if "**" not in pattern or not Path(match).is_dir()]
 
 
-def _as_items(source: Any) -> Iterable[Any]:
+def _as_items(source: Any, choice: LabelChoice) -> Iterable[Any]:
     if is_dataframe(source):
-        return (
-            source.tolist() if source.ndim == 1 and all(map(is_path, source)) else dataframe_records(source)
-        )
+        are_paths = source.ndim == 1 and all(map(is_path, source))
+        return source.tolist() if are_paths else dataframe_entries(source, choice)
     is_one_pair = has_target(source) and not is_path(source[1])
     if is_path(source) or is_convertible(source) or is_one_pair or isinstance(source, Structures | dict):
         return [source]
@@ -177,11 +184,11 @@ def _as_items(source: Any) -> Iterable[Any]:
     return chain(first, items)
 
 
-def _open_targets(targets: Any) -> File | Table | None:
+def _open_targets(targets: Any, choice: LabelChoice) -> File | Table | None:
     if targets is None:
         return None
     if is_dataframe(targets):
-        return dataframe_table(targets)
+        return dataframe_table(targets, choice)
     if not is_path(targets):
         raise TypeError(f"targets must be a path or a DataFrame, not {type(targets)}.")
     path = Path(_as_text(targets))

@@ -1,1 +1,1 @@
-"""Tables of labels, and matching their rows to files and structures. It may import `formats`."""
+"""Tables of labels, and matching their rows to structures. It may import `formats` and `labels`."""

@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph.convert.frames import TARGET, as_numeric
+from lazygraph.convert.frames import TARGET
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.records import is_convertible
+from lazygraph.io.labels.choice import LabelChoice
 from lazygraph.io.tables.headers import is_id_heading, is_index_heading
+from lazygraph.io.tables.spreadsheet import as_cell
 from lazygraph.io.tables.table import Table
+from lazygraph.io.tables.typed import fill_typed
 
 
 def is_dataframe(value: Any) -> bool:
@@ -17,7 +20,7 @@ def is_dataframe(value: Any) -> bool:
     )
 
 
-def dataframe_table(data: Any) -> Table:
+def dataframe_table(data: Any, choice: LabelChoice) -> Table:
     """Take the ids from a column headed like one, else from an index of names, else from the first column."""
     if data.ndim == 1:
         data = data.to_frame(TARGET if data.name is None else data.name).rename_axis("id")
@@ -27,25 +30,20 @@ def dataframe_table(data: Any) -> Table:
     names = [name for name in data.columns if not is_index_heading(str(name))]
     if id_name is None and data.index.name is None and data.index.dtype.kind in "iu":
         id_name = data.columns[0]
-    ids = [str(name).strip() for name in (data.index if id_name is None else data[id_name])]
+    ids = list(map(as_cell, data.index if id_name is None else data[id_name]))
     table = Table("targets", ids, range(len(ids)))
     table.refuse_repeats(ids)
 
-    texts = {}
-    for name in names:
-        if name == id_name:
-            continue
-        values = as_numeric(data[name].to_numpy())
-        values = as_numeric(data[name].tolist()) if values is None else values
-        if values is None:
-            texts[str(name)] = [str(cell).strip() for cell in data[name]]
-        else:
-            table.add_numbers(str(name), values)
-    table.add_texts(texts, delimiter=",", may_hold_words=True)
+    columns = {str(name): _values_of(data[name]) for name in names if name != id_name}
     # pandas numbers the columns of a file without a header.
-    if all(isinstance(name, int | np.integer) for name in data.columns):
-        table.join_as_target()
+    is_named = not all(isinstance(name, int | np.integer) for name in data.columns)
+    fill_typed(table, columns, choice, is_named)
     return table
+
+
+def _values_of(column: Any) -> Any:
+    values = column.to_numpy()
+    return values if values.dtype.kind in "biufc" else column.tolist()
 
 
 def id_column(data: Any) -> Any:

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Callable
 
+from lazygraph.convert.toolkits import ID_KEYS
+from lazygraph.io.formats import strip_extension
+from lazygraph.io.tables.columns import is_meant_as_number
 from lazygraph.io.tables.spreadsheet import BOOLEANS, NO_VALUE, looks_numeric
 
 NamesFile = Callable[[str], bool]
@@ -12,6 +15,14 @@ _ID_HEADING = re.compile(
     r"#?\s*(?:(?:.*[\s_-]|j|mp|mol|cif)?id|(?:file|cif|structure)?[\s_-]?name|file|path|cif|structure)s?",
     re.IGNORECASE,
 )
+
+# What scripts write in place of a result.
+_FAILURE = re.compile(
+    r"fail(?:ed|ure)?|err(?:or)?|crash(?:ed)?|time[ _-]?out|timed[ _-]out|(?:un|not[ _-]?)converged|missing"
+    r"|pending|running|skipped|unknown|tbd|todo|\*+",
+    re.IGNORECASE,
+)
+_DIGITS = re.compile(r"\d+")
 
 
 def is_id_heading(cell: str) -> bool:
@@ -30,17 +41,37 @@ def find_header(rows: Rows, names_file: NamesFile) -> tuple[list[str] | None, in
     # The id's heading marks a header even if numbers, such as temperatures, head the labels.
     for index, cells in enumerate(above_files):
         if is_id_heading(cells[0]) and any(cells[1:]) == has_labels:
-            has_units = any(
-                not below[0] and not any(map(looks_numeric, below)) for below in rows[index + 1 : index + 2]
-            )
-            return cells, index + 1 + has_units
+            return cells, index + 1 + any(map(_is_units, rows[index + 1 : index + 2]))
     if not has_labels:
         return None, 0
     start = next(
-        (index for index, cells in enumerate(above_files) if cells[0] and _has_values(cells)),
+        (
+            index
+            for index, cells in enumerate(above_files)
+            if cells[0] and (_has_values(cells) or _is_spoiled_data(cells, rows[index + 1 :]))
+        ),
         len(above_files) if len(above_files) < len(rows) else 1,
     )
-    return next((cells for cells in reversed(rows[:start]) if any(cells[1:])), None), start
+    above = [cells for cells in rows[:start] if any(cells[1:])]
+    if len(above) > 1 and _is_units(above[-1]) and all(above[-2][: len(above[-1])]):
+        above.pop()
+    return above[-1] if above else None, start
+
+
+def _is_units(cells: list[str]) -> bool:
+    return not cells[0] and not any(map(looks_numeric, cells))
+
+
+def _is_spoiled_data(cells: list[str], below: Rows) -> bool:
+    """Tell a row of data that has neither a file nor a number from a header or a title."""
+    name, labels = cells[0], list(filter(None, cells[1:]))
+    if strip_extension(name) != name and (labels or " " not in name) and not name.startswith("#"):
+        return True
+    if labels and all(_FAILURE.fullmatch(cell) or is_meant_as_number(cell) for cell in labels):
+        return True
+    # Ids such as mp-12 and mp-345 differ only in their digits.
+    pattern = _DIGITS.sub("0", name)
+    return "0" in pattern and any(_DIGITS.sub("0", other[0]) == pattern for other in below)
 
 
 def _has_values(cells: list[str]) -> bool:
@@ -73,5 +104,10 @@ def find_id_column(header: list[str], rows: Rows, names_file: NamesFile) -> int:
     for index in range(1, len(header)):
         if has_files[index] and (is_id_heading(header[index]) or not is_numeric[index]):
             return index
-    headed = (index for index, name in enumerate(header) if is_id_heading(name))
-    return next(headed, 0) if is_numeric[0] else 0
+    headed = [index for index, name in enumerate(header) if is_id_heading(name)]
+    if not is_numeric[0] and len(set(columns[0])) == len(columns[0]):
+        # The first column could be the ids, and yields only to the usual name for them.
+        headed = [
+            index for index in headed if not index or (header[index] in ID_KEYS and not is_numeric[index])
+        ]
+    return headed[0] if headed else 0

@@ -101,7 +101,8 @@ class IdMatcher:
         """Return the row of each id, or -1, and count those rows as used."""
         if mistaken := self.table.headings.intersection(ids) - self._row_of.keys():
             raise StructureError(
-                f"{self.table.location}: the row of {min(mistaken)!r} holds no number. Give it its labels."
+                f"{self.table.location}: the row of {min(mistaken)!r} holds no number, so it was taken for a "
+                "header. Give it its labels, or put a header such as id,label above it."
             )
         rows = np.array([self.row(name) for name in ids], np.int64)
         self._is_used[rows[rows >= 0]] = True
@@ -114,6 +115,7 @@ class IdMatcher:
         kept = np.flatnonzero([row >= 0 and row not in table.faults for row in rows.tolist()])
         block, rows = block.take(kept), rows[kept]
         block.properties.update({name: values[rows] for name, values in table.labels.items()})
+        block.tags.update({name: texts.take(rows) for name, texts in table.tags.items()})
         return block._replace(ids=Ids.from_texts(table.ids[row] for row in rows)), rows, kept
 
     def note_ambiguous(self, name: str, longer: str) -> None:
@@ -126,6 +128,8 @@ class IdMatcher:
         if is_complete:
             missing = "no file or structure has this id. Add it, or remove the row."
             unused = (row for row in np.flatnonzero(~self._is_used).tolist() if row not in self.table.faults)
-            faults += [(row, self._advice.get(row, missing)) for row in unused]
+            faults += [
+                (row, self._advice.get(row, missing + self.table.doubt_encoding(row))) for row in unused
+            ]
         ids, place = self.table.ids, self.table.place
         return [Remark(ids[row], printable(f"{ids[row]} ({place(row)}): {cause}")) for row, cause in faults]

@@ -1,11 +1,7 @@
-"""Tables of ids and labels."""
+"""Tables of ids, labels and tags."""
 
-import re
-from array import array
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,17 +9,17 @@ from numpy.typing import NDArray
 
 from lazygraph.convert.frames import TARGET, Columns
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import as_structure_error
 from lazygraph.io.formats.text import excerpt
-from lazygraph.io.tables import spreadsheet
-from lazygraph.io.tables.headers import NamesFile, find_header, find_id_column, is_index_heading
-from lazygraph.io.tables.spreadsheet import BOOLEANS, NO_VALUE, Row, looks_numeric, parse_number
+from lazygraph.io.labels.choice import LabelChoice
+from lazygraph.io.tables.columns import holds_text, is_meant_as_number, is_missing
+from lazygraph.io.tables.spreadsheet import BOOLEANS, decimal_marks, looks_numeric, parse_number
 from lazygraph.report import Remark
+from lazygraph.structures.ids import Ids
+from lazygraph.structures.tags import Tags
 
-_ROWS_ABOVE_DATA = 50
+Column = list[str] | NDArray[Any]  # Cells yet to be read, or numbers.
 
-Texts = dict[str, list[str]]
+_KEEP_MISSING = 'or pass missing="nan"'
 
 
 @dataclass
@@ -32,12 +28,25 @@ class Table:
     ids: list[str]
     lines: Sequence[int]
     headings: frozenset[str] = frozenset()  # The first cells of the rows above the data.
+    is_decoded: bool = False  # Whether its text came from bytes that do not state their encoding.
     labels: Columns = field(default_factory=dict)
+    tags: Tags = field(default_factory=dict)
+    offered: list[str] = field(default_factory=list)  # Its own names for its columns, chosen or not.
     faults: dict[int, str] = field(default_factory=dict)  # Row -> what is wrong with it.
     notes: list[Remark] = field(default_factory=list)
+    converted: list[Remark] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.faults |= {row: "the id is empty. Fill it in." for row, name in enumerate(self.ids) if not name}
 
     def place(self, row: int) -> str:
         return f"{self.location}, row {self.lines[row]}"
+
+    def doubt_encoding(self, row: int) -> str:
+        """Return what to add to the message for a row whose id finds nothing."""
+        if self.is_decoded and not self.ids[row].isascii():
+            return " If the id's letters look wrong here, save the table as UTF-8."
+        return ""
 
     def refuse_repeats(self, keys: Sequence[str | None]) -> None:
         """Raise if two rows have the same key, be it their id or the file that it names."""
@@ -49,32 +58,48 @@ class Table:
                 raise StructureError(
                     f"{self.place(row)}: {self.ids[row]!r} repeats {self.ids[first]!r} of row "
                     f"{self.lines[first]}. Keep one row for each structure."
+                    f"{self.doubt_encoding(row)}"
                 )
 
-    def add_numbers(self, name: str, values: NDArray[Any]) -> None:
-        self.labels[name] = values
-        for row in np.flatnonzero(~np.isfinite(values).all(axis=tuple(range(1, values.ndim)))).tolist():
-            self.faults.setdefault(row, f"{name} is {values[row]}. Give a finite number.")
+    def fill(
+        self, columns: Mapping[str, Column], choice: LabelChoice, delimiter: str = ",", is_named: bool = True
+    ) -> None:
+        """Make tags of the text, and labels of the chosen numbers. Those without names are one `target`."""
+        texts = {
+            name: cells
+            for name, cells in columns.items()
+            if isinstance(cells, list) and self._is_tag(name, cells, choice)
+        }
+        self.tags = choice.rename_tags({name: Ids.from_texts(cells) for name, cells in texts.items()})
+        numeric = {name: column for name, column in columns.items() if name not in texts}
+        self.offered += list(columns) if is_named or not numeric else [TARGET, *texts]
 
-    def add_texts(self, columns: Texts, delimiter: str, may_hold_words: bool) -> None:
-        """Parse columns of labels. Beside them, one of nothing but words, such as formulas, is left out."""
-        numeric = {name: cells for name, cells in columns.items() if not _holds_words(cells)}
-        if may_hold_words and (numeric or self.labels):
-            words = [name for name in columns if name not in numeric]
-            self.notes += [
-                Remark(self.location, f"column {name!r} holds text, and is left out.") for name in words
-            ]
-            columns = numeric
-        marks = {name: spreadsheet.decimal_marks(cells) for name, cells in columns.items()}
-        for name, cells in columns.items():
-            self._add_column(name, cells, marks[name] or set().union(*marks.values()), delimiter)
+        marks = {name: decimal_marks(cells) for name, cells in numeric.items() if isinstance(cells, list)}
+        labels = {}
+        for name, column in numeric.items():
+            if choice.keeps(name if is_named else TARGET):
+                if isinstance(column, list):
+                    own_marks = marks[name] or set().union(*marks.values())
+                    column = self._parse(name, column, own_marks, delimiter, choice.missing)
+                labels[name] = self._checked(name, column, choice.missing)
+        if labels and not is_named:
+            parts = list(labels.values())
+            labels = {TARGET: np.column_stack(parts) if len(parts) > 1 else parts[0]}
+        self.labels, self.converted = choice.apply_to_table(labels)
 
-    def join_as_target(self) -> None:
-        """As in ALIGNN, columns without a header are one target."""
-        if columns := list(self.labels.values()):
-            self.labels = {TARGET: np.column_stack(columns) if len(columns) > 1 else columns[0]}
+    def _is_tag(self, name: str, cells: list[str], choice: LabelChoice) -> bool:
+        if not holds_text(cells):
+            return False
+        number = next(filter(is_meant_as_number, cells), None)
+        if number is not None and not choice.asks_for(name):
+            reason = f"{name!r} is mostly text, so it is a tag, although it also holds {excerpt(number)}."
+            self.notes.append(Remark(self.location, f"{reason} If it is a label, name it in labels."))
+            return True
+        return number is None
 
-    def _add_column(self, name: str, cells: list[str], marks: set[str], delimiter: str) -> None:
+    def _parse(
+        self, name: str, cells: list[str], marks: set[str], delimiter: str, missing: str
+    ) -> NDArray[Any]:
         values = np.full(len(cells), np.nan)
         booleans = {} if any(map(looks_numeric, cells)) else BOOLEANS
         for row, cell in enumerate(cells):
@@ -82,83 +107,17 @@ class Table:
             try:
                 values[row] = booleans[word] if word in booleans else parse_number(cell, marks, delimiter)
             except ValueError as error:
-                cause = f"is {excerpt(cell)}, which {error}" if cell else "is empty. Fill it in"
-                self.faults.setdefault(row, f"{name} {cause}.")
-        self.add_numbers(name, values)
+                if not is_missing(cell):
+                    self.faults.setdefault(row, f"{name} is {excerpt(cell)}, which {error}.")
+                elif missing == "raise":
+                    found = f"{excerpt(cell)}, which is no number" if cell else "empty"
+                    self.faults.setdefault(row, f"{name} is {found}. Fill it in, {_KEEP_MISSING}.")
+        return values
 
-
-def _holds_words(cells: list[str]) -> bool:
-    """Cells such as "3.2 eV" or "<0.1" are meant as numbers, and must fail as such."""
-    return not any(cell.lower() in BOOLEANS or re.match(r"\W{0,3}\d", cell) for cell in cells) and any(
-        cell and not NO_VALUE.fullmatch(cell) for cell in cells
-    )
-
-
-def read_table(file: File, names_file: NamesFile) -> Table:
-    """Read a CSV or TSV file. A row whose first cell passes `names_file` is never a title or a header."""
-    try:
-        with as_structure_error(), file.binary() as stream:
-            table = _parse_text(file.location, spreadsheet.decode(stream.read()), names_file)
-    except StructureError as error:
-        raise StructureError(f"{file.location}: {error}") from error
-    table.refuse_repeats(table.ids)
-    return table
-
-
-def _parse_text(location: str, text: str, names_file: NamesFile) -> Table:
-    delimiter = spreadsheet.find_delimiter(text)
-    rows = spreadsheet.read_rows(text, delimiter)
-    top = list(islice(rows, _ROWS_ABOVE_DATA))
-    top_cells = [cells for _, cells in top]
-    header, start = find_header(top_cells, names_file)
-    # Between spaces, the mark of a commented header, as NumPy writes it, is a cell of its own.
-    width = len(top_cells[start]) if start < len(top) else None
-    if header and delimiter == " " and header[0] == "#" and len(header) - 1 == width:
-        header = header[1:]
-    lines, columns = _transpose(chain(top[start:], rows), len(header or ()))
-    if not lines:
-        raise StructureError("there are no rows of data. Give each structure a row with its id and labels.")
-    id_column = 0 if header is None else find_id_column(header, top_cells[start:], names_file)
-    table = Table(location, columns[id_column], lines, frozenset(cells[0] for cells in top_cells[:start]))
-    table.faults = {row: "the id is empty. Fill it in." for row, name in enumerate(table.ids) if not name}
-
-    if header is not None:
-        table.add_texts(_named_columns(table, header, columns, id_column), delimiter, may_hold_words=True)
-        return table
-    # A delimiter at the end of each row is no column, unless that leaves no labels at all.
-    while len(columns) > 2 and not any(columns[-1]):
-        columns.pop()
-    numbered = {f"column {number}": cells for number, cells in enumerate(columns[1:], 2)}
-    table.add_texts(numbered, delimiter, may_hold_words=False)
-    table.join_as_target()
-    return table
-
-
-def _transpose(rows: Iterable[Row], width: int) -> tuple[Sequence[int], list[list[str]]]:
-    lines = array("q")
-    columns: list[list[str]] = [[] for _ in range(width)]
-    for line, cells in rows:
-        columns += [[""] * len(lines) for _ in range(len(cells) - len(columns))]
-        for index, column in enumerate(columns):
-            column.append(cells[index] if index < len(cells) else "")
-        lines.append(line)
-    return lines, columns
-
-
-def _named_columns(table: Table, header: list[str], columns: list[list[str]], id_column: int) -> Texts:
-    for name, count in Counter(filter(None, header)).items():
-        if count > 1:
-            raise StructureError(f"{count} columns are headed {name!r}. Give each its own name.")
-    named = {}
-    for index, (cells, name) in enumerate(zip(columns, header + [""] * len(columns), strict=False)):
-        if index == id_column or ((name or index == 0) and is_index_heading(name)):
-            continue
-        if name:
-            named[name] = cells
-        elif any(cells):
-            row = next(row for row, cell in enumerate(cells) if cell)
-            raise StructureError(
-                f"row {table.lines[row]}, {table.ids[row]!r}, has {excerpt(cells[row])} in column "
-                f"{index + 1}, which has no heading. Name the column, or write decimals with a point."
-            )
-    return named
+    def _checked(self, name: str, values: NDArray[Any], missing: str) -> NDArray[Any]:
+        within_row = tuple(range(1, values.ndim))
+        for row in np.flatnonzero(np.isinf(values).any(within_row)).tolist():
+            self.faults.setdefault(row, f"{name} is {values[row]}. Give a finite number.")
+        for row in np.flatnonzero(np.isnan(values).any(within_row)).tolist() if missing == "raise" else ():
+            self.faults.setdefault(row, f"{name} is {values[row]}. Give a finite number, {_KEEP_MISSING}.")
+        return values

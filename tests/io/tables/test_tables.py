@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazygraph import StructureError, load
-from tests.io.inputs import frame, poscar, warns_if, write
+from tests.io.inputs import frame, poscar, write
 
 FILES = {"007.vasp": poscar(29), "1e5.vasp": poscar(47), "café.vasp": poscar(79)}
 IDS, NUMBERS, LABELS = ["café", "007", "1e5"], [79, 29, 47], [-1.25, 1234.5, 0]
@@ -54,7 +54,7 @@ BROKEN = {
     "id,gap\ncafé,1\n007,1_0\n": "007.*row 3.*'1_0'",
     "id,gap\ncafé,1\n007,5%\n": "007.*row 3.*'5%'",
     "id,mass,gap\ncafé,1,1 eV\n007,2,2 eV\n": "café.*row 2.*gap is '1 eV'",
-    "id,gap\ncafé,wide\n007,narrow\n": "café.*row 2.*'wide'",
+    "id,gap\ncafé,wide\n007,2\n": "café.*row 2.*'wide'",
     "id,gap\ncafé,1\n,2\n": "row 3.*id is empty",
     "id,gap\ncafé,1,5\n007,2,5\n": "row 2, 'café'.*no heading",
     "café,1,5\n007,2\n": "007.*row 2.*empty",
@@ -87,8 +87,7 @@ def load_table(source, tmp_path, content, **options):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_gives_the_same(variant, source, tmp_path):
-    with warns_if(variant == "text column", "holds text"):
-        structures = load_table(source, tmp_path, VARIANTS[variant])
+    structures = load_table(source, tmp_path, VARIANTS[variant])
     assert [name.replace("e\u0301", "é") for name in structures.ids] == IDS
     assert structures.numbers.tolist() == NUMBERS
     assert {name: values.tolist() for name, values in structures.properties.items()} == {"gap": LABELS}
@@ -137,11 +136,6 @@ def test_ids_alone_select_and_order(folder, tmp_path):
     structures = load_table(folder, tmp_path, "1e5\n007\n")
     assert (structures.numbers.tolist(), structures.properties) == ([47, 29], {})
     assert structures.report.unlisted == ["café.vasp"]
-
-
-def test_a_text_column_is_reported(folder, tmp_path):
-    with pytest.warns(UserWarning, match="column 'formula' holds text"):
-        load_table(folder, tmp_path, VARIANTS["text column"])
 
 
 def test_skipping_rows_shifts_no_label(source, tmp_path):
@@ -197,8 +191,8 @@ def test_a_table_in_a_subfolder_is_not_dropped_in_silence(tmp_path):
     ],
 )
 def test_dataframes_as_targets(table, source):
-    with warns_if("formula" in table, "holds text"):
-        structures = load(source, targets=table)
+    structures = load(source, targets=table)
+    assert structures.tags == ({"formula": ["Au", "Cu", "Ag"]} if "formula" in table else {})
     assert (structures.ids, structures.numbers.tolist()) == (IDS, NUMBERS)
     assert {name: values.tolist() for name, values in structures.properties.items()} == {"gap": LABELS}
 
