@@ -1,5 +1,6 @@
 """The options of `load`, for the commands that read a source."""
 
+import csv
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ import typer
 
 from lazygraph.cli._wording import in_plain_words
 from lazygraph.common.printable import printable
+from lazygraph.io.labels.choice import LabelChoice
 from lazygraph.io.loading import load
 from lazygraph.structures import Structures
 
@@ -15,6 +17,12 @@ from lazygraph.structures import Structures
 class OnDisorder(str, Enum):
     RAISE = "raise"
     MAJORITY = "majority"
+    MIX = "mix"
+
+
+class OnMissing(str, Enum):
+    RAISE = "raise"
+    NAN = "nan"
 
 
 class OnError(str, Enum):
@@ -24,6 +32,18 @@ class OnError(str, Enum):
 
 Source = Annotated[str, typer.Argument(help="A file, folder, archive, quoted glob or store.")]
 Targets = Annotated[Path | None, typer.Option(help="A table of ids and labels; by default id_prop.csv.")]
+Labels = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME[=SOURCE]",
+        help="A label to keep, as in energy=REF_energy. Repeat it, or pass '' for none. By default all.",
+    ),
+]
+Units = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=UNIT", help="The source's unit, as in positions=bohr. Repeat it."),
+]
+Missing = Annotated[OnMissing, typer.Option(help="What to do with a table's empty labels.")]
 Primitive = Annotated[bool, typer.Option(help="Reduce crystals to their primitive cells.")]
 Tolerance = Annotated[float, typer.Option(help="Of that reduction, in Å.")]
 Extensive = Annotated[
@@ -36,6 +56,32 @@ Format = Annotated[str | None, typer.Option(help="The files' format, where their
 Workers = Annotated[int | None, typer.Option(min=0, help="Read in this many processes.")]
 
 
+def label_options(labels: list[str] | None, units: list[str] | None, missing: OnMissing) -> dict[str, Any]:
+    """Return the arguments of `load` that --labels, --units and --missing stand for."""
+    options: dict[str, Any] = {
+        "labels": _pairs("--labels", labels, needs_value=False) if labels else None,
+        "units": _pairs("--units", units or [], needs_value=True),
+        "missing": missing.value,
+    }
+    try:
+        LabelChoice.of(**options)
+    except ValueError as error:
+        raise typer.BadParameter(printable(str(error))) from error
+    return options
+
+
+def _pairs(flag: str, texts: list[str], needs_value: bool) -> dict[str, str]:
+    """Read NAME=VALUE, several to a text if commas part them. Double quotes keep a comma in a name."""
+    pairs: dict[str, str] = {}
+    for item in (item for text in texts for row in csv.reader(text.splitlines()) for item in row):
+        name, equals, value = map(str.strip, item.partition("="))
+        if not name or (not value and (equals or needs_value)):
+            raise typer.BadParameter(f"{item!r} must have the form NAME=VALUE.", param_hint=flag)
+        if pairs.setdefault(name, value or name) != (value or name):
+            raise typer.BadParameter(f"{name!r} is given twice. Keep one.", param_hint=flag)
+    return pairs
+
+
 def load_source(
     source: str, extensive: list[str] | None, disorder: OnDisorder, errors: OnError, **options: Any
 ) -> Structures:
@@ -43,7 +89,7 @@ def load_source(
     options |= {"disorder": disorder.value, "errors": errors.value}
     options["extensive"] = [name for name in extensive if name] if extensive else None
     try:
-        with in_plain_words():
+        with in_plain_words(OSError, ModuleNotFoundError):
             return load(source, **options)
     except ValueError as error:
         raise typer.BadParameter(printable(str(error))) from error

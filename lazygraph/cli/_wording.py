@@ -12,9 +12,11 @@ from lazygraph.errors import LazygraphError
 
 # The remedies in messages are written for Python.
 _AS_OPTIONS = {
-    r'\b(errors|disorder|format)="(\w+)"': r"--\1 \2",
+    r'\b(errors|disorder|format|missing)="(\w+)"': r"--\1 \2",
     r"extensive=\[\.\.\.\]": "--extensive NAME",
     r"extensive=\[\]": "--extensive ''",
+    r"\b(in|of|from) (labels|units)\.": r"\1 --\2.",
+    r"^(labels|units) (?=names|gives|and)": r"--\1 ",
     r"See \.report\.\w+ for": "`lazygraph inspect` lists",
 }
 

@@ -4,7 +4,7 @@ import json
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -15,6 +15,8 @@ from lazygraph.benchmark.display import show_survey
 from lazygraph.benchmark.machine import find_device
 from lazygraph.benchmark.prototypes import load_prototypes
 from lazygraph.benchmark.survey import run_survey
+from lazygraph.cli import _loading as loading
+from lazygraph.cli._wording import in_plain_words
 from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.io.loading import load
 from lazygraph.rules import MAX_K, LineGraph, Nearest, Radius
@@ -68,6 +70,9 @@ def bench(
         bool, typer.Option("--compare", help="Also time ALIGNN, its caches, vesin, pymatgen and matscipy.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
+    labels: loading.Labels = None,
+    units: loading.Units = None,
+    missing: loading.Missing = loading.OnMissing.RAISE,
 ) -> None:
     """Measure how fast graphs are built, in how much memory, and what a cache of them would weigh.
 
@@ -77,7 +82,7 @@ def bench(
     target = find_device(device)
     if threads is not None:
         torch.set_num_threads(threads)
-    structures = _read(source)
+    structures = _read(source, loading.label_options(labels, units, missing))
     # Some peers print as they work. The status line has no thread of its own, which would disturb the timing.
     with (
         redirect_stdout(sys.stderr),
@@ -115,8 +120,10 @@ def _make_rules(
     ]
 
 
-def _read(source: str | None) -> Structures:
+def _read(source: str | None, label_options: dict[str, Any]) -> Structures:
     if source is None:
+        if label_options["labels"] or label_options["units"]:
+            raise typer.BadParameter("--labels and --units describe a SOURCE. Name one.")
         try:
             return load_prototypes()
         except (ModuleNotFoundError, FileNotFoundError) as error:
@@ -124,7 +131,8 @@ def _read(source: str | None) -> Structures:
                 f"The built-in structures come from pymatgen ({error}). Install it, or name a SOURCE."
             ) from error
     # Labels are not timed, so there is no call to warn about how they scale.
-    structures = load(source, extensive=())
+    with in_plain_words(OSError, ModuleNotFoundError):
+        structures = load(source, extensive=(), **label_options)
     if len(structures.numbers) == 0:
         raise StructureError(f"{source} holds no atoms. Name a source with structures in it.")
     return structures

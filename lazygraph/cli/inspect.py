@@ -39,6 +39,9 @@ def inspect(
     errors: loading.Errors = loading.OnError.RAISE,
     format: loading.Format = None,
     workers: loading.Workers = None,
+    labels: loading.Labels = None,
+    units: loading.Units = None,
+    missing: loading.Missing = loading.OnMissing.RAISE,
 ) -> None:
     """Describe a dataset and its graphs. A store's checksums are verified."""
     build = _builder(nearest, radius, line_graph)
@@ -47,6 +50,7 @@ def inspect(
     if is_verified := store.is_store(Path(source)):
         store.verify(Path(source))
     options = {"targets": targets, "primitive": primitive, "tolerance": tolerance, "format": format}
+    options |= loading.label_options(labels, units, missing)
     structures = loading.load_source(source, extensive, disorder, errors, workers=workers, **options)
 
     sizes, refused = count_graphs(structures, build)
@@ -82,6 +86,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         f"{axes} in {count:,}" for axes, count in facts["periodic_axes"].items()
     )
     yield f"Elements ({len(facts['elements'])}), commonest first: {' '.join(facts['elements'])}"
+    if facts["tags"]:
+        yield f"Tags: {', '.join(facts['tags'])}"
     yield f"Store: {format_bytes(store_size)}"
     yield f"Cache of its graphs: {format_bytes(cache_size)}, {cache_size / store_size:,.1f}× as much"
 
@@ -112,6 +118,7 @@ def _report_lines(report: dict[str, Any], refused: list[dict[str, str]]) -> Iter
         "Reduced": [
             "{id}: {atoms_read} to {atoms_kept} atoms".format(**entry) for entry in report["reduced"]
         ],
+        "Converted": ["{id}: {reason}".format(**entry) for entry in report["converted"]],
         "Ordered by majority": report["ordered"],
         "Skipped": [entry["reason"] for entry in report["skipped"]],
         "Not in the table": report["unlisted"],

@@ -21,6 +21,9 @@ def pack(
     errors: loading.Errors = loading.OnError.RAISE,
     format: loading.Format = None,
     workers: loading.Workers = None,
+    labels: loading.Labels = None,
+    units: loading.Units = None,
+    missing: loading.Missing = loading.OnMissing.RAISE,
 ) -> None:
     """Read structures and labels into a store, unless it already holds the same."""
     structures = loading.load_source(
@@ -34,6 +37,7 @@ def pack(
         format=format,
         workers=workers,
         store=store,
+        **loading.label_options(labels, units, missing),
     )
     size = format_bytes(store_bytes(structures))
     typer.echo(

@@ -30,8 +30,12 @@ def predict(
         Path | None,
         typer.Option(dir_okay=False, help="Also write energies, forces and stresses, as extended XYZ."),
     ] = None,
+    labels: loading.Labels = None,
+    units: loading.Units = None,
+    missing: loading.Missing = loading.OnMissing.RAISE,
 ) -> None:
     """Write the id and a trained ALIGNN model's prediction for each structure, in the order of the input."""
+    label_options = loading.label_options(labels, units, missing)
     with in_plain_words(*COMPLAINTS):
         _check_paths(output, forces)
         checkpoint = Checkpoint.open(model)
@@ -41,7 +45,7 @@ def predict(
             )
         network = checkpoint.load_model()
         structures = checkpoint.reading.read(
-            source, format=file_format, disorder=disorder.value, errors=errors.value
+            source, format=file_format, disorder=disorder.value, errors=errors.value, **label_options
         )
         if not len(structures):
             raise ValueError(

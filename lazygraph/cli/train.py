@@ -59,6 +59,9 @@ def train(
     ] = None,
     disorder: loading.Disorder = loading.OnDisorder.RAISE,
     errors: loading.Errors = loading.OnError.RAISE,
+    labels: loading.Labels = None,
+    units: loading.Units = None,
+    missing: loading.Missing = loading.OnMissing.RAISE,
 ) -> None:
     """Train with ALIGNN's own trainer, building each batch's graphs when they are needed."""
     overrides = {
@@ -69,6 +72,7 @@ def train(
     keys = Keys(
         id_key, tuple(target_key or ()), atomwise_key, force_key, stresswise_key, additional_output_key
     )
+    label_options = loading.label_options(labels, units, missing)
     with in_plain_words(*COMPLAINTS):
         training.choose_device(device)
         config = configs.read_config(config_name).model_copy(
@@ -90,6 +94,7 @@ def train(
             format=file_format,
             disorder=disorder.value,
             errors=errors.value,
+            **label_options,
         )
         if tie_tolerance is None:
             tie_tolerance = restart.graph_options.get("tie_tolerance", 0.0) if restart else 0.0

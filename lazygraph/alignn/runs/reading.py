@@ -26,6 +26,7 @@ from lazygraph.errors import StructureError
 from lazygraph.io import store
 from lazygraph.io.formats import format_of
 from lazygraph.io.formats.files import File
+from lazygraph.io.labels.choice import LabelChoice
 from lazygraph.io.loading import assemble, load
 from lazygraph.io.options import Options
 from lazygraph.io.sources.entries import Entry
@@ -54,13 +55,16 @@ class Reading:
     def __post_init__(self) -> None:
         check_choice("reader", self.reader, ("lazygraph", "alignn"))
 
-    def read(self, source: str, **options: Any) -> Structures:
-        """`options` are `load`'s format, disorder and errors."""
+    def read(
+        self, source: str, labels: Any = None, units: Any = None, missing: Any = "raise", **options: Any
+    ) -> Structures:
+        """The arguments are `load`'s. `options` are its format, disorder and errors."""
+        chosen = {"labels": labels, "units": units, "missing": missing}
         if self.reader == "lazygraph":
-            return load(source, primitive=self.primitive, extensive=(), **options)
+            return load(source, primitive=self.primitive, extensive=(), **chosen, **options)
         if store.is_store(Path(source)):
-            return _as_periodic(load(source))
-        checked = Options(primitive=False, **options)
+            return _as_periodic(load(source, **chosen))
+        checked = Options(primitive=False, choice=LabelChoice.of(**chosen), **options)
         with contextlib.ExitStack() as closing:
             assembly = assemble(_JarvisSource(source, None, checked, closing), checked, BlockWriter())
             structures = assembly.to_structures()

@@ -17,6 +17,8 @@ from lazygraph.alignn.runs.reading import Reading, read_records
 from lazygraph.convert.frames import TARGET, as_numeric
 from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, VOIGT
 from lazygraph.errors import StructureError
+from lazygraph.io.labels.choice import LabelChoice, LabelLog
+from lazygraph.io.labels.units import POSITIONS
 from lazygraph.io.loading import load
 from lazygraph.structures import Structures
 
@@ -55,16 +57,28 @@ def read_training_data(
 
     # ALIGNN's own files are in its units already, whatever their keys.
     follows_ase = not any(Path(source).glob("id_prop.*")) and not Path(source).name.startswith("id_prop.")
-    if follows_ase and wanted.get("target_stress") == _ASE_STRESS:
-        wanted["target_stress"] = TRAINER_NAMES["target_stress"]  # Under this name, `Labels` converts it.
-    stress_keys = structures.properties.keys() & {Keys.target_stress, _ASE_STRESS}
-    if not follows_ase and wanted.get("target_stress") == Keys.target_stress and stress_keys == {_ASE_STRESS}:
-        wanted["target_stress"] = _ASE_STRESS
+    converted = {remark.id for remark in structures.report.converted} | set(options.get("units") or ())
+    structures = _settle_stress(structures, wanted, follows_ase, converted)
     structures = _rename_for_trainer(structures, targets, wanted)
     if follows_ase and set(targets) <= _ASE_ENERGIES and configs.fits_energy_per_atom(config):
         warnings.warn(f"The target is {targets[0]!r} per atom, as this force field expects.", stacklevel=1)
         structures.properties[TARGET] = structures.properties[TARGET] / structures.num_atoms
     return structures, reading
+
+
+def _settle_stress(
+    structures: Structures, wanted: dict[str, Any], follows_ase: bool, converted: set[str]
+) -> Structures:
+    """Set the key of the stress in `wanted`, so that `Labels` brings one in eV/Å³ to GPa, and no other."""
+    key, properties = wanted.get("target_stress"), dict(structures.properties)
+    if key == Keys.target_stress and key not in properties and _ASE_STRESS in properties:
+        key = wanted["target_stress"] = _ASE_STRESS
+    if key in properties and (key in converted or (follows_ase and key == _ASE_STRESS)):
+        # `Labels` converts "stress" where it finds nothing under the trainer's name.
+        wanted["target_stress"] = TRAINER_NAMES["target_stress"]
+        properties[_ASE_STRESS] = properties[key]
+        properties.pop(wanted["target_stress"], None)
+    return structures.replace(properties=properties)
 
 
 def _rename_for_trainer(
@@ -94,9 +108,27 @@ def _read(
         if keys.id != Keys.id:
             warnings.warn(f"--id_key is not used, as {source} has no id_prop.json.", stacklevel=1)
         return reading.read(source, **options)
+    choice = LabelChoice.of(options.get("labels"), options.get("units"))
+    records = _with_chosen_labels(records, choice, keys.id)
     targets = keys.targets or (_only_target(_label_keys(records) - {keys.id}, wanted),)
     structures, _ = gather_dataset(records, Labels(targets, **wanted), keys.id)
+    # Only the labels that the training uses were gathered.
+    gathered = {POSITIONS, *structures.properties, *structures.atom_properties}
+    units = {name: unit for name, unit in choice.units.items() if name in gathered}
+    if units:
+        structures, _ = LabelChoice(units=units).apply_to_dataset(structures)
     return load([structures], extensive=()) if reading.primitive else structures
+
+
+def _with_chosen_labels(records: list[Record], choice: LabelChoice, id_key: str) -> list[Record]:
+    if choice.changes_nothing:
+        return records
+    log = LabelLog({key: None for record in records for key in record if key not in (id_key, "atoms")})
+    choice.check_found(log, choice.pick(log.offered), tags=(), uneven={})
+    return [
+        {key: record[key] for key in (id_key, "atoms") if key in record} | choice.pick(record)
+        for record in records
+    ]
 
 
 def _label_keys(records: list[Record]) -> set[str]:
