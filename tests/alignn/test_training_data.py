@@ -11,7 +11,15 @@ from lazygraph.alignn.configs import read_config
 from lazygraph.alignn.runs.reading import Reading
 from lazygraph.alignn.runs.training_data import Keys, read_training_data
 from tests.alignn import reference
-from tests.alignn.commands import FORCE_FIELD, MARKS, PROPERTY_MODEL, train, write_config
+from tests.alignn.commands import (
+    FORCE_FIELD,
+    MARKS,
+    PROPERTY_MODEL,
+    predict,
+    train,
+    write_config,
+    write_folder,
+)
 from tests.alignn.reference import prototype_records
 
 pytestmark = MARKS
@@ -63,3 +71,37 @@ def test_ases_energies_and_stresses_become_alignns():
     np.testing.assert_allclose(
         result["target_stress"][0], 160.21766 * atoms.get_stress(voigt=False), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("reading", [Reading("lazygraph"), Reading("lazygraph", True), Reading("alignn")])
+@pytest.mark.parametrize("name", ["stress", "stresses"])
+def test_chosen_labels_reach_the_trainer_in_its_units(reading, name):
+    atoms = prototype_records()[0]["atoms"]
+    record = {"jid": "a", "atoms": atoms, "E": 500, "total_energy": 9, "S": [20, 20, 20, 0, 0, 0]}
+    record["force"] = [[0, 0, 1]] * len(atoms["elements"])
+    Path("id_prop.json").write_text(json.dumps([record]))
+
+    def read(**options):
+        return read_training_data(".", read_config({"model": FORCE_FIELD}), reading, Keys(), **options)[0]
+
+    labels = {"total_energy": "E", "forces": "force", name: "S"}
+    units = {"total_energy": "meV", "forces": -1, name: "-kbar", "positions": 1.25}
+    structures = read(labels=labels, units=units)
+    assert structures.properties["target"].tolist() == [0.5]
+    assert structures.atom_properties["atomwise_grad"][0].tolist() == [0, 0, -1]
+    np.testing.assert_allclose(structures.properties["stresses"][0], -2 * np.eye(3), rtol=1e-6)
+    np.testing.assert_allclose(structures.cell[0], 1.25 * np.array(atoms["lattice_mat"]))
+    with pytest.raises(StructureError, match=r"\['e'\], which no structure has.*'E'"):
+        read(labels={"total_energy": "e"})
+
+
+@pytest.mark.parametrize("reader", ["lazygraph", "alignn"])
+def test_train_and_predict_choose_labels(reader):
+    folder = write_folder("data", "poscar", lambda record: [1000, "oops" if record["target"] > 0 else 1])
+    rows = (folder / "id_prop.csv").read_text()
+    (folder / "id_prop.csv").write_text(f"id,gap,junk\n{rows.replace(',1000,', ',,', 1)}")
+    write_config(epochs=1, n_train=6)
+    choice = ("--labels", "gap", "--units", "gap=meV", "--missing", "nan")
+    assert "1 of 12 structures have no" in train(folder, "--reader", reader, *choice).stderr
+    assert json.loads(Path("ours/Test_results.json").read_text())[-1]["target_out"] == [1]
+    assert len(predict("ours", folder, *choice)) == 12

@@ -120,3 +120,52 @@ def test_plot(store, tmp_path):
         for name in ("atoms", "edges", "triplets")
     )
     assert "cannot be drawn" in run("inspect", store, "--plot", tmp_path / "lost/a.png", exit_code=1).output
+
+
+@pytest.fixture
+def in_other_units(tmp_path):
+    table = 'id,E,"gap, meV",junk,split\na,2,,1,train\nb,4,500,oops,test\n'
+    return write(
+        tmp_path / "nm", {"a.vasp": poscar(29, 0.3), "b.vasp": poscar(47, 0.3), "id_prop.csv": table}
+    )
+
+
+CHOICE = (
+    *("--labels", 'energy=E,"gap=gap, meV"'),
+    *("--units", "positions=nm", "--units", "energy=-meV,gap=meV"),
+    *("--missing", "nan"),
+)
+
+
+def test_pack_chooses_labels(in_other_units, tmp_path):
+    assert "converted: 3" in run("pack", in_other_units, tmp_path / "store", *CHOICE).stdout
+    structures = load(tmp_path / "store")
+    assert (structures.properties["energy"].tolist(), structures.cell[0, 0, 0]) == ([-0.002, -0.004], 3)
+    assert structures.properties["gap"].nan_to_num(-1).tolist() == [-1, 0.5]
+    run("pack", in_other_units, tmp_path / "store", "--labels", "", "--units", "positions=nm")
+    assert not load(tmp_path / "store").properties
+
+
+def test_inspect_shows_tags_and_conversions(in_other_units):
+    output = run("inspect", in_other_units, *CHOICE).stdout
+    assert all(text in output for text in ("Tags: split", "Converted (3)", "positions: multiplied by 10"))
+
+
+def test_bench_converts_lengths(in_other_units):
+    options = ("--device", "cpu", "--seconds", 0, "--radius", 3.1, "--json")
+    [result] = json.loads(run("bench", in_other_units, *options, *CHOICE).stdout)["rules"]
+    assert result["edges_per_structure"] == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "exit_code", "message"),
+    [
+        ((), 1, "--missing nan"),
+        (("--labels", "energy"), 1, "--labels names ['energy']"),
+        (("--labels", "a=E", "--labels", "a=junk"), 2, "twice"),
+        (("--units", "bohr"), 2, "NAME=VALUE"),
+        (("--units", "E=parsec"), 2, "parsec"),
+    ],
+)
+def test_bad_choices_of_labels(options, exit_code, message, in_other_units):
+    assert message in run("inspect", in_other_units, *options, exit_code=exit_code).output

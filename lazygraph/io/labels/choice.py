@@ -22,6 +22,8 @@ Value = TypeVar("Value")
 
 _EXTENSIVE_IN_ASE = ("energy", "free_energy")
 _PER_ATOM = re.compile(r"(?:per|/)[\s_-]*(?:atom|site)|_pa$", re.IGNORECASE)
+# ALIGNN's "stresses" is the cell's, unlike ASE's.
+_OF_THE_ATOMS = [name for name in ATOM_RESULTS if name != "stresses"]
 _NAMES_SHOWN = 60
 
 
@@ -96,7 +98,7 @@ class LabelChoice:
         if self.changes_nothing:
             return frame
         frame = replace(frame, **self._changes(frame, log, overridden))
-        for name in ATOM_RESULTS:
+        for name in _OF_THE_ATOMS:
             # Under another name, a reader cannot tell the forces on three atoms from a tensor of the cell.
             is_renamed = (self.sources or {}).get(name, name) != name
             if is_renamed and name in frame.properties:

@@ -22,7 +22,9 @@ def find_delimiter(text: str) -> str:
         if any(_is_header(cells) for cells in samples[mark]):
             return mark
 
-    candidates = _MARKS if usual else samples
+    candidates = (
+        [mark for mark in _MARKS if 2 * splits[mark] > max(splits.values())] if usual else list(samples)
+    )
     scores = {
         delimiter: sum(any(map(looks_numeric, cells[1:])) for cells in samples[delimiter])
         for delimiter in candidates

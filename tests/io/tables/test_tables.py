@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from lazygraph import StructureError, load
 from tests.io.inputs import frame, poscar, write
 
-FILES = {"007.vasp": poscar(29), "1e5.vasp": poscar(47), "café.vasp": poscar(79)}
 IDS, NUMBERS, LABELS = ["café", "007", "1e5"], [79, 29, 47], [-1.25, 1234.5, 0]
 CLEAN = "id,gap\ncafé,-1.25\n007,1234.5\n1e5,0\n"
 VARIANTS = {
@@ -40,6 +39,9 @@ VARIANTS = {
     "pandas index": ",id,gap\n0,café,-1.25\n1,007,1234.5\n2,1e5,0\n",
     "ids as index": CLEAN.removeprefix("id"),
     "ids last": "gap,id\n-1.25,café\n1234.5,007\n0,1e5\n",
+    "units below an unusual header": CLEAN.replace("id,gap\n", "compound,gap\n,eV\n"),
+    "margin": "Gaps,,\n" + "".join(f",{line}\n" for line in CLEAN.splitlines()),
+    "text first": "split,id,gap\ntrain,café,-1.25\ntrain,007,1234.5\ntest,1e5,0\n",
     "text column": "id,formula,gap\ncafé,Au,-1.25\n007,Cu,1234.5\n1e5,Ag,0\n",
 }
 BROKEN = {
@@ -67,18 +69,6 @@ BROKEN = {
     "": "no rows",
     "PK\x03\x04\0\0": "not text",
 }
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("files"), FILES)
-
-
-@pytest.fixture(params=["files", "frames"])
-def source(request, folder, tmp_path):
-    """A table names either files, or the frames of one file."""
-    frames = {"all.extxyz": frame("007", 29) + frame("1e5", 47) + frame("café", 79)}
-    return folder if request.param == "files" else write(tmp_path, frames) / "all.extxyz"
 
 
 def load_table(source, tmp_path, content, **options):
@@ -223,3 +213,33 @@ def test_a_count_of_the_rows_is_not_taken_for_the_ids_of_numbered_files(content,
     files = write(tmp_path / "files", {f"{i}.vasp": poscar(number) for i, number in enumerate((29, 47, 79))})
     structures = load_table(files, tmp_path, content)
     assert structures.numbers.tolist() == structures.properties["gap"].tolist() == [79, 29, 47]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "gone.xyz,failed",
+        "gone.cif.gz,oops",
+        "gone.xyz,",
+        "gone,Not converged",
+        "gone,3 eV",
+        "2e7,oops",
+        "012,",
+    ],
+)
+def test_a_bad_first_row_is_no_header(first, source, tmp_path):
+    content, name = f"{first}\ncafé,1\n007,2\n1e5,3\n", first.partition(",")[0]
+    with pytest.raises(StructureError, match="row 1"):
+        load_table(source, tmp_path, content)
+    with pytest.warns(UserWarning, match=f"Skipped {name} "):
+        structures = load_table(source, tmp_path, content, errors="skip")
+    assert {name: values.tolist() for name, values in structures.properties.items()} == {"target": [1, 2, 3]}
+
+
+def test_an_id_in_another_encoding_gets_advice(source, tmp_path):
+    with pytest.raises(StructureError, match=r"row 2.*save the table as UTF-8"):
+        load_table(source, tmp_path, CLEAN.encode("mac_roman"))
+    for table in (write(tmp_path, {"a.csv": "007,1\nlost,2\n"}) / "a.csv", pd.Series({"007": 1, "été": 2})):
+        with pytest.raises(StructureError, match="remove the row") as caught:
+            load(source, targets=table)
+        assert "UTF-8" not in str(caught.value)
