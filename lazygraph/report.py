@@ -21,6 +21,17 @@ class Remark(NamedTuple):
     reason: str
 
 
+class LabelNote(str):
+    """A doubt about a label. However many structures share it, the report has it once."""
+
+    label: str
+
+    def __new__(cls, text: str, label: str = "") -> "LabelNote":
+        note = super().__new__(cls, text)
+        note.label = label
+        return note
+
+
 @dataclass(repr=False)
 class Report:
     """What `load` reduced and skipped, and why.

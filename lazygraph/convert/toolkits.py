@@ -1,6 +1,7 @@
 """Frames from the objects of ASE, pymatgen and JARVIS, which are recognised without importing them."""
 
 from collections.abc import Callable, Mapping
+from datetime import date
 from functools import cache
 from numbers import Real
 from typing import Any
@@ -18,6 +19,8 @@ ATOM_RESULTS = ("forces", "energies", "stresses", "charges", "magmoms", "born_ef
 # Occupancies are rounded: three thirds may add up to 0.999.
 SHARE_ROUNDING = 1.5e-3
 FULL = 1 - SHARE_ROUNDING
+# Fractional oxidation states may not add up to exactly 0.
+_CHARGE_ROUNDING = 1e-6
 # Per-atom entries that say how a file was written, not what the atoms are.
 _ASE_BOOKKEEPING = ("numbers", "positions", "spacegroup_kinds")
 _PYMATGEN_BOOKKEEPING = ("selective_dynamics",)
@@ -60,6 +63,23 @@ def structure_labels(values: Mapping[str, Any]) -> Columns:
     return labels
 
 
+def text_items(values: Mapping[str, Any]) -> dict[str, str]:
+    """Return the texts and dates among `values`, but for the one that gives the id."""
+    own = next((key for key in ID_KEYS if values.get(key) is not None), None)
+    return {
+        str(name): str(value) if isinstance(value, str) else value.isoformat()
+        for name, value in values.items()
+        if isinstance(value, str | date) and name != own
+    }
+
+
+def charge_labels(charge: float | None, multiplicity: float | None = None) -> Columns:
+    """Return a molecule's charge and spin multiplicity, under OMol25's names, or a charged cell's charge."""
+    if multiplicity is not None:
+        return {"charge": np.array(charge or 0), "spin": np.array(multiplicity)}
+    return {"charge": np.array(charge)} if charge and abs(charge) > _CHARGE_ROUNDING else {}
+
+
 def doubt_occupancy(info: Mapping[str, Any]) -> tuple[str, ...]:
     """ASE puts a whole atom on each partly occupied site of a CIF, and leaves the shares in `info`."""
     sites = info.get("occupancy")
@@ -79,7 +99,10 @@ def from_ase(atoms: Any) -> Frame:
     frame = Frame(arrays["numbers"], arrays["positions"], atoms.cell.array, atoms.pbc)
     if atoms.info:
         frame.id, frame.properties = find_id(atoms.info), structure_labels(atoms.info)
-        frame.notes = doubt_occupancy(atoms.info)
+        frame.notes, frame.tags = doubt_occupancy(atoms.info), text_items(atoms.info)
+    # pymatgen's adaptor leaves a molecule's charge and spin in attributes.
+    if (multiplicity := vars(atoms).get("spin_multiplicity")) is not None:
+        frame.properties = charge_labels(vars(atoms).get("charge"), multiplicity) | frame.properties
     if len(arrays) > 2:
         frame.atom_properties = numeric_items(arrays, without=_ASE_BOOKKEEPING)
     # Read directly, because `get_forces` would zero the forces on constrained atoms.
@@ -121,20 +144,46 @@ def from_pymatgen(structure: Any) -> Frame:
 def pymatgen_frame(structure: Any, numbers: Integers) -> Frame:
     lattice = getattr(structure, "lattice", None)
     properties = getattr(structure, "properties", {})
+    if lattice is None:
+        charges = charge_labels(structure.charge, structure.spin_multiplicity)
+    else:  # Unless one was given, `charge` adds up the oxidation states, which need not be complete.
+        charges = charge_labels(getattr(structure, "_charge", None))
     return Frame(
         numbers,
         structure.cart_coords.reshape(-1, 3),
         NO_CELL if lattice is None else lattice.matrix,
         OPEN if lattice is None else np.array(lattice.pbc),
         find_id(properties),
-        structure_labels(properties),
-        _site_properties(structure),
+        charges | structure_labels(properties),
+        _species_labels(structure) | site_labels(structure.site_properties),
+        tags=text_items(properties),
     )
 
 
-def _site_properties(structure: Any) -> Columns:
+def _species_labels(structure: Any) -> Columns:
+    """Return the spins and oxidation states that make atoms of one element differ, averaged on each site."""
+    kinds = {species for site in structure for species in site.species if type(species).__name__ != "Element"}
+    if not kinds:
+        return {}
+    names = {"spins": "spin"} if any(getattr(species, "spin", None) for species in kinds) else {}
+    if len({(one.symbol, one.oxi_state) for one in kinds}) > len({one.symbol for one in kinds}):
+        names["oxidation_states"] = "oxi_state"
+    return {
+        name: np.array(
+            [
+                sum(share * (getattr(one, attribute, None) or 0) for one, share in site.species.items())
+                for site in structure
+            ],
+            np.float64,
+        )
+        for name, attribute in names.items()
+    }
+
+
+def site_labels(site_properties: Mapping[str, Any]) -> Columns:
+    """Return those of pymatgen's site properties that are made of numbers."""
     columns = {}
-    for name, values in structure.site_properties.items():
+    for name, values in site_properties.items():
         # pymatgen gives None for a site without the property, and wraps moments read from files.
         values = [getattr(value, "global_moment", value) for value in values]
         missing = np.full(np.shape(next((value for value in values if value is not None), 0)), np.nan)

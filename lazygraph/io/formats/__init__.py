@@ -12,7 +12,7 @@ from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parse
 
 # Each is a module here, imported at first use. Any other format is ASE's.
-_OWN_FORMATS = ("cif", "poscar", "xyz", "pdb", "sdf", "json")
+_OWN_FORMATS = ("cif", "poscar", "xyz", "pdb", "sdf", "json", "parquet", "aselmdb")
 # ASE claims many more extensions, such as .md, .log and .in, which in a folder are seldom structures.
 _EXTENSIONS = {
     **dict.fromkeys(("cif", "mcif", "mmcif"), "cif"),
@@ -20,8 +20,9 @@ _EXTENSIONS = {
     **dict.fromkeys(("xyz", "extxyz"), "xyz"),
     **dict.fromkeys(("pdb", "ent"), "pdb"),
     **dict.fromkeys(("sdf", "sd", "mol"), "sdf"),
-    **dict.fromkeys(("json", "jsonl"), "json"),
-    **{name: name for name in ("traj", "db", "xsf", "gen")},
+    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **{name: name for name in ("aselmdb", "traj", "db", "xsf", "gen")},
     "cell": "castep-cell",
     "gro": "gromacs",
     "pwi": "espresso-in",

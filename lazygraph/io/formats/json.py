@@ -1,117 +1,225 @@
-"""JSON of pymatgen, JARVIS, ALIGNN and ASE: one structure, or records in a list, a dict or lines."""
+"""JSON of pymatgen, JARVIS, ALIGNN and ASE: one structure, or records in lists, dicts, tables or lines."""
 
-import json
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
-from typing import IO, Any
+from typing import Any
 
 from lazygraph.errors import StructureError
+from lazygraph.io.formats._json_shapes import (
+    holds_structure,
+    is_record,
+    is_row,
+    opened_members,
+    values_of,
+)
+from lazygraph.io.formats._json_tables import Table, columns_in, holds_numbers, unnamed_row
+from lazygraph.io.formats._json_text import Key, Large, Reader, load, members, outline
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import NoStructureError, Parse
-from lazygraph.io.formats.records import as_record, split_records
+from lazygraph.io.formats.records import Found, as_record, split_records
+from lazygraph.report import LabelNote
 
-_READ_AHEAD = 2**16
+Path = tuple[Key, ...]
+
 # A list may begin with records whose structure is missing.
 _RECORDS_TRIED = 64
-_DECODER = json.JSONDecoder()
-_SPACE = re.compile(r"\s*")
+# A dict in which more members hold structures is neither one record nor a table, and its keys are ids.
+_MOST_COLUMNS = 8
+# A dict that starts with so many members and no structure is no table either.
+_MOST_LABELS = 4096
 
 
 def split(file: File) -> Iterator[Parse]:
     with file.text() as stream:
-        values = _values(stream)
-        head = list(islice(values, 1))
-        first = head[0] if head else None
-        if isinstance(first, dict) and "ids" in first and "nextid" in first:
+        reader = Reader(stream)
+        if not (opener := reader.peek()):
+            return
+        first = reader.value()
+        if opener == "{" and _is_ase_database(outline(first)):
             from lazygraph.io.formats import through_ase
 
             yield from through_ase.split(file, "json")
-        elif records := _records_in(first):
-            yield from split_records(chain(records, values))
-        elif any(map(as_record, rest := list(islice(values, _RECORDS_TRIED)))):
-            yield from split_records(chain(head, rest, values))
+            return
+        walk = _Walk(file)
+        yield from split_records(walk.with_notes(walk.top(opener, first, reader)))
+
+
+def _is_ase_database(value: dict[str, Any]) -> bool:
+    """Its list of ids comes last, and so is not in the outline of a large one."""
+    key, row = next(iter(value.items()), ("", None))
+    has_row = key.isdigit() and isinstance(row, dict) and {"cell", "ctime", "numbers"} <= row.keys()
+    return has_row or ("ids" in value and "nextid" in value)
+
+
+class _Walk:
+    """Finds the records of one file, of which it holds only a few at a time."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._left_out: list[str] = []
+        # What the first records under keys were like, by which the broken ones are told from metadata.
+        self._fields: set[str] = set()
+        self._depths: set[int] = set()
+
+    def with_notes(self, records: Iterator[Found]) -> Iterator[Found]:
+        """What was left out is known only at the end, so the last record tells of it."""
+        if (last := next(records, None)) is None:
+            return
+        for record in records:
+            yield last
+            last = record
+        cause = "stands beside the structures but cannot be matched to them, so it is left out."
+        notes = (LabelNote(f"{name!r} {cause} Put its values in the records.", name) for name in self._left_out)
+        yield last._replace(notes=tuple(notes))
+
+    def top(self, opener: str, first: Any, reader: Reader) -> Iterator[Found]:
+        later = (load(reader.value()) for _ in iter(reader.peek, ""))
+        if opener == "[":
+            yield from self._sequence(load(item) for _, item in members(first))
+            if reader.peek():
+                raise StructureError("this is not valid JSON, as text follows the list. Correct the file.")
+            return
+        if opener == "{":
+            if len(outline(first)) > _MOST_LABELS and not holds_structure(outline(first)):
+                first = load(first)
+            rest = opened_members(first)
+            first = _read_head(rest)
+            if any(holds_structure(outline(member)) for member in first.values()) or as_record(first):
+                yield from self._dict(first, rest)
+                yield from self._items(enumerate(later, 1), ())
+                return
+        yield from self._sequence(chain([load(first)], later))
+
+    def _sequence(self, items: Iterator[Any]) -> Iterator[Found]:
+        head = list(islice(items, 1))
+        if not holds_structure(head):
+            head += islice(items, _RECORDS_TRIED)
+        if holds_structure(head):
+            yield from self._items(enumerate(chain(head, items)), ())
         elif head:
             raise NoStructureError(
                 "this JSON holds no structure of pymatgen, JARVIS or ASE. Save one as they do."
             )
 
+    def _dict(self, head: dict[str, Any], rest: Iterator[tuple[str, Any]]) -> Iterator[Found]:
+        """The first members show whether it is a record, a table, or a dict of ids."""
+        seen = {key: outline(member) for key, member in head.items()}
+        count = sum(map(holds_structure, seen.values()))
+        if count > _MOST_COLUMNS:
+            yield from self._by_key(seen, chain(head.items(), rest))
+        elif as_record(seen) and not sum(as_record(one) is not None for one in seen.values()) == len(seen) > 1:
+            yield Found({key: load(member) for key, member in chain(head.items(), rest)})
+        elif (key := (table := Table(seen)).main_key()) is None:
+            yield from self._by_key(seen, chain(head.items(), rest))
+        elif not isinstance(last := head[next(reversed(head))], Large):
+            keys = [name for name, _ in members(head[key])]
+            yield from table.rows(key, head[key], keys, self._left_out)
+        elif last is not head[key] or table.may_have_more(key):
+            yield from self._in_two_passes(chain(head.items(), rest))
+        elif table.is_split or table.has_schema:
+            yield from table.rows(key, last, (), self._left_out)
+            yield from self._by_key({}, rest)
+        else:
+            yield from self._by_key(seen, chain(head.items(), rest))
 
-def _records_in(value: Any) -> list[Any]:
-    """Return `value` if it is a record, else the records in its lists or under its keys."""
-    if not isinstance(value, dict):
-        return []
-    records = {key: record for key, member in value.items() if (record := as_record(member))}
-    # A record holds a structure beside its labels. A dict of ids holds several structures, or records.
-    if as_record(value) and not len(records) == len(value) > 1:
-        return [value]
-    if records:
-        # What is null, or has a record's keys but no structure, is a broken record. The rest is metadata.
-        known = {name for record in records.values() for name in record}
-        return [
-            {"id": key} | (records.get(key) or member or {})
-            for key, member in value.items()
-            if key in records or member is None or (isinstance(member, dict) and known & member.keys())
-        ]
-    lists = [member for member in value.values() if isinstance(member, list)]
-    return [record for members in lists if any(map(as_record, members)) for record in members]
+    def _in_two_passes(self, first_pass: Iterable[tuple[str, Any]]) -> Iterator[Found]:
+        """Labels may follow the structures. So gather them first, and then read the file again."""
+        seen: dict[str, Any] = {}
+        keys: dict[str, Collection[Key]] = {}
+        for name, member in first_pass:
+            self._file.restart_meter()
+            start = outline(member)
+            its_keys = self._pass_over(member) if holds_structure(start) else None
+            if len(keys) <= _MOST_COLUMNS:
+                seen[name] = start
+                keys |= {} if its_keys is None else {name: its_keys}
+        table = Table(seen)
+        key = table.main_key() if len(keys) <= _MOST_COLUMNS else None
+        with self._file.text() as stream:
+            second_pass = opened_members(Reader(stream).value())
+            if key is None:
+                yield from self._by_key(seen, second_pass)
+                return
+            for name, member in second_pass:
+                if name == key:
+                    yield from table.rows(key, member, keys[key], self._left_out)
+                    return
+                self._pass_over(member)
 
+    def _pass_over(self, value: Any) -> Collection[Key]:
+        """Read a list or a dict to its end, and return its positions or keys."""
+        keys = []
+        for key, member in members(value) if isinstance(value, Large | list | dict) else ():
+            load(member)
+            self._file.restart_meter()
+            keys.append(key)
+        return keys
 
-def _values(stream: IO[str]) -> Iterator[Any]:
-    """Yield the items of a top-level list, or the top-level values, without holding the whole text."""
-    reader = _Reader(stream)
-    if not reader.accept("["):
-        while reader.peek():
-            yield reader.value()
-        return
-    if not reader.accept("]"):
-        yield reader.value()
-        while reader.accept(","):
-            yield reader.value()
-        if not reader.accept("]"):
-            raise _invalid("the list does not end")
-    if reader.peek():
-        raise _invalid("text follows the list")
+    def _by_key(self, seen: dict[str, Any], pairs: Iterable[tuple[str, Any]]) -> Iterator[Found]:
+        self._study(seen, 1)
+        return self._members(pairs, ())
 
+    def _study(self, value: dict[str, Any], depth: int) -> None:
+        for key, member in value.items():
+            if is_record(key, member):
+                self._fields.update(as_record(member) or ())
+                self._depths.add(depth)
+            elif isinstance(member, dict) and holds_structure(member):
+                self._study(member, depth + 1)
 
-class _Reader:
-    """Feeds `json` a piece at a time. ijson refuses NaN and Infinity, which Python writes for labels."""
+    def _members(self, pairs: Iterable[tuple[str, Any]], above: Path) -> Iterator[Found]:
+        keys: Collection[Key] = ()
+        for key, member in pairs:
+            path, seen = (*above, key), outline(member)
+            if is_record(key, seen) or self._is_broken(seen, len(path)):
+                yield Found(member, path)
+            elif isinstance(seen, list) and holds_structure(seen):
+                yield from self._items(opened_members(member), path)
+            elif isinstance(seen, dict) and (holds_structure(seen) or self._holds_broken(seen, len(path))):
+                keys = seen.keys()
+                yield from self._members(opened_members(member), path)
+            elif not above:
+                columns = columns_in({key: member}, keys)
+                self._left_out += [names[-1] for names, column in columns if holds_numbers(column)]
 
-    def __init__(self, stream: IO[str]) -> None:
-        self._stream = stream
-        self._text = ""
-        self._at = 0
+    def _is_broken(self, value: Any, depth: int) -> bool:
+        """What is null, or has a record's keys but no structure, is a broken record. The rest is metadata."""
+        is_like = value is None or (isinstance(value, dict) and not self._fields.isdisjoint(value))
+        return depth in self._depths and is_like and not holds_structure(value)
 
-    def peek(self) -> str:
-        """Return the next character that is no space, or nothing at the end."""
-        while True:
-            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+    def _holds_broken(self, value: dict[str, Any], depth: int) -> bool:
+        return any(inner is not None and self._is_broken(inner, depth + 1) for inner in value.values())
 
-    def accept(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
-
-    def value(self) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, self._at = _DECODER.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                if not self._read_more():
-                    raise _invalid(f"{error.msg} at {error.doc[error.pos : error.pos + 20]!r}") from error
+    def _items(self, items: Iterable[tuple[int, Any]], above: Path) -> Iterator[Found]:
+        """Every item of a list is a record, whole or broken, unless it has records of its own."""
+        for position, item in items:
+            path, seen = (*above, position), outline(item)
+            if is_row(seen):
+                yield Found(unnamed_row(item), path)
+            elif as_record(seen) or not holds_structure(seen):
+                yield Found(load(item), path)
+            elif isinstance(seen, list):
+                yield from self._items(opened_members(item), path)
             else:
-                return value
+                yield from self._within(load(item), path)
 
-    def _read_more(self) -> bool:
-        """Double the unread text, so that a long value is decoded only a few times."""
-        rest = self._text[self._at :]
-        more = self._stream.read(max(_READ_AHEAD, len(rest)))
-        self._text, self._at = rest + more, 0
-        return bool(more)
+    def _within(self, item: dict[str, Any], path: Path) -> Iterator[Found]:
+        """Yield the records in an item, such as the steps of a relaxation, which share its plain fields."""
+        shared = {key: value for key, value in item.items() if not values_of(value)}
+        holders = [value for value in item.values() if holds_structure(value)]
+        if len(holders) < len(item) and all(as_record(value) for value in holders):
+            yield Found(item, path)
+            return
+        for record in self._members(iter(item.items()), path):
+            yield record._replace(value=shared | (as_record(record.value) or {}))
 
 
-def _invalid(cause: str) -> StructureError:
-    return StructureError(f"this is not valid JSON, or is cut short ({cause}). Correct the file.")
+def _read_head(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
+    """Read up to the first `Large` member, or until it is clear that the keys are ids."""
+    head, count = {}, 0
+    for key, member in pairs:
+        head[key] = member
+        count += holds_structure(member)
+        if isinstance(member, Large) or count > _MOST_COLUMNS:
+            break
+    return head

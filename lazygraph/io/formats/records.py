@@ -1,25 +1,53 @@
-"""Records: dicts with a structure under one key, and an id and labels under others."""
+"""Records: dicts with a structure under one key, and an id, labels and text under others."""
 
 import re
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from functools import partial
-from itertools import islice
-from math import isnan
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from lazygraph.convert.frames import TARGET, Frame
-from lazygraph.convert.toolkits import ATOM_RESULTS, converter_for, find_id, from_pymatgen, structure_labels
+from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, converter_for, find_id, from_pymatgen
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import from_any_pymatgen
-from lazygraph.io.formats.parsing import Parse, Parsed, failing_as, parse_now
+from lazygraph.io.formats._fields import sort_fields
+from lazygraph.io.formats._flat_rows import flat_layout, from_flat_row
+from lazygraph.io.formats._pymatgen_dicts import from_pymatgen_dict
+from lazygraph.io.formats.parsing import Parse, Parsed, as_structure_error, failing_as, parse_now
+from lazygraph.io.formats.sets import recognize
+from lazygraph.io.formats.sets.published import PublicSet
 from lazygraph.io.formats.text import is_number, to_float
+from lazygraph.report import LabelNote
 
+STRUCTURE_KEYS = ("atoms", "structure")
+# The key for a row's entry in pandas' index, under the name that pyarrow gives it.
+INDEX = "__index_level_0__"
+
+# Matbench's, and that of pymatgen's entries.
+_OTHER_IDS = ("mbid", "entry_id")
+# Keys that hold a file's records and say nothing of them.
+_CONTAINERS = ("data", "entries", "frames", "records", "samples", "structure", "structures", "atoms")
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
-_OF_THE_STRUCTURE = re.compile(rf"stress|virial|dipole|^{TARGET}$", re.IGNORECASE)
-_OF_THE_ATOMS = re.compile(r"force|atomwise|magmom|charges", re.IGNORECASE)
+_OF_THE_STRUCTURE = re.compile(rf"stress|virial|dipole(?!s)|^{TARGET}$", re.IGNORECASE)
+_OF_THE_ATOMS = re.compile(r"force|atomwise|magmom|charges|spins", re.IGNORECASE)
+_MISSING = ("", "na", "NA", "n/a", "N/A", "nan", "NaN", "None", "null")
 # Whether an array has a row for each atom shows best across records of different sizes.
 _RECORDS_COMPARED = 64
+_ATOMS_COMPARED = 50_000
+# More are the keys of a mapping, such as one from temperatures to values, and would never end.
+_MOST_NESTED = 64
+
+
+class Found(NamedTuple):
+    """A record, with what the file around it says."""
+
+    value: Any
+    path: tuple[str | int, ...] = ()  # The keys and positions that lead to it.
+    has_index: bool = False  # Whether its key is a row of pandas' index, which may be a mere number.
+    public_set: PublicSet | None = None  # Where the format shows it, and not the record.
+    notes: tuple[str, ...] = ()
 
 
 def is_convertible(value: Any) -> bool:
@@ -32,53 +60,66 @@ def as_record(value: Any) -> dict[str, Any] | None:
     """Return `value` as a record, or None if it neither is nor holds a structure."""
     if is_convertible(value):
         return {"structure": value}
-    return value if isinstance(value, dict) and any(map(is_convertible, value.values())) else None
+    if not isinstance(value, dict):
+        return None
+    if any(map(is_convertible, value.values())) or flat_layout(value):
+        return value
+    has_id = any(isinstance(value.get(key), str | int) for key in ID_KEYS)
+    return _lift_structure(value) if has_id else None
+
+
+def _lift_structure(record: dict[str, Any]) -> dict[str, Any] | None:
+    """Return `record` with the structure of its one nested record, such as a pymatgen entry, as its own."""
+    places = [
+        (key, name)
+        for key, member in record.items()
+        if isinstance(member, dict)
+        for name, inner in member.items()
+        if is_convertible(inner)
+    ]
+    if len(places) != 1:
+        return None
+    [(key, name)] = places
+    nested = dict(record[key])
+    return record | {key: nested, "atoms" if key == "structure" else "structure": nested.pop(name)}
 
 
 def to_frame(structure: Any) -> Frame:
     """Convert an object or its dict, leaving any disorder to be resolved later."""
     converter = converter_for(structure)
     if converter is None:
-        from pymatgen.core import Molecule, Structure
-
-        return from_any_pymatgen((Structure if "lattice" in structure else Molecule).from_dict(structure))
+        return from_pymatgen_dict(structure)
     return from_any_pymatgen(structure) if converter is from_pymatgen else converter(structure)
 
 
 def split_records(values: Iterable[Any], may_change: bool = False) -> Iterator[Parse]:
-    """Yield a call for each record. Those that `may_change`, as a generator's do, are copied first."""
-    values = iter(values)
-    per_atom: dict[str, bool] = {}
-    while group := [_Record(value, may_change) for value in islice(values, _RECORDS_COMPARED)]:
-        for name in {name for record in group for name in record.labels} - per_atom.keys():
-            per_atom[name] = _is_per_atom(name, [record for record in group if name in record.labels])
-        atom_names = frozenset(name for name, decided in per_atom.items() if decided)
+    """Yield a call for each record or `Found`. Those that `may_change`, as a generator's do, are copied."""
+    records = (_Record(value if isinstance(value, Found) else Found(value), may_change) for value in values)
+    kinds = _Kinds()
+    while group := _next_group(records):
+        atom_names = kinds.settle(group)
         yield from (partial(record.to_frame, atom_names) for record in group)
 
 
 class _Record:
-    def __init__(self, value: Any, may_change: bool) -> None:
-        record = as_record(value) or (value if isinstance(value, dict) else {})
-        keys = [key for key, member in record.items() if is_convertible(member)]
-        self.id = find_id(record)
-        self.labels = structure_labels({key: _label(record[key]) for key in record if key not in keys})
+    def __init__(self, found: Found, may_change: bool) -> None:
+        value = found.value if isinstance(found.value, dict) else {}
+        record = dict(as_record(found.value) or _lift_structure(value) or value)
+        self.public_set = found.public_set or recognize(record, found.path)
+        self._parse, self.num_atoms = _take_structure(record, may_change)
+        self.id = _take_id(record, found, self.public_set)
+        if len(found.path) > 1 and isinstance(group := found.path[0], str) and group not in _CONTAINERS:
+            record.setdefault(self.public_set.group, group)
+        for name in self.public_set.unused:
+            record.pop(name, None)
+        self.labels, self.texts, self.nested, unreadable = sort_fields(record)
         if may_change:
             self.labels = {name: values.copy() for name, values in self.labels.items()}
-        chosen = keys if len(keys) == 1 else [key for key in keys if key in ("atoms", "structure")]
-        structure = record[chosen[0]] if len(chosen) == 1 else None
-        self.num_atoms = 0 if structure is None else count_atoms(structure)
-        self._parse: Parse
-        if structure is None:
-            found = f"several structures, {keys}" if keys else "no structure"
-            cause = f'it holds {found}. Put the one to load under "atoms" or "structure".'
-            self._parse = Parsed(StructureError(cause))
-        elif isinstance(structure, dict):  # Unlike an object, it can wait for a worker.
-            self._parse = partial(to_frame, deepcopy(structure) if may_change else structure)
-        else:
-            self._parse = parse_now(lambda: to_frame(structure).copy())
+        cause = "is no array of numbers, so it is left out. Give it rows of one length to keep it."
+        self.notes = found.notes + tuple(LabelNote(f"{name!r} {cause}", name) for name in unreadable)
 
     def to_frame(self, atom_names: frozenset[str]) -> Frame:
-        with failing_as(self.id):
+        with failing_as(self.id), as_structure_error():
             frame = self._parse()
             for name, values in self.labels.items():
                 is_per_atom = name in atom_names
@@ -86,18 +127,119 @@ class _Record:
                     raise StructureError(
                         f"{name!r} has shape {values.shape}, for {len(frame.numbers)} atoms. Give each a row."
                     )
-                (frame.atom_properties if is_per_atom else frame.properties)[name] = values
+                labels = frame.atom_properties if is_per_atom else frame.properties
+                # What was nested never replaces a label of the structure itself.
+                labels[f"{self.nested[name]}_{name}" if name in labels and name in self.nested else name] = values
+            frame.tags |= self.texts
+            frame.notes += self.notes
+            self.public_set.convert(frame)
         frame.id = self.id or frame.id
         return frame
 
 
-def _label(value: Any) -> Any:
-    """JARVIS keeps some numbers as text, and marks a missing array by an empty one; pandas, by NaN."""
-    if isinstance(value, float) and isnan(value):
-        return None
-    if isinstance(value, str) and is_number(value):
-        return to_float(value)
-    return None if isinstance(value, list) and not value else value
+def _take_structure(record: dict[str, Any], may_change: bool) -> tuple[Parse, int]:
+    """Remove the structure from `record`. Return the call that parses it, and its number of atoms."""
+    structures = {key: record.pop(key) for key, member in list(record.items()) if is_convertible(member)}
+    if not structures and (layout := flat_layout(record)):
+        row = {name: record.pop(name, None) for name in {*layout, "species"}}
+        count = len(symbols) if isinstance(symbols := row[layout.symbols], list | tuple | np.ndarray) else 0
+        return partial(from_flat_row, layout, deepcopy(row) if may_change else row), count
+    keys = list(structures)
+    chosen = keys if len(keys) == 1 else [key for key in keys if key in STRUCTURE_KEYS]
+    if len(chosen) != 1:
+        found = f"several structures, {keys}" if keys else "no structure"
+        return Parsed(StructureError(f'it holds {found}. Put the one to load under "atoms" or "structure".')), 0
+    structure = structures[chosen[0]]
+    if isinstance(structure, dict):  # Unlike an object, it can wait for a worker.
+        return partial(to_frame, deepcopy(structure) if may_change else structure), count_atoms(structure)
+    return parse_now(lambda: to_frame(structure).copy()), count_atoms(structure)
+
+
+def _take_id(record: dict[str, Any], found: Found, public_set: PublicSet) -> str | None:
+    """Return the record's id. Any other name that it has stays in it, to become a tag."""
+    key = _key_of(found.path)
+    index = record.pop(INDEX, key if found.has_index else None)
+    candidates = [
+        public_set.take_id(record),
+        record.get("id"),
+        None if found.has_index else key,
+        find_id(record),
+        *(record.get(name) for name in _OTHER_IDS if index is None or str(index).isdigit()),
+        index,
+    ]
+    chosen = next((str(name) for name in candidates if name is not None), None)
+    if index is not None and not str(index).isdigit() and str(index) != chosen:
+        record.setdefault("index", str(index))
+    for name in ID_KEYS:
+        if (value := record.pop(name, None)) is not None and str(value) != chosen:
+            record[f"own_{name}" if name == "id" else name] = str(value)
+    return chosen
+
+
+def _key_of(path: tuple[str | int, ...]) -> str | None:
+    """A key names a record. A number does so only with the keys above it, as in mp-1/0."""
+    names = [str(key) for key in path if key not in _CONTAINERS]
+    if path and isinstance(last := path[-1], str):
+        return "/".join(names) if last.isdigit() else last
+    return "/".join(names) if len(path) > 2 and isinstance(path[0], str) else None
+
+
+def _next_group(records: Iterator[_Record]) -> list[_Record]:
+    group, atoms = [], 0
+    for record in records:
+        group.append(record)
+        atoms += record.num_atoms
+        if len(group) == _RECORDS_COMPARED or atoms > _ATOMS_COMPARED:
+            break
+    return group
+
+
+class _Kinds:
+    """What each field is. The first records that have it decide, for the whole file."""
+
+    def __init__(self) -> None:
+        self._is_per_atom: dict[str, bool] = {}
+        self._is_text: dict[str, bool] = {}
+        self._nested: set[str] = set()
+
+    def settle(self, group: list[_Record]) -> frozenset[str]:
+        """Turn the group's numerals into labels, and return the names of the per-atom labels."""
+        self._limit_nested(group)
+        for name in {name for record in group for name in record.texts} - self._is_text.keys():
+            if texts := [record.texts[name] for record in group if record.texts.get(name, "") not in _MISSING]:
+                has_numbers = name in self._is_per_atom or any(name in record.labels for record in group)
+                is_worded = 2 * sum(map(is_number, texts)) < len(texts)
+                self._is_text[name] = name in ID_KEYS or (is_worded and not has_numbers)
+        for record in group:
+            self._read_numerals(record)
+        for name in {name for record in group for name in record.labels} - self._is_per_atom.keys():
+            self._is_per_atom[name] = _is_per_atom(name, [one for one in group if name in one.labels])
+        return frozenset(name for name, decided in self._is_per_atom.items() if decided)
+
+    def _read_numerals(self, record: _Record) -> None:
+        """JARVIS keeps some numbers as text. A word among numbers stays a tag, so that it is not lost."""
+        for name in [name for name in record.texts if not self._is_text.get(name)]:
+            if record.texts[name] in _MISSING:
+                del record.texts[name]
+            elif name not in record.nested and is_number(record.texts[name]):
+                record.labels[name] = np.array(to_float(record.texts.pop(name)))
+
+    def _limit_nested(self, group: list[_Record]) -> None:
+        for record in group:
+            for name, holder in record.nested.items():
+                if name in self._nested or not (name in record.labels or name in record.texts):
+                    continue
+                if len(self._nested) < _MOST_NESTED:
+                    self._nested.add(name)
+                    continue
+                record.labels.pop(name, None)
+                record.texts.pop(name, None)
+                note = LabelNote(
+                    f"only {_MOST_NESTED} nested fields are kept, so some under {holder!r} are left out. "
+                    "Move those that you need to the top of each record.",
+                    holder,
+                )
+                record.notes += () if note in record.notes else (note,)
 
 
 def count_atoms(structure: Any) -> int:
@@ -110,7 +252,7 @@ def _is_per_atom(name: str, records: list[_Record]) -> bool:
     shapes = [record.labels[name].shape for record in records]
     if _OF_THE_STRUCTURE.search(name) or not any(shapes):
         return False
-    if name in ATOM_RESULTS:
+    if name in ATOM_RESULTS or name in records[0].public_set.per_atom:
         return True
     if any(shape[:1] != (record.num_atoms,) for shape, record in zip(shapes, records, strict=True)):
         return False
