@@ -16,11 +16,13 @@ from typing import IO, Any
 import numpy as np
 
 from lazygraph.errors import StructureError
+from lazygraph.io.formats.text import decode, decoding, find_encoding
 
 # About four million atoms of XYZ. A file may hold any number of structures of this size.
 MAX_STRUCTURE_BYTES = 256 * 2**20
 MAX_STRUCTURE_LINES = 5_000_000
 _PIECE = 2**16
+_ENCODING_SAMPLE = 2**20
 # gzip unpacks to at most 1,032 times its size, so a smaller file is within the limit.
 _MEASURED_FROM_BYTES = MAX_STRUCTURE_BYTES // 1032
 
@@ -65,16 +67,30 @@ class File:
         return size
 
     @contextmanager
-    def binary(self) -> Iterator[io.BufferedReader]:
+    def _unpacked(self) -> Iterator[IO[bytes]]:
         self.restart_meter()
         decompress = _DECOMPRESSORS.get(split_compression(self.name)[1], nullcontext)
         with self.open_raw() as raw, decompress(raw) as stream:
+            yield stream
+
+    @contextmanager
+    def binary(self) -> Iterator[io.BufferedReader]:
+        with self._unpacked() as stream:
             yield io.BufferedReader(_Metered(stream, self), buffer_size=_PIECE)
 
     @contextmanager
-    def text(self) -> Iterator[IO[str]]:
-        with self.binary() as stream:
-            yield _as_text(stream)
+    def text(self) -> Iterator[io.TextIOWrapper]:
+        with self._unpacked() as stream:
+            head = stream.read(_ENCODING_SAMPLE)
+            encoding, start = find_encoding(_whole_characters(head))
+            data = io.BufferedReader(_Metered(stream, self, head[start:]), buffer_size=_PIECE)
+            with decoding(encoding):
+                yield io.TextIOWrapper(data, encoding)
+
+    def head(self) -> bytes:
+        """Return the bytes that decide its encoding."""
+        with self._unpacked() as stream:
+            return _whole_characters(stream.read(_ENCODING_SAMPLE))
 
     def read_text(self) -> str:
         if split_compression(self.name)[1]:
@@ -88,8 +104,9 @@ class File:
         # Its size is known, so it needs no meter, which would take longer than the reading.
         if self.size > MAX_STRUCTURE_BYTES:
             raise _too_large()
-        with _as_text(self.open_raw()) as stream:
-            return stream.read()
+        with self.open_raw() as raw:
+            text = decode(raw.read())
+        return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
     def sections(self, mark: str, is_end: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
         """Yield the text above each line that `is_end`, with True, and last what is left, with False.
@@ -118,14 +135,18 @@ def _too_large() -> StructureError:
     )
 
 
-def _as_text(stream: IO[bytes]) -> IO[str]:
-    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="backslashreplace")
+def _whole_characters(head: bytes) -> bytes:
+    """A sample that ends within a character would not pass for UTF-8 or UTF-16."""
+    if len(head) < _ENCODING_SAMPLE:
+        return head
+    return head[: next((end for end in range(len(head), 0, -4) if head[end - 4 : end].isascii()), None)]
 
 
 class _Metered(io.RawIOBase):
     """Stops a small compressed file from unpacking into all of memory."""
 
-    def __init__(self, stream: IO[bytes], file: File) -> None:
+    def __init__(self, stream: IO[bytes], file: File, head: bytes = b"") -> None:
+        self._head = io.BytesIO(head)
         self._stream = stream
         self._file = file
 
@@ -133,7 +154,7 @@ class _Metered(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._stream.read(len(buffer))
+        data = self._head.read(len(buffer)) or self._stream.read(len(buffer))
         self._file.bytes_pending += len(data)
         codes = np.frombuffer(data, np.uint8)  # NumPy counts several times as fast as `bytes.count`.
         self._file.lines_pending += max(int(np.count_nonzero(codes == end)) for end in b"\n\r")

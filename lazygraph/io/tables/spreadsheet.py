@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from lazygraph.errors import StructureError
+from lazygraph.io.formats.text import decode as decode_text
 from lazygraph.io.formats.text import is_number, to_float
 
 Row = tuple[int, list[str]]  # The line on which it ends, and its cells.
@@ -32,10 +33,7 @@ _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def decode(data: bytes) -> str:
-    from bs4.dammit import UnicodeDammit
-
-    # A byte-order mark comes first. Excel's plain CSV has none, and is in the Windows code page.
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    text = decode_text(data)
     if "\0" in text:
         raise StructureError("this is not text. Save the table as CSV.")
     return text
