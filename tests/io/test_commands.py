@@ -153,8 +153,9 @@ def test_inspect_shows_tags_and_conversions(in_other_units):
 
 def test_bench_converts_lengths(in_other_units):
     options = ("--device", "cpu", "--seconds", 0, "--radius", 3.1, "--json")
-    [result] = json.loads(run("bench", in_other_units, *options, *CHOICE).stdout)["rules"]
-    assert result["edges_per_structure"] == 6
+    [result] = json.loads(run("bench", in_other_units, *options, *CHOICE).stdout)["results"]
+    speed = result["throughput"]
+    assert speed["edges_per_second"] / speed["structures_per_second"] == pytest.approx(6)
 
 
 @pytest.mark.parametrize(

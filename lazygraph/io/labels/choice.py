@@ -15,8 +15,9 @@ from lazygraph.convert.frames import Block, Columns, Frame
 from lazygraph.convert.toolkits import ATOM_RESULTS, VOIGT
 from lazygraph.errors import StructureError
 from lazygraph.io.labels.units import POSITIONS, Unit, parse_unit
-from lazygraph.report import Remark
+from lazygraph.report import LabelNote, Remark
 from lazygraph.structures import Structures
+from lazygraph.structures.mixtures import is_occupant, occupant_columns
 
 Value = TypeVar("Value")
 
@@ -95,19 +96,19 @@ class LabelChoice:
 
     def apply_to_frame(self, frame: Frame, log: LabelLog, overridden: Collection[str] = ()) -> Frame:
         """`overridden` are the labels that a table will give it in place of its own."""
-        if self.changes_nothing:
-            return frame
-        frame = replace(frame, **self._changes(frame, log, overridden))
-        for name in _OF_THE_ATOMS:
+        if not self.changes_nothing:
+            notes = tuple(note for note in frame.notes if self._still_doubts(note))
+            frame = replace(frame, notes=notes, **self._changes(frame, log, overridden))
             # Under another name, a reader cannot tell the forces on three atoms from a tensor of the cell.
-            is_renamed = (self.sources or {}).get(name, name) != name
-            if is_renamed and name in frame.properties:
-                if frame.properties[name].shape[:1] != frame.numbers.shape:
-                    raise StructureError(
-                        f"{name!r} has shape {frame.properties[name].shape}, for {len(frame.numbers)} "
-                        "atoms. Give each a row, or choose another name in labels."
-                    )
-                frame.atom_properties[name] = frame.properties.pop(name)
+            for name in _OF_THE_ATOMS:
+                if name in frame.properties and (self.sources or {}).get(name, name) != name:
+                    frame.atom_properties[name] = frame.properties.pop(name)
+        for name, values in frame.atom_properties.items():
+            if values.shape[:1] != frame.numbers.shape:
+                raise StructureError(
+                    f"{name!r} has shape {values.shape}, for {len(frame.numbers)} atoms. "
+                    "Give each a row, or leave it out of labels."
+                )
         return frame
 
     def apply_to_dataset(self, structures: Structures) -> tuple[Structures, list[Remark]]:
@@ -144,9 +145,16 @@ class LabelChoice:
                     f"Name only {POSITIONS!r} and labels that hold numbers."
                 )
 
+    def _still_doubts(self, note: str) -> bool:
+        """A reader's doubt about a label ends when the label is dropped, or the user gives its unit."""
+        if not isinstance(note, LabelNote) or not note.label:
+            return True
+        return any(name not in self.units for name in self.pick({note.label: note}))
+
     def _changes(self, item: Frame | Block, log: LabelLog, overridden: Collection[str]) -> dict[str, Any]:
         """Return the new fields of one structure or of many."""
-        log.offered |= dict.fromkeys((*item.properties, *item.atom_properties, *item.tags))
+        names = (*item.properties, *item.atom_properties, *item.tags)
+        log.offered |= {name: None for name in names if not is_occupant(name)}
         properties, atom_properties = (
             {name: values for name, values in self.pick(columns).items() if name not in overridden}
             for columns in (item.properties, item.atom_properties)
@@ -171,7 +179,7 @@ class LabelChoice:
         return {
             **({"positions": item.positions * scale, "cell": item.cell * scale} if scale != 1 else {}),
             "properties": _scaled(properties, factors),
-            "atom_properties": _scaled(atom_properties, factors),
+            "atom_properties": _scaled(atom_properties, factors) | occupant_columns(item.atom_properties),
             "tags": self.rename_tags(item.tags),
             "converted": (*converted, *self._remarks(factors)),
         }

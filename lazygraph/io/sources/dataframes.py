@@ -21,12 +21,12 @@ def dataframe_entries(data: Any, choice: LabelChoice) -> Iterator[Entry]:
     data = data.to_frame("structure") if data.ndim == 1 else data
     id_name = None if data.empty else id_column(data)
     ids = data.index if id_name is None else data[id_name]
-    columns = {str(name): column for name, column in data.items() if name != id_name}
+    columns = {str(name): column for name, column in data.items()}
 
     tags: dict[str, list[str]] = {}
     faults: dict[int, str] = {}
     for name, column in columns.items():
-        if column.dtype.kind in "biufc" or not all(map(is_scalar, column)):
+        if name == str(id_name) or column.dtype.kind in "biufc" or not all(map(is_scalar, column)):
             continue
         cells = list(map(as_cell, column))
         if holds_text(cells):
@@ -36,18 +36,22 @@ def dataframe_entries(data: Any, choice: LabelChoice) -> Iterator[Entry]:
                 if isinstance(value, str) and not (is_number(cell) or is_missing(cell)):
                     faults.setdefault(row, f"{name} is {excerpt(cell)}, which is not a number. Correct it.")
 
-    names = [name for name in columns if name not in tags]
-    rows = zip(ids, *(columns[name] for name in names), strict=True)
-    records = (dict(zip(names, values, strict=True)) | {"id": name} for name, *values in rows)
+    # A record keeps the text and the id's own column, by which a public set and its units are known.
+    rows = zip(ids, *(columns | tags).values(), strict=True)
+    records = (dict(zip(columns, values, strict=True)) | {"id": name} for name, *values in rows)
+    no_labels = [*tags] if id_name is None else [*tags, str(id_name)]
     for row, parse in enumerate(split_records(records)):
         own_tags = {name: cells[row] for name, cells in tags.items()}
-        yield Entry(partial(_parse_row, parse, own_tags, faults.get(row)), str(row), Naming.OWN)
+        yield Entry(partial(_parse_row, parse, no_labels, own_tags, faults.get(row)), str(row), Naming.OWN)
 
 
-def _parse_row(parse: Parse, tags: dict[str, str], fault: str | None) -> Frame:
+def _parse_row(parse: Parse, no_labels: list[str], tags: dict[str, str], fault: str | None) -> Frame:
     frame = parse()
     if fault:
         with failing_as(frame.id):
             raise StructureError(fault)
+    for name in no_labels:
+        frame.properties.pop(name, None)
+        frame.tags.pop(name, None)
     frame.tags.update(tags)
     return frame

@@ -9,9 +9,10 @@ import pytest
 import torch
 from ase import Atoms, units
 from ase.build import bulk, molecule
+from pymatgen.io.ase import AseAtomsAdaptor
 
 from lazygraph import StructureError, Structures, load
-from tests.io.inputs import archive, assert_same, frame, poscar, write
+from tests.io.inputs import archive, assert_same, cif, frame, poscar, write
 
 TEXT = """2
 Lattice="6 0 0 0 6 0 0 0 6" Properties=species:S:1:pos:R:3:REF_forces:R:3 id=a energy=7 REF_energy=-2 \
@@ -221,3 +222,36 @@ def test_a_store_is_packed_again_when_a_dataframes_text_changes(tmp_path):
     for split in ("train", "test"):
         table = pd.DataFrame({"id": ["a"], "split": [split]})
         assert load(folder, targets=table, store=tmp_path / "store").tags == {"split": [split]}
+
+
+def test_the_occupants_of_mixed_sites_are_no_labels(tmp_path):
+    write(tmp_path / "files", {"a.cif": cif(["A Fe 0 0 0 .7", "B Ni 0 0 0 .3"], a=2.5)})
+    mixed = load(tmp_path / "files", disorder="mix", store=tmp_path / "store")
+    assert len(mixed.atom_properties) == 2
+    for source in (tmp_path / "files", tmp_path / "store", mixed):
+        assert_same(load(source, disorder="mix", labels=[]), mixed)
+
+
+@pytest.mark.parametrize("wrap", [list, pd.DataFrame])
+def test_a_public_set_is_not_converted_twice(wrap):
+    copper = AseAtomsAdaptor.get_structure(bulk("Cu")).as_dict()
+    record = {"matpes_id": "m-1", "structure": copper, "energy": -4.0, "forces": [[0.0, 0.0, 0.0]]}
+    with pytest.warns(UserWarning, match=r"stress: it is already in lazygraph's units \(from MatPES"):
+        structures = load(wrap([record | {"stress": [1.0, 2, 3, 4, 5, 6]}]), units={"stress": "-kbar"})
+    np.testing.assert_allclose(structures.properties["stress"][0], -0.1 * units.GPa * TENSOR)
+
+
+def test_a_readers_doubt_ends_when_its_label_is_dropped_or_given_a_unit():
+    record = {
+        "immutable_id": "a",
+        "lattice_vectors": 2.5 * np.eye(3),
+        "cartesian_site_positions": [[0, 0, 0]],
+        "species_at_sites": ["Cu"],
+        "energy": -4.0,
+        "stress_tensor": np.eye(3),
+    }
+    with pytest.warns(UserWarning, match="could not be confirmed"):
+        load([record], labels={"stress": "stress_tensor"})
+    assert not load([record], labels=["energy"]).report.warnings
+    structures = load([record], labels={"stress": "stress_tensor"}, units={"stress": "GPa"})
+    assert (structures.properties["stress"][0, 0, 0].item(), structures.report.warnings) == (units.GPa, [])
