@@ -9,9 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazygraph import StructureError, load
-from tests.io.inputs import frame, poscar, warns_if, write
+from tests.io.inputs import frame, poscar, write
 
-FILES = {"007.vasp": poscar(29), "1e5.vasp": poscar(47), "café.vasp": poscar(79)}
 IDS, NUMBERS, LABELS = ["café", "007", "1e5"], [79, 29, 47], [-1.25, 1234.5, 0]
 CLEAN = "id,gap\ncafé,-1.25\n007,1234.5\n1e5,0\n"
 VARIANTS = {
@@ -40,6 +39,9 @@ VARIANTS = {
     "pandas index": ",id,gap\n0,café,-1.25\n1,007,1234.5\n2,1e5,0\n",
     "ids as index": CLEAN.removeprefix("id"),
     "ids last": "gap,id\n-1.25,café\n1234.5,007\n0,1e5\n",
+    "units below an unusual header": CLEAN.replace("id,gap\n", "compound,gap\n,eV\n"),
+    "margin": "Gaps,,\n" + "".join(f",{line}\n" for line in CLEAN.splitlines()),
+    "text first": "split,id,gap\ntrain,café,-1.25\ntrain,007,1234.5\ntest,1e5,0\n",
     "text column": "id,formula,gap\ncafé,Au,-1.25\n007,Cu,1234.5\n1e5,Ag,0\n",
 }
 BROKEN = {
@@ -54,7 +56,7 @@ BROKEN = {
     "id,gap\ncafé,1\n007,1_0\n": "007.*row 3.*'1_0'",
     "id,gap\ncafé,1\n007,5%\n": "007.*row 3.*'5%'",
     "id,mass,gap\ncafé,1,1 eV\n007,2,2 eV\n": "café.*row 2.*gap is '1 eV'",
-    "id,gap\ncafé,wide\n007,narrow\n": "café.*row 2.*'wide'",
+    "id,gap\ncafé,wide\n007,2\n": "café.*row 2.*'wide'",
     "id,gap\ncafé,1\n,2\n": "row 3.*id is empty",
     "id,gap\ncafé,1,5\n007,2,5\n": "row 2, 'café'.*no heading",
     "café,1,5\n007,2\n": "007.*row 2.*empty",
@@ -69,26 +71,13 @@ BROKEN = {
 }
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("files"), FILES)
-
-
-@pytest.fixture(params=["files", "frames"])
-def source(request, folder, tmp_path):
-    """A table names either files, or the frames of one file."""
-    frames = {"all.extxyz": frame("007", 29) + frame("1e5", 47) + frame("café", 79)}
-    return folder if request.param == "files" else write(tmp_path, frames) / "all.extxyz"
-
-
 def load_table(source, tmp_path, content, **options):
     return load(source, targets=write(tmp_path, {"labels.csv": content}) / "labels.csv", **options)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_gives_the_same(variant, source, tmp_path):
-    with warns_if(variant == "text column", "holds text"):
-        structures = load_table(source, tmp_path, VARIANTS[variant])
+    structures = load_table(source, tmp_path, VARIANTS[variant])
     assert [name.replace("e\u0301", "é") for name in structures.ids] == IDS
     assert structures.numbers.tolist() == NUMBERS
     assert {name: values.tolist() for name, values in structures.properties.items()} == {"gap": LABELS}
@@ -137,11 +126,6 @@ def test_ids_alone_select_and_order(folder, tmp_path):
     structures = load_table(folder, tmp_path, "1e5\n007\n")
     assert (structures.numbers.tolist(), structures.properties) == ([47, 29], {})
     assert structures.report.unlisted == ["café.vasp"]
-
-
-def test_a_text_column_is_reported(folder, tmp_path):
-    with pytest.warns(UserWarning, match="column 'formula' holds text"):
-        load_table(folder, tmp_path, VARIANTS["text column"])
 
 
 def test_skipping_rows_shifts_no_label(source, tmp_path):
@@ -197,8 +181,8 @@ def test_a_table_in_a_subfolder_is_not_dropped_in_silence(tmp_path):
     ],
 )
 def test_dataframes_as_targets(table, source):
-    with warns_if("formula" in table, "holds text"):
-        structures = load(source, targets=table)
+    structures = load(source, targets=table)
+    assert structures.tags == ({"formula": ["Au", "Cu", "Ag"]} if "formula" in table else {})
     assert (structures.ids, structures.numbers.tolist()) == (IDS, NUMBERS)
     assert {name: values.tolist() for name, values in structures.properties.items()} == {"gap": LABELS}
 
@@ -229,3 +213,33 @@ def test_a_count_of_the_rows_is_not_taken_for_the_ids_of_numbered_files(content,
     files = write(tmp_path / "files", {f"{i}.vasp": poscar(number) for i, number in enumerate((29, 47, 79))})
     structures = load_table(files, tmp_path, content)
     assert structures.numbers.tolist() == structures.properties["gap"].tolist() == [79, 29, 47]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "gone.xyz,failed",
+        "gone.cif.gz,oops",
+        "gone.xyz,",
+        "gone,Not converged",
+        "gone,3 eV",
+        "2e7,oops",
+        "012,",
+    ],
+)
+def test_a_bad_first_row_is_no_header(first, source, tmp_path):
+    content, name = f"{first}\ncafé,1\n007,2\n1e5,3\n", first.partition(",")[0]
+    with pytest.raises(StructureError, match="row 1"):
+        load_table(source, tmp_path, content)
+    with pytest.warns(UserWarning, match=f"Skipped {name} "):
+        structures = load_table(source, tmp_path, content, errors="skip")
+    assert {name: values.tolist() for name, values in structures.properties.items()} == {"target": [1, 2, 3]}
+
+
+def test_an_id_in_another_encoding_gets_advice(source, tmp_path):
+    with pytest.raises(StructureError, match=r"row 2.*save the table as UTF-8"):
+        load_table(source, tmp_path, CLEAN.encode("mac_roman"))
+    for table in (write(tmp_path, {"a.csv": "007,1\nlost,2\n"}) / "a.csv", pd.Series({"007": 1, "été": 2})):
+        with pytest.raises(StructureError, match="remove the row") as caught:
+            load(source, targets=table)
+        assert "UTF-8" not in str(caught.value)
