@@ -21,12 +21,6 @@ _ARRAY_NAME = re.compile(r"[a-z0-9_]+")
 _MOST_BYTES = 2**24
 
 
-class DamagedStoreError(StoreError):
-    """A store is not as it was written."""
-
-    cause: str
-
-
 @dataclass(frozen=True)
 class ArrayEntry:
     dtype: str
@@ -120,11 +114,9 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def damaged(path: Path, cause: str) -> StoreError:
-    error = DamagedStoreError(
+    return StoreError(
         f"The store {path} is damaged: {cause}. Copy the store again, or pack it anew from its sources."
     )
-    error.cause = cause
-    return error
 
 
 def checksum(file: IO[bytes]) -> str:

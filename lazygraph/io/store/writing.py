@@ -21,7 +21,6 @@ from lazygraph.io.store.columns import BlockWriter, Column
 from lazygraph.io.store.manifest import (
     NAME,
     ArrayEntry,
-    DamagedStoreError,
     Manifest,
     checksum,
     is_newer,
@@ -39,6 +38,8 @@ MOST_PROPERTIES = 256
 _OWN_FILES = (
     r"manifest\.json|(numbers|positions|cell|pbc|ptr|(ids|tag_\d+)(_ptr)?|report|(atom_)?property_\d+)\.npy"
 )
+# A warning may quote an id of any length, but a manifest must stay small.
+_LONGEST_WARNING = 10_000
 # NFS gives such a name to a deleted file that is still open.
 _DELETED_ON_NFS = r"\.nfs[0-9A-Fa-f]{8,}"
 
@@ -59,12 +60,12 @@ def retire_if_damaged(path: Path, source: str) -> str | None:
         return None
     try:
         verify(path)
-    except DamagedStoreError as error:
-        if Path(os.path.expanduser(source)).resolve() == path:  # noqa: PTH111
+    except StoreError:
+        if is_newer(path) or Path(os.path.expanduser(source)).resolve() == path:  # noqa: PTH111
             raise
         with drafting(path, fingerprint=None) as draft:
             draft.forget_source()
-        return f"The store {path} is damaged: {error.cause}. It is packed again."
+        return f"The store {path} is damaged, so it is packed again."
     return None
 
 
@@ -138,7 +139,8 @@ class Draft(BlockWriter):
         folder = self._folder / "store"
         folder.mkdir()
         arrays = {name: _seal(column, folder / f"{name}.npy") for name, column in columns.items()}
-        counts, said = (len(self), len(block.numbers)), headlines(report)
+        counts = len(self), len(block.numbers)
+        said = [line[:_LONGEST_WARNING] for line in headlines(report)]
         manifest = Manifest(*counts, self._fingerprint, properties, atom_properties, arrays, tags, said)
         _write_manifest(manifest, folder)
         for hidden in self._path.glob(".*"):

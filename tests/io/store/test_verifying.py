@@ -94,6 +94,7 @@ def changed_in_place(structures):
     [
         lambda stored: stored,
         lambda stored: stored[:1],
+        lambda stored: load(stored._path, labels=["energy"]),
         lambda stored: sample() + stored,
         lambda stored: stored.to("cpu").replace(properties=None).replace(ids=["a", "b"]),
         lambda stored: pickle.loads(pickle.dumps(stored[1:])),
@@ -124,6 +125,7 @@ def checksums(monkeypatch):
 
 def test_opening_and_reuse_read_no_checksum(folder, packed, checksums):
     assert len(load(folder, store=packed)) == len(load(packed)[:2].to_ase()) == 2
+    assert list(load(packed, labels={"gap": "target"}).properties) == ["gap"]
     assert checksums == []
 
 
