@@ -1,12 +1,20 @@
 """ALIGNN's features of mixed sites."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 
 from lazygraph import StructureError
 from lazygraph.alignn import get_train_val_loaders
+from lazygraph.alignn.configs import read_config
+from lazygraph.alignn.runs.reading import Reading
+from lazygraph.alignn.runs.training_data import Keys, read_training_data
 from lazygraph.structures import concatenate
 from tests.alignn.collating import MARKS, STRATEGIES, collate
+from tests.alignn.commands import predict, train, values_of, write_config
+from tests.io.inputs import cif, write
 from tests.samples import copper, mixed_sites
 
 pytestmark = MARKS
@@ -56,3 +64,19 @@ def test_an_unknown_minor_element_is_refused():
     structures.atom_properties["occupant_1"][1, 0] = 110
     with pytest.raises(StructureError, match="Structure alloy has an atom of number 110"):
         collate()(structures)
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")  # ALIGNN's trainer, on its test batches of one
+@pytest.mark.usefixtures("in_a_folder_of_its_own")
+def test_the_commands_train_on_the_shares_and_predict_from_them():
+    """The crystals differ only in how much nickel stands in for copper."""
+    shares = [index / 40 for index in range(1, 13)]
+    files = {f"{x}.cif": cif([f"A Cu 0 0 0 {1 - x}", f"B Ni 0 0 0 {x}"], 2.6) for x in shares}
+    write(Path("data"), files | {"id_prop.csv": "".join(f"{x}.cif,{x}\n" for x in shares)})
+    write_config(epochs=1)
+    train("data", "--disorder", "mix")
+    assert len(np.unique(values_of(predict("ours", "data", "--disorder", "mix")))) == len(shares)
+    structures, _ = read_training_data(
+        "data", read_config("config.json"), Reading("lazygraph"), Keys(), disorder="mix"
+    )
+    assert structures.atom_properties["occupant_1"].tolist() == [[28, x] for x in shares]

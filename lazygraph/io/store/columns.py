@@ -160,7 +160,7 @@ class BlockWriter:
         return self._finish().to_structures(report)
 
     def _finish(self) -> Block:
-        arrays = {name: column.finish() for name, column in self.fields.items()}
+        arrays: dict[str, Any] = {name: column.finish() for name, column in self.fields.items()}
         atoms = len(arrays["numbers"])
         return Block(
             ids=self.ids.finish(),

@@ -33,13 +33,14 @@ class StoredStructures(Structures):
     """Structures mapped from a store. They pickle as its path, so workers and ranks share its pages."""
 
     def __init__(self, path: Path, manifest: Manifest, arrays: dict[str, NDArray[Any]]) -> None:
+        geometry: dict[str, Any] = {name: arrays[name] for name in GEOMETRY}
         block = Block(
             ids=Ids(arrays["ids"], arrays["ids_ptr"]),
             properties={name: arrays[array] for name, array in manifest.properties.items()},
             atom_properties={name: arrays[array] for name, array in manifest.atom_properties.items()},
             tags={name: Ids(arrays[array], arrays[f"{array}_ptr"]) for name, array in manifest.tags.items()},
             origins=(Origin(str(path), manifest.digest),),
-            **{name: arrays[name] for name in GEOMETRY},
+            **geometry,
         )
         # Tensors made in inference mode do not count their changes.
         with torch.inference_mode(False):
