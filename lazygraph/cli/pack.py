@@ -7,6 +7,7 @@ import typer
 
 from lazygraph.cli import _loading as loading
 from lazygraph.common.printable import format_bytes, printable
+from lazygraph.io.store import retire_if_damaged
 from lazygraph.io.store.summary import store_bytes
 
 
@@ -21,8 +22,13 @@ def pack(
     errors: loading.Errors = loading.OnError.RAISE,
     format: loading.Format = None,
     workers: loading.Workers = None,
+    labels: loading.Labels = None,
+    units: loading.Units = None,
+    missing: loading.Missing = loading.OnMissing.RAISE,
 ) -> None:
-    """Read structures and labels into a store, unless it already holds the same."""
+    """Read structures and labels into a store, unless it already holds the same, undamaged."""
+    if note := retire_if_damaged(store, source):
+        typer.echo(printable(f"Warning: {note}"), err=True)
     structures = loading.load_source(
         source,
         extensive,
@@ -34,6 +40,7 @@ def pack(
         format=format,
         workers=workers,
         store=store,
+        **loading.label_options(labels, units, missing),
     )
     size = format_bytes(store_bytes(structures))
     typer.echo(

@@ -15,6 +15,7 @@ from lazygraph.errors import StructureError
 from lazygraph.report import Report
 from lazygraph.structures.fields import as_field, as_properties, check_ptr
 from lazygraph.structures.ids import Ids
+from lazygraph.structures.mixtures import occupant_columns
 from lazygraph.structures.ragged import join_ptrs, resolve_index, select_rows
 from lazygraph.structures.tags import Tags, as_tags, join_tags
 
@@ -30,14 +31,15 @@ class Structures(Dataset["Structures"]):
     """B structures with N atoms in all.
 
     Attributes:
-        numbers: (N,) int64 atomic numbers.
+        numbers: (N,) int64 atomic numbers. A mixed site has that of its main element.
         positions: (N, 3) float64, Cartesian, in Å.
         cell: (B, 3, 3) float64, in Å, with the vectors as rows.
         pbc: (B, 3) bool, true for a periodic axis.
         ptr: (B + 1,) int64. Structure `b` owns the atoms `ptr[b]:ptr[b + 1]`.
         ids: B texts; by default "0", "1" and so on.
         properties: name -> a tensor with a row for each structure.
-        atom_properties: name -> a tensor with a row for each atom.
+        atom_properties: name -> a tensor with a row for each atom. `occupant_0` and so on describe
+            mixed sites.
         report: what `load` reduced and skipped, and why.
         tags: name -> B texts, such as a formula or a split. A structure that lacks the tag has "".
 
@@ -55,6 +57,8 @@ class Structures(Dataset["Structures"]):
     atom_properties: dict[str, Tensor]
     report: Report
     tags: Tags
+    # For each store that the values come from, what raises if it is damaged. A new store must not hide that.
+    _origins: tuple[Callable[[], None], ...] = ()
 
     def __init__(
         self,
@@ -84,7 +88,8 @@ class Structures(Dataset["Structures"]):
         self.tags = as_tags(tags, num_structures)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"tags": {}} | state)  # Older pickles have no tags.
+        vars(self).update(state)
+        vars(self).setdefault("tags", {})  # Older pickles have none.
 
     @staticmethod
     def from_objects(items: Any) -> Structures:
@@ -124,6 +129,7 @@ class Structures(Dataset["Structures"]):
             atom_properties={name: _take(values, atoms) for name, values in self.atom_properties.items()},
             report=Report(),
             tags={name: texts.take(items) for name, texts in self.tags.items()},
+            _origins=self._origins,
         )
 
     def __getitems__(self, indices: Sequence[int]) -> Structures:
@@ -146,13 +152,24 @@ class Structures(Dataset["Structures"]):
         return f"Structures({', '.join(parts)})"
 
     def replace(self, **fields: Any) -> Structures:
-        """Return structures with the given fields changed and the others shared."""
+        """Return structures with the given fields changed and the others shared.
+
+        New `atom_properties` do not take the occupants from mixed sites, unless `numbers` is new too.
+        """
+        if "atom_properties" in fields and "numbers" not in fields:
+            labels = fields["atom_properties"] or {}
+            if not occupant_columns(labels):
+                fields["atom_properties"] = {**labels, **occupant_columns(self.atom_properties)}
         kept = {name: getattr(self, name) for name in FIELDS}
-        if is_compiling() or not fields or not all(name in _KEEP_SIZES for name in fields):
+        if is_compiling():
             return Structures(**{**kept, **fields})
-        # Checking `ptr` again would wait for a GPU.
-        structures = unchecked(**kept)
-        structures._set_values(**{name: fields.get(name, kept[name]) for name in _KEEP_SIZES})
+        if not fields or not all(name in _KEEP_SIZES for name in fields):
+            structures = Structures(**kept | fields)
+        else:
+            # Checking `ptr` again would wait for a GPU.
+            structures = unchecked(**kept)
+            structures._set_values(**{name: fields.get(name, kept[name]) for name in _KEEP_SIZES})
+        structures._origins = self._origins
         return structures
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Structures:
@@ -189,6 +206,7 @@ class Structures(Dataset["Structures"]):
             atom_properties={name: change(values) for name, values in self.atom_properties.items()},
             report=self.report,
             tags=dict(self.tags),
+            _origins=self._origins,
         )
 
 
@@ -206,6 +224,7 @@ def concatenate(parts: Sequence[Structures]) -> Structures:
         atom_properties=_join_properties([(part.atom_properties, part.numbers.shape[0]) for part in parts]),
         report=Report(),
         tags=join_tags([(part.tags, len(part)) for part in parts]),
+        _origins=tuple({origin: None for part in parts for origin in part._origins}),
     )
 
 
