@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-import locale
 import sys
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -57,19 +57,21 @@ class Nvrtc:
             # NVRTC asks the loader for this by name, and the loader does not look in a wheel's folder.
             for builtins in self._path.parent.glob(f"libnvrtc-builtins.so.{self.version}"):
                 ctypes.CDLL(str(builtins))
-        program, users_locale = ctypes.c_void_p(), locale.setlocale(locale.LC_ALL)
+        program = ctypes.c_void_p()
         headers = len(sources), _texts(sources.values()), _texts(sources)
         self._call("nvrtcCreateProgram", ctypes.byref(program), f'#include "{main}"'.encode(), None, *headers)
         try:
-            failed = self._library.nvrtcCompileProgram(program, len(options), _texts(options))
+            # NVRTC 12.1 leaves its thread in the C locale, where Python would read and write files as ASCII.
+            with ThreadPoolExecutor(1) as thread:
+                failed = thread.submit(
+                    self._library.nvrtcCompileProgram, program, len(options), _texts(options)
+                ).result()
             log = self._read("nvrtcGetProgramLog", program).decode(errors="replace").strip("\0\n")
             if failed:
                 raise LazygraphError(f"NVRTC {self.version} cannot compile the CUDA kernels: {log}")
             return self._read("nvrtcGetCUBIN", program), log
         finally:
             self._library.nvrtcDestroyProgram(ctypes.byref(program))
-            # NVRTC leaves the process in the C locale, where Python would read and write files as ASCII.
-            locale.setlocale(locale.LC_ALL, users_locale)
 
     def _read(self, name: str, program: ctypes.c_void_p) -> bytes:
         size = ctypes.c_size_t()

@@ -182,6 +182,6 @@ def test_compiling_leaves_the_locale_alone(library):
     locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     try:
         Nvrtc(library).compile("empty.cu", {"empty.cu": "__global__ void kernel() {}"}, ["-arch=sm_90"])
-        assert locale.setlocale(locale.LC_CTYPE) == "C.UTF-8"
+        assert locale.nl_langinfo(locale.CODESET) == "UTF-8"
     finally:
         locale.setlocale(locale.LC_CTYPE, before)

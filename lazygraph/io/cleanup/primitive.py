@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from lazygraph.convert.frames import Frame
+from lazygraph.io.cleanup.stand_ins import with_stand_ins, without_stand_ins
 from lazygraph.io.cleanup.translations import may_reduce
 
 # pymatgen's time grows with the cube of the atoms, to a second here, so spglib folds larger cells first.
@@ -18,13 +19,14 @@ MOST_ATOMS = 20_000
 
 def reduce_frames(frames: Sequence[Frame], is_final: Sequence[bool], tolerance: float) -> list[Frame]:
     """Return `frames`, with the crystals in their primitive cells unless final or with per-atom data."""
+    given, frames = frames, list(map(with_stand_ins, frames))
     reduced = list(frames)
     crystals = [
         i for i, one in enumerate(frames) if one.pbc.all() and not (one.atom_properties or is_final[i])
     ]
     for index in np.compress(may_reduce([frames[index] for index in crystals], tolerance), crystals):
         reduced[index] = _reduce_or_keep(frames[index], tolerance)
-    return reduced
+    return list(map(without_stand_ins, reduced, given))
 
 
 def _reduce_or_keep(frame: Frame, tolerance: float) -> Frame:

@@ -34,7 +34,11 @@ def sort_fields(record: dict[str, Any]) -> Fields:
                 name = "_".join(path)
             fields.nested[name] = path[0]
         # JARVIS marks a missing array by an empty one; pandas, by NaN.
-        if value is None or (isinstance(value, float) and isnan(value)) or (type(value) is list and not value):
+        if (
+            value is None
+            or (isinstance(value, float) and isnan(value))
+            or (type(value) is list and not value)
+        ):
             continue
         if isinstance(value, str | date):
             fields.texts[name] = value if isinstance(value, str) else value.isoformat()
@@ -69,7 +73,8 @@ def _as_numbers(value: Any) -> Any:
         # pandas gives a Parquet file's nested lists as arrays of arrays.
         cells = np.array(list(value), dtype=object)
         are_numbers = all(
-            is_number(cell) if isinstance(cell, str) else cell is None or np.isscalar(cell) for cell in cells.flat
+            is_number(cell) if isinstance(cell, str) else cell is None or np.isscalar(cell)
+            for cell in cells.flat
         )
         return cells.astype(np.float64) if are_numbers and cells.size else None
     except (TypeError, ValueError):

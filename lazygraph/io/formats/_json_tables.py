@@ -42,7 +42,9 @@ class Table:
         ]
         if len(keys) < len(self._holders):
             return None
-        chosen = keys if len(keys) == 1 else [key for key in keys if key in ("structure", "structures", "atoms")]
+        chosen = (
+            keys if len(keys) == 1 else [key for key in keys if key in ("structure", "structures", "atoms")]
+        )
         if len(chosen) == 1:
             return chosen[0]
         first = self.parts[keys[0]] if keys else None
@@ -95,11 +97,15 @@ class Table:
         for position, row in members(rows):
             row, count = load(row), position + 1
             if not isinstance(row, list) or len(row) != len(names):
-                raise StructureError(f"row {position} lacks a cell for each of {names}. Write the file again.")
+                raise StructureError(
+                    f"row {position} lacks a cell for each of {names}. Write the file again."
+                )
             label = {INDEX: index[position]} if index and position < len(index) else {}
             yield Found(dict(zip(names, row, strict=True)) | label)
         if index is not None and count != len(index):
-            raise StructureError(f"its index has {len(index)} entries for {count} rows. Write the file again.")
+            raise StructureError(
+                f"its index has {len(index)} entries for {count} rows. Write the file again."
+            )
 
     def _beside(self, keys: Collection[Key]) -> Iterator[tuple[tuple[str, ...], Any]]:
         others = {key: part for key, part in self.parts.items() if key not in self._holders}

@@ -69,7 +69,9 @@ class _Walk:
             yield last
             last = record
         cause = "stands beside the structures but cannot be matched to them, so it is left out."
-        notes = (LabelNote(f"{name!r} {cause} Put its values in the records.", name) for name in self._left_out)
+        notes = (
+            LabelNote(f"{name!r} {cause} Put its values in the records.", name) for name in self._left_out
+        )
         yield last._replace(notes=tuple(notes))
 
     def top(self, opener: str, first: Any, reader: Reader) -> Iterator[Found]:
@@ -107,7 +109,9 @@ class _Walk:
         count = sum(map(holds_structure, seen.values()))
         if count > _MOST_COLUMNS:
             yield from self._by_key(seen, chain(head.items(), rest))
-        elif as_record(seen) and not sum(as_record(one) is not None for one in seen.values()) == len(seen) > 1:
+        elif (
+            as_record(seen) and not sum(as_record(one) is not None for one in seen.values()) == len(seen) > 1
+        ):
             yield Found({key: load(member) for key, member in chain(head.items(), rest)})
         elif (key := (table := Table(seen)).main_key()) is None:
             yield from self._by_key(seen, chain(head.items(), rest))

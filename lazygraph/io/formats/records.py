@@ -129,7 +129,9 @@ class _Record:
                     )
                 labels = frame.atom_properties if is_per_atom else frame.properties
                 # What was nested never replaces a label of the structure itself.
-                labels[f"{self.nested[name]}_{name}" if name in labels and name in self.nested else name] = values
+                labels[f"{self.nested[name]}_{name}" if name in labels and name in self.nested else name] = (
+                    values
+                )
             frame.tags |= self.texts
             frame.notes += self.notes
             self.public_set.convert(frame)
@@ -148,7 +150,9 @@ def _take_structure(record: dict[str, Any], may_change: bool) -> tuple[Parse, in
     chosen = keys if len(keys) == 1 else [key for key in keys if key in STRUCTURE_KEYS]
     if len(chosen) != 1:
         found = f"several structures, {keys}" if keys else "no structure"
-        return Parsed(StructureError(f'it holds {found}. Put the one to load under "atoms" or "structure".')), 0
+        return Parsed(
+            StructureError(f'it holds {found}. Put the one to load under "atoms" or "structure".')
+        ), 0
     structure = structures[chosen[0]]
     if isinstance(structure, dict):  # Unlike an object, it can wait for a worker.
         return partial(to_frame, deepcopy(structure) if may_change else structure), count_atoms(structure)
@@ -206,7 +210,9 @@ class _Kinds:
         """Turn the group's numerals into labels, and return the names of the per-atom labels."""
         self._limit_nested(group)
         for name in {name for record in group for name in record.texts} - self._is_text.keys():
-            if texts := [record.texts[name] for record in group if record.texts.get(name, "") not in _MISSING]:
+            if texts := [
+                record.texts[name] for record in group if record.texts.get(name, "") not in _MISSING
+            ]:
                 has_numbers = name in self._is_per_atom or any(name in record.labels for record in group)
                 is_worded = 2 * sum(map(is_number, texts)) < len(texts)
                 self._is_text[name] = name in ID_KEYS or (is_worded and not has_numbers)

@@ -4,7 +4,14 @@ from typing import Any
 
 from lazygraph.io.formats.sets.published import PublicSet
 
-_DDEC6 = ("bond_order_sums", "spin_moments", "dipoles", "rsquared_moments", "rcubed_moments", "rfourth_moments")
+_DDEC6 = (
+    "bond_order_sums",
+    "spin_moments",
+    "dipoles",
+    "rsquared_moments",
+    "rcubed_moments",
+    "rfourth_moments",
+)
 _MATPES = PublicSet(
     "MatPES",
     id_key="matpes_id",
