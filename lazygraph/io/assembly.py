@@ -13,7 +13,7 @@ from lazygraph.errors import StructureError
 from lazygraph.io.options import Options
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.io.tables.matching import IdMatcher
-from lazygraph.report import Reduction, Remark, Report
+from lazygraph.report import LabelNote, Reduction, Remark, Report
 from lazygraph.structures import Structures
 from lazygraph.structures.ragged import Integers
 
@@ -41,12 +41,18 @@ class Assembly:
         self._ranks: list[Integers] = []
         self._present: Counter[str] = Counter()
         self._unscaled: dict[str, None] = {}
+        self._noted: set[str] = set()
         self._converted: dict[Remark, None] = {}
 
     def add(self, outcome: Outcome) -> None:
         block, ranks, atoms_read, uneven, report = outcome
-        for kind in ("skipped", "ignored", "ordered", "warnings", "converted"):
+        for kind in ("skipped", "ignored", "ordered", "converted"):
             getattr(self.report, kind).extend(getattr(report, kind))
+        for remark in report.warnings:
+            if remark.reason not in self._noted:
+                self.report.warnings.append(Remark(remark.id, str(remark.reason)))
+            if isinstance(remark.reason, LabelNote):
+                self._noted.add(remark.reason)
         if self._matcher is not None:
             for remark in self._matcher.take_faults(is_complete=False):
                 self._options.skip_or_raise(remark, self.report)

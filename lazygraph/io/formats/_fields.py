@@ -11,6 +11,7 @@ import numpy as np
 from lazygraph.convert.frames import Columns, as_numeric
 from lazygraph.convert.toolkits import ID_KEYS, structure_labels
 from lazygraph.io.formats.text import is_number
+from lazygraph.report import LabelNote
 
 # These say again what the structure is, or are the settings of a pymatgen entry.
 _NO_LABELS = ("composition", "composition_reduced", "parameters", "energy_adjustments")
@@ -20,7 +21,7 @@ class Fields(NamedTuple):
     labels: Columns
     texts: dict[str, str]
     nested: dict[str, str]  # For each field that was nested, the record's own key that held it.
-    unreadable: list[str]  # Those with numbers that make no array.
+    notes: list[str]
 
 
 def sort_fields(record: dict[str, Any]) -> Fields:
@@ -34,7 +35,11 @@ def sort_fields(record: dict[str, Any]) -> Fields:
                 name = "_".join(path)
             fields.nested[name] = path[0]
         # JARVIS marks a missing array by an empty one; pandas, by NaN.
-        if value is None or (isinstance(value, float) and isnan(value)) or (type(value) is list and not value):
+        if (
+            value is None
+            or (isinstance(value, float) and isnan(value))
+            or (type(value) is list and not value)
+        ):
             continue
         if isinstance(value, str | date):
             fields.texts[name] = value if isinstance(value, str) else value.isoformat()
@@ -43,7 +48,8 @@ def sort_fields(record: dict[str, Any]) -> Fields:
         elif isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):
             fields.texts[name] = " ".join(value)
         elif _has_number(value):
-            fields.unreadable.append(name)
+            cause = "is no array of numbers, so it is left out. Give it rows of one length to keep it."
+            fields.notes.append(LabelNote(f"{name!r} {cause}", name))
     return fields._replace(labels=structure_labels(fields.labels))
 
 
@@ -69,7 +75,8 @@ def _as_numbers(value: Any) -> Any:
         # pandas gives a Parquet file's nested lists as arrays of arrays.
         cells = np.array(list(value), dtype=object)
         are_numbers = all(
-            is_number(cell) if isinstance(cell, str) else cell is None or np.isscalar(cell) for cell in cells.flat
+            is_number(cell) if isinstance(cell, str) else cell is None or np.isscalar(cell)
+            for cell in cells.flat
         )
         return cells.astype(np.float64) if are_numbers and cells.size else None
     except (TypeError, ValueError):

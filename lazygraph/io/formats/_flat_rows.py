@@ -42,7 +42,7 @@ def from_flat_row(layout: FlatLayout, row: dict[str, Any]) -> Frame:
     numbers, positions = atomic_numbers(symbols), np.array(list(positions), np.float64)
     if positions.size != 3 * len(numbers) or positions.shape[1:] not in ((), (3,)):
         raise StructureError(
-            f"{layout.positions!r} has shape {positions.shape}, for {len(numbers)} atoms. Give three for each."
+            f"{layout.positions!r} has shape {positions.shape}, for {len(numbers)} atoms. Give each three."
         )
     cell = NO_CELL if cell is None else np.array(list(cell), np.float64).reshape(3, 3)
     return Frame(numbers, positions.reshape(-1, 3), cell, periodic)

@@ -6,9 +6,9 @@ from typing import Any
 
 from lazygraph.convert.frames import TARGET
 from lazygraph.errors import StructureError
-from lazygraph.io.formats._json_shapes import holds_structure, is_column, is_record, values_of
+from lazygraph.io.formats._json_shapes import holds_structure, is_column, is_record, is_row, values_of
 from lazygraph.io.formats._json_text import Key, load, members
-from lazygraph.io.formats.records import INDEX, Found, as_record
+from lazygraph.io.formats.records import CONTAINERS, INDEX, Found, as_record
 
 
 @dataclass
@@ -42,9 +42,11 @@ class Table:
         ]
         if len(keys) < len(self._holders):
             return None
-        chosen = keys if len(keys) == 1 else [key for key in keys if key in ("structure", "structures", "atoms")]
+        chosen = (
+            keys if len(keys) == 1 else [key for key in keys if key in ("structure", "structures", "atoms")]
+        )
         if len(chosen) == 1:
-            return chosen[0]
+            return chosen[0] if len(keys) > 1 or self._has_labels(chosen[0]) else None
         first = self.parts[keys[0]] if keys else None
         if isinstance(first, dict) and all(is_column(key, self.parts[key]) for key in keys):
             shared = [name for name in first if all(name in self.parts[key] for key in keys)]
@@ -54,12 +56,18 @@ class Table:
                 )
         return None
 
-    def may_have_more(self, key: str) -> bool:
-        """Tell whether the rest of the file must be seen before the structures under `key` are read."""
+    def depends_on_the_rest(self) -> bool:
+        """Tell whether the last part, an outline, can be read only with the members after it."""
+        key, part = next(reversed(self.parts.items()))
         if self.is_split or self.has_schema:
-            return self.is_split and "index" not in self.parts
-        part = self.parts[key]
-        return is_column(key, part) or any(self._beside(part if isinstance(part, dict) else ()))
+            return key != "data" or (self.is_split and "index" not in self.parts)
+        cells = values_of(part)
+        if any(map(is_row, cells)) or is_column(key, part) or self.main_key() is not None:
+            return True
+        if isinstance(part, dict):
+            return any(isinstance(cell, dict) and "@class" in cell for cell in cells)
+        # Under another name, a list of records may be one field of a record, such as its ionic steps.
+        return key not in CONTAINERS and any(map(as_record, cells))
 
     def rows(self, key: str, cells: Any, keys: Collection[Key], left_out: list[str]) -> Iterator[Found]:
         """Yield a record for each of `cells`. `keys` are theirs, as far as they are known."""
@@ -87,7 +95,7 @@ class Table:
             for label, value in beside.items():
                 label = "id" if label == "ids" else label
                 record[f"column_{label}" if label in record else label] = value
-            yield Found(record, (key, name), has_index=bool(columns))
+            yield Found(record, (name,), has_index=True)
 
     def _split_rows(self, rows: Any) -> Iterator[Found]:
         names, index = [str(name) for name in self.parts["columns"]], self.parts.get("index")
@@ -95,11 +103,20 @@ class Table:
         for position, row in members(rows):
             row, count = load(row), position + 1
             if not isinstance(row, list) or len(row) != len(names):
-                raise StructureError(f"row {position} lacks a cell for each of {names}. Write the file again.")
+                raise StructureError(
+                    f"row {position} lacks a cell for each of {names}. Write the file again."
+                )
             label = {INDEX: index[position]} if index and position < len(index) else {}
             yield Found(dict(zip(names, row, strict=True)) | label)
         if index is not None and count != len(index):
-            raise StructureError(f"its index has {len(index)} entries for {count} rows. Write the file again.")
+            raise StructureError(
+                f"its index has {len(index)} entries for {count} rows. Write the file again."
+            )
+
+    def _has_labels(self, key: str) -> bool:
+        if isinstance(part := self.parts[key], list):
+            return any(self._beside(()))
+        return any(isinstance(column, dict) for _, column in self._beside(part))
 
     def _beside(self, keys: Collection[Key]) -> Iterator[tuple[tuple[str, ...], Any]]:
         others = {key: part for key, part in self.parts.items() if key not in self._holders}

@@ -65,6 +65,11 @@ class Reader:
         except json.JSONDecodeError as error:
             raise _invalid(error.msg, self._text, error.pos) from error
 
+    def rest_of_dict(self) -> Any:
+        """Return the members that follow the one just read."""
+        self._text, self._at = '{"":0' + self._text[self._at :], 0
+        return {key: value for key, value in self.whole_value().items() if key}
+
     def keys(self) -> Iterator[Key]:
         """Enter a dict or a list, and stop before each of its values."""
         closer = "}" if self.peek() == "{" else "]"

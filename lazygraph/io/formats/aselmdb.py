@@ -20,7 +20,7 @@ _MOST_OPENINGS = 500
 
 def split(file: File) -> Iterator[Parse]:
     backend = import_extra("ase_db_backends.aselmdb", "aselmdb")
-    with file.plain_path() as path:
+    with file.plain_path(is_limited=False) as path:
         if Path(path).stat().st_size:
             yield from split_records(map(_as_record, _rows(backend.LMDBDatabase, path)))
 

@@ -7,10 +7,13 @@ import gzip
 import io
 import lzma
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 import numpy as np
@@ -91,6 +94,18 @@ class File:
         """Return the bytes that decide its encoding."""
         with self._unpacked() as stream:
             return _whole_characters(stream.read(_ENCODING_SAMPLE))
+
+    @contextmanager
+    def plain_path(self, is_limited: bool = True) -> Iterator[str]:
+        """For libraries that seek and open by path. A copy never has the member's own name."""
+        if self.path is not None and not split_compression(self.name)[1]:
+            yield self.path
+            return
+        with TemporaryDirectory(prefix="lazygraph-") as scratch:
+            path = Path(scratch, "unpacked")
+            with self.binary() if is_limited else self._unpacked() as stream, path.open("wb") as copy:
+                shutil.copyfileobj(stream, copy)
+            yield str(path)
 
     def read_text(self) -> str:
         if split_compression(self.name)[1]:

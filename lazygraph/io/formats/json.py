@@ -25,8 +25,8 @@ Path = tuple[Key, ...]
 _RECORDS_TRIED = 64
 # A dict in which more members hold structures is neither one record nor a table, and its keys are ids.
 _MOST_COLUMNS = 8
-# A dict that starts with so many members and no structure is no table either.
-_MOST_LABELS = 4096
+# Beyond so many members that are no records, the rest of a dict is read as one value.
+_MOST_LABELS = 1024
 
 
 def split(file: File) -> Iterator[Parse]:
@@ -69,7 +69,9 @@ class _Walk:
             yield last
             last = record
         cause = "stands beside the structures but cannot be matched to them, so it is left out."
-        notes = (LabelNote(f"{name!r} {cause} Put its values in the records.", name) for name in self._left_out)
+        notes = (
+            LabelNote(f"{name!r} {cause} Put its values in the records.", name) for name in self._left_out
+        )
         yield last._replace(notes=tuple(notes))
 
     def top(self, opener: str, first: Any, reader: Reader) -> Iterator[Found]:
@@ -80,10 +82,7 @@ class _Walk:
                 raise StructureError("this is not valid JSON, as text follows the list. Correct the file.")
             return
         if opener == "{":
-            if len(outline(first)) > _MOST_LABELS and not holds_structure(outline(first)):
-                first = load(first)
-            rest = opened_members(first)
-            first = _read_head(rest)
+            first, rest = _read_head(first)
             if any(holds_structure(outline(member)) for member in first.values()) or as_record(first):
                 yield from self._dict(first, rest)
                 yield from self._items(enumerate(later, 1), ())
@@ -104,47 +103,47 @@ class _Walk:
     def _dict(self, head: dict[str, Any], rest: Iterator[tuple[str, Any]]) -> Iterator[Found]:
         """The first members show whether it is a record, a table, or a dict of ids."""
         seen = {key: outline(member) for key, member in head.items()}
-        count = sum(map(holds_structure, seen.values()))
-        if count > _MOST_COLUMNS:
-            yield from self._by_key(seen, chain(head.items(), rest))
-        elif as_record(seen) and not sum(as_record(one) is not None for one in seen.values()) == len(seen) > 1:
-            yield Found({key: load(member) for key, member in chain(head.items(), rest)})
+        pairs, last = chain(head.items(), rest), head[next(reversed(head))]
+        if sum(map(holds_structure, seen.values())) > _MOST_COLUMNS:
+            yield from self._by_key(seen, pairs)
+        elif _is_one_record(seen):
+            yield Found({key: load(member) for key, member in pairs})
+        elif isinstance(last, Large) and Table(seen).depends_on_the_rest():
+            yield from self._in_two_passes(pairs)
         elif (key := (table := Table(seen)).main_key()) is None:
-            yield from self._by_key(seen, chain(head.items(), rest))
-        elif not isinstance(last := head[next(reversed(head))], Large):
-            keys = [name for name, _ in members(head[key])]
-            yield from table.rows(key, head[key], keys, self._left_out)
-        elif last is not head[key] or table.may_have_more(key):
-            yield from self._in_two_passes(chain(head.items(), rest))
-        elif table.is_split or table.has_schema:
-            yield from table.rows(key, last, (), self._left_out)
-            yield from self._by_key({}, rest)
+            yield from self._by_key(seen, pairs)
         else:
-            yield from self._by_key(seen, chain(head.items(), rest))
+            keys = () if isinstance(head[key], Large) else self._pass_over(head[key])
+            yield from table.rows(key, head[key], keys, self._left_out)
+            for _, member in rest:
+                self._pass_over(member)
 
     def _in_two_passes(self, first_pass: Iterable[tuple[str, Any]]) -> Iterator[Found]:
         """Labels may follow the structures. So gather them first, and then read the file again."""
         seen: dict[str, Any] = {}
         keys: dict[str, Collection[Key]] = {}
+        has_ids = False
         for name, member in first_pass:
             self._file.restart_meter()
-            start = outline(member)
-            its_keys = self._pass_over(member) if holds_structure(start) else None
-            if len(keys) <= _MOST_COLUMNS:
-                seen[name] = start
-                keys |= {} if its_keys is None else {name: its_keys}
-        table = Table(seen)
-        key = table.main_key() if len(keys) <= _MOST_COLUMNS else None
+            seen[name] = outline(member)
+            if holds_structure(seen[name]):
+                keys[name] = self._pass_over(member)
+            has_ids = has_ids or len(keys) > _MOST_COLUMNS
+            if has_ids:
+                del seen[name]
+                keys.pop(name, None)
         with self._file.text() as stream:
-            second_pass = opened_members(Reader(stream).value())
-            if key is None:
-                yield from self._by_key(seen, second_pass)
-                return
-            for name, member in second_pass:
-                if name == key:
-                    yield from table.rows(key, member, keys[key], self._left_out)
-                    return
-                self._pass_over(member)
+            whole = Reader(stream).value()
+            if not has_ids and _is_one_record(seen):
+                yield Found(load(whole))
+            elif has_ids or (key := (table := Table(seen)).main_key()) is None:
+                yield from self._by_key(seen, opened_members(whole))
+            else:
+                for name, member in opened_members(whole):
+                    if name == key:
+                        yield from table.rows(key, member, keys[key], self._left_out)
+                        break
+                    self._pass_over(member)
 
     def _pass_over(self, value: Any) -> Collection[Key]:
         """Read a list or a dict to its end, and return its positions or keys."""
@@ -214,12 +213,20 @@ class _Walk:
             yield record._replace(value=shared | (as_record(record.value) or {}))
 
 
-def _read_head(pairs: Iterator[tuple[str, Any]]) -> dict[str, Any]:
-    """Read up to the first `Large` member, or until it is clear that the keys are ids."""
-    head, count = {}, 0
-    for key, member in pairs:
+def _read_head(value: Any) -> tuple[dict[str, Any], Iterator[tuple[str, Any]]]:
+    """Read a dict up to its first `Large` member, or until it is clear that its keys are ids."""
+    head, count, rest = {}, 0, opened_members(value)
+    for position, (key, member) in enumerate(rest):
         head[key] = member
         count += holds_structure(member)
         if isinstance(member, Large) or count > _MOST_COLUMNS:
             break
-    return head
+        if position == _MOST_LABELS and isinstance(value, Large):
+            return head | value.reader.rest_of_dict(), iter(())
+    return head, rest
+
+
+def _is_one_record(parts: dict[str, Any]) -> bool:
+    """A record holds a structure beside its labels. A dict of ids holds several structures, or records."""
+    count = sum(as_record(part) is not None for part in parts.values())
+    return as_record(parts) is not None and not count == len(parts) > 1

@@ -16,7 +16,10 @@ _BUFFER_BYTES = 2**18
 
 def split(file: File) -> Iterator[Parse]:
     parquet = import_extra("pyarrow.parquet", "parquet")
-    with file.plain_path() as path, parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as table:
+    with (
+        file.plain_path(is_limited=False) as path,
+        parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as table,
+    ):
         rows = _rows(table)
         head = list(islice(rows, _BATCH_ROWS))
         if head and not any(map(as_record, head)):

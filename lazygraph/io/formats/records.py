@@ -1,6 +1,5 @@
 """Records: dicts with a structure under one key, and an id, labels and text under others."""
 
-import re
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from functools import partial
@@ -8,18 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazygraph.convert.frames import TARGET, Frame
-from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, converter_for, find_id, from_pymatgen
+from lazygraph.convert.frames import Frame
+from lazygraph.convert.toolkits import ID_KEYS, converter_for, find_id, from_pymatgen
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import from_any_pymatgen
+from lazygraph.io.formats._field_kinds import Kinds, Sample
 from lazygraph.io.formats._fields import sort_fields
 from lazygraph.io.formats._flat_rows import flat_layout, from_flat_row
 from lazygraph.io.formats._pymatgen_dicts import from_pymatgen_dict
 from lazygraph.io.formats.parsing import Parse, Parsed, as_structure_error, failing_as, parse_now
 from lazygraph.io.formats.sets import recognize
 from lazygraph.io.formats.sets.published import PublicSet
-from lazygraph.io.formats.text import is_number, to_float
-from lazygraph.report import LabelNote
 
 STRUCTURE_KEYS = ("atoms", "structure")
 # The key for a row's entry in pandas' index, under the name that pyarrow gives it.
@@ -28,16 +26,10 @@ INDEX = "__index_level_0__"
 # Matbench's, and that of pymatgen's entries.
 _OTHER_IDS = ("mbid", "entry_id")
 # Keys that hold a file's records and say nothing of them.
-_CONTAINERS = ("data", "entries", "frames", "records", "samples", "structure", "structures", "atoms")
-# ALIGNN's "stresses" is the cell's, unlike ASE's.
-_OF_THE_STRUCTURE = re.compile(rf"stress|virial|dipole(?!s)|^{TARGET}$", re.IGNORECASE)
-_OF_THE_ATOMS = re.compile(r"force|atomwise|magmom|charges|spins", re.IGNORECASE)
-_MISSING = ("", "na", "NA", "n/a", "N/A", "nan", "NaN", "None", "null")
+CONTAINERS = ("data", "entries", "frames", "records", "samples", "structure", "structures", "atoms")
 # Whether an array has a row for each atom shows best across records of different sizes.
 _RECORDS_COMPARED = 64
 _ATOMS_COMPARED = 50_000
-# More are the keys of a mapping, such as one from temperatures to values, and would never end.
-_MOST_NESTED = 64
 
 
 class Found(NamedTuple):
@@ -95,9 +87,9 @@ def to_frame(structure: Any) -> Frame:
 def split_records(values: Iterable[Any], may_change: bool = False) -> Iterator[Parse]:
     """Yield a call for each record or `Found`. Those that `may_change`, as a generator's do, are copied."""
     records = (_Record(value if isinstance(value, Found) else Found(value), may_change) for value in values)
-    kinds = _Kinds()
+    kinds = Kinds()
     while group := _next_group(records):
-        atom_names = kinds.settle(group)
+        atom_names = kinds.settle([Sample(one.fields, one.num_atoms, one.public_set) for one in group])
         yield from (partial(record.to_frame, atom_names) for record in group)
 
 
@@ -108,20 +100,19 @@ class _Record:
         self.public_set = found.public_set or recognize(record, found.path)
         self._parse, self.num_atoms = _take_structure(record, may_change)
         self.id = _take_id(record, found, self.public_set)
-        if len(found.path) > 1 and isinstance(group := found.path[0], str) and group not in _CONTAINERS:
+        if len(found.path) > 1 and isinstance(group := found.path[0], str) and group not in CONTAINERS:
             record.setdefault(self.public_set.group, group)
         for name in self.public_set.unused:
             record.pop(name, None)
-        self.labels, self.texts, self.nested, unreadable = sort_fields(record)
+        self.fields = sort_fields(record)
+        self.fields.notes.extend(found.notes)
         if may_change:
-            self.labels = {name: values.copy() for name, values in self.labels.items()}
-        cause = "is no array of numbers, so it is left out. Give it rows of one length to keep it."
-        self.notes = found.notes + tuple(LabelNote(f"{name!r} {cause}", name) for name in unreadable)
+            self.fields.labels.update({name: values.copy() for name, values in self.fields.labels.items()})
 
     def to_frame(self, atom_names: frozenset[str]) -> Frame:
         with failing_as(self.id), as_structure_error():
             frame = self._parse()
-            for name, values in self.labels.items():
+            for name, values in self.fields.labels.items():
                 is_per_atom = name in atom_names
                 if is_per_atom and values.shape[:1] != frame.numbers.shape:
                     raise StructureError(
@@ -129,9 +120,10 @@ class _Record:
                     )
                 labels = frame.atom_properties if is_per_atom else frame.properties
                 # What was nested never replaces a label of the structure itself.
-                labels[f"{self.nested[name]}_{name}" if name in labels and name in self.nested else name] = values
-            frame.tags |= self.texts
-            frame.notes += self.notes
+                holder = self.fields.nested.get(name) if name in labels else None
+                labels[name if holder is None else f"{holder}_{name}"] = values
+            frame.tags |= self.fields.texts
+            frame.notes += tuple(self.fields.notes)
             self.public_set.convert(frame)
         frame.id = self.id or frame.id
         return frame
@@ -148,7 +140,9 @@ def _take_structure(record: dict[str, Any], may_change: bool) -> tuple[Parse, in
     chosen = keys if len(keys) == 1 else [key for key in keys if key in STRUCTURE_KEYS]
     if len(chosen) != 1:
         found = f"several structures, {keys}" if keys else "no structure"
-        return Parsed(StructureError(f'it holds {found}. Put the one to load under "atoms" or "structure".')), 0
+        return Parsed(
+            StructureError(f'it holds {found}. Put the one to load under "atoms" or "structure".')
+        ), 0
     structure = structures[chosen[0]]
     if isinstance(structure, dict):  # Unlike an object, it can wait for a worker.
         return partial(to_frame, deepcopy(structure) if may_change else structure), count_atoms(structure)
@@ -178,7 +172,7 @@ def _take_id(record: dict[str, Any], found: Found, public_set: PublicSet) -> str
 
 def _key_of(path: tuple[str | int, ...]) -> str | None:
     """A key names a record. A number does so only with the keys above it, as in mp-1/0."""
-    names = [str(key) for key in path if key not in _CONTAINERS]
+    names = [str(key) for key in path if key not in CONTAINERS]
     if path and isinstance(last := path[-1], str):
         return "/".join(names) if last.isdigit() else last
     return "/".join(names) if len(path) > 2 and isinstance(path[0], str) else None
@@ -194,67 +188,7 @@ def _next_group(records: Iterator[_Record]) -> list[_Record]:
     return group
 
 
-class _Kinds:
-    """What each field is. The first records that have it decide, for the whole file."""
-
-    def __init__(self) -> None:
-        self._is_per_atom: dict[str, bool] = {}
-        self._is_text: dict[str, bool] = {}
-        self._nested: set[str] = set()
-
-    def settle(self, group: list[_Record]) -> frozenset[str]:
-        """Turn the group's numerals into labels, and return the names of the per-atom labels."""
-        self._limit_nested(group)
-        for name in {name for record in group for name in record.texts} - self._is_text.keys():
-            if texts := [record.texts[name] for record in group if record.texts.get(name, "") not in _MISSING]:
-                has_numbers = name in self._is_per_atom or any(name in record.labels for record in group)
-                is_worded = 2 * sum(map(is_number, texts)) < len(texts)
-                self._is_text[name] = name in ID_KEYS or (is_worded and not has_numbers)
-        for record in group:
-            self._read_numerals(record)
-        for name in {name for record in group for name in record.labels} - self._is_per_atom.keys():
-            self._is_per_atom[name] = _is_per_atom(name, [one for one in group if name in one.labels])
-        return frozenset(name for name, decided in self._is_per_atom.items() if decided)
-
-    def _read_numerals(self, record: _Record) -> None:
-        """JARVIS keeps some numbers as text. A word among numbers stays a tag, so that it is not lost."""
-        for name in [name for name in record.texts if not self._is_text.get(name)]:
-            if record.texts[name] in _MISSING:
-                del record.texts[name]
-            elif name not in record.nested and is_number(record.texts[name]):
-                record.labels[name] = np.array(to_float(record.texts.pop(name)))
-
-    def _limit_nested(self, group: list[_Record]) -> None:
-        for record in group:
-            for name, holder in record.nested.items():
-                if name in self._nested or not (name in record.labels or name in record.texts):
-                    continue
-                if len(self._nested) < _MOST_NESTED:
-                    self._nested.add(name)
-                    continue
-                record.labels.pop(name, None)
-                record.texts.pop(name, None)
-                note = LabelNote(
-                    f"only {_MOST_NESTED} nested fields are kept, so some under {holder!r} are left out. "
-                    "Move those that you need to the top of each record.",
-                    holder,
-                )
-                record.notes += () if note in record.notes else (note,)
-
-
 def count_atoms(structure: Any) -> int:
     if isinstance(structure, dict):
         return len(structure.get("sites") or structure.get("elements") or ())
     return structure.num_atoms if hasattr(structure, "lattice_mat") else len(structure)
-
-
-def _is_per_atom(name: str, records: list[_Record]) -> bool:
-    shapes = [record.labels[name].shape for record in records]
-    if _OF_THE_STRUCTURE.search(name) or not any(shapes):
-        return False
-    if name in ATOM_RESULTS or name in records[0].public_set.per_atom:
-        return True
-    if any(shape[:1] != (record.num_atoms,) for shape, record in zip(shapes, records, strict=True)):
-        return False
-    is_vector_field = shapes[0][1:] == (3,) and shapes[0] != (3, 3)
-    return len(set(shapes)) > 1 or is_vector_field or bool(_OF_THE_ATOMS.search(name))

@@ -25,7 +25,7 @@ _PER_ATOM_DATA = ("forces", "charges", "magmoms")
 
 
 def split(file: File, format: str | None) -> Iterator[Parse]:
-    with _plain_path(file) as path:
+    with file.plain_path() as path:
         # ASE would write a new database into an empty file.
         if not Path(path).stat().st_size:
             return
@@ -86,16 +86,3 @@ def _as_utf8(file: File, path: str) -> Iterator[str]:
         with file.text() as stream, copy.open("w", encoding="utf-8") as target:
             shutil.copyfileobj(stream, target)
         yield str(copy)
-
-
-@contextmanager
-def _plain_path(file: File) -> Iterator[str]:
-    """ASE seeks and opens by path, so unpack into a scratch file, never under the member's own name."""
-    if file.path is not None and not split_compression(file.name)[1]:
-        yield file.path
-        return
-    with TemporaryDirectory(prefix="lazygraph-") as scratch:
-        path = Path(scratch, "unpacked")
-        with file.binary() as stream, path.open("wb") as copy:
-            shutil.copyfileobj(stream, copy)
-        yield str(path)

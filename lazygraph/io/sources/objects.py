@@ -32,7 +32,8 @@ def dataframe_records(data: Any) -> Iterator[dict[str, Any]]:
     for label, *cells in data.itertuples(name=None):
         record = dict(zip(names, cells, strict=True))
         record["id"] = label if id_name is None else record.pop(str(id_name))
-        yield record
+        # MatPES is known by its ids, and its stress would otherwise stay in kbar.
+        yield record | {id_name: record["id"]} if id_name == "matpes_id" else record
 
 
 def object_entries(items: Iterable[tuple[int, Any]]) -> Iterator[Entry]:

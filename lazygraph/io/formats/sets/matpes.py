@@ -4,12 +4,20 @@ from typing import Any
 
 from lazygraph.io.formats.sets.published import PublicSet
 
-_DDEC6 = ("bond_order_sums", "spin_moments", "dipoles", "rsquared_moments", "rcubed_moments", "rfourth_moments")
+_DDEC6 = (
+    "bond_order_sums",
+    "spin_moments",
+    "dipoles",
+    "rsquared_moments",
+    "rcubed_moments",
+    "rfourth_moments",
+)
 _MATPES = PublicSet(
     "MatPES",
     id_key="matpes_id",
     renamed={"magmom": "magmoms"},
     per_atom=(*_DDEC6, *(f"ddec6_{name}" for name in _DDEC6)),
+    texts=("point_group",),
     unused=("builder_meta", "elements"),
     has_vasp_stress=True,
 )

@@ -19,6 +19,7 @@ class PublicSet:
     energy: str | None = None  # The label that also serves as `energy`.
     renamed: dict[str, str] = field(default_factory=dict)  # Per-atom labels: the set's name -> ASE's.
     per_atom: tuple[str, ...] = ()
+    texts: tuple[str, ...] = ()  # Tags, although many of their values look like numbers.
     unused: tuple[str, ...] = ()  # Fields that only repeat what the structure says.
     has_vasp_stress: bool = False  # In kbar, compression positive.
     unconfirmed_stress: str | None = None  # The name under which a stress of unknown unit is kept.
@@ -63,7 +64,7 @@ class PublicSet:
         name = str(self.unconfirmed_stress)
         return LabelNote(
             f"the unit and sign of {self.name}'s stress could not be confirmed, so it is kept unchanged as "
-            f'{name!r}, which no adapter reads. If you know them, name them, as in labels={{"stress": "{name}", '
-            '...} and units={"stress": "-kbar"}.',
+            f"{name!r}, which no adapter reads. If you know them, say so, as in "
+            f'labels={{"stress": "{name}", ...}} and units={{"stress": "-kbar"}}.',
             name,
         )
