@@ -10,6 +10,7 @@ from lazygraph.convert.frames import Block
 from lazygraph.io.store import StoredStructures
 from lazygraph.structures import GEOMETRY, Structures
 from lazygraph.structures.elements import SYMBOLS
+from lazygraph.structures.mixtures import occupant_columns
 
 _PIECE = 2**20
 _NPY_HEADER_BYTES = 128
@@ -21,6 +22,8 @@ def summarize(structures: Structures) -> dict[str, Any]:
     for start in range(0, len(block.numbers), _PIECE):
         numbers, counts = np.unique(block.numbers[start : start + _PIECE], return_counts=True)
         elements.update(dict(zip(numbers.tolist(), counts.tolist(), strict=True)))
+    for values in list(occupant_columns(block.atom_properties).values())[1:]:
+        elements.update(values[values[:, -1] > 0, 0].astype(int).tolist())
     symbols = dict(enumerate(SYMBOLS))
     return {
         "structures": len(structures),
