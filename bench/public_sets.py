@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import lazygraph
 from bench.footprint import MB, in_fresh_process, resident_megabytes
@@ -96,7 +97,7 @@ def pack(small: Path, path: Path) -> tuple[int, float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--structures", type=int, default=5000, help="the smaller of the two sizes")
+    parser.add_argument("--structures", type=int, default=4000, help="the smaller of the two sizes")
     smaller = parser.parse_args().structures
     rows = []
     layouts = (("MPtrj's JSON", "json", write_mptrj), ("MatPES's Parquet", "parquet", write_parquet))
@@ -117,7 +118,7 @@ def main() -> None:
                 "Peak above the imports, MB": f"{peak:.0f}",
             }
         )
-    print_table(f"Packing in one process. {describe_machine()}", rows)
+    print_table(f"Packing in one process. {describe_machine(torch.device('cpu'), 1)}", rows)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
 """Cutting files into their structures, and those into jobs that can go to another process."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats import split_file
+from lazygraph.io.formats import expansion_of, split_file
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import as_structure_error
 from lazygraph.io.options import Options
+from lazygraph.io.progress import progress_bar
 from lazygraph.io.sources.entries import Entry, Naming
 
 # About a tenth of a second of work. Jobs never depend on the number of workers, so neither do results.
@@ -22,7 +22,7 @@ def make_jobs(entries: Iterable[Entry], options: Options) -> Iterator[list[Entry
     job: list[Entry] = []
     size = 0
     for entry in entries:
-        for part in unpack(entry, options) if entry.size > _JOB_BYTES else [_portable(entry)]:
+        for part in unpack(entry, options) if _is_large(entry, options) else [_portable(entry)]:
             job.append(part)
             size += part.size
             if len(job) == _JOB_ENTRIES or size >= _JOB_BYTES:
@@ -40,11 +40,13 @@ def unpack(entry: Entry, options: Options) -> Iterator[Entry]:
     try:
         with as_structure_error():
             parses = split_file(file, options.format)
-            if entry.size <= _JOB_BYTES:
+            if not _is_large(entry, options):
                 parses = iter(list(parses))
             elif options.errors == "skip":
                 # It is too large to hold until its end is seen, so it is read twice.
-                deque(split_file(file, options.format), maxlen=0)
+                with progress_bar("Checking", None) as bar:
+                    for _ in split_file(file, options.format):
+                        bar.update()
             first = list(islice(parses, 2))
             for index, (parse, size) in enumerate(chain(first, parses)):
                 part = replace(entry, content=parse, size=size)
@@ -55,6 +57,11 @@ def unpack(entry: Entry, options: Options) -> Iterator[Entry]:
                 yield part
     except StructureError as error:
         yield entry.failing(error)
+
+
+def _is_large(entry: Entry, options: Options) -> bool:
+    file = entry.content
+    return entry.size * (expansion_of(file, options.format) if isinstance(file, File) else 1) > _JOB_BYTES
 
 
 def _portable(entry: Entry) -> Entry:

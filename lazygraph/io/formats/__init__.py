@@ -28,6 +28,8 @@ _EXTENSIONS = {
     "pwi": "espresso-in",
     "pwo": "espresso-out",
 }
+# Records repeat their keys, and often their values.
+_PACKING = 32
 _NEVER_POSCAR = ("csv", "tsv", "png", "jpg", "pdf", "md", "py", "sh", "log", "zip", "tar", "vesta")
 
 
@@ -58,6 +60,12 @@ def resolve_format(format: str) -> str:
     if name not in ioformats:
         raise ValueError(f"format={format!r} is unknown. Use one of {_OWN_FORMATS}, or a format of ASE.")
     return name
+
+
+def expansion_of(file: File, format: str | None) -> int:
+    """Return how many times larger a packed file of records may be than it looks."""
+    format = format or format_of(file.name)
+    return _PACKING if format == "parquet" or (format == "json" and split_compression(file.name)[1]) else 1
 
 
 def split_file(file: File, format: str | None) -> Iterator[tuple[Parse, int]]:

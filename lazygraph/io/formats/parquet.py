@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from lazygraph.io.formats._extras import import_extra
+from lazygraph.io.formats.extras import import_extra
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import NoStructureError, Parse
 from lazygraph.io.formats.records import INDEX, as_record, split_records

@@ -15,7 +15,7 @@ from lazygraph.convert.frames import Block, Columns, Frame
 from lazygraph.convert.toolkits import ATOM_RESULTS, VOIGT
 from lazygraph.errors import StructureError
 from lazygraph.io.labels.units import POSITIONS, Unit, parse_unit
-from lazygraph.report import Remark
+from lazygraph.report import LabelNote, Remark
 from lazygraph.structures import Structures
 
 Value = TypeVar("Value")
@@ -97,7 +97,8 @@ class LabelChoice:
         """`overridden` are the labels that a table will give it in place of its own."""
         if self.changes_nothing:
             return frame
-        frame = replace(frame, **self._changes(frame, log, overridden))
+        notes = tuple(note for note in frame.notes if not self._settles(note))
+        frame = replace(frame, notes=notes, **self._changes(frame, log, overridden))
         for name in _OF_THE_ATOMS:
             # Under another name, a reader cannot tell the forces on three atoms from a tensor of the cell.
             is_renamed = (self.sources or {}).get(name, name) != name
@@ -143,6 +144,12 @@ class LabelChoice:
                     f"units names {name!r}, which {cause}. The source has {offered}. "
                     f"Name only {POSITIONS!r} and labels that hold numbers."
                 )
+
+    def _settles(self, note: str) -> bool:
+        """A doubt about a label ends when the user leaves it out, or gives its unit."""
+        if not isinstance(note, LabelNote):
+            return False
+        return not self.keeps(note.label) or any(name in self.units for name in self.pick({note.label: note}))
 
     def _changes(self, item: Frame | Block, log: LabelLog, overridden: Collection[str]) -> dict[str, Any]:
         """Return the new fields of one structure or of many."""

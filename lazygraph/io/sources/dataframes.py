@@ -8,6 +8,7 @@ from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.parsing import Parse, failing_as
 from lazygraph.io.formats.records import split_records
+from lazygraph.io.formats.sets import matpes
 from lazygraph.io.formats.text import excerpt, is_number
 from lazygraph.io.labels.choice import LabelChoice
 from lazygraph.io.sources.entries import Entry, Naming
@@ -22,11 +23,13 @@ def dataframe_entries(data: Any, choice: LabelChoice) -> Iterator[Entry]:
     id_name = None if data.empty else id_column(data)
     ids = data.index if id_name is None else data[id_name]
     columns = {str(name): column for name, column in data.items() if name != id_name}
+    if id_name == matpes.ID_KEY:
+        columns[matpes.ID_KEY] = ids  # By it MatPES is known. Its stress would otherwise stay in kbar.
 
     tags: dict[str, list[str]] = {}
     faults: dict[int, str] = {}
     for name, column in columns.items():
-        if column.dtype.kind in "biufc" or not all(map(is_scalar, column)):
+        if name == matpes.ID_KEY or column.dtype.kind in "biufc" or not all(map(is_scalar, column)):
             continue
         cells = list(map(as_cell, column))
         if holds_text(cells):

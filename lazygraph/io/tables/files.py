@@ -2,7 +2,8 @@
 
 from importlib.util import find_spec
 
-from lazygraph.errors import LazygraphError, StructureError
+from lazygraph.errors import StructureError
+from lazygraph.io.formats.extras import MissingExtraError
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import as_structure_error
 from lazygraph.io.labels.choice import LabelChoice
@@ -13,10 +14,6 @@ from lazygraph.io.tables.parquet import parquet_table
 from lazygraph.io.tables.rows import rows_table
 from lazygraph.io.tables.table import Table
 from lazygraph.io.tables.workbook import workbook_table
-
-
-class MissingExtraError(LazygraphError, ModuleNotFoundError):
-    """The library that reads a table is not installed."""
 
 
 def read_table(file: File, names_file: NamesFile, choice: LabelChoice) -> Table:

@@ -14,6 +14,9 @@ from pymatgen.entries.computed_entries import ComputedStructureEntry
 
 from lazygraph import StructureError, load
 from lazygraph.io.formats import aselmdb, files
+from lazygraph.io.jobs import make_jobs
+from lazygraph.io.options import Options
+from lazygraph.io.sources.entries import Entry, Naming
 from tests.io.formats.public_sets import (
     FORCES,
     MOMENTS,
@@ -329,3 +332,26 @@ def test_a_missing_library_names_its_extra_and_is_never_skipped(extra, module, t
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=rf"lazygraph\[{extra}\]"):
         load(write(tmp_path, {f"a.{extra}": "x", "b.vasp": poscar(29)}), errors="skip")
+
+
+def test_a_stress_whose_unit_is_given_or_that_is_left_out_is_not_doubted():
+    labels = {"energy": "energy", "forces": "forces", "stress": "stress_tensor"}
+    assert_labels(load([lemat_row(1)], labels=labels, units={"stress": "-kbar"}), [-1])
+    assert_labels(load([lemat_row(1)], labels=["energy", "forces"]), [-1], stress=None)
+
+
+def test_the_corrected_energy_of_mptrj_can_be_chosen():
+    labels = {"energy": "corrected_total_energy", "forces": "forces", "stress": "stress"}
+    assert_labels(load([mptrj_record(-1)], labels=labels), [-2])
+
+
+def test_a_small_packed_file_of_many_records_is_streamed(tmp_path):
+    structure, path = crystal().as_dict(), tmp_path / "a.json.gz"
+    records = [
+        {"structure": structure, "dos": row} for row in np.random.default_rng(0).random((600, 20)).tolist()
+    ]
+    path.write_bytes(gzip.compress(json.dumps(records).encode()))
+    file = files.File.on_disk(path.name, path.name, str(path))
+    jobs = make_jobs([Entry(file, path.name, Naming.OWN, size=file.size)], Options())
+    assert file.size < 2**20
+    assert max(map(len, jobs)) == 256

@@ -4,6 +4,8 @@ from typing import Any
 
 from lazygraph.io.formats.sets.published import PublicSet
 
+ID_KEY = "matpes_id"
+
 _DDEC6 = (
     "bond_order_sums",
     "spin_moments",
@@ -14,7 +16,7 @@ _DDEC6 = (
 )
 _MATPES = PublicSet(
     "MatPES",
-    id_key="matpes_id",
+    id_key=ID_KEY,
     renamed={"magmom": "magmoms"},
     per_atom=(*_DDEC6, *(f"ddec6_{name}" for name in _DDEC6)),
     texts=("point_group",),
@@ -26,6 +28,6 @@ _LOOKALIKE = PublicSet("this file", unconfirmed_stress="raw_stress")
 
 def recognize(record: dict[str, Any], path: tuple[str | int, ...]) -> PublicSet | None:
     # The isolated atoms have no id.
-    if "matpes_id" in record or {"functional", "cohesive_energy_per_atom", "provenance"} <= record.keys():
+    if ID_KEY in record or {"functional", "cohesive_energy_per_atom", "provenance"} <= record.keys():
         return _MATPES
     return _LOOKALIKE if {"lattice", "pbc", "species", "positions"} <= record.keys() else None

@@ -1,6 +1,5 @@
 """MPtrj, by Deng and others: a JSON dict from materials to frames to records. CHGNet's loader reads it."""
 
-from dataclasses import replace
 from typing import Any
 
 from lazygraph.io.formats.sets.published import PublicSet
@@ -15,7 +14,7 @@ _MPTRJ = PublicSet(
     has_vasp_stress=True,
 )
 # Users write their own data in this layout for CHGNet, and not always in VASP's units.
-_LOOKALIKE = replace(_MPTRJ, name="this file", has_vasp_stress=False, unconfirmed_stress="raw_stress")
+_LOOKALIKE = PublicSet("this file", per_atom=_MPTRJ.per_atom, unconfirmed_stress="raw_stress")
 
 
 def recognize(record: dict[str, Any], path: tuple[str | int, ...]) -> PublicSet | None:
