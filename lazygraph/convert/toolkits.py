@@ -21,6 +21,7 @@ SHARE_ROUNDING = 1.5e-3
 FULL = 1 - SHARE_ROUNDING
 # Fractional oxidation states may not add up to exactly 0.
 _CHARGE_ROUNDING = 1e-6
+_TEXTS = (str, date)
 # Per-atom entries that say how a file was written, not what the atoms are.
 _ASE_BOOKKEEPING = ("numbers", "positions", "spacegroup_kinds")
 _PYMATGEN_BOOKKEEPING = ("selective_dynamics",)
@@ -65,12 +66,12 @@ def structure_labels(values: Mapping[str, Any]) -> Columns:
 
 def text_items(values: Mapping[str, Any]) -> dict[str, str]:
     """Return the texts and dates among `values`, but for the one that gives the id."""
-    own = next((key for key in ID_KEYS if values.get(key) is not None), None)
-    return {
-        str(name): str(value) if isinstance(value, str) else value.isoformat()
-        for name, value in values.items()
-        if isinstance(value, str | date) and name != own
-    }
+    texts = {str(name): str(value) for name, value in values.items() if isinstance(value, _TEXTS)}
+    for key in ID_KEYS if texts else ():
+        if values.get(key) is not None:
+            texts.pop(key, None)
+            break
+    return texts
 
 
 def charge_labels(charge: float | None, multiplicity: float | None = None) -> Columns:
@@ -101,8 +102,8 @@ def from_ase(atoms: Any) -> Frame:
         frame.id, frame.properties = find_id(atoms.info), structure_labels(atoms.info)
         frame.notes, frame.tags = doubt_occupancy(atoms.info), text_items(atoms.info)
     # pymatgen's adaptor leaves a molecule's charge and spin in attributes.
-    if (multiplicity := vars(atoms).get("spin_multiplicity")) is not None:
-        frame.properties = charge_labels(vars(atoms).get("charge"), multiplicity) | frame.properties
+    if (multiplicity := getattr(atoms, "spin_multiplicity", None)) is not None:
+        frame.properties = charge_labels(getattr(atoms, "charge", 0), multiplicity) | frame.properties
     if len(arrays) > 2:
         frame.atom_properties = numeric_items(arrays, without=_ASE_BOOKKEEPING)
     # Read directly, because `get_forces` would zero the forces on constrained atoms.

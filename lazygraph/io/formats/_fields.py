@@ -42,7 +42,7 @@ def sort_fields(record: dict[str, Any]) -> Fields:
         ):
             continue
         if isinstance(value, str | date):
-            fields.texts[name] = value if isinstance(value, str) else value.isoformat()
+            fields.texts[name] = str(value)
         elif (array := _as_numbers(value)) is not None:
             fields.labels[name] = array
         elif isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):

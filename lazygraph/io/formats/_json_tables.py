@@ -69,7 +69,7 @@ class Table:
         # Under another name, a list of records may be one field of a record, such as its ionic steps.
         return key not in CONTAINERS and any(map(as_record, cells))
 
-    def rows(self, key: str, cells: Any, keys: Collection[Key], left_out: list[str]) -> Iterator[Found]:
+    def rows(self, key: str, cells: Any, keys: Collection[Key], left_out: dict[str, None]) -> Iterator[Found]:
         """Yield a record for each of `cells`. `keys` are theirs, as far as they are known."""
         if self.is_split:
             yield from self._split_rows(cells)
@@ -85,7 +85,7 @@ class Table:
             if isinstance(column, dict) or len(column) == len(keys):
                 columns[path] = column
             elif holds_numbers(column):
-                left_out.append(path[-1])
+                left_out[path[-1]] = None
         for position, (name, cell) in enumerate(members(cells)):
             cell = load(cell)
             record = dict(as_record(cell) or (cell if isinstance(cell, dict) else {}))

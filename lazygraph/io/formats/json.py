@@ -56,7 +56,7 @@ class _Walk:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        self._left_out: list[str] = []
+        self._left_out: dict[str, None] = {}
         # What the first records under keys were like, by which the broken ones are told from metadata.
         self._fields: set[str] = set()
         self._depths: set[int] = set()
@@ -177,9 +177,11 @@ class _Walk:
             elif isinstance(seen, dict) and (holds_structure(seen) or self._holds_broken(seen, len(path))):
                 keys = seen.keys()
                 yield from self._members(opened_members(member), path)
-            elif not above:
+            elif above:
+                self._left_out |= {key: None} if holds_numbers(member) else {}
+            else:
                 columns = columns_in({key: member}, keys)
-                self._left_out += [names[-1] for names, column in columns if holds_numbers(column)]
+                self._left_out |= {names[-1]: None for names, column in columns if holds_numbers(column)}
 
     def _is_broken(self, value: Any, depth: int) -> bool:
         """What is null, or has a record's keys but no structure, is a broken record. The rest is metadata."""
@@ -203,13 +205,13 @@ class _Walk:
                 yield from self._within(load(item), path)
 
     def _within(self, item: dict[str, Any], path: Path) -> Iterator[Found]:
-        """Yield the records in an item, such as the steps of a relaxation, which share its plain fields."""
-        shared = {key: value for key, value in item.items() if not values_of(value)}
-        holders = [value for value in item.values() if holds_structure(value)]
-        if len(holders) < len(item) and all(as_record(value) for value in holders):
+        """Yield the records in an item, such as the steps of a relaxation, which share its other fields."""
+        holders = {key: value for key, value in item.items() if holds_structure(value)}
+        shared = {key: value for key, value in item.items() if key not in holders}
+        if shared and all(map(as_record, holders.values())):
             yield Found(item, path)
             return
-        for record in self._members(iter(item.items()), path):
+        for record in self._members(holders.items(), path):
             yield record._replace(value=shared | (as_record(record.value) or {}))
 
 

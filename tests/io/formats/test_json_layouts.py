@@ -116,6 +116,7 @@ def test_lists_beside_the_structures(sort_keys, path):
     "value",
     [
         {"structures": [CSCL] * 4, "gaps": [1, 2]},
+        {name: {"gaps": 1, "0": {"atoms": CSCL}, "1": {"atoms": CSCL}} for name in "ab"},
         {"train": [CSCL] * 2, "test": [CSCL] * 2, "gaps": [1, 2, 3, 4]},
     ],
 )

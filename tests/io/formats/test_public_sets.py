@@ -201,7 +201,7 @@ def test_lemat_warns_once_for_a_folder(tmp_path):
     assert structures.atom_properties["magmoms"][2:4].tolist() == MOMENTS
     assert {name: texts[0] for name, texts in structures.tags.items()} == {
         "functional": "pbe",
-        "last_modified": "2024-05-06T00:00:00",
+        "last_modified": "2024-05-06 00:00:00",
     }
 
 

@@ -1,4 +1,4 @@
-"""The public data sets, each recognized by the fields of its records."""
+"""The public data sets, each recognized by the fields of its records. They import only `convert`."""
 
 from typing import Any
 
