@@ -67,11 +67,17 @@ def _is_spoiled_data(cells: list[str], below: Rows) -> bool:
     name, labels = cells[0], list(filter(None, cells[1:]))
     if strip_extension(name) != name and (labels or " " not in name) and not name.startswith("#"):
         return True
-    if labels and all(_FAILURE.fullmatch(cell) or is_meant_as_number(cell) for cell in labels):
+    if labels and all(map(_is_spoiled_label, labels)):
         return True
     # Ids such as mp-12 and mp-345 differ only in their digits.
     pattern = _DIGITS.sub("0", name)
-    return "0" in pattern and any(_DIGITS.sub("0", other[0]) == pattern for other in below)
+    is_numbered = len(cells) > 1 and "0" in pattern
+    return is_numbered and any(_DIGITS.sub("0", other[0]) == pattern for other in below)
+
+
+def _is_spoiled_label(cell: str) -> bool:
+    """3.2 eV is one, but 300K may head a column."""
+    return bool(_FAILURE.fullmatch(cell) or (is_meant_as_number(cell) and re.search(r"\d[.,]\d", cell)))
 
 
 def _has_values(cells: list[str]) -> bool:
@@ -105,9 +111,15 @@ def find_id_column(header: list[str], rows: Rows, names_file: NamesFile) -> int:
         if has_files[index] and (is_id_heading(header[index]) or not is_numeric[index]):
             return index
     headed = [index for index, name in enumerate(header) if is_id_heading(name)]
-    if not is_numeric[0] and len(set(columns[0])) == len(columns[0]):
-        # The first column could be the ids, and yields only to the usual name for them.
-        headed = [
+    if is_numeric[0]:
+        return headed[0] if headed else 0
+    is_unique = [len(set(cells)) == len(cells) for cells in columns]
+    if is_unique[0]:
+        # It could hold the ids, and yields only to the usual name for them.
+        usual = (
             index for index in headed if not index or (header[index] in ID_KEYS and not is_numeric[index])
-        ]
-    return headed[0] if headed else 0
+        )
+        return next(usual, 0)
+    # A text that repeats, such as a split, cannot be the id.
+    distinct = [index for index in range(len(header)) if is_unique[index] and not is_numeric[index]]
+    return next(iter(headed or distinct), 0)

@@ -42,6 +42,7 @@ VARIANTS = {
     "units below an unusual header": CLEAN.replace("id,gap\n", "compound,gap\n,eV\n"),
     "margin": "Gaps,,\n" + "".join(f",{line}\n" for line in CLEAN.splitlines()),
     "text first": "split,id,gap\ntrain,café,-1.25\ntrain,007,1234.5\ntest,1e5,0\n",
+    "text first, unusual header": "split,gap,compound\na,-1.25,café\na,1234.5,007\nb,0,1e5\n",
     "text column": "id,formula,gap\ncafé,Au,-1.25\n007,Cu,1234.5\n1e5,Ag,0\n",
 }
 BROKEN = {
@@ -116,6 +117,7 @@ def test_each_column_may_have_its_own_decimal_mark(folder, tmp_path):
 
 def test_numbers_may_head_columns(folder, tmp_path):
     assert list(load_table(folder, tmp_path, "id,300,400\n007,1,2\n").properties) == ["300", "400"]
+    assert list(load_table(folder, tmp_path, "compound,300K\n007,1\n").properties) == ["300K"]
 
 
 def test_booleans_are_labels(folder, tmp_path):
@@ -222,7 +224,7 @@ def test_a_count_of_the_rows_is_not_taken_for_the_ids_of_numbered_files(content,
         "gone.cif.gz,oops",
         "gone.xyz,",
         "gone,Not converged",
-        "gone,3 eV",
+        "gone,3.5 eV",
         "2e7,oops",
         "012,",
     ],
