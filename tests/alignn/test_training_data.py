@@ -21,6 +21,7 @@ from tests.alignn.commands import (
     write_folder,
 )
 from tests.alignn.reference import prototype_records
+from tests.io import inputs
 
 pytestmark = MARKS
 
@@ -105,3 +106,13 @@ def test_train_and_predict_choose_labels(reader):
     assert "1 of 12 structures have no" in train(folder, "--reader", reader, *choice).stderr
     assert json.loads(Path("ours/Test_results.json").read_text())[-1]["target_out"] == [1]
     assert len(predict("ours", folder, *choice)) == 12
+
+
+def test_mixed_sites_reach_the_trainer_in_their_primitive_cells():
+    shares = [("Fe", 0.7), ("Ni", 0.3)]
+    sites = [f"{name} {name} {place} {share}" for place in ("0 0 0", ".5 .5 .5") for name, share in shares]
+    folder = inputs.write(Path("data"), {"a.cif": inputs.cif(sites, a=2.9), "id_prop.csv": "a,1\n"})
+    config, usual = read_config({"model": PROPERTY_MODEL}), Reading("lazygraph", primitive=True)
+    structures, reading = read_training_data(str(folder), config, usual, Keys(), disorder="mix")
+    assert reading == usual
+    assert [values.tolist() for values in structures.atom_properties.values()] == [[[26, 0.7]], [[28, 0.3]]]

@@ -21,6 +21,7 @@ from lazygraph.io.labels.choice import LabelChoice, LabelLog
 from lazygraph.io.labels.units import POSITIONS
 from lazygraph.io.loading import load
 from lazygraph.structures import Structures
+from lazygraph.structures.mixtures import is_occupant
 
 if TYPE_CHECKING:
     from alignn.config import TrainingConfig
@@ -50,7 +51,8 @@ def read_training_data(
     structures = _read(source, reading, keys, wanted, options)
     targets = keys.targets or (_only_target(set(structures.properties), wanted),)
     # Labels of the atoms, or of the whole cell, hold for the cell as given, and so will the predictions.
-    if reading.primitive and (structures.atom_properties or set(targets) & _ASE_ENERGIES):
+    has_atom_labels = not all(map(is_occupant, structures.atom_properties))
+    if reading.primitive and (has_atom_labels or set(targets) & _ASE_ENERGIES):
         reading = replace(reading, primitive=False)
         if structures.report.reduced:
             structures = _read(source, reading, keys, wanted, options)

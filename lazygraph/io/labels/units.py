@@ -37,6 +37,7 @@ class Unit(NamedTuple):
 
 def parse_unit(name: str, unit: object) -> Unit:
     """Return the unit that `units` gives to `name`: a text, or a plain factor. Raise `ValueError` if bad."""
+    powers: Powers
     try:
         if isinstance(unit, Real) and not isinstance(unit, bool):
             factor, powers = float(unit), _NUMBER
