@@ -1,6 +1,5 @@
 """The data blocks of a CIF, as gemmi parses them."""
 
-import re
 from itertools import compress
 from math import isfinite
 from typing import Any
@@ -10,28 +9,10 @@ import numpy as np
 
 from lazygraph.convert.frames import Floats
 from lazygraph.errors import StructureError
+from lazygraph.io.formats._cif_syntax import READ
 from lazygraph.io.formats.text import excerpt
 
-# Not valid CIF, but some programs break a quoted value over lines.
-_BROKEN_QUOTE = re.compile(r"^(_\S+[ \t]+)'([^'\n]*\n[^'_]*)'[ \t]*$", re.MULTILINE)
-# Nor is a title above the first block, which JARVIS writes. Data items there are no title.
-_TITLE = re.compile(r"\A(?:(?![ \t]*(?:_|data_|loop_)).*\n)+(?=[ \t]*data_)", re.IGNORECASE)
-# Loops of reflections, bonds and the like can be far larger than the structure.
-_LOOPS_READ = ("_atom_site", "_symmetry", "_space_group", "_cell", "_chemical_formula")
 _NULL = {"?", "."}
-
-
-def parse_document(text: str) -> Any:
-    # gemmi's checks are off, as they refuse a repeated name even in a part that is never read.
-    try:
-        return gemmi.cif.read_string(text, check_level=0)
-    except (RuntimeError, ValueError) as error:
-        mended = _BROKEN_QUOTE.sub(lambda match: f"{match[1]}'{' '.join(match[2].split())}'", text)
-        mended = _TITLE.sub(lambda match: "\n" * match[0].count("\n"), mended)
-        if mended != text:
-            return parse_document(mended)
-        cause = re.sub(r"^(?:string|data):(\d+)\S*", r"line \1:", str(error))
-        raise StructureError(f"this is not valid CIF, or is cut short ({cause}). Correct it.") from error
 
 
 class CifBlock:
@@ -39,10 +20,11 @@ class CifBlock:
 
     def __init__(self, block: Any) -> None:
         self._columns: dict[str, list[str]] = {}
+        self._blank: set[str] = set()
         for item in block:
             if pair := item.pair:
                 self._add(pair[0], [pair[1]])
-            elif (loop := item.loop) and (tags := loop.tags)[0].lower().startswith(_LOOPS_READ):
+            elif (loop := item.loop) and READ.match((tags := loop.tags)[0]):
                 values = loop.values
                 for index, tag in enumerate(tags):
                     self._add(tag, values[index :: len(tags)])
@@ -50,6 +32,7 @@ class CifBlock:
     def _add(self, tag: str, values: list[str]) -> None:
         tag = tag.lower().replace(".", "_")
         if _NULL.issuperset(values):
+            self._blank.add(tag)
             return
         if self._columns.setdefault(tag, values) != values and tag.endswith(("_fract_x", "_length_a")):
             raise StructureError(f"{tag} is given twice. Start each structure with its own data_ line.")
@@ -67,6 +50,15 @@ class CifBlock:
     def column(self, *tags: str) -> list[str]:
         """Return the values, still quoted, of the first of `tags` that has any."""
         return next((self._columns[tag] for tag in tags if tag in self._columns), [])
+
+    def is_blank(self, *tags: str) -> bool:
+        """Tell whether the file has one of `tags`, but no value for any."""
+        return not self._blank.isdisjoint(tags) and not self.column(*tags)
+
+    def cell_parameters(self) -> tuple[list[float], list[float]]:
+        # The CIF dictionary gives angles a default of 90 degrees, and lengths none.
+        lengths = [self.number(f"_cell_length_{axis}", 0.0) for axis in "abc"]
+        return lengths, [self.number(f"_cell_angle_{angle}", 90.0) for angle in ("alpha", "beta", "gamma")]
 
     def texts(self, *tags: str) -> list[str]:
         return list(map(gemmi.cif.as_string, self.column(*tags)))

@@ -38,9 +38,12 @@ def parse_formula(text: str) -> dict[int, float]:
 
 
 def formula_mismatch(
-    stated: dict[int, float], formula_units: float, numbers: Integers, shares: Floats | None
+    stated: dict[int, float], formula_units: float, numbers: Integers, shares: Floats, is_strict: bool = False
 ) -> tuple[str, ...]:
-    """Return a note unless the atoms, weighted by their `shares`, are a fitting multiple of `stated`."""
+    """Return a note unless the atoms, weighted by their `shares`, are a fitting multiple of `stated`.
+
+    With `is_strict`, a cell must hold exactly the stated number of formula units.
+    """
     if not stated:
         return ()
     found = {number: count for number, count in enumerate(np.bincount(numbers, shares).tolist()) if count}
@@ -58,6 +61,7 @@ def formula_mismatch(
     if fits and (formula_units or multiple < 1):
         # pymatgen states the whole cell's formula, whatever Z is.
         expected = [1.0, *((formula_units or 1) / centring for centring in _CENTRINGS)]
+        expected = [formula_units or 1] if is_strict else expected
         fits = any(isclose(multiple, units, rel_tol=_ROUNDING) for units in expected)
     if fits:
         return ()

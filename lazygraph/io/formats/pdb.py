@@ -13,14 +13,22 @@ from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Frame
 from lazygraph.convert.toolkits import FULL
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame
+from lazygraph.io.formats._atom_names import guess_elements
 from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import Parse
+from lazygraph.io.formats.parsing import Parse, parse_now
 from lazygraph.io.formats.text import truncated
 
 # Until 1996 columns 73 to 80 held the entry's code and a line number, where the element now stands.
 _OLD_LAYOUT = re.compile(r"^(?:ATOM  |HETATM).{66}\w{4}[ \d]{3}\d$", re.MULTILINE)
 _OLD_WIDTH = 72
 _ATOM_LINES = ("ATOM", "HETATM")
+_SHORTEST_ATOM = 54
+_MISPLACED = re.compile(r"[A-Za-z][ \d]. ")
+# Without any one of these gemmi finds no atoms.
+_MMCIF_COLUMNS = tuple(
+    f"_atom_site.{name}"
+    for name in ("id", "label_atom_id", "label_alt_id", "label_comp_id", "label_asym_id", "auth_seq_id")
+)
 # A record starts in the first column. Blanks, control characters or a terminal's colours before it hide it.
 _HIDDEN_ATOM = re.compile(r"^(?:\x1b\[[\d;]*m|[\x00\t \ufeff])+(?:ATOM  |HETATM)[ \d]{4}\d", re.MULTILINE)
 
@@ -40,13 +48,58 @@ def split(file: File) -> Iterator[Parse]:
             yield partial(parse_pdb, cell_line + "".join(kept))
 
 
-def parse_pdb(text: str) -> Frame:
-    structure = gemmi.read_pdb_string(text, max_line_length=_OLD_WIDTH if _OLD_LAYOUT.search(text) else 0)
-    # gemmi passes over the line after a NUL, which a crash can leave in a file.
-    listed = sum(line.startswith(_ATOM_LINES) for line in text.split("\n"))
-    if (read := structure[0].count_atom_sites()) < listed:
+def is_mmcif(block: Any) -> bool:
+    """Tell the block of a macromolecule from that of a crystal with Cartesian coordinates."""
+    has = block.find_values
+    return bool(
+        has("_atom_site.Cartn_x") and (has("_atom_site.label_alt_id") or has("_atom_site.pdbx_PDB_model_num"))
+    )
+
+
+def split_mmcif(block: Any) -> Iterator[Parse]:
+    table = block.find_mmcif_category("_atom_site.")
+    table.ensure_loop()
+    if missing := [tag for tag in _MMCIF_COLUMNS if not block.find_values(tag)]:
+        table.loop.add_columns(missing, ".")
+    structure = gemmi.make_structure_from_block(block)
+    _check_count(table.loop.length(), sum(model.count_atom_sites() for model in structure))
+    yield from (parse_now(from_model, structure, model) for model in structure)
+
+
+def _check_count(listed: int, read: int) -> None:
+    if read < listed:
         raise StructureError(f"{listed} atoms are listed, but only {read} can be read. Write the file again.")
-    return from_model(structure, structure[0])
+
+
+def parse_pdb(text: str) -> Frame:
+    width = _OLD_WIDTH if _OLD_LAYOUT.search(text) else None
+    lines, notes = _name_elements([line[:width] for line in text.split("\n")])
+    structure = gemmi.read_pdb_string("\n".join(lines))
+    # gemmi passes over the line after a NUL, which a crash can leave in a file.
+    _check_count(sum(line.startswith(_ATOM_LINES) for line in lines), structure[0].count_atom_sites())
+    frame = from_model(structure, structure[0])
+    frame.notes += notes
+    return frame
+
+
+def _name_elements(lines: list[str]) -> tuple[list[str], tuple[str, ...]]:
+    """Fill in the column of elements where it is empty, as gemmi would take the ion " NA " for nitrogen."""
+    bare = {
+        row: line
+        for row, line in enumerate(lines)
+        if line.startswith(_ATOM_LINES) and not line[76:78].strip().isalpha() and len(line) >= _SHORTEST_ATOM
+    }
+    names = [line[12:16] for line in bare.values()]
+    # By the standard only a symbol of two letters starts a short name in column 13, but not all follow it.
+    if any(name[0] == " " for name in names) and not any(map(_MISPLACED.match, names)):
+        names = [name.capitalize() if name[3] == " " and name[0].isalpha() else name for name in names]
+    residues = [line[17:21].strip() for line in bare.values()]
+    symbols, notes = guess_elements(
+        [name.strip() for name in names], residues, [line[17:27] for line in bare.values()]
+    )
+    for (row, line), symbol in zip(bare.items(), symbols, strict=True):
+        lines[row] = f"{line[:76]:76}{symbol.upper():>2}" if symbol else ""
+    return lines, notes
 
 
 def from_model(structure: Any, model: Any) -> Frame:

@@ -1,115 +1,31 @@
-"""POSCAR and CONTCAR of VASP 4 to 6. Constraints and velocities are not read."""
+"""POSCAR and CONTCAR files, also several of them end to end."""
 
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise
 
-import numpy as np
-
-from lazygraph.convert.frames import PERIODIC, Floats, Frame
-from lazygraph.errors import StructureError
+from lazygraph.io.formats import xdatcar
+from lazygraph.io.formats._poscar_text import parse_poscar
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
-from lazygraph.io.formats.text import excerpt, is_number, to_floats, truncated
-from lazygraph.structures.elements import NUMBERS, atomic_numbers
-from lazygraph.structures.ragged import Integers
 
-_SPECIES_LINE = 5
-_COMMENT = re.compile("[#!].*")
+_NUMBER = r"[ \t]*[-+]?[\d.]\S*"
+_REMARK = r"[ \t]*(?:[#!].*)?\n"
+# A scale, three vectors, and species or counts. The velocities of a CONTCAR never look so.
+_HEADER = re.compile(
+    rf"\n{_NUMBER}{_REMARK}(?:{_NUMBER}(?:[ \t]{_NUMBER}){{2}}{_REMARK}){{3}}"
+    rf"(?=[ \t]*[A-Za-z]|(?:[ \t]*[1-9]\d*\b)+{_REMARK}[ \t]*[A-Za-z])"
+)
 
 
 def split(file: File) -> Iterator[Parse]:
-    if (text := file.read_text()).strip():
-        yield partial(parse_poscar, text)
+    text = file.read_text()
+    if "Direct configuration=" in text.partition("\n")[2]:
+        yield from xdatcar.split(file)
+        return
+    titles = [text.rfind("\n", 0, header.start()) + 1 for header in _HEADER.finditer(text)]
 
-
-def parse_poscar(text: str) -> Frame:
-    title = text.partition("\n")[0]
-    rows = [line.split() for line in _COMMENT.sub("", text).rstrip().split("\n")]
-    if len(rows) < _SPECIES_LINE + 3:
-        raise truncated(f"there are {len(rows)} lines, too few for a POSCAR")
-    lattice = _triples(rows, 2, 3)
-    scale = _scale(rows[1], lattice)
-    species, counts, start = _species_and_counts(rows)
-    if _initial(rows, start) == "s":  # Selective dynamics
-        start += 1
-    is_cartesian = _initial(rows, start) in ("c", "k")
-    start, end = start + 1, start + 1 + sum(counts)
-    if len(rows) < end:
-        raise truncated(f"{sum(counts)} atoms are declared, but {max(0, len(rows) - start)} are listed")
-    if len(rows) > end and len(rows[end]) >= 3 and all(map(is_number, rows[end][:3])):
-        raise StructureError(f"more atoms are listed than the {sum(counts)} declared. Correct the counts.")
-
-    cell, coordinates = lattice * scale, _triples(rows, start, sum(counts))
-    positions = coordinates * scale if is_cartesian else coordinates @ cell
-    if species:
-        return Frame(atomic_numbers(map(_symbol, species)).repeat(counts), positions, cell, PERIODIC)
-    # VASP 4 has no line of species. A row of six ends with its constraints, where F is not fluorine.
-    if all(len(row) in (4, 7) and _symbol(row[-1]) in NUMBERS for row in rows[start:end]):
-        return Frame(atomic_numbers(_symbol(row[-1]) for row in rows[start:end]), positions, cell, PERIODIC)
-    note = f"there is no line of species, so they are taken from the title, {excerpt(title)}."
-    return Frame(_numbers_from_title(title, counts), positions, cell, PERIODIC, notes=(note,))
-
-
-def _triples(rows: list[list[str]], start: int, count: int) -> Floats:
-    triples = [row[:3] for row in rows[start : start + count]]
-    for line, triple in enumerate(triples, start + 1):
-        if len(triple) < 3:
-            raise StructureError(f"line {line} is {excerpt(' '.join(triple))}. Give it three numbers.")
-    return to_floats(triples).reshape(count, 3)
-
-
-def _scale(words: list[str], lattice: Floats) -> Floats:
-    """Return one factor, or one for each Cartesian axis. A negative one stands for the volume."""
-    factors = to_floats(list(takewhile(is_number, words)))
-    if len(factors) == 1 and factors[0] < 0 and (volume := abs(np.linalg.det(lattice))):
-        return np.cbrt(-factors / volume)
-    if len(factors) not in (1, 3) or (factors <= 0).any():
-        raise StructureError(
-            f"line 2 is {excerpt(' '.join(words))}. Give a scale, three of them, or a volume."
-        )
-    return factors
-
-
-def _species_and_counts(rows: list[list[str]]) -> tuple[list[str], list[int], int]:
-    """Return both lists, each of which VASP wraps after 20 entries, and the index of the next row."""
-    species: list[str] = []
-    counts: list[int] = []
-    index = _SPECIES_LINE
-    while _initial(rows, index).isalpha():
-        species += rows[index]
-        index += 1
-    while _initial(rows, index).isdigit() and rows[index][0].isdecimal():
-        counts += map(int, takewhile(str.isdecimal, rows[index]))
-        index += 1
-    if not counts or (species and len(species) != len(counts)):
-        raise StructureError(
-            f"after the lattice come {len(species)} species and {len(counts)} counts. "
-            "Put the elements on line 6, and a count for each on line 7."
-        )
-    return species, counts, index
-
-
-def _initial(rows: list[list[str]], index: int) -> str:
-    return rows[index][0][0].lower() if index < len(rows) and rows[index] else ""
-
-
-def _symbol(word: str) -> str:
-    """Return the element of a potential's name or a site's label: Fe_pv/3a5b, H1.25, O2-."""
-    return re.split(r"[^A-Za-z]", word)[0] or word
-
-
-def _numbers_from_title(title: str, counts: list[int]) -> Integers:
-    """Accept a symbol for each count, or a formula with the same proportions."""
-    formula = re.match(r"\s*(?:[A-Z][a-z]?(?![a-z])\d*\s*)*", title)
-    terms = re.findall(r"([A-Z][a-z]?)(\d*)", formula[0] if formula else "")
-    if len(terms) == len(counts) and all(symbol in NUMBERS for symbol, _ in terms):
-        is_list = [symbol for symbol, _ in terms] == title.split()[: len(counts)]
-        ratios = {count / max(1, int(stated or 1)) for (_, stated), count in zip(terms, counts, strict=True)}
-        if is_list or len(ratios) == 1:
-            return atomic_numbers(symbol for symbol, _ in terms).repeat(counts)
-    raise StructureError(
-        f"there is no line of species, and the title, {excerpt(title)}, does not give them. "
-        "Add the elements above the line of counts."
-    )
+    for start, end in pairwise([0, *titles, len(text)]):
+        if text[start:end].strip():
+            yield partial(parse_poscar, text[start:end])

@@ -1,4 +1,4 @@
-"""MDL's SDF and MOL, V2000 and V3000. Data fields that hold one number become properties."""
+"""MDL's SDF and MOL, V2000 and V3000. Data fields that hold one number become properties, and text tags."""
 
 import re
 from collections.abc import Iterator
@@ -8,15 +8,18 @@ from itertools import chain, islice
 import numpy as np
 
 from lazygraph.convert.frames import NO_CELL, OPEN, Frame
-from lazygraph.convert.toolkits import find_id, structure_labels
+from lazygraph.convert.toolkits import ID_KEYS, find_id, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
-from lazygraph.io.formats.text import excerpt, is_number, to_float, to_floats, truncated
+from lazygraph.io.formats.text import excerpt, is_garbled, is_number, to_float, to_floats, truncated
 from lazygraph.structures.elements import atomic_numbers
 
 _COUNTS_LINE = 3
 _END = "$$$$"
+# Up to the first letter of the symbol, and up to the order of the bond.
+_ATOM_WIDTH, _BOND_WIDTH = 32, 9
+_NO_VALUE = ("n/a", "na", "nan", "none", "null", "-")
 _DATA_FIELD = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.+)(?:\n\s*$|\Z)", re.MULTILINE)
 _V3000_ATOMS = re.compile(r"^M  V30 BEGIN ATOM\s*\n(.*?)^M  V30 END ATOM", re.MULTILINE | re.DOTALL)
 
@@ -30,11 +33,27 @@ def split(file: File) -> Iterator[Parse]:
 
 
 def _records(file: File) -> Iterator[str]:
-    for record, is_ended in file.sections(_END, lambda line: line.startswith(_END)):
-        if is_ended or "\nM  END" in record:
+    for index, (record, is_ended) in enumerate(file.sections(_END, lambda line: line.startswith(_END))):
+        # After other molecules, a missing end shows that more may be lost.
+        if is_ended or "\nM  END" in record or (not index and _is_complete(record)):
             yield record
         elif record.strip():
             raise truncated('the last molecule lacks its "M  END"')
+
+
+def _is_complete(record: str) -> bool:
+    """Tell whether a molecule has all the atoms and bonds that it counts."""
+    counts, *lines = record.split("\n")[_COUNTS_LINE:] or [""]
+    if "V3000" in counts:
+        return "M  V30 END CTAB" in record
+    if not (counts[:3].strip().isdecimal() and counts[3:6].strip().isdecimal()):
+        return False
+    widths = [_ATOM_WIDTH] * int(counts[:3]) + [_BOND_WIDTH] * int(counts[3:6])
+    # A last line may be cut within its symbol, as from Cl to C.
+    return len(lines) >= len(widths) and all(
+        len(line) >= width + (width == _ATOM_WIDTH and row == len(lines))
+        for row, (line, width) in enumerate(zip(lines, widths, strict=False), 1)
+    )
 
 
 def parse_record(record: str, title_is_id: bool) -> Frame:
@@ -46,11 +65,20 @@ def parse_record(record: str, title_is_id: bool) -> Frame:
         # The columns are fixed, and large coordinates touch.
         atom_lines = lines[_COUNTS_LINE + 1 :][: int(counts[:3])]
         atoms = [[line[31:34].strip(), line[:10], line[10:20], line[20:30]] for line in atom_lines]
+        if (listed := sum(bool(atom[0]) for atom in atoms)) < int(counts[:3]):
+            raise StructureError(
+                f"the molecule counts {int(counts[:3])} atoms, but lists {listed}. Correct it."
+            )
     else:
         raise StructureError(f"line 4 of the molecule is {excerpt(counts)}. It must count atoms and bonds.")
     positions = to_floats([atom[1:] for atom in atoms]).reshape(len(atoms), 3)
     fields = {name: text.strip() for name, text in _DATA_FIELD.findall(record)}
     is_drawing = lines[1][20:22] == "2D" and not np.any(positions[:, 2])
+    notes = ("the coordinates are a 2D drawing, not a geometry.",) * is_drawing + tuple(
+        f"{name} is {excerpt(text)}, which is no number, so it is kept as a tag."
+        for name, text in fields.items()
+        if is_garbled(text)
+    )
     return Frame(
         atomic_numbers(atom[0] for atom in atoms),
         positions,
@@ -58,5 +86,10 @@ def parse_record(record: str, title_is_id: bool) -> Frame:
         OPEN,
         find_id(fields) or (lines[0].strip() if title_is_id else None) or None,
         structure_labels({name: to_float(text) for name, text in fields.items() if is_number(text)}),
-        notes=("the coordinates are a 2D drawing, not a geometry.",) if is_drawing else (),
+        notes=notes,
+        tags={
+            name: text
+            for name, text in fields.items()
+            if not is_number(text) and name not in ID_KEYS and text.lower() not in _NO_VALUE
+        },
     )

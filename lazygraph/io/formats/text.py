@@ -13,7 +13,13 @@ from lazygraph.errors import StructureError
 
 # Fortran writes 1.0D-3, and Mathematica, which made QM9's files, 1.0*^-3.
 _EXPONENT = re.compile(r"(?<=[\d.])(?:[dD]|\*\^)(?=[-+]?\d)")
-_NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:(?:[eEdD]|\*\^)[-+]?\d+)?", re.ASCII)
+# Text that has passed through a word processor or a PDF has these for a minus.
+MINUS_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
+_SIGN = "[-+\N{MINUS SIGN}\N{EN DASH}]?"
+NUMBER = rf"{_SIGN}(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:(?:[eEdD]|\*\^){_SIGN}[0-9]+)?"
+_NUMBER = re.compile(NUMBER)
+# A decimal comma, or the stars that Fortran prints for a number too wide for its field.
+_GARBLED = re.compile(rf"{_SIGN}\d+,\d+(?:[eE]{_SIGN}\d+)?|[-\d.]*\*{{3}}[-*\d.]*")
 
 
 def find_encoding(data: bytes) -> tuple[str, int]:
@@ -49,7 +55,17 @@ def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text) is not None
 
 
+def is_garbled(text: str) -> bool:
+    """Tell whether `text` was meant to be numbers, but one of them cannot be read."""
+    if "," not in text and "*" not in text:
+        return False
+    spoiled = [word for word in text.split() if not is_number(word)]
+    return bool(spoiled) and all(map(_GARBLED.fullmatch, spoiled))
+
+
 def to_float(text: str) -> float:
+    if not text.isascii():
+        text = text.translate(MINUS_SIGNS)
     try:
         return float(_EXPONENT.sub("e", text) if "*" in text or "d" in text.lower() else text)
     except ValueError:

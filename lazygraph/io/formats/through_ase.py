@@ -1,9 +1,11 @@
 """ASE's trajectories and databases, and whatever else it reads."""
 
+import io
+import os
 import shutil
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,28 +17,46 @@ from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 from lazygraph.convert.frames import as_numeric
 from lazygraph.convert.toolkits import from_ase
 from lazygraph.errors import StructureError
+from lazygraph.io.formats import gro, lammps, vasp_runs, xdatcar, xyz
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parse, parse_now
-from lazygraph.io.formats.text import decoding, find_encoding
+from lazygraph.io.formats.text import decode, decoding, find_encoding
 
+# ASE alone would misread or refuse common files of these formats.
+_READERS = {
+    "extxyz": xyz.split,
+    "gromacs": gro.split,
+    "lammps-data": lammps.split_data,
+    "lammps-dump-text": lammps.split_dump,
+    "vasp-out": vasp_runs.split_outcar,
+    "vasp-xdatcar": xdatcar.split,
+    "vasp-xml": vasp_runs.split_vasprun,
+}
 _DATABASES = ("db", "json", "aselmdb")
 # A row's `data` does not say what belongs to the atoms.
 _PER_ATOM_DATA = ("forces", "charges", "magmoms")
 
 
 def split(file: File, format: str | None) -> Iterator[Parse]:
-    with _plain_path(file) as path:
-        # ASE would write a new database into an empty file.
-        if not Path(path).stat().st_size:
-            return
-        format = format or _guess_format(file, path)
-        with nullcontext(path) if _is_binary(file, format) else _as_utf8(file, path) as readable:
-            if not (format := format or _guess_format(file, readable)):
-                raise StructureError(
-                    'its name and content show no known format. Pass one, as in format="poscar".'
-                )
-            for atoms in _read(readable, format):
-                yield parse_now(from_ase, atoms)
+    # ASE would write a new database into an empty file.
+    if not (head := file.head()):
+        return
+    format = format or _guess_format(file.name, head)
+    is_empty = True
+    for parse in _READERS[format](file) if format in _READERS else _split(file, format, head):
+        is_empty = False
+        yield parse
+    if is_empty and format not in (*_DATABASES, "traj"):
+        raise StructureError(
+            f"read as {format}, it holds no atoms. If it is of another format, pass format=."
+        )
+
+
+def _split(file: File, format: str, head: bytes) -> Iterator[Parse]:
+    convert = lammps.from_binary_dump if format == "lammps-dump-binary" else from_ase
+    with _plain_path(file, head, is_text=not ioformats[format].isbinary and _is_text(head)) as path:
+        for atoms in _read(path, format):
+            yield parse_now(convert, atoms)
 
 
 def _read(path: str, format: str) -> Iterator[Any]:
@@ -54,48 +74,41 @@ def _read(path: str, format: str) -> Iterator[Any]:
         yield atoms
 
 
-def _guess_format(file: File, path: str) -> str | None:
-    # Some formats show in the name alone, as OUTCAR does, and others in the first bytes.
-    for candidate, read in ((path, True), (split_compression(file.name)[0], False)):
-        try:
-            format = filetype(candidate, read=read, guess=False)
-        except UnknownFileTypeError:
-            continue
-        if format in ioformats:
-            return format
-    return None
+def _is_text(head: bytes) -> bool:
+    return b"\0" not in head or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
 
 
-def _is_binary(file: File, format: str | None) -> bool:
-    if format and ioformats[format].acceptsfd:
-        return bool(ioformats[format].isbinary)
-    # Of the formats that ASE opens by path, it does not say which are text. Only UTF-16 is text with NULs.
-    head = file.head()
-    return b"\0" in head and not head.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
-
-
-@contextmanager
-def _as_utf8(file: File, path: str) -> Iterator[str]:
-    encoding, start = find_encoding(file.head())
-    if (encoding, start) == ("utf-8", 0):
-        with decoding(encoding):
-            yield path
-        return
-    with TemporaryDirectory(prefix="lazygraph-") as scratch:
-        copy = Path(scratch, "decoded")
-        with file.text() as stream, copy.open("w", encoding="utf-8") as target:
-            shutil.copyfileobj(stream, target)
-        yield str(copy)
+def _guess_format(name: str, head: bytes) -> str:
+    """Some formats show in the name alone, as OUTCAR does, and others in the first bytes."""
+    if _is_text(head):
+        text = io.StringIO(decode(head), newline=None).read()
+        if lammps.is_data(text):
+            return "lammps-data"
+        head = text.encode()
+    sample = io.BytesIO(head)
+    # ASE asks whether the name is a folder, or the address of a server.
+    sample.name = f"{os.devnull}/{split_compression(name)[0]}"
+    for read in (True, False):
+        with suppress(UnknownFileTypeError):
+            if (format := filetype(sample, read=read, guess=False)) in ioformats:
+                return format
+    raise StructureError('its name and content show no known format. Pass one, as in format="poscar".')
 
 
 @contextmanager
-def _plain_path(file: File) -> Iterator[str]:
-    """ASE seeks and opens by path, so unpack into a scratch file, never under the member's own name."""
-    if file.path is not None and not split_compression(file.name)[1]:
-        yield file.path
+def _plain_path(file: File, head: bytes, is_text: bool) -> Iterator[str]:
+    """ASE opens by path and expects UTF-8, so all else goes to a scratch file, never under its own name."""
+    is_recoded = is_text and find_encoding(head) != ("utf-8", 0)
+    if file.path is not None and not split_compression(file.name)[1] and not is_recoded:
+        with decoding("utf-8"):
+            yield file.path
         return
     with TemporaryDirectory(prefix="lazygraph-") as scratch:
         path = Path(scratch, "unpacked")
-        with file.binary() as stream, path.open("wb") as copy:
-            shutil.copyfileobj(stream, copy)
+        if is_text:
+            with file.text() as text, path.open("w", encoding="utf-8") as text_copy:
+                shutil.copyfileobj(text, text_copy)
+        else:
+            with file.binary() as stream, path.open("wb") as copy:
+                shutil.copyfileobj(stream, copy)
         yield str(path)

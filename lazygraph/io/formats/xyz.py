@@ -1,6 +1,5 @@
 """XYZ, plain and extended, and the dialect of QM9."""
 
-import json
 import re
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -10,24 +9,19 @@ from typing import Any
 import numpy as np
 
 from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Columns, Frame
-from lazygraph.convert.toolkits import ID_KEYS, doubt_occupancy, find_id, structure_labels
+from lazygraph.convert.toolkits import doubt_occupancy, find_id, structure_labels
 from lazygraph.errors import StructureError
+from lazygraph.io.formats._xyz_comment import BOOLEANS, INTEGER, Comment, parse_comment
 from lazygraph.io.formats.files import MAX_STRUCTURE_LINES, File
 from lazygraph.io.formats.parsing import Parse, failing_as
-from lazygraph.io.formats.text import excerpt, is_number, to_float, to_floats, truncated
-from lazygraph.structures.elements import atomic_numbers
+from lazygraph.io.formats.text import excerpt, is_number, to_floats, truncated
+from lazygraph.structures.elements import NUMBERS, atomic_numbers
 from lazygraph.structures.ragged import Integers
 
-_QUOTED = r'"(?:[^"\\]|\\.)*"' + r"|'[^']*'"
-_BRACKETED = r"\{[^{}]*\}|\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
-# Spaces may surround the equals sign, but in `a= b=1` the value of a is empty.
-_PAIR = re.compile(rf"({_QUOTED}|[^\s=]+)(?:\s*=(?:\s+(?!\w+=))?({_QUOTED}|{_BRACKETED}|\S*))?")
-_INTEGER = re.compile(r"[-+]?\d{1,18}", re.ASCII)
-_BOOLEANS = {"t": True, "true": True, "f": False, "false": False}
-_NOT_FINITE = ("nan", "-nan", "inf", "-inf")
-_LAYOUT_KEYS = ("lattice", "pbc", "properties")
 _PLAIN_LAYOUT = "species:S:1:pos:R:3"
-_COLUMN_NAMES = {"positions": "pos", "numbers": "Z", "symbols": "species", "charge": "charges"}
+# In any case, as GPUMD takes them.
+_COLUMN_NAMES = {"pos": "pos", "positions": "pos", "species": "species", "symbols": "species", "numbers": "Z"}
+_TWO_INTEGERS = re.compile(r"\s*([-+]?\d)\s+([1-9])\s*", re.ASCII)
 _BOOKKEEPING = ("move_mask", "spacegroup_kinds")
 
 # In the order and under the names of QM9's readme. Frequencies, SMILES and InChI follow the atoms.
@@ -39,10 +33,10 @@ _QM9_TRAILER = 3
 
 def split(file: File) -> Iterator[Parse]:
     with file.text() as stream:
-        line_number = 0
-        for line in stream:
-            line_number += 1
+        line_number, line = 1, next(stream, "")
+        while line:
             if not line.strip():
+                line_number, line = line_number + 1, next(stream, "")
                 continue
             count = _atom_count(line, line_number)
             comment, lines = next(stream, ""), list(islice(stream, count))
@@ -54,15 +48,20 @@ def split(file: File) -> Iterator[Parse]:
                 and len(lines[-1].split()) < max(4, len(lines[0].split()))
             ):
                 raise truncated(f"the last line, {excerpt(lines[-1])}, lacks columns")
-            yield partial(parse_frame, comment, "".join(lines), line_number + 2)
-            line_number += 1 + count
-            if _QM9_COMMENT.fullmatch(comment):
-                line_number += _skip_qm9_trailer(stream)
+            first_line = line_number + 2
+            line_number = (
+                first_line + count + (_skip_qm9_trailer(stream) if _QM9_COMMENT.fullmatch(comment) else 0)
+            )
+            vectors = []
+            while (line := next(stream, "")).lstrip().startswith("VEC"):
+                vectors.append(line)
+            line_number += len(vectors)
+            yield partial(parse_frame, comment, "".join(lines), vectors, first_line)
 
 
 def _atom_count(line: str, line_number: int) -> int:
     words = line.split()
-    if not _INTEGER.fullmatch(words[0]) or int(words[0]) < 0 or any(map(is_number, words[1:2])):
+    if not INTEGER.fullmatch(words[0]) or int(words[0]) < 0 or any(map(is_number, words[1:2])):
         raise StructureError(
             f"line {line_number} is {excerpt(line)}, where a number of atoms should start a frame. "
             "Check the count of the frame before, and the file's format."
@@ -82,15 +81,20 @@ def _skip_qm9_trailer(stream: Iterator[str]) -> int:
     return len(trailer)
 
 
-def parse_frame(comment: str, body: str, first_line: int) -> Frame:
-    info = _parse_comment(comment)
-    with failing_as(find_id(info)):
-        return _parse_atoms(info, body, first_line)
+def parse_frame(line: str, body: str, vectors: list[str], first_line: int) -> Frame:
+    comment = _parse_comment(line)
+    with failing_as(find_id(comment.values)):
+        comment.check()
+        frame = _parse_atoms(comment, body, first_line)
+        if vectors:
+            frame.cell, frame.pbc = _parse_vectors(vectors)
+    frame.properties |= _charge_and_multiplicity(line, frame.numbers)
+    return frame
 
 
-def _parse_atoms(info: dict[str, Any], body: str, first_line: int) -> Frame:
+def _parse_atoms(comment: Comment, body: str, first_line: int) -> Frame:
     rows = [line.split() for line in body.removesuffix("\n").split("\n")] if body else []
-    layout = info.pop("properties", None)
+    layout = comment.layout.get("properties")
     columns, is_whole = _parse_columns(rows, layout or _PLAIN_LAYOUT, first_line)
     if layout and not is_whole:
         raise StructureError(
@@ -99,63 +103,59 @@ def _parse_atoms(info: dict[str, Any], body: str, first_line: int) -> Frame:
     if "pos" not in columns or not {"species", "Z"} & columns.keys():
         raise StructureError(f"Properties={layout} lacks species or pos. Add both.")
 
-    species, numbers = columns.pop("species", None), columns.pop("Z", None)
-    cell, pbc = _parse_cell(info.pop("lattice", None), info.pop("pbc", None))
-    notes = doubt_occupancy(info)
+    numbers, notes = _parse_elements(columns)
+    notes += comment.notes + doubt_occupancy(comment.values)
     if not is_whole:
         notes += ("columns after x, y and z are left out. Name them in Properties= to keep them.",)
     return Frame(
-        _parse_species(species.tolist()) if species is not None else np.asarray(numbers, dtype=np.int64),
+        numbers,
         columns.pop("pos").astype(np.float64, copy=False).reshape(len(rows), 3),
-        cell,
-        pbc,
-        find_id(info),
-        structure_labels(info),
-        {name: values for name, values in columns.items() if values.dtype != object},
+        *_parse_cell(comment.layout.get("lattice"), comment.layout.get("pbc")),
+        id=find_id(comment.values),
+        properties=structure_labels(comment.values),
+        atom_properties={name: values for name, values in columns.items() if values.dtype != object},
         notes=notes,
+        tags=comment.tags,
     )
 
 
-def _parse_comment(comment: str) -> dict[str, Any]:
-    if qm9 := _QM9_COMMENT.fullmatch(comment):
-        return dict(zip(_QM9_LABELS, to_floats(qm9[1].split()), strict=True)) | {"properties": _QM9_LAYOUT}
-    if "=" not in comment:
-        return {}
-    info: dict[str, Any] = {}
-    for key, text in _PAIR.findall(comment):
-        key, text = _unquote(key), _unquote(text)
-        if key.lower() in _LAYOUT_KEYS and text:
-            info[key.lower()] = text if key.lower() == "properties" else _parse_value(text)
-        elif text:
-            info[key] = text.replace('\\"', '"') if key in ID_KEYS else _parse_value(text)
-    if np.shape(info.get("virial", 0)) == (9,):
-        info["virial"] = np.reshape(info["virial"], (3, 3), order="F")
-    return info
+def _parse_elements(columns: Columns) -> tuple[Integers, tuple[str, ...]]:
+    """Take the elements out of `columns`. Atomic numbers come first, as species may be names such as CA."""
+    species = columns.pop("species", np.empty(0)).tolist()
+    if species and ("Z" not in columns or columns["Z"].ndim > 1 or (columns["Z"] % 1).any()):
+        return _parse_species(species), ()
+    numbers = columns.pop("Z", np.empty(0)).astype(np.int64)
+    for name, number in dict.fromkeys(zip(species, numbers.tolist(), strict=False)):
+        if NUMBERS.get(name, number) != number:
+            return numbers, (f"an atom has the species {name} but Z = {number}, and Z is used.",)
+    return numbers, ()
 
 
-def _unquote(text: str) -> str:
-    return text[1:-1] if text[:1] in ("'", '"') and text[-1] == text[0] else text
+def _parse_comment(line: str) -> Comment:
+    if qm9 := _QM9_COMMENT.fullmatch(line):
+        labels = dict(zip(_QM9_LABELS, to_floats(qm9[1].split()), strict=True))
+        return Comment(labels, {"properties": _QM9_LAYOUT})
+    return parse_comment(line)
 
 
-def _parse_value(text: str) -> Any:
-    """Return a number, a boolean or an array of either; else the text."""
-    if is_number(text):
-        return int(text) if _INTEGER.fullmatch(text) else to_float(text)
-    if text.startswith("_JSON "):
-        return json.loads(re.sub(r"\\(.)", r"\1", text.removeprefix("_JSON ")))
-    words = re.findall(r"[^\s,{}\[\]]+", text)
-    values: list[Any]
-    if all(map(_INTEGER.fullmatch, words)):
-        values = [int(word) for word in words]
-    elif all(is_number(word) or word.lower() in _NOT_FINITE for word in words):
-        values = [to_float(word) for word in words]
-    elif all(word.lower() in _BOOLEANS for word in words):
-        values = [_BOOLEANS[word.lower()] for word in words]
-    else:
-        return text
-    if (num_rows := text.count("[") - 1) > 0:
-        return np.reshape(values, (num_rows, -1))
-    return values[0] if len(values) == 1 else values or text
+def _charge_and_multiplicity(line: str, numbers: Integers) -> Columns:
+    """Quantum chemists write these two numbers alone. The count of electrons tells them from most others."""
+    if found := _TWO_INTEGERS.fullmatch(line):
+        charge, multiplicity = int(found[1]), int(found[2])
+        if (numbers.sum() - charge + multiplicity) % 2:
+            return {"charge": np.array(charge), "multiplicity": np.array(multiplicity)}
+    return {}
+
+
+def _parse_vectors(lines: list[str]) -> tuple[Any, Any]:
+    rows = [line.split() for line in lines]
+    if len(rows) > 3 or any(row[0] != f"VEC{axis}" or len(row) != 4 for axis, row in enumerate(rows, 1)):
+        raise StructureError(
+            "the lines of the cell must be VEC1 to VEC3, with three numbers each. Correct them."
+        )
+    cell = np.zeros((3, 3))
+    cell[: len(rows)] = to_floats([row[1:] for row in rows])
+    return cell, np.arange(3) < len(rows)
 
 
 def _parse_cell(lattice: Any, pbc: Any) -> tuple[Any, Any]:
@@ -171,11 +171,11 @@ def _parse_cell(lattice: Any, pbc: Any) -> tuple[Any, Any]:
 
 @lru_cache(maxsize=64)
 def _parse_layout(layout: str) -> list[tuple[str, str, int]]:
-    if not re.fullmatch(r"(?:[^:]+:[SRIL]:[1-9]\d*(?::|$))+", layout):
+    if not re.fullmatch(r"(?:[^:]+:[SRIL]:[1-9]\d*(?::|$))+", layout, re.IGNORECASE):
         raise StructureError(f"Properties is {excerpt(layout)}. Write it as in {_PLAIN_LAYOUT}.")
     words = layout.split(":")
     return [
-        (_COLUMN_NAMES.get(name, name), kind, int(width))
+        (_COLUMN_NAMES.get(name.lower(), "charges" if name == "charge" else name), kind.upper(), int(width))
         for name, kind, width in zip(words[::3], words[1::3], words[2::3], strict=False)
     ]
 
@@ -201,7 +201,7 @@ def _parse_columns(rows: list[list[str]], layout: str, first_line: int) -> tuple
 
 def _convert(cells: Any, kind: str) -> Any:
     if kind == "L":
-        return np.vectorize(lambda cell: _BOOLEANS[cell.lower()], otypes=[bool])(cells)
+        return np.vectorize(lambda cell: BOOLEANS[cell.lower()], otypes=[bool])(cells)
     return cells if kind == "S" else cells.astype(np.int64) if kind == "I" else to_floats(cells)
 
 

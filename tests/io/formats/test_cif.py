@@ -89,10 +89,10 @@ def test_blocks_and_dotted_tags(tmp_path):
     assert (structures.ids, structures.numbers.tolist()) == (["a.cif@0", "a.cif@1"], [29, 47])
 
 
-def test_a_setting_that_does_not_fit_is_reported(tmp_path):
+def test_a_setting_that_does_not_fit_is_refused(tmp_path):
     text = cif(["A Cu .1 .2 .3 1"], 5, "_space_group_name_H-M_alt 'P 21/c'")
     assert not read(tmp_path, "a.cif", text.replace("beta 90", "beta 110")).report.warnings
-    with pytest.warns(UserWarning, match="do not fit the cell"):
+    with pytest.raises(StructureError, match="does not fit space group 'P 21/c'"):
         read(tmp_path, "a.cif", text.replace("gamma 90", "gamma 110"))
 
 

@@ -42,3 +42,26 @@ def test_species_are_never_invented(title, tmp_path):
 def test_more_atoms_than_declared(tmp_path):
     with pytest.raises(StructureError, match="more atoms are listed"):
         read(tmp_path, "POSCAR", poscar(29) + "0.5 0.5 0.5\n")
+
+
+VELOCITIES = "\n0.1 0.2 0.3\n\n1\n2.0\n0.1 0 0 0\n" + "0.1 0.2 0.3\n" * 3
+MOVING_CELL = "Lattice velocities and vectors\n1\n" + "0.1 0.2 0.3\n" * 6 + "Cartesian\n0 0 0\n"
+
+
+@pytest.mark.parametrize("between", ["", "\n\n", VELOCITIES, MOVING_CELL])
+def test_structures_end_to_end(between, tmp_path):
+    structures = read(tmp_path, "POSCAR", poscar(29) + between + poscar(47) + between)
+    assert (structures.ids, structures.numbers.tolist()) == (["POSCAR@0", "POSCAR@1"], [29, 47])
+
+
+def test_a_second_structure_is_never_lost_in_silence(tmp_path):
+    with pytest.raises(StructureError, match="cut short"):
+        read(tmp_path, "POSCAR", poscar(29) + poscar(47).removesuffix("0 0 0\n"))
+    for second in (poscar(47)[:20], poscar(47).replace("\n1.0\n", "\n1 1 1\n")):
+        with pytest.warns(UserWarning, match="another structure seems to begin"):
+            read(tmp_path, "POSCAR", poscar(29) + second)
+
+
+def test_a_species_that_vasp_may_have_cut(tmp_path):
+    with pytest.warns(UserWarning, match="cut it from Xe"):
+        read(tmp_path, "CONTCAR", poscar(0))

@@ -44,3 +44,24 @@ def test_a_drawing_is_reported(tmp_path):
 def test_truncation(tmp_path):
     with pytest.raises(StructureError, match="cut short"):
         read(tmp_path, "a.sdf", sdf() + sdf()[:120])
+
+
+BONDED = sdf().partition("M  END")[0].replace("  3  0", "  3  2") + "  1  2  1  0\n  1  3  1  0\n"
+
+
+@pytest.mark.parametrize("text", [BONDED, BONDED.rstrip(), sdf().partition("M  END")[0], V3000[:-7]])
+def test_a_whole_molecule_needs_no_end(text, tmp_path):
+    assert read(tmp_path, "a.mol", text).numbers.tolist() in ([8, 1, 1], [17, 1])
+
+
+@pytest.mark.parametrize("text", [BONDED[:-13], BONDED[:-7], sdf().partition("   0  0\nM")[0], V3000[:-23]])
+def test_a_cut_molecule_without_an_end(text, tmp_path):
+    with pytest.raises(StructureError, match="cut short"):
+        read(tmp_path, "a.mol", text)
+
+
+def test_text_fields_are_tags(tmp_path):
+    structures = read(tmp_path, "a.sdf", sdf().replace("$$$$", "> <smiles>\nO\n\n$$$$"))
+    assert {name: list(texts) for name, texts in structures.tags.items()} == {"smiles": ["O"]}
+    with pytest.warns(UserWarning, match="gap is '7,5', which is no number"):
+        read(tmp_path, "a.sdf", sdf(gap="7,5"))

@@ -1,9 +1,11 @@
 """XYZ: plain, extended, and QM9's."""
 
+import ase.io
+import numpy as np
 import pytest
 
-from lazygraph import StructureError
-from tests.io.formats.samples import read
+from lazygraph import StructureError, load
+from tests.io.formats.samples import QUARTZ, read
 from tests.io.inputs import frame
 
 QM9 = """2
@@ -77,3 +79,35 @@ def test_unnamed_columns_are_reported(tmp_path):
 def test_refusals(text, cause, tmp_path):
     with pytest.raises(StructureError, match=rf"a\.xyz.*{cause}"):
         read(tmp_path, "a.xyz", text)
+
+
+def test_atomic_numbers_come_before_species(tmp_path):
+    text = "2\nProperties=species:S:1:pos:R:3:Z:I:1\nCA 0 0 0 6\nOXT 0 0 1.2 8\n"
+    assert read(tmp_path, "a.xyz", text).numbers.tolist() == [6, 8]
+    with pytest.warns(UserWarning, match="species Ca but Z = 6"):
+        read(tmp_path, "a.xyz", text.replace("CA", "Ca"))
+
+
+def test_columns_in_any_case(tmp_path):
+    structures = read(tmp_path, "a.xyz", "1\nPROPERTIES=SPECIES:s:1:Pos:r:3:Force:R:3\nH 0 0 1 2 3 4\n")
+    assert structures.atom_properties["Force"].tolist() == [[2, 3, 4]]
+
+
+def test_flags_without_quotes(tmp_path):
+    assert read(tmp_path, "a.xyz", frame("a", info="pbc=T T F")).pbc.tolist() == [[True, True, False]]
+
+
+@pytest.mark.parametrize("pbc", [[True] * 3, [True, True, False]])
+def test_a_cell_after_the_atoms(pbc, tmp_path):
+    atoms = QUARTZ.copy()
+    atoms.pbc = pbc
+    ase.io.write(tmp_path / "a.xyz", [atoms] * 2, vec_cell=True)
+    structures = load(tmp_path / "a.xyz")
+    assert (structures.num_atoms.tolist(), structures.pbc.tolist()) == ([9, 9], [pbc] * 2)
+    np.testing.assert_allclose(structures.cell[1][pbc], atoms.cell[pbc], atol=1e-7)
+    with pytest.raises(StructureError, match="VEC1 to VEC3"):
+        read(tmp_path, "a.xyz", "1\n\nH 0 0 0\nVEC2 0 3 0\n")
+
+
+def test_a_file_of_any_name(tmp_path):
+    assert list(read(tmp_path, "frames", frame("a", info="energy=1;head=b")).tags["head"]) == ["b"]

@@ -1,0 +1,136 @@
+"""One structure in the layout of a POSCAR, of VASP 4 to 6. Constraints and velocities are not read."""
+
+import re
+from itertools import pairwise, takewhile
+
+import numpy as np
+
+from lazygraph.convert.frames import PERIODIC, Floats, Frame
+from lazygraph.errors import StructureError
+from lazygraph.io.formats.text import excerpt, is_number, to_floats, truncated
+from lazygraph.structures.elements import NUMBERS, atomic_numbers
+from lazygraph.structures.ragged import Integers
+
+_SPECIES_LINE = 5
+# The first words of what VASP itself writes after the atoms.
+_BLOCKS = ("lattice", "cartesian", "direct", "augmentation")
+_COMMENT = re.compile("[#!].*")
+# In fixed columns a minus sign can take the place of the space.
+_TOUCHING = re.compile(r"-(?<=\d-)(?=\d*\.)")
+
+
+def count_atoms(header: str) -> int:
+    return sum(_species_and_counts(_rows(header))[1])
+
+
+def _rows(text: str) -> list[list[str]]:
+    return [line.split() for line in _TOUCHING.sub(" -", _COMMENT.sub("", text)).rstrip().split("\n")]
+
+
+def parse_poscar(text: str) -> Frame:
+    title = text.partition("\n")[0]
+    rows = _rows(text)
+    if len(rows) < _SPECIES_LINE + 3:
+        raise truncated(f"there are {len(rows)} lines, too few for a POSCAR")
+    lattice = _triples(rows, 2, 3)
+    scale = _scale(rows[1], lattice)
+    species, counts, start = _species_and_counts(rows)
+    if _initial(rows, start) == "s":  # Selective dynamics
+        start += 1
+    is_cartesian = _initial(rows, start) in ("c", "k")
+    start, end = start + 1, start + 1 + sum(counts)
+    if len(rows) < end:
+        raise truncated(f"{sum(counts)} atoms are declared, but {max(0, len(rows) - start)} are listed")
+    if len(rows) > end and len(rows[end]) >= 3 and all(map(is_number, rows[end][:3])):
+        raise StructureError(f"more atoms are listed than the {sum(counts)} declared. Correct the counts.")
+
+    cell, coordinates = lattice * scale, _triples(rows, start, sum(counts))
+    positions = coordinates * scale if is_cartesian else coordinates @ cell
+    notes = _doubt_rest(rows[end:])
+    if species:
+        numbers = atomic_numbers(map(_symbol, species)).repeat(counts)
+    # VASP 4 has no line of species. A row of six ends with its constraints, where F is not fluorine.
+    elif all(len(row) in (4, 7) and _symbol(row[-1]) in NUMBERS for row in rows[start:end]):
+        numbers = atomic_numbers(_symbol(row[-1]) for row in rows[start:end])
+    else:
+        numbers = _numbers_from_title(title, counts)
+        notes += (f"there is no line of species, so they are taken from the title, {excerpt(title)}.",)
+    if "X" in species:
+        notes += ("the species X is read as a placeholder. If VASP has cut it from Xe, correct it.",)
+    return Frame(numbers, positions, cell, PERIODIC, notes=notes)
+
+
+def _doubt_rest(rows: list[list[str]]) -> tuple[str, ...]:
+    """Return a note if a title and a scale, or species and counts, follow the atoms."""
+    for words, numbers in pairwise(rows):
+        is_text = words and words[0][0].isalpha() and words[0].lower() not in _BLOCKS
+        if (
+            is_text
+            and numbers
+            and (all(map(str.isdecimal, numbers)) or (len(numbers) == 1 and is_number(numbers[0])))
+        ):
+            return (f"another structure seems to begin at {excerpt(' '.join(words))}, and is left out.",)
+    return ()
+
+
+def _triples(rows: list[list[str]], start: int, count: int) -> Floats:
+    triples = [row[:3] for row in rows[start : start + count]]
+    for line, triple in enumerate(triples, start + 1):
+        if len(triple) < 3:
+            raise StructureError(f"line {line} is {excerpt(' '.join(triple))}. Give it three numbers.")
+    return to_floats(triples).reshape(count, 3)
+
+
+def _scale(words: list[str], lattice: Floats) -> Floats:
+    """Return one factor, or one for each Cartesian axis. A negative one stands for the volume."""
+    factors = to_floats(list(takewhile(is_number, words)))
+    if len(factors) == 1 and factors[0] < 0 and (volume := abs(np.linalg.det(lattice))):
+        return np.cbrt(-factors / volume)
+    if len(factors) not in (1, 3) or (factors <= 0).any():
+        raise StructureError(
+            f"line 2 is {excerpt(' '.join(words))}. Give a scale, three of them, or a volume."
+        )
+    return factors
+
+
+def _species_and_counts(rows: list[list[str]]) -> tuple[list[str], list[int], int]:
+    """Return both lists, each of which VASP wraps after 20 entries, and the index of the next row."""
+    species: list[str] = []
+    counts: list[int] = []
+    index = _SPECIES_LINE
+    while _initial(rows, index).isalpha():
+        species += rows[index]
+        index += 1
+    while _initial(rows, index).isdigit() and rows[index][0].isdecimal():
+        counts += map(int, takewhile(str.isdecimal, rows[index]))
+        index += 1
+    if not counts or (species and len(species) != len(counts)):
+        raise StructureError(
+            f"after the lattice come {len(species)} species and {len(counts)} counts. "
+            "Put the elements on line 6, and a count for each on line 7."
+        )
+    return species, counts, index
+
+
+def _initial(rows: list[list[str]], index: int) -> str:
+    return rows[index][0][0].lower() if index < len(rows) and rows[index] else ""
+
+
+def _symbol(word: str) -> str:
+    """Return the element of a potential's name or a site's label: Fe_pv/3a5b, H1.25, O2-."""
+    return re.split(r"[^A-Za-z]", word)[0] or word
+
+
+def _numbers_from_title(title: str, counts: list[int]) -> Integers:
+    """Accept a symbol for each count, or a formula with the same proportions."""
+    formula = re.match(r"\s*(?:[A-Z][a-z]?(?![a-z])\d*\s*)*", title)
+    terms = re.findall(r"([A-Z][a-z]?)(\d*)", formula[0] if formula else "")
+    if len(terms) == len(counts) and all(symbol in NUMBERS for symbol, _ in terms):
+        is_list = [symbol for symbol, _ in terms] == title.split()[: len(counts)]
+        ratios = {count / max(1, int(stated or 1)) for (_, stated), count in zip(terms, counts, strict=True)}
+        if is_list or len(ratios) == 1:
+            return atomic_numbers(symbol for symbol, _ in terms).repeat(counts)
+    raise StructureError(
+        f"there is no line of species, and the title, {excerpt(title)}, does not give them. "
+        "Add the elements above the line of counts."
+    )

@@ -1,0 +1,201 @@
+"""The symmetry operations that a CIF lists, or that its space group's name, number and setting stand for."""
+
+import re
+from fractions import Fraction
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import gemmi
+import numpy as np
+
+from lazygraph.convert.frames import Floats
+from lazygraph.errors import StructureError
+from lazygraph.io.formats._cif_block import CifBlock
+from lazygraph.io.formats.text import excerpt
+
+# About a degree in an angle, or a percent in a length.
+_MISFIT = 0.02
+_SHIFT = re.compile(r"(?:^|[-+])(?:\d*\.\d+|\d+(?:/[1-9]\d*)?)(?=[-+]|$)")
+# What follows a name: ":2", the S, Z, H and R of ICSD, the O2 of the Pauling File, or words.
+_SUFFIX = re.compile(r"(?:: ?(\S+)|\(?(?:o|origin(?: choice)? ?)([12])\)?|([szhr]))$")
+_ICSD_ORIGINS = {"s": "1", "z": "2"}
+_NUMBER_AFTER_NAME = re.compile(r" (?:\((?:no\.? ?|#)?\d+\)|#\d+)$")
+# The axes that a full symbol names before its planes: P 21/n 21/m 21/a, F 41/d -3 2/m, R -3 2/c.
+_IMPLIED_AXES = re.compile(r"(?<=[a-z])21?/|4[12]?/(?=[a-z]-?3)|(?<=3)2/|(?<=31)2/")
+# A code of International Tables: an origin, then a unique axis and a cell choice, or an order of axes.
+_CODE = re.compile(r"([12hr]?)(?:(-?)([abc])([123]?)|((?:-?[abc]){3}))?")
+_SWAPS = {"a": "-acb", "b": "c-ba", "c": "ba-c"}
+
+
+class Setting(NamedTuple):
+    """(S, 3, 3) rotations and (S, 3) translations of fractional coordinates."""
+
+    rotations: Floats
+    translations: Floats
+    group: Any = None  # The `gemmi.SpaceGroup`, unless the file itself gives the operations.
+
+
+def listed_triplets(block: CifBlock) -> tuple[str, ...]:
+    if triplets := block.texts("_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz"):
+        return tuple(triplets)
+    hall = block.text("_space_group_name_hall", "_symmetry_space_group_name_hall")
+    return _triplets(gemmi.symops_from_hall(hall)) if hall else ()
+
+
+def group_name(block: CifBlock) -> str:
+    """Return the space group's name, or else its number."""
+    name = block.text(
+        "_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m", "_space_group_name_h-m_full"
+    )
+    return name or block.text(
+        "_space_group_it_number", "_symmetry_int_tables_number", "_space_group_name_h-m_ref"
+    )
+
+
+def possible_settings(block: CifBlock, cell: Floats) -> tuple[list[Setting], str]:
+    """Return what the file may mean, the likeliest first, and the doubt that remains if that one is taken."""
+    triplets, name = listed_triplets(block), group_name(block)
+    code = block.text("_space_group_it_coordinate_system_code", "_symmetry_space_group_setting")
+    named = _named_settings(name, code) if name else []
+    if triplets or not name:
+        listed = Setting(*_matrices(triplets or ("x,y,z",)))
+        if not _best_fits([listed], cell):
+            raise _contradiction("the symmetry operations", block)
+        if all(len(triplets) >= len(setting.rotations) for setting in named):
+            return [listed], ""
+        fitting = _best_fits(named, cell)
+        # The operations of a primitive cell lack the centring that the name has.
+        if len(triplets) >= len(fitting[0].rotations if fitting else named[0].group.operations().sym_ops):
+            return [listed], ""
+        return [listed, *fitting], (
+            f"the {len(triplets)} symmetry operations listed do not make space group {excerpt(name)}, and "
+            "only they are applied. If atoms are missing, list all operations, or none."
+        )
+    if not named:
+        setting = f" in the setting {excerpt(code)}" if code else ""
+        raise StructureError(f"space group {excerpt(name)}{setting} is unknown. List its operations.")
+    if not (fitting := _best_fits(named, cell)):
+        raise _contradiction(f"space group {excerpt(name)}", block)
+    first = fitting[0].group
+    if len(origins := [setting for setting in fitting if setting.group.hm == first.hm]) > 1:
+        return (
+            origins,
+            f"{first.hm} has two origins, and the first is assumed. List the operations to be sure.",
+        )
+    if name.isdecimal() and not code and first.qualifier[1:] and first is not named[0].group:
+        return origins, f"space group {name} is taken for {first.hm}. Name its setting to be sure."
+    return origins, ""
+
+
+def _contradiction(symmetry: str, block: CifBlock) -> StructureError:
+    lengths, angles = block.cell_parameters()
+    return StructureError(
+        f"the cell, with lengths {lengths} and angles {angles}, does not fit {symmetry}. "
+        "Check the order of those numbers, and the space group's setting."
+    )
+
+
+def _best_fits(settings: list[Setting], cell: Floats) -> list[Setting]:
+    """Return the settings whose operations stretch the cell least, unless all stretch it."""
+    if all(len(setting.rotations) == 1 for setting in settings):
+        return settings
+    metric = cell @ cell.T
+    scale = np.sqrt(np.outer(metric.diagonal(), metric.diagonal()))
+    misfits = [
+        (np.abs(rotations.transpose(0, 2, 1) @ metric @ rotations - metric) / scale).max()
+        for rotations, _, _ in settings
+    ]
+    limit = min(min(misfits) + 1e-9, _MISFIT)
+    return [setting for setting, misfit in zip(settings, misfits, strict=True) if misfit <= limit]
+
+
+@lru_cache(maxsize=512)
+def _named_settings(name: str, code: str) -> list[Setting]:
+    name, code = _NUMBER_AFTER_NAME.sub("", " ".join(name.lower().split())), code.lower()
+    suffix = ""
+    if found := _SUFFIX.search(name):
+        name, suffix = name[: found.start()].strip(), found[found.lastindex or 0]
+    elif name.endswith((" 1", " 2")) and not _groups_called(name):
+        name, suffix = name[:-2], name[-1]
+    groups = _groups_called(name)
+    # To ICSD, an S after a group with a single origin means that the origin is moved.
+    if suffix in _ICSD_ORIGINS and not any(group.ext == "1" for group in groups):
+        return []
+    codes = [_CODE.fullmatch(_ICSD_ORIGINS.get(text, text)) for text in (suffix, code)]
+    if not groups or not codes[0] or not codes[1]:
+        return []
+    origin, sign, axis, choice, axes = (
+        first or second or "" for first, second in zip(codes[0].groups(), codes[1].groups(), strict=True)
+    )
+    if {origin.upper(), groups[0].ext} <= {"1", "2"} or {origin.upper(), groups[0].ext} <= {"H", "R"}:
+        groups = [group for group in groups if group.ext == origin.upper()]
+    system = groups[0].crystal_system_str() if groups else ""
+    if system == "monoclinic" and axis and name.isdecimal():
+        groups = [group for group in groups if group.qualifier in (axis, axis + (choice or "1"))]
+        return [_setting(group, _SWAPS[axis] if sign else "abc") for group in groups]
+    if system == "monoclinic" and axis:
+        groups = [group for group in groups if axis in group.qualifier]
+    elif name.isdecimal():
+        groups = [group for group in groups if group.qualifier in ("", "a", "b", "c", "a1", "b1", "c1")]
+    # Only a name that is the standard one leaves the order of the axes to the code.
+    is_open = system == "orthorhombic" and axes and not groups[0].qualifier
+    if is_open and sorted(axes.replace("-", "")) != list("abc"):
+        return []
+    return [_setting(group, axes if is_open else "abc") for group in groups]
+
+
+def _groups_called(name: str) -> list[Any]:
+    if name.isdecimal():
+        return [group for group in _table() if group.number == int(name)]
+    key = re.sub(r"[\s_()]", "", name)
+    # A monoclinic group's short name does not say which axis is the unique one.
+    if groups := [group for group in _table() if _short_monoclinic(group) == key]:
+        return groups
+    if key.count("/") > 1 or "3" in key:
+        key = _IMPLIED_AXES.sub("", key)
+    found = gemmi.find_spacegroup_by_name(key) or gemmi.find_spacegroup_by_name(name)
+    return [group for group in _table() if found and group.hm == found.hm]
+
+
+def _short_monoclinic(group: Any) -> str | None:
+    return (
+        "".join(word for word in group.hm.lower().split() if word != "1") if 3 <= group.number <= 15 else None
+    )
+
+
+@cache
+def _table() -> list[Any]:
+    return list(gemmi.spacegroup_table())
+
+
+def _setting(group: Any, axes: str) -> Setting:
+    """`axes` gives the new cell vectors in terms of the old, as "ba-c" does."""
+    rotations, translations = _matrices(_triplets(group.operations()))
+    basis = np.zeros((3, 3))
+    for row, (sign, axis) in enumerate(re.findall("(-?)([abc])", axes)):
+        basis[row, "abc".index(axis)] = -1 if sign else 1
+    return Setting(basis @ rotations @ basis.T, translations @ basis.T, group)
+
+
+def _triplets(operations: Any) -> tuple[str, ...]:
+    return tuple(operation.triplet() for operation in operations)
+
+
+@lru_cache(maxsize=512)
+def _matrices(triplets: tuple[str, ...]) -> tuple[Floats, Floats]:
+    try:
+        matrices = np.array([_matrix(triplet) for triplet in triplets])
+    except RuntimeError as error:
+        raise StructureError(f"a symmetry operation cannot be read ({error}). Correct it.") from error
+    return matrices[:, :3, :3], matrices[:, :3, 3]
+
+
+def _matrix(triplet: str) -> Floats:
+    try:
+        return np.array(gemmi.Op(triplet).float_seitz())
+    except RuntimeError:
+        # gemmi knows only shifts in 24ths, and a supercell has others.
+        parts = "".join(triplet.split()).split(",")
+        matrix = np.array(gemmi.Op(",".join(_SHIFT.sub("", part) for part in parts)).float_seitz())
+        matrix[:3, 3] = [sum(map(Fraction, _SHIFT.findall(part))) for part in parts]
+        return matrix

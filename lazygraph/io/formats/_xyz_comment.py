@@ -1,0 +1,153 @@
+"""The second line of an XYZ frame: the pairs of extended XYZ, or a plain comment that may look like them."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lazygraph.convert.toolkits import ID_KEYS
+from lazygraph.errors import StructureError
+from lazygraph.io.formats.text import MINUS_SIGNS, NUMBER, excerpt, is_garbled, is_number, to_float
+
+INTEGER = re.compile(r"[-+]?\d{1,18}", re.ASCII)
+BOOLEANS = {"t": True, "true": True, "f": False, "false": False}
+
+_QUOTED = r'"(?:[^"\\]|\\.)*"' + r"|'[^']*'"
+_BRACKETED = r"\{[^{}]*\}|\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
+# People also part the pairs with commas and semicolons.
+_PARTED = rf"{NUMBER}(?=[;,|][A-Za-z_]\w*\s*=)"
+# Spaces may surround the equals sign, but in `a= b=1` the value of a is empty.
+_PAIR = re.compile(
+    rf"({_QUOTED}|[^\s=;,|][^\s=]*)(?:\s*=(?:\s+(?!\w+=))?({_QUOTED}|{_BRACKETED}|{_PARTED}|\S*))?"
+)
+_CHARGE_OR_SPIN = re.compile(
+    r"\b(charge|spin|mult|multiplicity)\s*:\s*([-+]?\d+(?:\.\d+)?)(?![^\s,;])", re.IGNORECASE
+)
+_LENGTH = re.compile(rf"{NUMBER}[^\W\d]*[;,.]?")
+_NOT_FINITE = ("nan", "-nan", "inf", "-inf", "infinity", "-infinity")
+_LAYOUT_KEYS = ("lattice", "pbc", "properties")
+# These are tags even where they look like a number or a flag, as in config_type=F for fluorine.
+_TAGS = ("config_type", "head", "split", "formula", "date", "doi")
+_LABEL = re.compile(r"(?:\w*_)?(?:energy|stress|virial)|charge|spin", re.IGNORECASE)
+
+
+@dataclass(slots=True)
+class Comment:
+    values: dict[str, Any] = field(default_factory=dict)
+    layout: dict[str, Any] = field(default_factory=dict)  # Lattice, pbc and Properties, in lower case.
+    tags: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()  # Raised with the atoms, when the frame's id is known.
+
+    def check(self) -> None:
+        if self.faults:
+            raise StructureError(self.faults[0])
+
+
+def parse_comment(line: str) -> Comment:
+    comment = Comment()
+    pairs = _pairs(line) if "=" in line else []
+    keys = [key.lower() for key, _, _ in pairs]
+    if "properties" not in keys:
+        pairs = [(key.lower(), text, []) for key, text in _CHARGE_OR_SPIN.findall(line)] + pairs
+    for key, written, rest in pairs:
+        text = _unquote(written)
+        if key in ID_KEYS:
+            comment.values[key] = text.replace('\\"', '"')
+        elif key.lower() in _LAYOUT_KEYS and _is_layout(key.lower(), written, rest, keys):
+            flags = " ".join([text, *rest]) if key.lower() == "pbc" else text
+            comment.layout[key.lower()] = text if key.lower() == "properties" else _parse_value(flags)
+        else:
+            _add(comment, key, text if text != written else text.rstrip(";,"), text != written, rest)
+    if np.shape(comment.values.get("virial", 0)) == (9,):
+        comment.values["virial"] = np.reshape(comment.values["virial"], (3, 3), order="F")
+    return comment
+
+
+def _pairs(line: str) -> list[tuple[str, str, list[str]]]:
+    """Return each key, its value, and the numbers or flags that follow a value without quotes."""
+    pairs: list[tuple[str, str, list[str]]] = []
+    is_open = False
+    for key, text in _PAIR.findall(line):
+        if _unquote(text):
+            pairs.append((_unquote(key), text, []))
+            is_open = text[0] not in "\"'[{"
+        elif is_open := is_open and (
+            key.lower() in BOOLEANS if pairs[-1][0].lower() == "pbc" else is_number(key)
+        ):
+            pairs[-1][2].append(key)
+    return pairs
+
+
+def _is_layout(key: str, written: str, rest: list[str], keys: list[str]) -> bool:
+    """Tell a cell, its flags and the columns from prose such as `lattice = fcc` or `lattice = 4.05 Å`."""
+    if key == "properties":
+        return ":" in written
+    text = _unquote(written)
+    if key == "pbc":
+        return "lattice" in keys or not text[0].isalpha() or not isinstance(_parse_value(text), str)
+    if text[0].isalpha() and text[:3].lower() not in _NOT_FINITE:
+        return False
+    return bool(rest) or "properties" in keys or not _LENGTH.fullmatch(written)
+
+
+def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]) -> None:
+    is_label = _LABEL.fullmatch(key)
+    # In quotes, "4,4" is a list to ASE.
+    if is_garbled(text) and (is_label or not is_quoted or " " in text or "*" in text) and key not in _TAGS:
+        cause = f"{key} is {excerpt(text)}, which is no number"
+        if is_label:
+            comment.faults += (f"{cause}. Write it in full, with a decimal point.",)
+        comment.notes += (f"{cause}, so it is kept as a tag. Use a decimal point, or quotes around a list.",)
+        comment.tags[key] = text
+        return
+    value = _parse_value(text)
+    if isinstance(value, str):
+        comment.tags[key] = re.sub(r'\\(["\\])', r"\1", value)
+        if is_label and ("_" not in key or not is_quoted):
+            comment.notes += (f"{key} is {excerpt(text)}, which is no number, so it is kept as a tag.",)
+        return
+    comment.values[key] = value
+    if key in _TAGS:
+        comment.tags[key] = text
+    elif isinstance(value, dict) and key != "occupancy":
+        comment.tags[key] = json.dumps(value)
+        _lift(value, comment.values)
+    elif rest and is_label:
+        comment.notes += (f"only the first number after {key}= is read. Put a list between double quotes.",)
+
+
+def _lift(nested: dict[str, Any], values: dict[str, Any]) -> None:
+    """Keep nested labels under their innermost key, unless it is taken."""
+    for key, value in nested.items():
+        if isinstance(value, dict):
+            _lift(value, values)
+        elif key not in ID_KEYS:
+            values.setdefault(key, value)
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1] if text[:1] in ("'", '"') and text[-1] == text[0] else text
+
+
+def _parse_value(text: str) -> Any:
+    """Return a number, a boolean or an array of either; else the text."""
+    if is_number(text):
+        return int(plain) if INTEGER.fullmatch(plain := text.translate(MINUS_SIGNS)) else to_float(text)
+    if text.startswith("_JSON "):
+        return json.loads(re.sub(r"\\(.)", r"\1", text.removeprefix("_JSON ")))
+    words = re.findall(r"[^\s,{}\[\]]+", text)
+    values: list[Any]
+    if all(map(INTEGER.fullmatch, words)):
+        values = [int(word) for word in words]
+    elif all(is_number(word) or word.lower() in _NOT_FINITE for word in words):
+        values = [to_float(word) for word in words]
+    elif all(word.lower() in BOOLEANS for word in words):
+        values = [BOOLEANS[word.lower()] for word in words]
+    else:
+        return text
+    if (num_rows := text.count("[") - 1) > 0:
+        return np.reshape(values, (num_rows, -1))
+    return values[0] if len(values) == 1 else values or text

@@ -1,0 +1,121 @@
+"""LAMMPS's data files and dumps."""
+
+import ase.io
+import ase.units
+import numpy as np
+import pytest
+from pymatgen.io.ase import AseAtomsAdaptor
+from pymatgen.io.lammps.data import LammpsData
+
+from lazygraph import StructureError, load
+from tests.io.formats.samples import QUARTZ, read
+from tests.io.inputs import assert_same_crystal, warns_if
+
+MASSES = "Masses\n\n1 39.098\n2 79.904\n"
+ATOMS = "Atoms\n\n2 2 2 2 2\n1 1 0 0 0\n"
+
+
+def data(sections=MASSES, atoms=ATOMS, title="salt"):
+    box = "".join(f"0 4 {axis}lo {axis}hi\n" for axis in "xyz")
+    return f"{title}\n\n2 atoms\n2 atom types\n{box}\n{sections}\n{atoms}"
+
+
+def dump(columns="element", values=("K", "Br"), step=0):
+    return (
+        f"ITEM: TIMESTEP\n{step}\nITEM: NUMBER OF ATOMS\n2\nITEM: BOX BOUNDS pp pp pp\n0 4\n0 4\n0 4\n"
+        f"ITEM: ATOMS id {columns} x y z fx fy fz\n2 {values[1]} 2 2 2 -1 0 0\n1 {values[0]} 0 0 0 1 0 0\n"
+    )
+
+
+@pytest.mark.parametrize("name", ["a.data", "a.lmp", "data.quartz"])
+@pytest.mark.parametrize("style", ["atomic", "charge", "full"])
+def test_what_ase_and_pymatgen_write(name, style, tmp_path):
+    ase.io.write(tmp_path / name, QUARTZ, format="lammps-data", masses=True, atom_style=style)
+    first = load(tmp_path / name, primitive=False)
+    LammpsData.from_structure(AseAtomsAdaptor.get_structure(QUARTZ), atom_style=style).write_file(
+        tmp_path / name
+    )
+    for structures in (first, load(tmp_path / name, primitive=False)):
+        assert_same_crystal(QUARTZ.cell.array, QUARTZ.numbers, QUARTZ.positions, structures, tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("sections", "atoms"),
+    [
+        ("Masses\n\n1 39.1\n2 80\n", ATOMS),
+        ("Masses\n\n1 1.0 # K\n2 1.0 # Br\n", ATOMS),
+        ("Masses\n\n1 40 # K+\n2 79.904 # BR\n\nPair Coeffs # lj/cut\n\n1 0.1 3\n2 0.1 3\n", ATOMS),
+        ("Atom Type Labels\n\n1 K\n2 Br\n", ATOMS),
+        ("Atom Type Labels\n\n1 a\n2 b\n\nMasses\n\na 39.098\nb 79.904\n", "Atoms\n\n2 b 2 2 2\n1 a 0 0 0\n"),
+        (MASSES, "Atoms # molecular\n\n2 1 2 2 2 2 0 0 0\n1 1 1 0 0 0 0 0 0\n"),
+        (MASSES, "Atoms # id type q x y z\n\n2 2 -1 2 2 2\n1 1 1 0 0 0"),
+    ],
+)
+def test_elements_of_a_data_file(sections, atoms, tmp_path):
+    structures = read(tmp_path, "a.data", data(sections, atoms))
+    assert (structures.numbers.tolist(), structures.positions[:, 0].tolist()) == ([19, 35], [0, 2])
+
+
+@pytest.mark.parametrize(
+    ("mass", "number", "is_doubted"), [("14.027", 7, True), ("40", 18, True), ("2.014", 1, False)]
+)
+def test_a_mass_that_is_not_quite_an_elements(mass, number, is_doubted, tmp_path):
+    with warns_if(is_doubted, "guessed from masses"):
+        assert read(tmp_path, "a.data", data().replace("39.098", mass)).numbers.tolist() == [number, 35]
+
+
+@pytest.mark.parametrize(
+    ("columns", "values"),
+    [
+        ("element", ("K", "Br")),
+        ("element", ("K", "BR")),
+        ("type", ("K", "Br")),
+        ("type typelabel", ("1 K", "2 Br")),
+        ("type mass", ("1 39.0983", "2 79.904")),
+        ("mass", ("39.0983", "79.904")),
+    ],
+)
+def test_a_dump_has_forces_and_no_energy(columns, values, tmp_path):
+    structures = read(tmp_path, "a.lammpstrj", dump(columns, values) + dump(columns, values, step=10))
+    assert structures.numbers.tolist() == [19, 35] * 2
+    assert {name: column.tolist() for name, column in structures.properties.items()} == {"timestep": [0, 10]}
+    np.testing.assert_allclose(structures.atom_properties["forces"][:, 0], [1, -1] * 2, rtol=1e-6)
+
+
+def test_stated_units_hold_for_every_frame(tmp_path):
+    text = "ITEM: UNITS\nreal\n" + ("ITEM: TIME\n0.5\n" + dump()) * 2
+    structures = read(tmp_path, "a.dump", text)
+    forces = structures.atom_properties["forces"][::2, 0]
+    np.testing.assert_allclose(forces, [ase.units.kcal / ase.units.mol] * 2, rtol=1e-5)
+    assert "real units" in structures.report.converted[0].reason
+
+
+def test_the_default_element_is_doubted(tmp_path):
+    with pytest.warns(UserWarning, match="every atom type is called C"):
+        read(tmp_path, "a.dump", dump("type element", ("1 C", "2 C")))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (data(""), "type 1 has no element or mass"),
+        (data("Masses\n\n1 1.0\n2 1.0\n"), "type 1 has no element or mass"),
+        (data().replace("39.098", "72"), "a mass of 72, which is no element's"),
+        (data(title="via write_data, units = lj"), "units are lj"),
+        (data() + "3 1 1 1 1\n", "2 atoms are declared, but 3"),
+        (data(atoms="Atoms\n\n1 1 1 0 0 0\n2 1 2 2 2 2\n"), "style is not stated"),
+        (data(atoms="Atoms # sphere\n\n1 1 1 1 0 0 0\n2 2 1 1 2 2 2\n"), "style is 'sphere'"),
+        (dump("type", "12"), "type 1 has no element or mass"),
+        (dump() + dump().rpartition("1 K")[0], "cut short"),
+        (dump()[:-5], "lacks or exceeds the columns"),
+    ],
+    ids=range(10),
+)
+def test_refusals(text, cause, tmp_path):
+    with pytest.raises(StructureError, match=rf"a\.lmp.*{cause}"):
+        read(tmp_path, "a.lmp", text)
+
+
+def test_a_file_of_another_format_is_not_called_empty(tmp_path):
+    with pytest.raises(StructureError, match=r"read as runnerdata.*pass format="):
+        read(tmp_path, "a.data", "some text\n")
