@@ -12,7 +12,7 @@ from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parse
 
 # Each is a module here, imported at first use. Any other format is ASE's.
-_OWN_FORMATS = ("cif", "poscar", "xyz", "pdb", "sdf", "json")
+_OWN_FORMATS = ("cif", "poscar", "xyz", "pdb", "sdf", "json", "parquet", "aselmdb")
 # ASE claims many more extensions, such as .md, .log and .in, which in a folder are seldom structures.
 _EXTENSIONS = {
     **dict.fromkeys(("cif", "mcif", "mmcif"), "cif"),
@@ -20,13 +20,16 @@ _EXTENSIONS = {
     **dict.fromkeys(("xyz", "extxyz"), "xyz"),
     **dict.fromkeys(("pdb", "ent"), "pdb"),
     **dict.fromkeys(("sdf", "sd", "mol"), "sdf"),
-    **dict.fromkeys(("json", "jsonl"), "json"),
-    **{name: name for name in ("traj", "db", "xsf", "gen")},
+    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
+    **dict.fromkeys(("parquet", "pq"), "parquet"),
+    **{name: name for name in ("aselmdb", "traj", "db", "xsf", "gen")},
     "cell": "castep-cell",
     "gro": "gromacs",
     "pwi": "espresso-in",
     "pwo": "espresso-out",
 }
+# Records repeat their keys, and often their values.
+_PACKING = 32
 _NEVER_POSCAR = ("csv", "tsv", "png", "jpg", "pdf", "md", "py", "sh", "log", "zip", "tar", "vesta")
 
 
@@ -57,6 +60,12 @@ def resolve_format(format: str) -> str:
     if name not in ioformats:
         raise ValueError(f"format={format!r} is unknown. Use one of {_OWN_FORMATS}, or a format of ASE.")
     return name
+
+
+def expansion_of(file: File, format: str | None) -> int:
+    """Return how many times larger a packed file of records may be than it looks."""
+    format = format or format_of(file.name)
+    return _PACKING if format == "parquet" or (format == "json" and split_compression(file.name)[1]) else 1
 
 
 def split_file(file: File, format: str | None) -> Iterator[tuple[Parse, int]]:

@@ -54,7 +54,8 @@ def split(file: File, format: str | None) -> Iterator[Parse]:
 
 def _split(file: File, format: str, head: bytes) -> Iterator[Parse]:
     convert = lammps.from_binary_dump if format == "lammps-dump-binary" else from_ase
-    with _plain_path(file, head, is_text=not ioformats[format].isbinary and _is_text(head)) as path:
+    is_text = not ioformats[format].isbinary and _is_text(head)
+    with _as_utf8(file, head) if is_text else file.plain_path() as path:
         for atoms in _read(path, format):
             yield parse_now(convert, atoms)
 
@@ -96,19 +97,14 @@ def _guess_format(name: str, head: bytes) -> str:
 
 
 @contextmanager
-def _plain_path(file: File, head: bytes, is_text: bool) -> Iterator[str]:
-    """ASE opens by path and expects UTF-8, so all else goes to a scratch file, never under its own name."""
-    is_recoded = is_text and find_encoding(head) != ("utf-8", 0)
-    if file.path is not None and not split_compression(file.name)[1] and not is_recoded:
-        with decoding("utf-8"):
-            yield file.path
+def _as_utf8(file: File, head: bytes) -> Iterator[str]:
+    """ASE opens by path, and expects UTF-8."""
+    if find_encoding(head) == ("utf-8", 0):
+        with file.plain_path() as path, decoding("utf-8"):
+            yield path
         return
     with TemporaryDirectory(prefix="lazygraph-") as scratch:
-        path = Path(scratch, "unpacked")
-        if is_text:
-            with file.text() as text, path.open("w", encoding="utf-8") as text_copy:
-                shutil.copyfileobj(text, text_copy)
-        else:
-            with file.binary() as stream, path.open("wb") as copy:
-                shutil.copyfileobj(stream, copy)
-        yield str(path)
+        copy = Path(scratch, "decoded")
+        with file.text() as stream, copy.open("w", encoding="utf-8") as target:
+            shutil.copyfileobj(stream, target)
+        yield str(copy)

@@ -9,7 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.errors import StoreError
+from lazygraph.structures.mixtures import MAIN_OCCUPANT
 
 NAME = "manifest.json"
 FORMAT = "lazygraph-store"
@@ -17,6 +19,12 @@ VERSION = 2
 
 _ARRAY_NAME = re.compile(r"[a-z0-9_]+")
 _MOST_BYTES = 2**24
+
+
+class DamagedStoreError(StoreError):
+    """A store is not as it was written."""
+
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -36,14 +44,18 @@ class Manifest:
     atom_properties: dict[str, str]
     arrays: dict[str, ArrayEntry]
     tags: dict[str, str]  # Tag -> the array of its text. That of its offsets has "_ptr" added.
+    warnings: list[str]  # What packing said. Reuse repeats it without decoding the report, which may be huge.
+    sha256: str | None = None  # The `digest` when it was written. Older stores lack it.
 
     @property
     def version(self) -> int:
         """The oldest that can hold this store, so that an older release opens all that it can read whole."""
-        return 2 if self.tags else 1
+        return 2 if self.tags or MAIN_OCCUPANT in self.atom_properties else 1
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": self.version, **self._content()}, indent=1) + "\n"
+        later = {"warnings": self.warnings, "sha256": self.sha256 or self.digest}
+        content = {"format": FORMAT, "version": self.version, **self._content(), **later}
+        return json.dumps(content, indent=1) + "\n"
 
     @cached_property
     def digest(self) -> str:
@@ -52,7 +64,8 @@ class Manifest:
 
     def _content(self) -> dict[str, Any]:
         """A store of version 1 must keep its digest, which pickles hold."""
-        return {key: value for key, value in asdict(self).items() if key != "tags" or value}
+        left_out = ("warnings", "sha256") if self.tags else ("warnings", "sha256", "tags")
+        return {key: value for key, value in asdict(self).items() if key not in left_out}
 
 
 def is_store(path: Path) -> bool:
@@ -90,17 +103,28 @@ def read_manifest(path: Path) -> Manifest:
         }
         if not all(map(_ARRAY_NAME.fullmatch, arrays)):
             raise ValueError("an array's name is not plain")
-        counts = data["structures"], data["atoms"]
-        properties = {**data["properties"]}, {**data["atom_properties"]}
-        return Manifest(*counts, data["source"], *properties, arrays, {**data.get("tags", {})})
+        return Manifest(
+            structures=data["structures"],
+            atoms=data["atoms"],
+            source=data["source"],
+            properties={**data["properties"]},
+            atom_properties={**data["atom_properties"]},
+            arrays=arrays,
+            tags={**data.get("tags", {})},
+            warnings=list(map(str, data.get("warnings", ()))),
+            sha256=data.get("sha256"),
+        )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise_if_of_machine(error)
         raise damaged(path, f"{NAME} cannot be read ({type(error).__name__}: {error})") from error
 
 
 def damaged(path: Path, cause: str) -> StoreError:
-    return StoreError(
+    error = DamagedStoreError(
         f"The store {path} is damaged: {cause}. Copy the store again, or pack it anew from its sources."
     )
+    error.cause = cause
+    return error
 
 
 def checksum(file: IO[bytes]) -> str:
