@@ -31,8 +31,9 @@ def parse_magnetic(text: str) -> Frame:
     if (shares >= FULL).all():
         return from_any_pymatgen(_parse(text, check_cif=True))
     # pymatgen refuses moments on a shared site, so it gets each partial row alone.
-    layers = [[row] for row in np.flatnonzero(shares < FULL) if shares[row] > 0]
-    layers = [rows for rows in (np.flatnonzero(shares >= FULL).tolist(), *layers) if rows]
+    whole = np.flatnonzero(shares >= FULL).tolist()
+    layers = [[row] for row, share in enumerate(shares) if 0 < share < FULL]
+    layers = [whole, *layers] if whole else layers
     parts = [from_any_pymatgen(_parse(_with_rows(text, set(rows)), check_cif=False)) for rows in layers]
     frame = Frame(
         np.concatenate([part.numbers for part in parts]),

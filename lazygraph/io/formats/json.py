@@ -10,7 +10,6 @@ from lazygraph.io.formats._json_shapes import (
     is_record,
     is_row,
     opened_members,
-    values_of,
 )
 from lazygraph.io.formats._json_tables import Table, columns_in, holds_numbers, unnamed_row
 from lazygraph.io.formats._json_text import Key, Large, Reader, load, members, outline

@@ -31,9 +31,11 @@ _ATOMS = re.compile(r"^ITEM: ATOMS(.*)\n", re.MULTILINE)
 _NAME_TYPES = "Add a Masses section or Atom Type Labels to a data file, or the column `element` to a dump."
 
 
-def is_data(text: str) -> bool:
-    """Data files have no usual extension."""
-    return bool(_ATOM_COUNT.search(text) and _BOX.search(text))
+def recognize(text: str) -> str | None:
+    """Return the format of a file that starts with `text`, as neither has a usual extension."""
+    if text.lstrip().startswith("ITEM: "):
+        return "lammps-dump-text"
+    return "lammps-data" if _ATOM_COUNT.search(text) and _BOX.search(text) else None
 
 
 def split_data(file: File) -> Iterator[Parse]:
@@ -46,7 +48,7 @@ def _parse_data(text: str) -> Frame:
     header, *parts = _SECTION.split(text + "\n")
     comments = dict(zip(parts[::3], parts[1::3], strict=True))
     bodies = dict(zip(parts[::3], parts[2::3], strict=True))
-    if not is_data(header) or not (atoms := [words for words, _ in _rows(bodies.get("Atoms", ""))]):
+    if not recognize(header) or not (atoms := [words for words, _ in _rows(bodies.get("Atoms", ""))]):
         raise StructureError(
             "a LAMMPS data file needs a count of atoms, a box and an Atoms section. Add them."
         )
@@ -117,6 +119,8 @@ def split_dump(file: File) -> Iterator[Parse]:
 
 
 def _parse_dump(header: str, columns: list[str], rows: str, units: str) -> Frame:
+    if not "".join(columns).isprintable():
+        raise StructureError(f"the columns {columns} hold a control character. Remove it.")
     table = [line.split() for line in rows.split("\n")]
     if odd := next((words for words in table if len(words) != len(columns)), None):
         raise StructureError(

@@ -23,6 +23,8 @@ _OLD_LAYOUT = re.compile(r"^(?:ATOM  |HETATM).{66}\w{4}[ \d]{3}\d$", re.MULTILIN
 _OLD_WIDTH = 72
 _ATOM_LINES = ("ATOM", "HETATM")
 _SHORTEST_ATOM = 54
+# Not HG or HE, as many programs start every hydrogen's name there.
+_TWO_LETTERS = re.compile(r"[A-GI-Z].. ")
 _MISPLACED = re.compile(r"[A-Za-z][ \d]. ")
 # Without any one of these gemmi finds no atoms.
 _MMCIF_COLUMNS = tuple(
@@ -92,7 +94,7 @@ def _name_elements(lines: list[str]) -> tuple[list[str], tuple[str, ...]]:
     names = [line[12:16] for line in bare.values()]
     # By the standard only a symbol of two letters starts a short name in column 13, but not all follow it.
     if any(name[0] == " " for name in names) and not any(map(_MISPLACED.match, names)):
-        names = [name.capitalize() if name[3] == " " and name[0].isalpha() else name for name in names]
+        names = [name.capitalize() if _TWO_LETTERS.match(name) else name for name in names]
     residues = [line[17:21].strip() for line in bare.values()]
     symbols, notes = guess_elements(
         [name.strip() for name in names], residues, [line[17:27] for line in bare.values()]

@@ -32,6 +32,7 @@ _READERS = {
     "vasp-xdatcar": xdatcar.split,
     "vasp-xml": vasp_runs.split_vasprun,
 }
+_XML_OPENING = 200
 _DATABASES = ("db", "json", "aselmdb")
 # A row's `data` does not say what belongs to the atoms.
 _PER_ATOM_DATA = ("forces", "charges", "magmoms")
@@ -83,8 +84,10 @@ def _guess_format(name: str, head: bytes) -> str:
     """Some formats show in the name alone, as OUTCAR does, and others in the first bytes."""
     if _is_text(head):
         text = io.StringIO(decode(head), newline=None).read()
-        if lammps.is_data(text):
-            return "lammps-data"
+        if format := lammps.recognize(text):
+            return format
+        if "<modeling>" in text[:_XML_OPENING]:
+            return "vasp-xml"
         head = text.encode()
     sample = io.BytesIO(head)
     # ASE asks whether the name is a folder, or the address of a server.

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import IO, Any
+from typing import IO, Any, TextIO, cast
 
 from ase.io.vasp import read_vasp_xml
 from ase.io.vasp_parsers.vasp_outcar_parsers import outcarchunks
@@ -27,7 +27,7 @@ _POTENTIAL = re.compile(r"\s*(?:(?:PAW|US|NC)\S*\s+)?([A-Z][a-z]?)(?![A-Za-z])")
 def split_outcar(file: File) -> Iterator[Parse]:
     with file.text() as stream:
         lines = _OutcarLines(stream)
-        yield from _noting_last((chunk.build() for chunk in outcarchunks(lines)), lines.notes)
+        yield from _noting_last((chunk.build() for chunk in outcarchunks(cast("TextIO", lines))), lines.notes)
 
 
 def split_vasprun(file: File) -> Iterator[Parse]:

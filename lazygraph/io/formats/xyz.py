@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Columns, Frame
-from lazygraph.convert.toolkits import doubt_occupancy, find_id, structure_labels
+from lazygraph.convert.toolkits import charge_labels, doubt_occupancy, find_id, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.formats._xyz_comment import BOOLEANS, INTEGER, Comment, parse_comment
 from lazygraph.io.formats.files import MAX_STRUCTURE_LINES, File
@@ -143,7 +143,7 @@ def _charge_and_multiplicity(line: str, numbers: Integers) -> Columns:
     if found := _TWO_INTEGERS.fullmatch(line):
         charge, multiplicity = int(found[1]), int(found[2])
         if (numbers.sum() - charge + multiplicity) % 2:
-            return {"charge": np.array(charge), "multiplicity": np.array(multiplicity)}
+            return charge_labels(charge, multiplicity)
     return {}
 
 

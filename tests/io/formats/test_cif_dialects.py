@@ -52,13 +52,13 @@ def test_a_block_without_coordinates_is_left_out(name, tmp_path):
         read(tmp_path, "a.cif", blank)
 
 
-@pytest.mark.filterwarnings("ignore:.*composition")
 @pytest.mark.parametrize("symbol", ["0.1Cu + 0.9Ni", "0.1Cu+0.9Ni", ".1Cu<sup>2+</sup> + .9Ni", "Cu0.1Ni0.9"])
 def test_shares_in_a_type_symbol(symbol, tmp_path):
     text = NICKEL.replace("A Ni", f"M1 '{symbol}'")
     with pytest.raises(StructureError, match="M1 is 10% Cu and 90% Ni"):
         read(tmp_path, "a.cif", text)
-    assert composition(read(tmp_path, "a.cif", text, disorder="majority")) == {"Ni": 4}
+    with pytest.warns(UserWarning, match=r"from Cu0\.4Ni3\.6 to Ni4"):
+        assert composition(read(tmp_path, "a.cif", text, disorder="majority")) == {"Ni": 4}
 
 
 def test_several_elements_without_shares(tmp_path):
@@ -66,7 +66,6 @@ def test_several_elements_without_shares(tmp_path):
         read(tmp_path, "a.cif", NICKEL.replace("A Ni", "A Cu/Ni"))
 
 
-@pytest.mark.filterwarnings("ignore:.*composition")
 def test_moments_on_shared_sites(tmp_path):
     extra = (
         "loop_\n_space_group_symop_magn_operation.id\n_space_group_symop_magn_operation.xyz\n"

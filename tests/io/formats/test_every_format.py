@@ -94,8 +94,9 @@ def test_damage_anywhere_is_an_error_or_a_structure(name, tmp_path):
     for _ in range(60):
         at = rng.randrange(len(whole))
         damaged = whole[:at] + rng.choice([b"", rng.randbytes(3) + whole[at + 3 :], whole[at + 40 :]])
-        structures = load_checking_warnings(write(tmp_path, {name: damaged}) / name, errors="skip")
-        assert len(structures) or structures.report.skipped
+        write(tmp_path, {name: damaged, "whole.vasp": poscar(29)})
+        structures = load_checking_warnings([tmp_path / name, tmp_path / "whole.vasp"], errors="skip")
+        assert len(structures) > 1 or structures.report.skipped
         assert structures.positions.isfinite().all()
         refusals += bool(structures.report.skipped)
     assert refusals > 10

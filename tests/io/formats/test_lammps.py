@@ -76,7 +76,9 @@ def test_a_mass_that_is_not_quite_an_elements(mass, number, is_doubted, tmp_path
     ],
 )
 def test_a_dump_has_forces_and_no_energy(columns, values, tmp_path):
-    structures = read(tmp_path, "a.lammpstrj", dump(columns, values) + dump(columns, values, step=10))
+    structures = read(
+        tmp_path, "a.lammpstrj", dump(columns, values).replace("\n", " \n") + dump(columns, values, step=10)
+    )
     assert structures.numbers.tolist() == [19, 35] * 2
     assert {name: column.tolist() for name, column in structures.properties.items()} == {"timestep": [0, 10]}
     np.testing.assert_allclose(structures.atom_properties["forces"][:, 0], [1, -1] * 2, rtol=1e-6)
@@ -107,9 +109,10 @@ def test_the_default_element_is_doubted(tmp_path):
         (data(atoms="Atoms # sphere\n\n1 1 1 1 0 0 0\n2 2 1 1 2 2 2\n"), "style is 'sphere'"),
         (dump("type", "12"), "type 1 has no element or mass"),
         (dump() + dump().rpartition("1 K")[0], "cut short"),
+        (dump().replace("fz", "fz\x1b"), "control character"),
         (dump()[:-5], "lacks or exceeds the columns"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_refusals(text, cause, tmp_path):
     with pytest.raises(StructureError, match=rf"a\.lmp.*{cause}"):

@@ -36,12 +36,16 @@ LOADED = {
     "xyz-capital-columns": (1, SALT, 68.92),
     "xyz-vec-lines": (1, SALT, 68.92),
 }
+DOUBTED = {
+    "cif-identity-only": "do not make space group 'F m -3 m'",
+    "cif-pauling-mixed": "to Mo2",
+    "mcif-disordered": "to Fe2",
+}
 REFUSED = {
     "cif-pauling-mixed": "70% Mo and 30% W",
     "lammps-data-types-as-elements": "no element or mass",
     "lammps-types-as-elements": "no element or mass",
 }
-pytestmark = pytest.mark.filterwarnings("ignore:.*composition")
 
 
 def load_case(name, **options):
@@ -52,7 +56,7 @@ def load_case(name, **options):
 @pytest.mark.parametrize("name", LOADED)
 def test_loaded(name):
     count, elements, volume = LOADED[name]
-    with warns_if(name == "cif-identity-only", "do not make space group 'F m -3 m'"):
+    with warns_if(name in DOUBTED, DOUBTED.get(name)):
         structures = load_case(name, disorder="majority")
     assert [composition(structure) for structure in structures] == [elements] * count
     np.testing.assert_allclose(structures.cell.det(), volume, rtol=2e-4)
@@ -69,10 +73,9 @@ def test_labels_and_places():
     forces = load_case("lammps-zero-energy")
     assert ("energy" in forces.properties, "forces" in forces.atom_properties) == (False, True)
     assert load_case("outcar-ml-steps").properties["energy"].tolist() == [-6.7, -6.6]
-    assert load_case("mcif-disordered", disorder="majority").atom_properties["magmom"][:, 2].tolist() == [
-        2.2,
-        2,
-    ]
+    with pytest.warns(UserWarning, match="to Fe2"):
+        alloy = load_case("mcif-disordered", disorder="majority")
+    assert alloy.atom_properties["magmom"][:, 2].tolist() == [2.2, 2]
     np.testing.assert_allclose(load_case("xdatcar-touching").positions[2] / 4.1, [-0.01, -0.02, 0])
     gpumd = load_case("xyz-capital-columns")
     assert (list(gpumd.properties), list(gpumd.atom_properties)) == (["Energy"], ["Force"])

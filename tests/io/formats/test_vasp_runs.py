@@ -121,7 +121,7 @@ def vasprun(symbol, potential, end="</modeling>\n"):
     [("X ", " PAW_PBE Xe 07Sep2000", 54), ("r ", "PAW_PBE Zr_sv 04Jan2005", 40), ("Si", "unknown", 14)],
 )
 def test_the_potential_names_the_element(symbol, potential, number, tmp_path):
-    structures = read(tmp_path, "vasprun.xml", vasprun(symbol, potential))
+    structures = read(tmp_path, "run.XML", vasprun(symbol, potential))
     assert (structures.numbers.tolist(), structures.properties["energy"].tolist()) == ([number], [-2])
 
 

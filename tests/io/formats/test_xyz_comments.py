@@ -79,7 +79,7 @@ def test_nested_labels_keep_their_innermost_key(tmp_path):
     [
         ("charge=-1 spin=1", {"charge": -1, "spin": 1}),
         ("Charge: +1, Multiplicity: 3", {"charge": 1, "multiplicity": 3}),
-        ("-1 1", {"charge": -1, "multiplicity": 1}),
+        ("-1 1", {"charge": -1, "spin": 1}),
         ("0 1", {}),  # Nine electrons make no singlet.
     ],
 )
