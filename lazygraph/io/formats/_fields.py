@@ -24,15 +24,15 @@ class Fields(NamedTuple):
     notes: list[str]
 
 
+def flatten(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of `record` and of the dicts in it, each under its innermost key."""
+    return {name: value for name, _, value in _named_leaves(record)}
+
+
 def sort_fields(record: dict[str, Any]) -> Fields:
-    leaves = list(_leaves(record, ()))
-    uses = Counter(path[-1] for path, _ in leaves)
     fields = Fields({}, {}, {}, [])
-    for path, value in leaves:
-        name = path[-1]
+    for name, path, value in _named_leaves(record):
         if len(path) > 1:
-            if uses[name] > 1 or name in ID_KEYS:
-                name = "_".join(path)
             fields.nested[name] = path[0]
         # JARVIS marks a missing array by an empty one; pandas, by NaN.
         if (
@@ -51,6 +51,14 @@ def sort_fields(record: dict[str, Any]) -> Fields:
             cause = "is no array of numbers, so it is left out. Give it rows of one length to keep it."
             fields.notes.append(LabelNote(f"{name!r} {cause}", name))
     return fields._replace(labels=structure_labels(fields.labels))
+
+
+def _named_leaves(record: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
+    """A nested field whose key is taken, or would pass for the id, goes by its whole path."""
+    leaves = list(_leaves(record, ()))
+    uses = Counter(path[-1] for path, _ in leaves)
+    for path, value in leaves:
+        yield "_".join(path) if uses[path[-1]] > 1 or path[-1] in ID_KEYS else path[-1], path, value
 
 
 def _leaves(values: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -117,7 +117,7 @@ class _Walk:
             for _, member in rest:
                 self._pass_over(member)
 
-    def _in_two_passes(self, first_pass: Iterable[tuple[str, Any]]) -> Iterator[Found]:
+    def _in_two_passes(self, first_pass: Iterator[tuple[str, Any]]) -> Iterator[Found]:
         """Labels may follow the structures. So gather them first, and then read the file again."""
         seen: dict[str, Any] = {}
         keys: dict[str, Collection[Key]] = {}
@@ -127,10 +127,10 @@ class _Walk:
             seen[name] = outline(member)
             if holds_structure(seen[name]):
                 keys[name] = self._pass_over(member)
-            has_ids = has_ids or len(keys) > _MOST_COLUMNS
-            if has_ids:
-                del seen[name]
-                keys.pop(name, None)
+            if has_ids := len(keys) > _MOST_COLUMNS:
+                break
+        for _, member in first_pass:
+            self._pass_over(member)
         with self._file.text() as stream:
             whole = Reader(stream).value()
             if not has_ids and _is_one_record(seen):
@@ -146,12 +146,13 @@ class _Walk:
 
     def _pass_over(self, value: Any) -> Collection[Key]:
         """Read a list or a dict to its end, and return its positions or keys."""
-        keys = []
+        is_list, keys, count = isinstance(outline(value), list), [], 0
         for key, member in members(value) if isinstance(value, Large | list | dict) else ():
             load(member)
             self._file.restart_meter()
-            keys.append(key)
-        return keys
+            keys += [] if is_list else [key]
+            count += 1
+        return range(count) if is_list else keys
 
     def _by_key(self, seen: dict[str, Any], pairs: Iterable[tuple[str, Any]]) -> Iterator[Found]:
         self._study(seen, 1)

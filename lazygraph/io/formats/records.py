@@ -113,12 +113,7 @@ class _Record:
         with failing_as(self.id), as_structure_error():
             frame = self._parse()
             for name, values in self.fields.labels.items():
-                is_per_atom = name in atom_names
-                if is_per_atom and values.shape[:1] != frame.numbers.shape:
-                    raise StructureError(
-                        f"{name!r} has shape {values.shape}, for {len(frame.numbers)} atoms. Give each a row."
-                    )
-                labels = frame.atom_properties if is_per_atom else frame.properties
+                labels = frame.atom_properties if name in atom_names else frame.properties
                 # What was nested never replaces a label of the structure itself.
                 holder = self.fields.nested.get(name) if name in labels else None
                 labels[name if holder is None else f"{holder}_{name}"] = values

@@ -18,6 +18,7 @@ from lazygraph.convert.frames import as_numeric
 from lazygraph.convert.toolkits import from_ase
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import gro, lammps, vasp_runs, xdatcar, xyz
+from lazygraph.io.formats._fields import flatten
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parse, parse_now
 from lazygraph.io.formats.text import decode, decoding, find_encoding
@@ -67,7 +68,9 @@ def _read(path: str, format: str) -> Iterator[Any]:
         return
     for row in ase.db.connect(path, type=format, use_lock_file=False, serial=True).select():
         atoms = row.toatoms()
-        atoms.info = row.data | row.key_value_pairs
+        fields = row.data | row.key_value_pairs
+        # ASE keeps a CIF's partial occupancies in a dict, which is no label.
+        atoms.info = flatten(fields | {"occupancy": None}) | {"occupancy": fields.get("occupancy")}
         for name in _PER_ATOM_DATA:
             values = as_numeric(atoms.info.get(name))
             if values is not None and values.shape[:1] == (len(atoms),):

@@ -7,6 +7,7 @@ import time
 import tracemalloc
 from collections import deque
 
+import ase.db
 import ase.io
 import numpy as np
 import pytest
@@ -156,6 +157,13 @@ def test_ase_s_database(path):
     assert load(path).numbers.tolist() == [29] * 6
 
 
+def test_nested_labels_in_ase_s_database(path):
+    ase.db.connect(path).write(bulk("Cu"), data={"outputs": {"gap": 2.0, "forces": FORCES[:1], "by": "PBE"}})
+    structures = load(path)
+    assert (structures.properties["gap"].tolist(), structures.tags["by"]) == ([2], ["PBE"])
+    assert structures.atom_properties["forces"].tolist() == FORCES[:1]
+
+
 def test_nested_labels(path):
     records = [
         {"structure": CSCL, "group": "md", "outputs": {"energy": energy, "forces": FORCES}}
@@ -188,6 +196,11 @@ def test_what_is_left_out_is_named_once(path):
     records = [{"structure": CSCL, "heat": {f"{row}{key}K": 1 for key in range(40)}} for row in "abc"]
     with pytest.warns(UserWarning, match="some under 'heat' are left out"):
         assert len(load(save(path, records)).properties) == 64
+
+
+def test_a_label_that_is_not_chosen_is_not_checked(path):
+    save(path, [{"structure": CSCL, "gap": 1, "forces": FORCES[:1], "bands": [[1], [2, 3]]}])
+    assert load(path, labels=["gap"]).properties["gap"].tolist() == [1]
 
 
 def test_text_and_numerals(path):

@@ -43,7 +43,9 @@ def test_one_valence_does_not_stop_reduction():
 
 def test_the_spin_of_a_shared_site_is_its_mean():
     shared = {Species("Fe", 2, spin=4): 0.75, Species("Mg", 2): 0.25}
-    assert load([bcc(shared, "O2-")], disorder="majority").atom_properties["spins"].tolist() == [3, 0]
+    with pytest.warns(UserWarning, match="changes the composition"):
+        structures = load([bcc(shared, "O2-")], disorder="majority")
+    assert structures.atom_properties["spins"].tolist() == [3, 0]
 
 
 def test_a_molecule_s_charge_and_spin(read):
