@@ -11,6 +11,7 @@ import numpy as np
 from lazygraph.convert.frames import Columns, as_numeric
 from lazygraph.convert.toolkits import ID_KEYS, structure_labels
 from lazygraph.io.formats.text import is_number
+from lazygraph.report import LabelNote
 
 # These say again what the structure is, or are the settings of a pymatgen entry.
 _NO_LABELS = ("composition", "composition_reduced", "parameters", "energy_adjustments")
@@ -20,18 +21,18 @@ class Fields(NamedTuple):
     labels: Columns
     texts: dict[str, str]
     nested: dict[str, str]  # For each field that was nested, the record's own key that held it.
-    unreadable: list[str]  # Those with numbers that make no array.
+    notes: list[str]
+
+
+def flatten(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields of `record` and of the dicts in it, each under its innermost key."""
+    return {name: value for name, _, value in _named_leaves(record)}
 
 
 def sort_fields(record: dict[str, Any]) -> Fields:
-    leaves = list(_leaves(record, ()))
-    uses = Counter(path[-1] for path, _ in leaves)
     fields = Fields({}, {}, {}, [])
-    for path, value in leaves:
-        name = path[-1]
+    for name, path, value in _named_leaves(record):
         if len(path) > 1:
-            if uses[name] > 1 or name in ID_KEYS:
-                name = "_".join(path)
             fields.nested[name] = path[0]
         # JARVIS marks a missing array by an empty one; pandas, by NaN.
         if (
@@ -41,14 +42,23 @@ def sort_fields(record: dict[str, Any]) -> Fields:
         ):
             continue
         if isinstance(value, str | date):
-            fields.texts[name] = value if isinstance(value, str) else value.isoformat()
+            fields.texts[name] = str(value)
         elif (array := _as_numbers(value)) is not None:
             fields.labels[name] = array
         elif isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):
             fields.texts[name] = " ".join(value)
         elif _has_number(value):
-            fields.unreadable.append(name)
+            cause = "is no array of numbers, so it is left out. Give it rows of one length to keep it."
+            fields.notes.append(LabelNote(f"{name!r} {cause}", name))
     return fields._replace(labels=structure_labels(fields.labels))
+
+
+def _named_leaves(record: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
+    """A nested field whose key is taken, or would pass for the id, goes by its whole path."""
+    leaves = list(_leaves(record, ()))
+    uses = Counter(path[-1] for path, _ in leaves)
+    for path, value in leaves:
+        yield "_".join(path) if uses[path[-1]] > 1 or path[-1] in ID_KEYS else path[-1], path, value
 
 
 def _leaves(values: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

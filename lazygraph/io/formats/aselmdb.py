@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from lazygraph.io.formats._extras import import_extra
+from lazygraph.io.formats.extras import import_extra
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
 from lazygraph.io.formats.records import Found, split_records
@@ -20,7 +20,7 @@ _MOST_OPENINGS = 500
 
 def split(file: File) -> Iterator[Parse]:
     backend = import_extra("ase_db_backends.aselmdb", "aselmdb")
-    with file.plain_path() as path:
+    with file.plain_path(is_limited=False) as path:
         if Path(path).stat().st_size:
             yield from split_records(map(_as_record, _rows(backend.LMDBDatabase, path)))
 

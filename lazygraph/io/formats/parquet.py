@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
-from lazygraph.io.formats._extras import import_extra
+from lazygraph.io.formats.extras import import_extra
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import NoStructureError, Parse
 from lazygraph.io.formats.records import INDEX, as_record, split_records
@@ -17,7 +17,7 @@ _BUFFER_BYTES = 2**18
 def split(file: File) -> Iterator[Parse]:
     parquet = import_extra("pyarrow.parquet", "parquet")
     with (
-        file.plain_path() as path,
+        file.plain_path(is_limited=False) as path,
         parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as table,
     ):
         rows = _rows(table)
