@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ _PAIR = re.compile(
 _CHARGE_OR_SPIN = re.compile(
     r"\b(charge|spin|mult|multiplicity)\s*:\s*([-+]?\d+(?:\.\d+)?)(?![^\s,;])", re.IGNORECASE
 )
+_PROSE = re.compile(r"(?!(?:t|f|true|false|nan|inf|infinity)\b)[a-z]", re.IGNORECASE)
 _LENGTH = re.compile(rf"{NUMBER}[^\W\d]*[;,.]?")
 _NOT_FINITE = ("nan", "-nan", "inf", "-inf", "infinity", "-infinity")
 _LAYOUT_KEYS = ("lattice", "pbc", "properties")
@@ -71,7 +73,7 @@ def _pairs(line: str) -> list[tuple[str, str, list[str]]]:
     pairs: list[tuple[str, str, list[str]]] = []
     is_open = False
     for key, text in _PAIR.findall(line):
-        if _unquote(text):
+        if text not in ("", '""', "''", '"', "'"):
             pairs.append((_unquote(key), text, []))
             is_open = text[0] not in "\"'[{"
         elif is_open := is_open and (
@@ -87,14 +89,19 @@ def _is_layout(key: str, written: str, rest: list[str], keys: list[str]) -> bool
         return ":" in written
     text = _unquote(written)
     if key == "pbc":
-        return "lattice" in keys or not text[0].isalpha() or not isinstance(_parse_value(text), str)
-    if text[0].isalpha() and text[:3].lower() not in _NOT_FINITE:
+        return "lattice" in keys or not _PROSE.match(text)
+    if _PROSE.match(text):
         return False
     return bool(rest) or "properties" in keys or not _LENGTH.fullmatch(written)
 
 
+@lru_cache(maxsize=1024)
+def _is_label(key: str) -> bool:
+    return _LABEL.fullmatch(key) is not None
+
+
 def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]) -> None:
-    is_label = _LABEL.fullmatch(key)
+    is_label = _is_label(key)
     # In quotes, "4,4" is a list to ASE.
     if is_garbled(text) and (is_label or not is_quoted or " " in text or "*" in text) and key not in _TAGS:
         cause = f"{key} is {excerpt(text)}, which is no number"
@@ -135,7 +142,10 @@ def _unquote(text: str) -> str:
 def _parse_value(text: str) -> Any:
     """Return a number, a boolean or an array of either; else the text."""
     if is_number(text):
-        return int(plain) if INTEGER.fullmatch(plain := text.translate(MINUS_SIGNS)) else to_float(text)
+        text = text if text.isascii() else text.translate(MINUS_SIGNS)
+        return int(text) if INTEGER.fullmatch(text) else to_float(text)
+    if _PROSE.match(text):
+        return text
     if text.startswith("_JSON "):
         return json.loads(re.sub(r"\\(.)", r"\1", text.removeprefix("_JSON ")))
     words = re.findall(r"[^\s,{}\[\]]+", text)

@@ -13,6 +13,7 @@ from typing import Any
 import ase.db
 import ase.io
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
+from ase.io.trajectory import read_traj
 
 from lazygraph.convert.frames import as_numeric
 from lazygraph.convert.toolkits import from_ase
@@ -62,6 +63,10 @@ def _split(file: File, format: str, head: bytes) -> Iterator[Parse]:
 
 
 def _read(path: str, format: str) -> Iterator[Any]:
+    if format == "traj":
+        with _WithinSize(io.FileIO(path)) as stream:
+            yield from read_traj(stream, slice(None))
+        return
     if format not in _DATABASES:
         yield from ase.io.iread(path, ":", format, parallel=False, do_not_split_by_at_sign=True)
         return
@@ -74,6 +79,13 @@ def _read(path: str, format: str) -> Iterator[Any]:
                 atoms.arrays[name] = values
                 del atoms.info[name]
         yield atoms
+
+
+class _WithinSize(io.BufferedReader):
+    """A damaged length would ask for more than the file holds, and pass for a lack of memory."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(size and min(size, os.fstat(self.fileno()).st_size))
 
 
 def _is_text(head: bytes) -> bool:
