@@ -24,6 +24,7 @@ _NUMBER_AFTER_NAME = re.compile(r" (?:\((?:no\.? ?|#)?\d+\)|#\d+)$")
 _IMPLIED_AXES = re.compile(r"(?<=[a-z])21?/|4[12]?/(?=[a-z]-?3)|(?<=3)2/|(?<=31)2/")
 # A code of International Tables: an origin, then a unique axis and a cell choice, or an order of axes.
 _CODE = re.compile(r"([12hr]?)(?:(-?)([abc])([123]?)|((?:-?[abc]){3}))?")
+_NUMBER_TAGS = ("_space_group_it_number", "_symmetry_int_tables_number")
 _SWAPS = {"a": "-acb", "b": "c-ba", "c": "ba-c"}
 
 
@@ -47,15 +48,15 @@ def group_name(block: CifBlock) -> str:
     name = block.text(
         "_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m", "_space_group_name_h-m_full"
     )
-    return name or block.text(
-        "_space_group_it_number", "_symmetry_int_tables_number", "_space_group_name_h-m_ref"
-    )
+    return name or block.text(*_NUMBER_TAGS, "_space_group_name_h-m_ref")
 
 
 def possible_settings(block: CifBlock, cell: Floats) -> tuple[list[Setting], str]:
     """Return what the file may mean, the likeliest first, and the doubt that remains if that one is taken."""
     triplets, name = listed_triplets(block), group_name(block)
     code = block.text("_space_group_it_coordinate_system_code", "_symmetry_space_group_setting")
+    # A name settles all but the origin, so a code that means nothing does no harm beside it.
+    code = code if name.isdecimal() or _CODE.fullmatch(code.lower()) else ""
     named = _named_settings(name, code) if name else []
     if triplets or not name:
         listed = Setting(*_matrices(triplets or ("x,y,z",)))
@@ -71,13 +72,23 @@ def possible_settings(block: CifBlock, cell: Floats) -> tuple[list[Setting], str
             f"the {len(triplets)} symmetry operations listed do not make space group {excerpt(name)}, and "
             "only they are applied. If atoms are missing, list all operations, or none."
         )
+    number, doubt = block.text(*_NUMBER_TAGS), ""
+    if not named and number.isdecimal() and (named := _named_settings(number, code)):
+        doubt = f"space group {excerpt(name)} is unknown, so number {number} is used. List the operations to be sure."
+    elif named and number.isdecimal() and int(number) != named[0].group.number:
+        doubt = (
+            f"space group {excerpt(name)} is used, but the file gives number {number}. Correct one of them."
+        )
     if not named:
         setting = f" in the setting {excerpt(code)}" if code else ""
         raise StructureError(f"space group {excerpt(name)}{setting} is unknown. List its operations.")
     if not (fitting := _best_fits(named, cell)):
         raise _contradiction(f"space group {excerpt(name)}", block)
     first = fitting[0].group
-    if len(origins := [setting for setting in fitting if setting.group.hm == first.hm]) > 1:
+    origins = [setting for setting in fitting if setting.group.hm == first.hm]
+    if doubt:
+        return origins, doubt
+    if len(origins) > 1:
         return (
             origins,
             f"{first.hm} has two origins, and the first is assumed. List the operations to be sure.",

@@ -27,7 +27,8 @@ _CHARGE_OR_SPIN = re.compile(
     r"\b(charge|spin|mult|multiplicity)\s*:\s*([-+]?\d+(?:\.\d+)?)(?![^\s,;])", re.IGNORECASE
 )
 _PROSE = re.compile(r"(?!(?:t|f|true|false|nan|inf|infinity)\b)[a-z]", re.IGNORECASE)
-_LENGTH = re.compile(rf"{NUMBER}[^\W\d]*[;,.]?")
+_ONE_WORD = re.compile(r"""[^"'{\[,]+,?""")
+_GROUPED = re.compile(r"-?\d{1,3}(?:(?:,\d{3})+\.|(?:\.\d{3})+,)\d+")
 _NOT_FINITE = ("nan", "-nan", "inf", "-inf", "infinity", "-infinity")
 _LAYOUT_KEYS = ("lattice", "pbc", "properties")
 # These are tags even where they look like a number or a flag, as in config_type=F for fluorine.
@@ -86,13 +87,13 @@ def _pairs(line: str) -> list[tuple[str, str, list[str]]]:
 def _is_layout(key: str, written: str, rest: list[str], keys: list[str]) -> bool:
     """Tell a cell, its flags and the columns from prose such as `lattice = fcc` or `lattice = 4.05 Å`."""
     if key == "properties":
-        return ":" in written
+        return ":" in written.rstrip(":")
     text = _unquote(written)
     if key == "pbc":
         return "lattice" in keys or not _PROSE.match(text)
     if _PROSE.match(text):
         return False
-    return bool(rest) or "properties" in keys or not _LENGTH.fullmatch(written)
+    return bool(rest) or "properties" in keys or not _ONE_WORD.fullmatch(written)
 
 
 @lru_cache(maxsize=1024)
@@ -103,7 +104,8 @@ def _is_label(key: str) -> bool:
 def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]) -> None:
     is_label = _is_label(key)
     # In quotes, "4,4" is a list to ASE.
-    if is_garbled(text) and (is_label or not is_quoted or " " in text or "*" in text) and key not in _TAGS:
+    is_spoiled = is_garbled(text) and (is_label or not is_quoted or " " in text or "*" in text)
+    if (is_spoiled and key not in _TAGS) or (is_label and _GROUPED.fullmatch(text)):
         cause = f"{key} is {excerpt(text)}, which is no number"
         if is_label:
             comment.faults += (f"{cause}. Write it in full, with a decimal point.",)

@@ -212,5 +212,5 @@ def _element_of_mass(text: str) -> tuple[int, bool]:
     # Tables of masses differ by up to 5 parts in 10,000. The CH2 of a united-atom model is 14 from nitrogen.
     fitting = offsets <= max(rounding, 5e-4 * mass, 0.005)
     nearest = int(offsets.argmin()) + 1
-    is_isotope = abs(mass - 2.014) < 0.02
+    is_isotope = abs(mass - 2.014) < 0.005
     return (1, True) if is_isotope else (nearest * bool(offsets.min() < 0.5), int(fitting.sum()) == 1)

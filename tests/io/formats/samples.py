@@ -38,3 +38,13 @@ def read(tmp_path, name, content, **options):
 
 def sdf(title="water", gap="7.5", dimension="3D"):
     return WATER_SDF.format(title=title, gap=gap, dimension=dimension)
+
+
+def antiferromagnet(moments):
+    """The loops of a magnetic CIF whose centring reverses the given rows of moments."""
+    return (
+        "loop_\n_space_group_symop_magn_operation.id\n_space_group_symop_magn_operation.xyz\n"
+        "1 x,y,z,+1\n2 x+1/2,y+1/2,z+1/2,-1\nloop_\n_atom_site_moment_label\n"
+        + "".join(f"_atom_site_moment_crystalaxis_{axis}\n" for axis in "xyz")
+        + moments
+    )

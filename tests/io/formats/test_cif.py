@@ -8,7 +8,7 @@ from pymatgen.core import Structure
 from pymatgen.io.cif import CifWriter
 
 from lazygraph import StructureError, load
-from tests.io.formats.samples import QUARTZ, read
+from tests.io.formats.samples import QUARTZ, antiferromagnet, read
 from tests.io.inputs import assert_same_crystal, cif, load_checking_warnings, warns_if, write
 
 
@@ -147,12 +147,7 @@ def test_moments_beside_plain_operations_cost_no_atom(tmp_path):
 
 
 def test_magnetic_moments(tmp_path):
-    extra = (
-        "loop_\n_space_group_symop_magn_operation.id\n_space_group_symop_magn_operation.xyz\n"
-        "1 x,y,z,+1\n2 x+1/2,y+1/2,z+1/2,-1\nloop_\n_atom_site_moment_label\n"
-        + "".join(f"_atom_site_moment_crystalaxis_{axis}\n" for axis in "xyz")
-        + "Cr1 0 0 2\n_space_group_magn.name_BNS 'P 1'"
-    )
+    extra = antiferromagnet("Cr1 0 0 2\n_space_group_magn.name_BNS 'P 1'")
     structures = read(tmp_path, "a.mcif", cif(["Cr1 Cr 0 0 0 1"], 2.9, extra), primitive=True)
     np.testing.assert_allclose(structures.atom_properties["magmom"], [[0, 0, 2], [0, 0, -2]], atol=1e-12)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lazygraph import StructureError
-from tests.io.formats.samples import read
+from tests.io.formats.samples import antiferromagnet, read
 from tests.io.inputs import assert_same, cif, composition, warns_if
 
 NICKEL = cif(["A Ni 0 0 0 1"], 3.52, "_space_group_name_H-M_alt 'F m -3 m'")
@@ -67,12 +67,7 @@ def test_several_elements_without_shares(tmp_path):
 
 
 def test_moments_on_shared_sites(tmp_path):
-    extra = (
-        "loop_\n_space_group_symop_magn_operation.id\n_space_group_symop_magn_operation.xyz\n"
-        "1 x,y,z,+1\n2 x+1/2,y+1/2,z+1/2,-1\nloop_\n_atom_site_moment.label\n"
-        + "".join(f"_atom_site_moment.crystalaxis_{axis}\n" for axis in "xyz")
-        + "Mn1 0 0 4\nCr1 0 0 3"
-    )
+    extra = antiferromagnet("Mn1 0 0 4\nCr1 0 0 3")
     text = cif(["Cr1 Cr 0 0 0 .1", "Mn1 Mn 0 0 0 .9", "O1 O .5 0 0 1"], 3.9, extra)
     with pytest.raises(StructureError, match="10% Cr and 90% Mn"):
         read(tmp_path, "a.mcif", text)

@@ -97,6 +97,7 @@ def test_every_setting(spelling, tmp_path):
         (named("P 21/a"), 84),
         (named("C 2/m 2/c 21/a"), 304),
         (named("Pnma (62)"), 292),
+        (named("Pbnm") + "_space_group_IT_coordinate_system_code none", 294),
         (named("F d -3 m S"), 525),
         (named("F d 3 m Z"), 526),
         (named("Fd-3m O2"), 526),
@@ -124,6 +125,15 @@ def test_a_number_with_another_unique_axis_is_doubted(tmp_path):
 def test_the_formula_chooses_the_origin(origin, tmp_path):
     structures = read(tmp_path, "a.cif", cif(SPINEL[origin], 8.44, FORMULA + named("F d -3 m")))
     assert composition(structures) == {"Zn": 8, "Fe": 16, "O": 32}
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "doubt"), [("Oh^5", 4, "number 225 is used"), ("P 1", 1, "gives number 225")]
+)
+def test_a_name_beside_a_number(name, count, doubt, tmp_path):
+    text = cif(["A Cu 0 0 0 1"], 3.2, named(name) + "_space_group_IT_number 225")
+    with pytest.warns(UserWarning, match=doubt):
+        assert composition(read(tmp_path, "a.cif", text)) == {"Cu": count}
 
 
 def test_multiplicities_choose_the_origin(tmp_path):

@@ -33,7 +33,14 @@ def test_numbers_as_people_type_them(comment, tmp_path):
 
 @pytest.mark.parametrize(
     "pair",
-    ["energy=-1,5", 'energy="-1,5"', "energy=********", "REF_energy=-1,5;", 'stress="1 2 3 ****** 5 6"'],
+    [
+        "energy=-1,5",
+        'energy="-1,5"',
+        "energy=********",
+        "energy=-1,234.5",
+        "REF_energy=-1,5;",
+        'stress="1 2 3 ****** 5 6"',
+    ],
 )
 def test_a_garbled_label_is_an_error(pair, tmp_path):
     with pytest.raises(StructureError, match=rf"a\.xyz.*{pair.partition('=')[0]} is '.*no number"):
@@ -55,6 +62,7 @@ def test_a_list_without_quotes_is_reported(tmp_path):
     ("comment", "expected"),
     [
         ("cut from a crystal, lattice = fcc", ({}, {"lattice": "fcc"})),
+        ("lattice=3x3x3, properties = see: paper", ({}, {"lattice": "3x3x3", "properties": "see:"})),
         ("lattice = 4.05 A", ({"lattice": 4.05}, {})),
         ("properties = unknown, pbc=none", ({}, {"properties": "unknown", "pbc": "none"})),
     ],
