@@ -74,7 +74,7 @@ def possible_settings(block: CifBlock, cell: Floats) -> tuple[list[Setting], str
         )
     number, doubt = block.text(*_NUMBER_TAGS), ""
     if not named and number.isdecimal() and (named := _named_settings(number, code)):
-        doubt = f"space group {excerpt(name)} is unknown, so number {number} is used. List the operations to be sure."
+        doubt = f"space group {excerpt(name)} is unknown, so number {number} is used. Check its setting."
     elif named and number.isdecimal() and int(number) != named[0].group.number:
         doubt = (
             f"space group {excerpt(name)} is used, but the file gives number {number}. Correct one of them."

@@ -52,7 +52,7 @@ class Comment:
 def parse_comment(line: str) -> Comment:
     comment = Comment()
     pairs = _pairs(line) if "=" in line else []
-    keys = [key.lower() for key, _, _ in pairs]
+    keys = [key.lower() for key, text, _ in pairs if key.lower() != "properties" or ":" in text.rstrip(":")]
     if "properties" not in keys:
         pairs = [(key.lower(), text, []) for key, text in _CHARGE_OR_SPIN.findall(line)] + pairs
     for key, written, rest in pairs:
