@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,9 @@ _PAIR = re.compile(
 _CHARGE_OR_SPIN = re.compile(
     r"\b(charge|spin|mult|multiplicity)\s*:\s*([-+]?\d+(?:\.\d+)?)(?![^\s,;])", re.IGNORECASE
 )
-_LENGTH = re.compile(rf"{NUMBER}[^\W\d]*[;,.]?")
+_PROSE = re.compile(r"(?!(?:t|f|true|false|nan|inf|infinity)\b)[a-z]", re.IGNORECASE)
+_ONE_WORD = re.compile(r"""[^"'{\[,]+,?""")
+_GROUPED = re.compile(r"-?\d{1,3}(?:(?:,\d{3})+\.|(?:\.\d{3})+,)\d+")
 _NOT_FINITE = ("nan", "-nan", "inf", "-inf", "infinity", "-infinity")
 _LAYOUT_KEYS = ("lattice", "pbc", "properties")
 # These are tags even where they look like a number or a flag, as in config_type=F for fluorine.
@@ -49,7 +52,7 @@ class Comment:
 def parse_comment(line: str) -> Comment:
     comment = Comment()
     pairs = _pairs(line) if "=" in line else []
-    keys = [key.lower() for key, _, _ in pairs]
+    keys = [key.lower() for key, text, _ in pairs if key.lower() != "properties" or ":" in text.rstrip(":")]
     if "properties" not in keys:
         pairs = [(key.lower(), text, []) for key, text in _CHARGE_OR_SPIN.findall(line)] + pairs
     for key, written, rest in pairs:
@@ -71,7 +74,7 @@ def _pairs(line: str) -> list[tuple[str, str, list[str]]]:
     pairs: list[tuple[str, str, list[str]]] = []
     is_open = False
     for key, text in _PAIR.findall(line):
-        if _unquote(text):
+        if text not in ("", '""', "''", '"', "'"):
             pairs.append((_unquote(key), text, []))
             is_open = text[0] not in "\"'[{"
         elif is_open := is_open and (
@@ -84,19 +87,25 @@ def _pairs(line: str) -> list[tuple[str, str, list[str]]]:
 def _is_layout(key: str, written: str, rest: list[str], keys: list[str]) -> bool:
     """Tell a cell, its flags and the columns from prose such as `lattice = fcc` or `lattice = 4.05 Å`."""
     if key == "properties":
-        return ":" in written
+        return ":" in written.rstrip(":")
     text = _unquote(written)
     if key == "pbc":
-        return "lattice" in keys or not text[0].isalpha() or not isinstance(_parse_value(text), str)
-    if text[0].isalpha() and text[:3].lower() not in _NOT_FINITE:
+        return "lattice" in keys or not _PROSE.match(text)
+    if _PROSE.match(text):
         return False
-    return bool(rest) or "properties" in keys or not _LENGTH.fullmatch(written)
+    return bool(rest) or "properties" in keys or not _ONE_WORD.fullmatch(written)
+
+
+@lru_cache(maxsize=1024)
+def _is_label(key: str) -> bool:
+    return _LABEL.fullmatch(key) is not None
 
 
 def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]) -> None:
-    is_label = _LABEL.fullmatch(key)
+    is_label = _is_label(key)
     # In quotes, "4,4" is a list to ASE.
-    if is_garbled(text) and (is_label or not is_quoted or " " in text or "*" in text) and key not in _TAGS:
+    is_spoiled = is_garbled(text) and (is_label or not is_quoted or " " in text or "*" in text)
+    if (is_spoiled and key not in _TAGS) or (is_label and _GROUPED.fullmatch(text)):
         cause = f"{key} is {excerpt(text)}, which is no number"
         if is_label:
             comment.faults += (f"{cause}. Write it in full, with a decimal point.",)
@@ -135,7 +144,10 @@ def _unquote(text: str) -> str:
 def _parse_value(text: str) -> Any:
     """Return a number, a boolean or an array of either; else the text."""
     if is_number(text):
-        return int(plain) if INTEGER.fullmatch(plain := text.translate(MINUS_SIGNS)) else to_float(text)
+        text = text if text.isascii() else text.translate(MINUS_SIGNS)
+        return int(text) if INTEGER.fullmatch(text) else to_float(text)
+    if _PROSE.match(text):
+        return text
     if text.startswith("_JSON "):
         return json.loads(re.sub(r"\\(.)", r"\1", text.removeprefix("_JSON ")))
     words = re.findall(r"[^\s,{}\[\]]+", text)
