@@ -18,7 +18,7 @@ from lazygraph.io import store as stores
 from lazygraph.io.assembly import Assembly, Outcome
 from lazygraph.io.cleanup.checks import check
 from lazygraph.io.cleanup.primitive import reduce_frames
-from lazygraph.io.formats.parsing import as_structure_error
+from lazygraph.io.formats.parsing import LabelFault, as_structure_error
 from lazygraph.io.jobs import make_jobs, unpack
 from lazygraph.io.labels.choice import LabelChoice, LabelLog
 from lazygraph.io.options import Options
@@ -139,6 +139,9 @@ def _run_job(options: Options, from_table: frozenset[str], job: list[Entry]) -> 
             with as_structure_error():
                 frame = entry.parse()
                 entry.identify(frame)
+                for note in frame.notes:
+                    if isinstance(note, LabelFault) and options.choice.keeps(note.label):
+                        raise StructureError(str(note))
                 frame = options.choice.apply_to_frame(frame, log, entry.labels or from_table)
                 entry.label(frame)
                 if not entry.is_final:

@@ -9,12 +9,17 @@ from typing import Any
 from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
+from lazygraph.report import LabelNote
 
 Parse = Callable[[], Frame]
 
 
 class NoStructureError(StructureError):
     """A file is sound but holds something else, as a `config.json` does."""
+
+
+class LabelFault(LabelNote):
+    """Among a frame's notes, an error that is raised only if its label is chosen."""
 
 
 @contextmanager
