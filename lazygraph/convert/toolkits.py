@@ -137,7 +137,7 @@ def from_pymatgen(structure: Any) -> Frame:
         shares = {species.symbol: share for species, share in site.species.items()}
         raise StructureError(
             f"site {index} is {describe_shares(shares)}. "
-            'Order it, or keep the main species with lazygraph.load(..., disorder="majority").'
+            'Order it, or pass it to lazygraph.load with disorder="majority" or disorder="mix".'
         )
     return pymatgen_frame(structure, atomic_numbers([species.symbol for species in structure.species]))
 

@@ -62,7 +62,7 @@ def load(
         missing: "nan" keeps a table's row whose label is empty.
         primitive: reduce crystals to their primitive cells, unless they carry per-atom data.
         tolerance: how far, in Å, an atom may lie from its image in the smaller cell.
-        extensive: the properties that shrink with the cell. None means `energy` and `free_energy`, and a
+        extensive: the properties that shrink with the cell. None means total energies and virials, and a
             warning that names the other properties of reduced structures.
         disorder: "majority" gives a partly occupied site to its main element, and "mix" keeps the shares.
         errors: "skip" leaves out broken and missing structures, together with their labels.

@@ -23,7 +23,10 @@ def test_case(case):
         return
 
     structures = load_checking_warnings(folder / case["source"], **options)
-    assert not structures.report.warnings
+    doubts = [reason for _, reason in structures.report.warnings]
+    if options.get("disorder") == "majority":  # which turns this alloy of 30% gold into copper
+        assert "Au0.3" in doubts.pop()
+    assert not doubts
     expect = case["expect"]
     assert structures.ids == expect["ids"]
     assert structures.num_atoms.tolist() == expect["num_atoms"]

@@ -64,6 +64,8 @@ class Reading:
             return load(source, primitive=self.primitive, extensive=(), **chosen, **options)
         if store.is_store(Path(source)):
             return _as_periodic(load(source, **chosen))
+        if options.get("disorder") == "mix":
+            raise StructureError("ALIGNN's reader cannot keep mixed sites. Pass --reader lazygraph.")
         checked = Options(primitive=False, choice=LabelChoice.of(**chosen), **options)
         with contextlib.ExitStack() as closing:
             assembly = assemble(_JarvisSource(source, None, checked, closing), checked, BlockWriter())

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.convert.frames import Frame
 from lazygraph.io.cleanup.stand_ins import with_stand_ins, without_stand_ins
 from lazygraph.io.cleanup.translations import may_reduce
@@ -38,6 +39,7 @@ def _reduce_or_keep(frame: Frame, tolerance: float) -> Frame:
             smaller = _with_pymatgen(smaller, tolerance)
     # Whatever pymatgen or spglib fails with, the cell as it was read is still right.
     except Exception as error:
+        raise_if_of_machine(error)
         return replace(frame, notes=(*frame.notes, f"it looks like a supercell but is kept whole: {error}."))
     return smaller if len(smaller.numbers) < len(frame.numbers) else frame
 

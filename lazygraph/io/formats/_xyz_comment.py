@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lazygraph.convert.toolkits import ID_KEYS
-from lazygraph.errors import StructureError
+from lazygraph.io.formats.parsing import LabelFault
 from lazygraph.io.formats.text import MINUS_SIGNS, NUMBER, excerpt, is_garbled, is_number, to_float
 
 INTEGER = re.compile(r"[-+]?\d{1,18}", re.ASCII)
@@ -42,11 +42,6 @@ class Comment:
     layout: dict[str, Any] = field(default_factory=dict)  # Lattice, pbc and Properties, in lower case.
     tags: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
-    faults: tuple[str, ...] = ()  # Raised with the atoms, when the frame's id is known.
-
-    def check(self) -> None:
-        if self.faults:
-            raise StructureError(self.faults[0])
 
 
 def parse_comment(line: str) -> Comment:
@@ -108,7 +103,8 @@ def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]
     if (is_spoiled and key not in _TAGS) or (is_label and _GROUPED.fullmatch(text)):
         cause = f"{key} is {excerpt(text)}, which is no number"
         if is_label:
-            comment.faults += (f"{cause}. Write it in full, with a decimal point.",)
+            comment.notes += (LabelFault(f"{cause}. Write it in full, with a decimal point.", key),)
+            return
         comment.notes += (f"{cause}, so it is kept as a tag. Use a decimal point, or quotes around a list.",)
         comment.tags[key] = text
         return

@@ -84,7 +84,6 @@ def _skip_qm9_trailer(stream: Iterator[str]) -> int:
 def parse_frame(line: str, body: str, vectors: list[str], first_line: int) -> Frame:
     comment = _parse_comment(line)
     with failing_as(find_id(comment.values)):
-        comment.check()
         frame = _parse_atoms(comment, body, first_line)
         if vectors:
             frame.cell, frame.pbc = _parse_vectors(vectors)

@@ -21,7 +21,7 @@ from lazygraph.structures.mixtures import is_occupant, occupant_columns
 
 Value = TypeVar("Value")
 
-_EXTENSIVE_IN_ASE = ("energy", "free_energy")
+_EXTENSIVE_IN_ASE = ("energy", "free_energy", "virial", "virials")
 _PER_ATOM = re.compile(r"(?:per|/)[\s_-]*(?:atom|site)|_pa$", re.IGNORECASE)
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
 _OF_THE_ATOMS = [name for name in ATOM_RESULTS if name != "stresses"]
