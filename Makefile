@@ -12,7 +12,8 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 	$(BIN)/lazygraph bench
 
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+# One thread for each worker, or torch's idle ones would spin on the cores of the others.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow"

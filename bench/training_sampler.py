@@ -8,7 +8,7 @@ import numpy as np
 from bench.real_data import read_data
 from bench.training_data import BUILD, twice_the_largest
 from lazygraph import BudgetSampler, Structures
-from lazygraph.builder import Counts
+from lazygraph.builder import Counts, GraphBuilder
 
 EPOCHS = 5
 RANKS = 8
@@ -16,10 +16,11 @@ MILLION = 1_000_000
 BATCHES_BUILT = 300
 
 
-class Known:
+class Known(GraphBuilder):
     """Stands in for the builder where the counts are known."""
 
     def __init__(self, counts: Counts) -> None:
+        super().__init__(BUILD.neighbors, BUILD.line_graph)
         self.counts = counts
 
     def count(self, structures: Structures) -> Counts:

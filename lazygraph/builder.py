@@ -205,8 +205,8 @@ class GraphBuilder:
         if self._featurizer is None and not has_gradients:
             return build(structures, job)._round_floats(job.dtype)
         # Half precision comes last: a distance in bfloat16 can be off by a good part of a Gaussian's width.
-        plan, device, _, *others = job  # Older compilers cannot follow _replace.
-        graph = build(structures, Job(plan, device, job.working_dtype(), *others))
+        plan, device, _, index, threads, max_bytes, capacity = job  # Older compilers cannot follow _replace.
+        graph = build(structures, Job(plan, device, job.working_dtype(), index, threads, max_bytes, capacity))
         if has_gradients and is_compiling():
             graph = graph.with_geometry()
         elif has_gradients:

@@ -58,3 +58,5 @@ def pytest_collection_modifyitems(items):
         runs_engine = item.path.parent.name == "engine" and item.path.name != "test_compilation.py"
         if runs_engine or {"gpu", "backend"} & set(item.fixturenames):
             item.add_marker("gpu")
+        if "jit" in item.fixturenames or (item.path.name == "test_cases.py" and "large_" in item.name):
+            item.add_marker("slow")

@@ -59,6 +59,7 @@ def in_float64(graphs):
     ]
 
 
+@pytest.mark.slow
 def test_pretrained_weights_predict_the_same_on_100_real_crystals(pretrained):
     crystals = real_crystals()
     ours, _ = Collate(device="cpu")(crystals)

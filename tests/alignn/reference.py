@@ -15,7 +15,11 @@ from tests.shared import shared_path
 
 # ALIGNN's vectors come from a lattice rounded to 5 decimals.
 LENGTH_TOLERANCE = 2e-4
-QUIET = pytest.mark.filterwarnings("ignore:::alignn", "ignore:::dgl", "ignore:::jarvis", "ignore:::sklearn")
+QUIET = pytest.mark.filterwarnings(
+    *(f"ignore:::{package}" for package in ("alignn", "dgl", "jarvis", "sklearn")),
+    # From ALIGNN's builder. `pytest.warns` passes it on without its module.
+    "ignore:__array__ implementation doesn't accept a copy keyword",
+)
 TINY_MODEL = {
     "alignn_layers": 1,
     "gcn_layers": 1,

@@ -107,6 +107,7 @@ def test_several_targets_and_the_scaler_are_alignns(tmp_path):
 
 @pytest.mark.parametrize("name", ["alignn_atomwise", "alignn_atomwise_pure"])
 @pytest.mark.parametrize("is_force_field", [False, True])
+@pytest.mark.slow
 def test_the_trainer_gives_the_same_losses_for_three_epochs(tmp_path, name, is_force_field):
     from alignn.config import TrainingConfig
     from alignn.train import train_dgl

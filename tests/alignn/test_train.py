@@ -183,6 +183,7 @@ def test_refusals_come_before_training(config, flags, message):
     assert not Path("ours/history_train.json").exists()
 
 
+@pytest.mark.slow
 def test_the_commands_and_the_demo_need_no_dgl():
     write_folder("data", "poscar")
     write_config(PROPERTY_MODEL | {"name": "alignn_atomwise_pure"}, epochs=1, num_workers=1)

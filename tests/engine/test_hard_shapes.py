@@ -61,6 +61,7 @@ def large_among_small(rng):
         large_among_small,
     ],
 )
+@pytest.mark.slow
 def test_large_structure(backend, shape, rule):
     structure = shape(np.random.default_rng(0))
     line_graph = None if backend.is_slow else LineGraph(3.0)

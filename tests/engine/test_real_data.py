@@ -27,6 +27,7 @@ def sample(name, backend):
 
 @pytest.mark.parametrize("rules", RULES)
 @pytest.mark.parametrize("name", SAMPLE_SIZES)
+@pytest.mark.slow
 def test_matches_oracle(backend, name, rules):
     structures = sample(name, backend)
     assert_matches_oracle(backend.build(structures, *RULES[rules]), structures, *RULES[rules])
@@ -48,6 +49,7 @@ def pymatgen_pairs(positions, cell, pbc, cutoff):
 
 @pytest.mark.parametrize("peer", [vesin_pairs, pymatgen_pairs])
 @pytest.mark.parametrize("name", SAMPLE_SIZES)
+@pytest.mark.slow
 def test_radius_agrees_with_peer(backend, name, peer):
     structures = sample(name, backend)
     cutoff = 4.987654  # on no shell, where the peers differ on purpose

@@ -25,7 +25,7 @@ def test_case(case):
     structures = load_checking_warnings(folder / case["source"], **options)
     doubts = [reason for _, reason in structures.report.warnings]
     if options.get("disorder") == "majority":  # which turns this alloy of 30% gold into copper
-        assert "Au0.3" in doubts.pop()
+        assert "from Au1.2Cu2.8 to Cu4" in doubts.pop()
     assert not doubts
     expect = case["expect"]
     assert structures.ids == expect["ids"]

@@ -25,6 +25,7 @@ TORCHRUN = (
     [("ddp", TORCHRUN, "--workers 1"), ("lightning_training", "", "--devices 2")],
     ids=["ddp", "lightning"],
 )
+@pytest.mark.slow
 def test_two_ranks_end_together_with_equal_weights(example, launcher, options, tmp_path):
     if example != "ddp":
         pytest.importorskip("lightning")

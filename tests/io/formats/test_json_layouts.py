@@ -255,6 +255,7 @@ def test_values_do_not_depend_on_where_a_read_ends(values, window):
 
 
 @pytest.mark.parametrize("layout", ["mptrj", "entries", "split", "columns"])
+@pytest.mark.slow
 def test_a_large_file_is_never_held_whole(layout, tmp_path, monkeypatch):
     monkeypatch.setattr(_json_text, "_WINDOW", 2**14)
     monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 2**19)

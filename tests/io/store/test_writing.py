@@ -79,6 +79,7 @@ def test_a_full_disk_leaves_the_old_store(room, path):
     assert not list(path.parent.glob("*.partial"))
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_line_leaves_a_whole_store_or_none(path):
     new, seen, outcomes = sample()[[1]], set(), set()
 
