@@ -222,3 +222,16 @@ def test_fractional_atomic_numbers_are_not_rounded(salt, count):
     salt.arrays["numbers"] = salt.numbers + 0.5
     with pytest.raises(TypeError, match="cast"):
         Structures.from_objects([salt] * count)
+
+
+def test_fields_on_a_device_are_not_read_where_their_types_say_enough():
+    """The device "meta" has no values, so any read from it is an error."""
+    structures = Structures([1, 1], np.eye(2, 3), np.eye(3)[None], [[True] * 3], [0, 2]).to("meta")
+    moved = structures.replace(positions=structures.positions.float(), cell=2 * structures.cell)
+    assert moved.positions.dtype == torch.float64
+    assert (
+        Structures(moved.numbers.int(), moved.positions, moved.cell, moved.pbc, [0, 2]).numbers.dtype
+        == torch.int64
+    )
+    with pytest.raises(StructureError, match="positions has shape"):
+        structures.replace(positions=structures.positions[:1])

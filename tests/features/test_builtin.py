@@ -233,3 +233,15 @@ def test_bad_arguments(make):
 def test_angles_need_a_line_graph():
     with pytest.raises(LazygraphError, match="LineGraph"):
         LegendreBasis(2)(GraphBuilder(Radius(3.0))(copper()))
+
+
+@pytest.mark.filterwarnings("ignore:lazygraph builds edges on the CPU")
+def test_a_table_checks_elements_on_the_host_until_they_are_edited():
+    """The device "meta" has no values, so any read from it is an error."""
+    table = ElementTable.one_hot(["C"])
+    build = GraphBuilder(Radius(3.0), atom_features={"element": table}, device="meta")
+    graph = build(copper())
+    assert graph.atom_features["element"].shape == table(graph).shape == (4, 1)
+    graph.numbers.add_(1)
+    with pytest.raises(NotImplementedError, match="meta"):
+        table(graph)
