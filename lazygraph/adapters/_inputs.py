@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lazygraph.adapters.force_labels import OTHER_NAMES, find_label, warn_of_lookalikes
+from lazygraph.convert.toolkits import likely_targets
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures, owner_of
 from lazygraph.structures.cells import complete_cells, fractions_in
@@ -98,7 +99,7 @@ def read_label(structures: Structures, kind: str, name: str | None, optional: bo
 
 def read_target(structures: Structures, name: str | None) -> Tensor:
     """Return (B,) or (B, K) in float64: the property `name`, or "target", or the only one, or else NaN."""
-    names = list(structures.properties)
+    names = likely_targets(structures.properties)
     if name is None and ("target" in names or len(names) == 1):
         name = "target" if "target" in names else names[0]
     if name is None:

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from torch_geometric.data import Batch, Data
 
 from lazygraph.adapters._numbers import numbers_as
+from lazygraph.convert.toolkits import CHARGE_AND_SPIN
 from lazygraph.errors import LazygraphError
 from lazygraph.graph import Graph
 
@@ -59,9 +60,15 @@ def to_batch(graph: Graph) -> Batch:
     }
     if graph.triplet_index is not None:
         fields["triplet"] = {"triplet_index": graph.triplet_index.long(), "cosines": graph.cosines}
+    # A molecule brings its charge and spin unasked, so they yield to those of the atoms.
+    yielding = {*graph.atom_properties, *graph.atom_features}.intersection(CHARGE_AND_SPIN)
+    properties = {
+        f"total_{name}" if name in yielding and f"total_{name}" not in graph.properties else name: values
+        for name, values in graph.properties.items()
+    }
     for level, kind, named in (
         ("atom", "atom property", graph.atom_properties),
-        ("structure", "property", graph.properties),
+        ("structure", "property", properties),
         *((level, f"{level} feature", getattr(graph, f"{level}_features")) for level in fields),
     ):
         for name, values in named.items():

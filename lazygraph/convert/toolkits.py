@@ -1,6 +1,6 @@
 """Frames from the objects of ASE, pymatgen and JARVIS, which are recognised without importing them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import date
 from functools import cache
 from numbers import Real
@@ -16,6 +16,8 @@ from lazygraph.structures.ragged import Integers
 ID_KEYS = ("id", "jid", "material_id")
 # The results of an ASE calculator that have a row for each atom.
 ATOM_RESULTS = ("forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges")
+# Molecules bring these with them, so they do not compete with a user's only label.
+CHARGE_AND_SPIN = ("charge", "spin")
 # Occupancies are rounded: three thirds may add up to 0.999.
 SHARE_ROUNDING = 1.5e-3
 FULL = 1 - SHARE_ROUNDING
@@ -79,6 +81,11 @@ def charge_labels(charge: float | None, multiplicity: float | None = None) -> Co
     if multiplicity is not None:
         return {"charge": np.array(charge or 0), "spin": np.array(multiplicity)}
     return {"charge": np.array(charge)} if charge and abs(charge) > _CHARGE_ROUNDING else {}
+
+
+def likely_targets(names: Collection[str]) -> list[str]:
+    """Return the labels among which a target that the user did not name is sought."""
+    return [name for name in names if name not in CHARGE_AND_SPIN] or list(names)
 
 
 def doubt_occupancy(info: Mapping[str, Any]) -> tuple[str, ...]:

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from lazygraph import StructureError, load
+from lazygraph import StructureError, Structures, load
+from lazygraph.adapters._inputs import read_target
 from lazygraph.transforms import Rotate
 from tests.adapters.inputs import GPA
 
@@ -126,3 +127,10 @@ def test_a_force_column_turns_with_its_structure(read):
     torch.testing.assert_close(
         turned.atom_properties["force"], structures.atom_properties["force"] @ turned.cell[0] / 4
     )
+
+
+def test_the_charge_and_spin_of_molecules_do_not_compete_with_the_only_label():
+    from pymatgen.core import Molecule
+
+    molecule = Molecule(["H", "H"], [[0, 0, 0], [0, 0, 0.7]], properties={"gap": 1.5})
+    assert read_target(Structures.from_objects(molecule), None).tolist() == [1.5]

@@ -97,3 +97,12 @@ def test_the_example_reads_a_users_molecules(monkeypatch, tmp_path):
     molecules.replace(properties={"gap": torch.arange(20.0)}).save(tmp_path / "store")
     error, _ = run_example(monkeypatch, str(tmp_path / "store"), "--target", "gap", "--epochs", "1")
     assert 0 < error < 20
+
+
+def test_the_charge_of_a_molecule_yields_to_those_of_its_atoms():
+    from pymatgen.core import Molecule
+
+    ion = Molecule(["O", "H"], [[0, 0, 0], [0, 0, 1]], charge=-1, site_properties={"charge": [-1.25, 0.25]})
+    batch = GraphBuilder(Radius(2.0))([ion]).to_pyg()
+    assert batch.charge.tolist() == [-1.25, 0.25]
+    assert (batch.total_charge.tolist(), batch.spin.tolist()) == ([-1], [1])

@@ -116,3 +116,11 @@ def test_mixed_sites_reach_the_trainer_in_their_primitive_cells():
     structures, reading = read_training_data(str(folder), config, usual, Keys(), disorder="mix")
     assert reading == usual
     assert [values.tolist() for values in structures.atom_properties.values()] == [[[26, 0.7]], [[28, 0.3]]]
+
+
+def test_the_charge_and_spin_of_molecules_do_not_compete_with_the_only_label():
+    Path("a.xyz").write_text("2\n0 1\nH 0 0 0\nH 0 0 0.7\n")
+    Path("id_prop.csv").write_text("id,gap\na.xyz,1.5\n")
+    config = read_config({"model": PROPERTY_MODEL})
+    structures, _ = read_training_data(".", config, Reading("lazygraph"), Keys())
+    assert structures.properties["target"].tolist() == [1.5]

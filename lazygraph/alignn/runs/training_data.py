@@ -15,7 +15,7 @@ from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
 from lazygraph.alignn.records import Record
 from lazygraph.alignn.runs.reading import Reading, read_records
 from lazygraph.convert.frames import TARGET, as_numeric
-from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, VOIGT
+from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, VOIGT, likely_targets
 from lazygraph.errors import StructureError
 from lazygraph.io.labels.choice import LabelChoice, LabelLog
 from lazygraph.io.labels.units import POSITIONS
@@ -147,7 +147,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _only_target(labels: set[str], wanted: dict[str, str]) -> str:
-    names = labels - {*wanted.values(), _ASE_STRESS, EXTRA_FEATURES}
+    names = likely_targets(labels - {*wanted.values(), _ASE_STRESS, EXTRA_FEATURES})
     if usual := [name for name in _USUAL_TARGETS if name in names]:
         return usual[0]
     if not names:
