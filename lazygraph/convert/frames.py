@@ -41,6 +41,7 @@ class Frame:
     notes: tuple[str, ...] = ()  # What its reader found doubtful.
     tags: dict[str, str] = field(default_factory=dict)
     converted: tuple[Remark, ...] = ()  # Each label that was brought into lazygraph's units, and how.
+    aliases: tuple[tuple[str, str], ...] = ()  # The source's name and ours, for renamed atom properties.
 
     def copy(self) -> Frame:
         """Detach it from an object that a generator may change and yield again."""

@@ -97,6 +97,9 @@ class LabelChoice:
     def apply_to_frame(self, frame: Frame, log: LabelLog, overridden: Collection[str] = ()) -> Frame:
         """`overridden` are the labels that a table will give it in place of its own."""
         if not self.changes_nothing:
+            for theirs, ours in frame.aliases:
+                if theirs in (self.sources or {}).values():
+                    frame.atom_properties[theirs] = frame.atom_properties[ours]
             notes = tuple(note for note in frame.notes if self._still_doubts(note))
             frame = replace(frame, notes=notes, **self._changes(frame, log, overridden))
             # Under another name, a reader cannot tell the forces on three atoms from a tensor of the cell.

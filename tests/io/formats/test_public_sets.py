@@ -355,3 +355,15 @@ def test_a_small_packed_file_of_many_records_is_streamed(tmp_path):
     jobs = make_jobs([Entry(file, path.name, Naming.OWN, size=file.size)], Options())
     assert file.size < 2**20
     assert max(map(len, jobs)) == 256
+
+
+def test_labels_takes_the_names_under_which_a_set_is_published():
+    labels = {"energy": "uncorrected_total_energy", "forces": "force", "stress": "stress", "m": "magmom"}
+    structures = load([mptrj_record(-1, MOMENTS)], labels=labels)
+    assert_labels(structures, [-1])
+    assert structures.atom_properties["m"].tolist() == MOMENTS
+
+
+def test_a_stress_that_is_not_chosen_is_not_checked():
+    structures = load([matpes_row(0) | {"stress": [1.0, 2.0]}], labels=["energy", "forces"])
+    assert_labels(structures, [-6], stress=None)

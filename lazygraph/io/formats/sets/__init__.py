@@ -1,4 +1,4 @@
-"""The public data sets, each recognized by the fields of its records. They import only `convert`."""
+"""The public data sets, each recognized by the fields of its records. They import no reader."""
 
 from typing import Any
 

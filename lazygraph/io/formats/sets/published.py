@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from lazygraph.convert.frames import Frame
-from lazygraph.errors import StructureError
+from lazygraph.io.formats.parsing import LabelFault
 from lazygraph.report import LabelNote, Remark
 
 
@@ -40,10 +40,11 @@ class PublicSet:
         for theirs, ours in self.renamed.items():
             if theirs in atom_labels and ours not in atom_labels:
                 atom_labels[ours] = atom_labels.pop(theirs)
+                frame.aliases += ((theirs, ours),)
                 frame.converted += (Remark(ours, f"is {self.name}'s {theirs}, with its values unchanged"),)
         if self.has_vasp_stress and "stress" in labels:
-            if labels["stress"].shape != (3, 3):
-                raise StructureError(f"'stress' has shape {labels['stress'].shape}. Give it 6 or 9 numbers.")
+            if (shape := labels["stress"].shape) != (3, 3):
+                frame.notes += (LabelFault(f"'stress' has shape {shape}. Give it 6 or 9 numbers.", "stress"),)
             labels["stress"] = labels["stress"] * self._per_kbar
             how = f"from {self.name}'s kbar, compression positive, to eV/Å³, tension positive"
             frame.converted += (Remark("stress", how),)
