@@ -38,8 +38,9 @@ def from_flat_row(layout: FlatLayout, row: dict[str, Any]) -> Frame:
     for kind in kinds if isinstance(kinds, list) else ():
         if isinstance(kind, dict) and kind.get("concentration") not in (None, [1]):
             raise StructureError(f"species {kind.get('name')!r} is partly occupied. Load it from a CIF.")
-    # pandas gives nested lists as arrays of arrays.
-    numbers, positions = atomic_numbers(symbols), np.array(list(positions), np.float64)
+    are_numbers = np.asarray(symbols).dtype.kind in "iu"
+    numbers = np.array(symbols, np.int64) if are_numbers else atomic_numbers(symbols)
+    positions = np.array(list(positions), np.float64)  # pandas gives nested lists as arrays of arrays.
     if positions.size != 3 * len(numbers) or positions.shape[1:] not in ((), (3,)):
         raise StructureError(
             f"{layout.positions!r} has shape {positions.shape}, for {len(numbers)} atoms. Give each three."

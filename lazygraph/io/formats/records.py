@@ -117,6 +117,8 @@ class _Record:
                 # What was nested never replaces a label of the structure itself.
                 holder = self.fields.nested.get(name) if name in labels else None
                 labels[name if holder is None else f"{holder}_{name}"] = values
+            if np.shape(frame.atom_properties.get("forces", ())) == (frame.positions.size,):
+                frame.atom_properties["forces"] = frame.atom_properties["forces"].reshape(-1, 3)
             frame.tags |= self.fields.texts
             frame.notes += tuple(self.fields.notes)
             self.public_set.convert(frame)

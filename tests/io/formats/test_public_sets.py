@@ -367,3 +367,10 @@ def test_labels_takes_the_names_under_which_a_set_is_published():
 def test_a_stress_that_is_not_chosen_is_not_checked():
     structures = load([matpes_row(0) | {"stress": [1.0, 2.0]}], labels=["energy", "forces"])
     assert_labels(structures, [-6], stress=None)
+
+
+def test_parquet_may_hold_atomic_numbers_and_flat_forces(tmp_path):
+    flat = {"species": [55, 17], "positions": np.ravel(POSITIONS), "forces": np.ravel(FORCES)}
+    assert_labels(load(write_parquet(tmp_path / "a.parquet", [matpes_row(0) | flat])), [-6])
+    with pytest.raises(StructureError, match="matpes-0"):
+        load([matpes_row(0) | {"species": [55, 170]}])
