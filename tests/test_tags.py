@@ -129,3 +129,13 @@ def test_what_readers_say_is_gathered_once_and_stored(tmp_path, monkeypatch):
 def test_a_store_counts_a_tag_as_two_properties(tmp_path):
     with pytest.raises(StoreError, match="a tag counts as two, and 't128' is extra"):
         tagged({f"t{index}": list("abc") for index in range(129)}).save(tmp_path)
+
+
+def test_text_that_does_not_fit_in_a_store_yields_to_the_labels(tmp_path):
+    first, last = tagged({f"t{index}": list("abc") for index in range(130)}).to_ase()[:2]
+    last.info["gap"] = 1.5
+    with pytest.warns(UserWarning, match="'t128' is extra. It is left out"):
+        structures = lazygraph.load([first] * 300 + [last], store=tmp_path / "a.store")
+    assert structures.properties["gap"][-1] == 1.5
+    assert list(structures.tags) == [f"t{index}" for index in range(127)]
+    assert sorted(remark.id for remark in structures.report.warnings) == ["t127", "t128", "t129"]

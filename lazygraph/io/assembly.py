@@ -88,6 +88,10 @@ class Assembly:
                 "Name only those."
             )
         self.report.warnings += writer.uneven.values()
+        self.report.warnings += [
+            Remark(name, f"{writer.no_room_for(name)} It is left out. Load without a store to keep it.")
+            for name in writer.extra_tags
+        ]
         self.report.converted = list(dict.fromkeys([*self.report.converted, *self._converted]))
         self.report.incomplete = {
             name: len(writer) - self._present[name]

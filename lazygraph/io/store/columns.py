@@ -110,6 +110,7 @@ class BlockWriter:
         self._new_file = new_file
         self._most_properties = most_properties
         self.uneven: dict[str, Remark] = {}
+        self.extra_tags: dict[str, None] = {}  # Those for which there was no room.
         self._start()
 
     def _start(self) -> None:
@@ -135,11 +136,14 @@ class BlockWriter:
         self._append_properties(self.properties, block.properties, len(self), block.ids)
         self._append_properties(self.atom_properties, block.atom_properties, num_atoms, block.ids)
         for name, texts in block.tags.items():
-            if name not in self.tags:
-                self._check_room(name, arrays=2)
-                self.tags[name] = TextColumn(self._new_file)
-            self.tags[name].pad(len(self))
-            self.tags[name].append(texts)
+            if name not in self.tags and name not in self.extra_tags:
+                if self._has_room(arrays=2):
+                    self.tags[name] = TextColumn(self._new_file)
+                else:
+                    self.extra_tags[name] = None
+            if name in self.tags:
+                self.tags[name].pad(len(self))
+                self.tags[name].append(texts)
         self.fields["ptr"].append(block.ptr[1:] + num_atoms)
         self.ids.append(block.ids)
         for name in ("numbers", "positions", "cell", "pbc"):
@@ -170,20 +174,30 @@ class BlockWriter:
             **arrays,
         )
 
-    def _check_room(self, name: str, arrays: int) -> None:
+    def no_room_for(self, name: str) -> str:
+        return (
+            f"A store holds at most {self._most_properties} properties, where a tag counts as two, and "
+            f"{name!r} is extra."
+        )
+
+    def _has_room(self, arrays: int) -> bool:
         used = len(self.properties) + len(self.atom_properties) + 2 * len(self.tags)
-        if self._most_properties is not None and used + arrays > self._most_properties:
-            raise StoreError(
-                f"A store holds at most {self._most_properties} properties, where a tag counts as two, and "
-                f"{name!r} is extra. Keep fewer, or join them into a property with several columns."
-            )
+        return self._most_properties is None or used + arrays <= self._most_properties
+
+    def _make_room(self, name: str) -> None:
+        """Tags come unasked, so they yield to labels."""
+        if not self._has_room(arrays=1):
+            if not self.tags:
+                remedy = "Keep fewer, or join them into a property with several columns."
+                raise StoreError(f"{self.no_room_for(name)} {remedy}")
+            self.extra_tags[self.tags.popitem()[0]] = None
 
     def _append_properties(self, columns: dict[str, Column], arrays: Columns, start: int, ids: Ids) -> None:
         for name, values in arrays.items():
             if name in self.uneven:
                 continue
             if name not in columns:
-                self._check_room(name, arrays=1)
+                self._make_room(name)
                 columns[name] = Column(self._new_file, values.dtype, values.shape[1:])
             if values.shape[1:] == columns[name].row_shape:
                 columns[name].pad(start)

@@ -47,6 +47,8 @@ _DELETED_ON_NFS = r"\.nfs[0-9A-Fa-f]{8,}"
 def save(structures: Structures, path: str | os.PathLike[str]) -> None:
     with drafting(path, fingerprint=None) as draft:
         draft.append(Block.from_structures(structures))
+        if draft.extra_tags:
+            raise StoreError(f"{draft.no_room_for(next(iter(draft.extra_tags)))} Keep fewer tags.")
         draft.publish(structures.report)
 
 
