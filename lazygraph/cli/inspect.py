@@ -86,6 +86,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         f"{axes} in {count:,}" for axes, count in facts["periodic_axes"].items()
     )
     yield f"Elements ({len(facts['elements'])}), commonest first: {' '.join(facts['elements'])}"
+    if facts["mixed_sites"]:
+        yield f"Mixed sites: {facts['mixed_sites']:,}"
     if facts["tags"]:
         yield f"Tags: {', '.join(facts['tags'])}"
     yield f"Store: {format_bytes(store_size)}"

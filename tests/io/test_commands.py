@@ -170,3 +170,13 @@ def test_bench_converts_lengths(in_other_units):
 )
 def test_bad_choices_of_labels(options, exit_code, message, in_other_units):
     assert message in run("inspect", in_other_units, *options, exit_code=exit_code).output
+
+
+def test_inspect_counts_mixed_sites_and_takes_them_for_no_labels(tmp_path):
+    from pymatgen.core import Lattice, Structure
+
+    alloy = Structure(Lattice.cubic(3.0), [{"Cu": 0.75, "Au": 0.25}, "Zn"], [[0, 0, 0], [0.5, 0.5, 0.5]])
+    load(alloy, disorder="mix", store=tmp_path / "a.store")
+    output = run("inspect", tmp_path / "a.store").output
+    assert "Mixed sites: 1" in output
+    assert "occupant" not in output

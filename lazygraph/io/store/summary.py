@@ -10,7 +10,7 @@ from lazygraph.convert.frames import Block
 from lazygraph.io.store import StoredStructures
 from lazygraph.structures import GEOMETRY, Structures
 from lazygraph.structures.elements import SYMBOLS
-from lazygraph.structures.mixtures import occupant_columns
+from lazygraph.structures.mixtures import is_occupant, occupant_columns
 
 _PIECE = 2**20
 _NPY_HEADER_BYTES = 128
@@ -22,7 +22,8 @@ def summarize(structures: Structures) -> dict[str, Any]:
     for start in range(0, len(block.numbers), _PIECE):
         numbers, counts = np.unique(block.numbers[start : start + _PIECE], return_counts=True)
         elements.update(dict(zip(numbers.tolist(), counts.tolist(), strict=True)))
-    for values in list(occupant_columns(block.atom_properties).values())[1:]:
+    occupants = list(occupant_columns(block.atom_properties).values())
+    for values in occupants[1:]:
         elements.update(values[values[:, -1] > 0, 0].astype(int).tolist())
     symbols = dict(enumerate(SYMBOLS))
     return {
@@ -33,7 +34,8 @@ def summarize(structures: Structures) -> dict[str, Any]:
         },
         "elements": {symbols.get(number, str(number)): count for number, count in elements.most_common()},
         "properties": {name: _describe(values) for name, values in block.properties.items()},
-        "atom_properties": {name: _describe(values) for name, values in block.atom_properties.items()},
+        "atom_properties": {name: _describe(values) for name, values in block.atom_properties.items() if not is_occupant(name)},
+        "mixed_sites": int((occupants[0][:, -1] > 0).sum()) if occupants else 0,
         "tags": list(block.tags),
         "store_bytes": store_bytes(structures),
         "report": {kind: _plain(entries) for kind, entries in vars(structures.report).items()},
