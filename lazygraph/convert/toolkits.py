@@ -16,6 +16,14 @@ from lazygraph.structures.ragged import Integers
 ID_KEYS = ("id", "jid", "material_id")
 # The results of an ASE calculator that have a row for each atom.
 ATOM_RESULTS = ("forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges")
+# The energies of a whole cell, in ASE, MPtrj and Alexandria. ALIGNN's "total_energy" is that of one atom.
+TOTAL_ENERGIES = (
+    "energy",
+    "free_energy",
+    "uncorrected_total_energy",
+    "corrected_total_energy",
+    "energy_total",
+)
 # Molecules bring these with them, so they do not compete with a user's only label.
 CHARGE_AND_SPIN = ("charge", "spin")
 # Occupancies are rounded: three thirds may add up to 0.999.

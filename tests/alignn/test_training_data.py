@@ -22,6 +22,7 @@ from tests.alignn.commands import (
 )
 from tests.alignn.reference import prototype_records
 from tests.io import inputs
+from tests.io.formats.public_sets import mptrj_record
 
 pytestmark = MARKS
 
@@ -124,3 +125,13 @@ def test_the_charge_and_spin_of_molecules_do_not_compete_with_the_only_label():
     config = read_config({"model": PROPERTY_MODEL})
     structures, _ = read_training_data(".", config, Reading("lazygraph"), Keys())
     assert structures.properties["target"].tolist() == [1.5]
+
+
+@pytest.mark.parametrize("name", ["corrected_total_energy", "uncorrected_total_energy"])
+def test_mptrj_s_total_energies_are_divided_among_the_atoms(name):
+    record = mptrj_record(-6.0)
+    Path("a.json").write_text(json.dumps([record]))
+    config = read_config({"model": FORCE_FIELD})
+    with pytest.warns(UserWarning, match="per atom"):
+        structures, _ = read_training_data("a.json", config, Reading("lazygraph"), Keys(targets=(name,)))
+    assert structures.properties["target"].tolist() == [record[name] / 2]

@@ -15,7 +15,7 @@ from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
 from lazygraph.alignn.records import Record
 from lazygraph.alignn.runs.reading import Reading, read_records
 from lazygraph.convert.frames import TARGET, as_numeric
-from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, VOIGT, likely_targets
+from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, TOTAL_ENERGIES, VOIGT, likely_targets
 from lazygraph.errors import StructureError
 from lazygraph.io.labels.choice import LabelChoice, LabelLog
 from lazygraph.io.labels.units import POSITIONS
@@ -26,8 +26,7 @@ from lazygraph.structures.mixtures import is_occupant
 if TYPE_CHECKING:
     from alignn.config import TrainingConfig
 
-# ASE's energies are those of the whole cell, and its stress is in eV/Å³.
-_ASE_ENERGIES, _ASE_STRESS = {"energy", "free_energy"}, "stress"
+_ASE_STRESS = "stress"  # In eV/Å³.
 _USUAL_TARGETS = ("total_energy", TARGET)
 
 
@@ -52,7 +51,7 @@ def read_training_data(
     targets = keys.targets or (_only_target(set(structures.properties), wanted),)
     # Labels of the atoms, or of the whole cell, hold for the cell as given, and so will the predictions.
     has_atom_labels = not all(map(is_occupant, structures.atom_properties))
-    if reading.primitive and (has_atom_labels or set(targets) & _ASE_ENERGIES):
+    if reading.primitive and (has_atom_labels or set(targets).intersection(TOTAL_ENERGIES)):
         reading = replace(reading, primitive=False)
         if structures.report.reduced:
             structures = _read(source, reading, keys, wanted, options)
@@ -62,7 +61,7 @@ def read_training_data(
     converted = {remark.id for remark in structures.report.converted} | set(options.get("units") or ())
     structures = _settle_stress(structures, wanted, follows_ase, converted)
     structures = _rename_for_trainer(structures, targets, wanted)
-    if follows_ase and set(targets) <= _ASE_ENERGIES and configs.fits_energy_per_atom(config):
+    if follows_ase and set(targets).issubset(TOTAL_ENERGIES) and configs.fits_energy_per_atom(config):
         warnings.warn(f"The target is {targets[0]!r} per atom, as this force field expects.", stacklevel=1)
         structures.properties[TARGET] = structures.properties[TARGET] / structures.num_atoms
     return structures, reading

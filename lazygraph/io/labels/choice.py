@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lazygraph.common.arguments import check_choice
 from lazygraph.convert.frames import Block, Columns, Frame
-from lazygraph.convert.toolkits import ATOM_RESULTS, VOIGT
+from lazygraph.convert.toolkits import ATOM_RESULTS, TOTAL_ENERGIES, VOIGT
 from lazygraph.errors import StructureError
 from lazygraph.io.labels.units import POSITIONS, Unit, parse_unit
 from lazygraph.report import LabelNote, Remark
@@ -21,7 +21,7 @@ from lazygraph.structures.mixtures import is_occupant, occupant_columns
 
 Value = TypeVar("Value")
 
-_EXTENSIVE_IN_ASE = ("energy", "free_energy", "virial", "virials")
+_EXTENSIVE = (*TOTAL_ENERGIES, "virial", "virials")
 _PER_ATOM = re.compile(r"(?:per|/)[\s_-]*(?:atom|site)|_pa$", re.IGNORECASE)
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
 _OF_THE_ATOMS = [name for name in ATOM_RESULTS if name != "stresses"]
@@ -76,7 +76,7 @@ class LabelChoice:
     def is_total_energy(self, name: str) -> bool:
         """A total energy stays one under a new name, and an energy per atom never becomes one."""
         source = (self.sources or {}).get(name, name)
-        return source in _EXTENSIVE_IN_ASE or (name in _EXTENSIVE_IN_ASE and not _PER_ATOM.search(source))
+        return source in _EXTENSIVE or (name in _EXTENSIVE and not _PER_ATOM.search(source))
 
     def pick(self, named: Mapping[str, Value]) -> dict[str, Value]:
         """Return the chosen entries, under their new names."""

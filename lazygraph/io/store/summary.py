@@ -34,7 +34,9 @@ def summarize(structures: Structures) -> dict[str, Any]:
         },
         "elements": {symbols.get(number, str(number)): count for number, count in elements.most_common()},
         "properties": {name: _describe(values) for name, values in block.properties.items()},
-        "atom_properties": {name: _describe(values) for name, values in block.atom_properties.items() if not is_occupant(name)},
+        "atom_properties": {
+            name: _describe(values) for name, values in block.atom_properties.items() if not is_occupant(name)
+        },
         "mixed_sites": int((occupants[0][:, -1] > 0).sum()) if occupants else 0,
         "tags": list(block.tags),
         "store_bytes": store_bytes(structures),

@@ -374,3 +374,9 @@ def test_parquet_may_hold_atomic_numbers_and_flat_forces(tmp_path):
     assert_labels(load(write_parquet(tmp_path / "a.parquet", [matpes_row(0) | flat])), [-6])
     with pytest.raises(StructureError, match="matpes-0"):
         load([matpes_row(0) | {"species": [55, 170]}])
+
+
+def test_both_energies_of_mptrj_shrink_with_the_cell():
+    record = mptrj_record(-6.0) | {"structure": (crystal() * (2, 1, 1)).as_dict()}
+    structures = load([record], labels=["energy", "uncorrected_total_energy", "corrected_total_energy"])
+    assert [values.item() for values in structures.properties.values()] == [-3, -3, -3.5]
