@@ -135,3 +135,14 @@ def test_mptrj_s_total_energies_are_divided_among_the_atoms(name):
     with pytest.warns(UserWarning, match="per atom"):
         structures, _ = read_training_data("a.json", config, Reading("lazygraph"), Keys(targets=(name,)))
     assert structures.properties["target"].tolist() == [record[name] / 2]
+
+
+@pytest.mark.parametrize("keys", [Keys(), Keys(target_grad="force", target_stress="virial")])
+def test_a_virial_becomes_a_stress_and_never_the_target(keys):
+    comment = 'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:force:R:3 energy=-4'
+    Path("a.xyz").write_text(f'1\n{comment} virial="64 0 0 0 64 0 0 0 64"\nCs 0 0 0 1 2 3\n')
+    with pytest.warns(UserWarning, match="per atom"):
+        structures, _ = read_training_data(
+            "a.xyz", read_config({"model": FORCE_FIELD}), Reading("lazygraph"), keys
+        )
+    np.testing.assert_allclose(structures.properties["stresses"][0], -160.21766 * np.eye(3))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from lazygraph.adapters.force_labels import OTHER_NAMES
 from lazygraph.alignn import configs
 from lazygraph.alignn.datasets import gather_dataset
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from alignn.config import TrainingConfig
 
 _ASE_STRESS = "stress"  # In eV/Å³.
+_STRESSES = (_ASE_STRESS, *OTHER_NAMES["stress"])
 _USUAL_TARGETS = ("total_energy", TARGET)
 
 
@@ -74,11 +76,13 @@ def _settle_stress(
     key, properties = wanted.get("target_stress"), dict(structures.properties)
     if key == Keys.target_stress and key not in properties and _ASE_STRESS in properties:
         key = wanted["target_stress"] = _ASE_STRESS
-    if key in properties and (key in converted or (follows_ase and key == _ASE_STRESS)):
-        # `Labels` converts "stress" where it finds nothing under the trainer's name.
+    if key in properties and (key in converted or (follows_ase and key in _STRESSES)):
+        # `Labels` converts a stress or a virial where it finds nothing under the trainer's name.
         wanted["target_stress"] = TRAINER_NAMES["target_stress"]
-        properties[_ASE_STRESS] = properties[key]
-        properties.pop(wanted["target_stress"], None)
+        chosen = properties[key]
+        for name in (_ASE_STRESS, wanted["target_stress"]):
+            properties.pop(name, None)
+        properties[key if key in _STRESSES else _ASE_STRESS] = chosen
     return structures.replace(properties=properties)
 
 
@@ -146,7 +150,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _only_target(labels: set[str], wanted: dict[str, str]) -> str:
-    names = likely_targets(labels - {*wanted.values(), _ASE_STRESS, EXTRA_FEATURES})
+    names = likely_targets(labels - {*wanted.values(), *_STRESSES, EXTRA_FEATURES})
     if usual := [name for name in _USUAL_TARGETS if name in names]:
         return usual[0]
     if not names:
