@@ -29,6 +29,7 @@ from lazygraph.io.sources.source import Source, is_path
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.report import Remark, Report
 from lazygraph.structures import Structures
+from lazygraph.structures.mixtures import MAIN_OCCUPANT
 
 __all__ = ["load"]
 
@@ -82,6 +83,8 @@ def load(
     options = Options(bool(primitive), float(tolerance), extensive, disorder, errors, format, choice)
     if workers is not None and (not isinstance(workers, int) or workers < 0):
         raise ValueError(f"workers must be a number of processes, or None, not {workers!r}.")
+    if disorder == "majority" and _is_only_a_store(source, None):
+        source = _with_sites_to_order(source, store)
     if targets is None and _is_only_a_store(source, store):
         return _open_store(source, store, choice)
 
@@ -168,6 +171,16 @@ def _open_store(source: Any, store: str | os.PathLike[str] | None, choice: Label
     structures, doubts = choice.apply_to_dataset(stores.open_store(source))
     for name, reason in doubts:
         warnings.warn(printable(f"{name}: {reason}"), stacklevel=3)
+    return structures
+
+
+def _with_sites_to_order(source: Any, store: str | os.PathLike[str] | None) -> Any:
+    """A store is taken as it was packed, so one with mixed sites must pass for any other structures."""
+    structures = stores.open_store(source)
+    if MAIN_OCCUPANT not in structures.atom_properties:
+        return source
+    if store is not None and _is_only_a_store(source, store):
+        raise ValueError(f'disorder="majority" would overwrite the source, {store}. Choose another store.')
     return structures
 
 

@@ -182,3 +182,13 @@ def test_real_cifs_have_the_composition_that_pymatgen_reads():
             warnings.simplefilter("ignore")
             expected = Structure.from_file(folder / one.ids[0]).composition.element_composition.as_dict()
         assert sum(map(Counter, fillings(one)), Counter()) == pytest.approx(expected, abs=0.01), one.ids
+
+
+def test_majority_orders_a_store_of_mixed_sites(tmp_path):
+    alloy = Structure(Lattice.cubic(3.0), [{"Cu": 0.96, "Au": 0.04}, "Zn"], [[0, 0, 0], [0.5, 0.5, 0.5]])
+    load(alloy, disorder="mix", store=tmp_path / "mixed")
+    for store in (None, tmp_path / "ordered"):
+        ordered = load(tmp_path / "mixed", disorder="majority", store=store)
+        assert (ordered.numbers.tolist(), ordered.atom_properties) == ([29, 30], {})
+    with pytest.raises(ValueError, match="would overwrite the source"):
+        load(tmp_path / "mixed", disorder="majority", store=tmp_path / "mixed")
