@@ -13,7 +13,7 @@ from lazygraph.convert.toolkits import charge_labels, doubt_occupancy, find_id, 
 from lazygraph.errors import StructureError
 from lazygraph.io.formats._xyz_comment import BOOLEANS, INTEGER, Comment, parse_comment
 from lazygraph.io.formats.files import MAX_STRUCTURE_LINES, File
-from lazygraph.io.formats.parsing import Parse, failing_as
+from lazygraph.io.formats.parsing import LabelFault, Parse, failing_as
 from lazygraph.io.formats.text import excerpt, is_number, to_floats, truncated
 from lazygraph.structures.elements import NUMBERS, atomic_numbers
 from lazygraph.structures.ragged import Integers
@@ -94,7 +94,7 @@ def parse_frame(line: str, body: str, vectors: list[str], first_line: int) -> Fr
 def _parse_atoms(comment: Comment, body: str, first_line: int) -> Frame:
     rows = [line.split() for line in body.removesuffix("\n").split("\n")] if body else []
     layout = comment.layout.get("properties")
-    columns, is_whole = _parse_columns(rows, layout or _PLAIN_LAYOUT, first_line)
+    columns, is_whole, faults = _parse_columns(rows, layout or _PLAIN_LAYOUT, first_line)
     if layout and not is_whole:
         raise StructureError(
             f"the atoms from line {first_line} have more columns than {layout}. Name them all."
@@ -103,7 +103,7 @@ def _parse_atoms(comment: Comment, body: str, first_line: int) -> Frame:
         raise StructureError(f"Properties={layout} lacks species or pos. Add both.")
 
     numbers, notes = _parse_elements(columns)
-    notes += comment.notes + doubt_occupancy(comment.values)
+    notes += faults + comment.notes + doubt_occupancy(comment.values)
     if not is_whole:
         notes += ("columns after x, y and z are left out. Name them in Properties= to keep them.",)
     return Frame(
@@ -179,8 +179,10 @@ def _parse_layout(layout: str) -> list[tuple[str, str, int]]:
     ]
 
 
-def _parse_columns(rows: list[list[str]], layout: str, first_line: int) -> tuple[Columns, bool]:
-    """Return the columns that `layout` names, and whether those are all."""
+def _parse_columns(
+    rows: list[list[str]], layout: str, first_line: int
+) -> tuple[Columns, bool, tuple[LabelFault, ...]]:
+    """Return the columns that `layout` names, whether those are all, and the faults of spoiled labels."""
     fields = _parse_layout(layout)
     total = sum(width for _, _, width in fields)
     is_whole = all(len(row) == total for row in rows)
@@ -190,12 +192,22 @@ def _parse_columns(rows: list[list[str]], layout: str, first_line: int) -> tuple
                 raise StructureError(f"line {line} has {len(row)} columns, not {total}. Complete it.")
         rows = [row[:total] for row in rows]
     cells = np.array(rows, dtype=object).reshape(len(rows), total)
-    columns, start = {}, 0
+    columns, faults, start = {}, [], 0
     for name, kind, width in fields:
-        if name not in _BOOKKEEPING:
-            columns[name] = _convert(cells[:, start] if width == 1 else cells[:, start : start + width], kind)
+        try:
+            if name not in _BOOKKEEPING:
+                columns[name] = _convert(
+                    cells[:, start] if width == 1 else cells[:, start : start + width], kind
+                )
+        except (StructureError, KeyError, ValueError) as error:
+            if name in _COLUMN_NAMES.values():
+                raise
+            cause = (
+                error if isinstance(error, StructureError) else f"a value is not of type {kind}. Correct it."
+            )
+            faults.append(LabelFault(f"in the column {name!r}, {cause}", name))
         start += width
-    return columns, is_whole
+    return columns, is_whole, tuple(faults)
 
 
 def _convert(cells: Any, kind: str) -> Any:

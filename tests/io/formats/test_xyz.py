@@ -111,3 +111,11 @@ def test_a_cell_after_the_atoms(pbc, tmp_path):
 
 def test_a_file_of_any_name(tmp_path):
     assert list(read(tmp_path, "frames", frame("a", info="energy=1;head=b")).tags["head"]) == ["b"]
+
+
+@pytest.mark.parametrize("kind", "RIL")
+def test_a_spoiled_column_matters_only_if_it_is_chosen(kind, tmp_path):
+    text = f"1\nProperties=species:S:1:pos:R:3:q:{kind}:1 energy=1.5\nH 0 0 0 *****\n"
+    with pytest.raises(StructureError, match="in the column 'q'"):
+        read(tmp_path, "a.xyz", text)
+    assert load(tmp_path / "a.xyz", labels=["energy"]).properties["energy"].tolist() == [1.5]
