@@ -32,6 +32,10 @@ FULL = 1 - SHARE_ROUNDING
 # Fractional oxidation states may not add up to exactly 0.
 _CHARGE_ROUNDING = 1e-6
 _TEXTS = (str, date)
+# The dicts that hold labels. Others, such as ASE's adsorbate_info, say how an object was made.
+_HOLDERS = ("data", "key_value_pairs", "labels", "output", "outputs", "properties", "results")
+# Nested data does not say what belongs to the atoms.
+PER_ATOM_DATA = ("forces", "charges", "magmoms")
 # Per-atom entries that say how a file was written, not what the atoms are.
 _ASE_BOOKKEEPING = ("numbers", "positions", "spacegroup_kinds")
 _PYMATGEN_BOOKKEEPING = ("selective_dynamics",)
@@ -84,6 +88,22 @@ def text_items(values: Mapping[str, Any]) -> dict[str, str]:
     return texts
 
 
+def with_nested(frame: Frame, values: Mapping[str, Any]) -> Frame:
+    """Add the labels and text nested in `values` to `frame`, under those innermost keys that are free."""
+    pending = [values[name] for name in _HOLDERS if isinstance(values.get(name), dict)]
+    seen = {id(values)}  # A dict may hold itself.
+    for nested in pending:
+        if id(nested) in seen:
+            continue
+        seen.add(id(nested))
+        pending += [inner for inner in nested.values() if isinstance(inner, dict)]
+        for name, array in structure_labels(nested).items():
+            is_per_atom = name in PER_ATOM_DATA and array.shape[:1] == frame.numbers.shape
+            (frame.atom_properties if is_per_atom else frame.properties).setdefault(name, array)
+        frame.tags = text_items(nested) | frame.tags
+    return frame
+
+
 def charge_labels(charge: float | None, multiplicity: float | None = None) -> Columns:
     """Return a molecule's charge and spin multiplicity, under OMol25's names, or a charged cell's charge."""
     if multiplicity is not None:
@@ -130,7 +150,7 @@ def from_ase(atoms: Any) -> Frame:
             raise StructureError(
                 f"{name!r} has shape {values.shape}, but there are {len(atoms)} atoms. Correct or remove it."
             )
-    return frame
+    return with_nested(frame, atoms.info) if atoms.info else frame
 
 
 def _results_apply(atoms: Any) -> bool:
@@ -164,7 +184,7 @@ def pymatgen_frame(structure: Any, numbers: Integers) -> Frame:
         charges = charge_labels(structure.charge, structure.spin_multiplicity)
     else:  # Unless one was given, `charge` adds up the oxidation states, which need not be complete.
         charges = charge_labels(getattr(structure, "_charge", None))
-    return Frame(
+    frame = Frame(
         numbers,
         structure.cart_coords.reshape(-1, 3),
         NO_CELL if lattice is None else lattice.matrix,
@@ -174,6 +194,7 @@ def pymatgen_frame(structure: Any, numbers: Integers) -> Frame:
         _species_labels(structure) | site_labels(structure.site_properties),
         tags=text_items(properties),
     )
+    return with_nested(frame, properties)
 
 
 def _species_labels(structure: Any) -> Columns:

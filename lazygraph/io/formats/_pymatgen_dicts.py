@@ -5,7 +5,14 @@ from typing import Any
 import numpy as np
 
 from lazygraph.convert.frames import PERIODIC, Frame
-from lazygraph.convert.toolkits import charge_labels, find_id, site_labels, structure_labels, text_items
+from lazygraph.convert.toolkits import (
+    charge_labels,
+    find_id,
+    site_labels,
+    structure_labels,
+    text_items,
+    with_nested,
+)
 from lazygraph.io.cleanup.disorder import from_any_pymatgen
 from lazygraph.structures.elements import NUMBERS
 
@@ -36,7 +43,7 @@ def _plain_crystal(structure: dict[str, Any]) -> Frame | None:
     cell = np.array(lattice["matrix"], np.float64).reshape(3, 3)
     fractions = np.array([site["abc"] for site in sites], np.float64).reshape(len(sites), 1, 3)
     properties = structure.get("properties") or {}
-    return Frame(
+    frame = Frame(
         np.array([NUMBERS[symbol] for symbol in symbols], np.int64),
         (fractions @ cell)[:, 0],  # A row at a time, which rounds as pymatgen does.
         cell,
@@ -46,3 +53,4 @@ def _plain_crystal(structure: dict[str, Any]) -> Frame | None:
         site_labels(columns),
         tags=text_items(properties),
     )
+    return with_nested(frame, properties)

@@ -16,7 +16,7 @@ from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 from ase.io.trajectory import read_traj
 
 from lazygraph.convert.frames import as_numeric
-from lazygraph.convert.toolkits import from_ase
+from lazygraph.convert.toolkits import PER_ATOM_DATA, from_ase
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import gro, lammps, vasp_runs, xdatcar, xyz
 from lazygraph.io.formats._fields import flatten
@@ -36,8 +36,6 @@ _READERS = {
 }
 _XML_OPENING = 200
 _DATABASES = ("db", "json", "aselmdb")
-# A row's `data` does not say what belongs to the atoms.
-_PER_ATOM_DATA = ("forces", "charges", "magmoms")
 
 
 def split(file: File, format: str | None) -> Iterator[Parse]:
@@ -76,7 +74,7 @@ def _read(path: str, format: str) -> Iterator[Any]:
         fields = row.data | row.key_value_pairs
         # ASE keeps a CIF's partial occupancies in a dict, which is no label.
         atoms.info = flatten(fields | {"occupancy": None}) | {"occupancy": fields.get("occupancy")}
-        for name in _PER_ATOM_DATA:
+        for name in PER_ATOM_DATA:
             values = as_numeric(atoms.info.get(name))
             if values is not None and values.shape[:1] == (len(atoms),):
                 atoms.arrays[name] = values

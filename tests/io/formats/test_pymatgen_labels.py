@@ -80,3 +80,17 @@ def test_a_broken_dict_is_named():
     broken["sites"][0]["abc"] = [0, 0]
     with pytest.raises(StructureError, match="bad: it cannot be read"):
         load([{"id": "bad", "structure": broken}])
+
+
+def test_labels_nested_in_an_object_go_by_their_innermost_keys(read):
+    nested = {
+        "gap": 1.0,
+        "outputs": {"gap": 2.0, "forces": [[0, 0, 1]], "pbe": {"e_form": -1.5, "code": "vasp"}},
+    }
+    crystal = Structure(Lattice.cubic(3.0), ["Fe"], [[0, 0, 0]], properties=nested)
+    atoms = bulk("Fe")
+    atoms.info = nested | {"adsorbate_info": {"cell": np.eye(2)}}
+    for structures in (read(crystal), load(atoms)):
+        assert {name: row.item() for name, row in structures.properties.items()} == {"gap": 1, "e_form": -1.5}
+        assert structures.atom_properties["forces"].tolist() == [[0, 0, 1]]
+        assert structures.tags == {"code": ["vasp"]}
