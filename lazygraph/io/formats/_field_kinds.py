@@ -9,7 +9,7 @@ from lazygraph.convert.frames import TARGET
 from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS
 from lazygraph.io.formats._fields import Fields
 from lazygraph.io.formats.sets.published import PublicSet
-from lazygraph.io.formats.text import is_number, to_float
+from lazygraph.io.formats.text import TAGS, is_number, to_float
 from lazygraph.report import LabelNote
 
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
@@ -57,7 +57,11 @@ class Kinds:
             if fields.texts[name] in _MISSING:
                 del fields.texts[name]
             elif is_number(fields.texts[name]):
-                fields.labels[name] = np.array(to_float(fields.texts.pop(name)))
+                text = fields.texts[name] if name in TAGS else fields.texts.pop(name)
+                fields.labels[name] = np.array(to_float(text))
+            elif name not in TAGS:
+                note = f"{name!r} holds a word among numbers. The label is NaN there, and the word is a tag."
+                fields.notes.append(LabelNote(note, name))
 
     def _limit_nested(self, fields: Fields) -> None:
         for name, holder in fields.nested.items():

@@ -10,7 +10,7 @@ import numpy as np
 
 from lazygraph.convert.toolkits import ID_KEYS
 from lazygraph.io.formats.parsing import LabelFault
-from lazygraph.io.formats.text import MINUS_SIGNS, NUMBER, excerpt, is_garbled, is_number, to_float
+from lazygraph.io.formats.text import MINUS_SIGNS, NUMBER, TAGS, excerpt, is_garbled, is_number, to_float
 
 INTEGER = re.compile(r"[-+]?\d{1,18}", re.ASCII)
 BOOLEANS = {"t": True, "true": True, "f": False, "false": False}
@@ -31,8 +31,6 @@ _ONE_WORD = re.compile(r"""[^"'{\[,]+,?""")
 _GROUPED = re.compile(r"-?\d{1,3}(?:(?:,\d{3})+\.|(?:\.\d{3})+,)\d+")
 _NOT_FINITE = ("nan", "-nan", "inf", "-inf", "infinity", "-infinity")
 _LAYOUT_KEYS = ("lattice", "pbc", "properties")
-# These are tags even where they look like a number or a flag, as in config_type=F for fluorine.
-_TAGS = ("config_type", "head", "split", "formula", "date", "doi")
 _LABEL = re.compile(r"(?:\w*_)?(?:energy|stress|virial)|charge|spin", re.IGNORECASE)
 
 
@@ -100,7 +98,7 @@ def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]
     is_label = _is_label(key)
     # In quotes, "4,4" is a list to ASE.
     is_spoiled = is_garbled(text) and (is_label or not is_quoted or " " in text or "*" in text)
-    if (is_spoiled and key not in _TAGS) or (is_label and _GROUPED.fullmatch(text)):
+    if (is_spoiled and key not in TAGS) or (is_label and _GROUPED.fullmatch(text)):
         cause = f"{key} is {excerpt(text)}, which is no number"
         if is_label:
             comment.notes += (LabelFault(f"{cause}. Write it in full, with a decimal point.", key),)
@@ -115,7 +113,7 @@ def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]
             comment.notes += (f"{key} is {excerpt(text)}, which is no number, so it is kept as a tag.",)
         return
     comment.values[key] = value
-    if key in _TAGS:
+    if key in TAGS:
         comment.tags[key] = text
     elif isinstance(value, dict) and key != "occupancy":
         comment.tags[key] = json.dumps(value)

@@ -54,4 +54,5 @@ def _parse_row(parse: Parse, no_labels: list[str], tags: dict[str, str], fault: 
         frame.properties.pop(name, None)
         frame.tags.pop(name, None)
     frame.tags.update(tags)
+    frame.notes = tuple(note for note in frame.notes if getattr(note, "label", None) not in no_labels)
     return frame

@@ -212,7 +212,8 @@ def test_text_and_numerals(path):
     records = [
         dict(zip(("formula", "class", "gap", "pair"), row, strict=True), structure=CSCL) for row in rows
     ]
-    structures = load(save(path, records))
+    with pytest.warns(UserWarning, match="'gap' holds a word"):
+        structures = load(save(path, records))
     assert structures.tags == {
         "formula": ["NaN", "CsCl", "NA"],
         "class": ["m-3m", "1", "mm2"],
@@ -295,3 +296,12 @@ def test_one_huge_value_is_refused_without_being_decoded(start, filling, tmp_pat
     with pytest.raises(StructureError, match="more than 32 MiB"):
         load(tmp_path / "a.json")
     assert time.process_time() - began < 1.5  # Decoding it takes several times as long.
+
+
+def test_a_word_among_numbers_is_reported_and_a_numbered_head_is_a_tag():
+    records = [
+        {"atoms": bulk("Cu"), "gap": gap, "head": head} for gap, head in ((1.5, "0"), ("failed", "dft"))
+    ]
+    with pytest.warns(UserWarning, match="1: 'gap' holds a word"):
+        structures = load(records)
+    assert structures.tags == {"head": ["0", "dft"], "gap": ["", "failed"]}
