@@ -8,7 +8,7 @@ from itertools import chain, islice
 import numpy as np
 
 from lazygraph.convert.frames import NO_CELL, OPEN, Frame
-from lazygraph.convert.toolkits import ID_KEYS, find_id, structure_labels
+from lazygraph.convert.toolkits import ID_KEYS, charge_labels, find_id, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
@@ -22,6 +22,10 @@ _ATOM_WIDTH, _BOND_WIDTH = 32, 9
 _NO_VALUE = ("n/a", "na", "nan", "none", "null", "-")
 _DATA_FIELD = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.+)(?:\n\s*$|\Z)", re.MULTILINE)
 _V3000_ATOMS = re.compile(r"^M  V30 BEGIN ATOM\s*\n(.*?)^M  V30 END ATOM", re.MULTILINE | re.DOTALL)
+_V3000_CHARGE = re.compile(r" CHG=([-+]?\d+)")
+_CHARGE_LINE = re.compile(r"^M  CHG(.*)", re.MULTILINE)
+# What the codes in a V2000 atom's line stand for.
+_CHARGE_CODES = {"1": 3, "2": 2, "3": 1, "5": -1, "6": -2, "7": -3}
 
 
 def split(file: File) -> Iterator[Parse]:
@@ -61,6 +65,7 @@ def parse_record(record: str, title_is_id: bool) -> Frame:
     counts = lines[_COUNTS_LINE] if len(lines) > _COUNTS_LINE else ""
     if "V3000" in counts and (block := _V3000_ATOMS.search(record.replace("-\nM  V30 ", ""))):
         atoms = [line.split()[3:7] for line in block[1].splitlines()]
+        charges = _V3000_CHARGE.findall(block[1])
     elif counts[:3].strip().isdecimal():
         # The columns are fixed, and large coordinates touch.
         atom_lines = lines[_COUNTS_LINE + 1 :][: int(counts[:3])]
@@ -69,6 +74,9 @@ def parse_record(record: str, title_is_id: bool) -> Frame:
             raise StructureError(
                 f"the molecule counts {int(counts[:3])} atoms, but lists {listed}. Correct it."
             )
+        # Lines of charges, with a count and then pairs of atom and charge, supersede the codes.
+        charges = [word for line in _CHARGE_LINE.findall(record) for word in line.split()[2::2]]
+        charges = charges or [_CHARGE_CODES.get(line[36:39].strip(), 0) for line in atom_lines]
     else:
         raise StructureError(f"line 4 of the molecule is {excerpt(counts)}. It must count atoms and bonds.")
     positions = to_floats([atom[1:] for atom in atoms]).reshape(len(atoms), 3)
@@ -85,7 +93,8 @@ def parse_record(record: str, title_is_id: bool) -> Frame:
         NO_CELL,
         OPEN,
         find_id(fields) or (lines[0].strip() if title_is_id else None) or None,
-        structure_labels({name: to_float(text) for name, text in fields.items() if is_number(text)}),
+        charge_labels(sum(map(int, charges)))
+        | structure_labels({name: to_float(text) for name, text in fields.items() if is_number(text)}),
         notes=notes,
         tags={
             name: text

@@ -65,3 +65,11 @@ def test_text_fields_are_tags(tmp_path):
     assert {name: list(texts) for name, texts in structures.tags.items()} == {"smiles": ["O"]}
     with pytest.warns(UserWarning, match="gap is '7,5', which is no number"):
         read(tmp_path, "a.sdf", sdf(gap="7,5"))
+
+
+@pytest.mark.parametrize(("code", "lines", "charge"), [(5, "", -1), (5, "M  CHG  2   1  -3   2   1\n", -2)])
+def test_an_ion_keeps_its_charge(code, lines, charge, tmp_path):
+    atoms = f"    0.0000    0.0000    0.1000 O   0  {code}\n    0.0000    0.0000    1.1000 H   0  0\n"
+    text = f"ion\n\n\n  2  0  0  0  0  0  0  0  0  0999 V2000\n{atoms}{lines}M  END\n"
+    assert read(tmp_path, "a.mol", text).properties["charge"].tolist() == [charge]
+    assert read(tmp_path, "b.mol", V3000).properties["charge"].tolist() == [1]
