@@ -22,6 +22,7 @@ from tests.alignn.commands import (
 )
 from tests.alignn.reference import prototype_records
 from tests.io import inputs
+from tests.io.formats.public_sets import mptrj_record
 
 pytestmark = MARKS
 
@@ -116,3 +117,32 @@ def test_mixed_sites_reach_the_trainer_in_their_primitive_cells():
     structures, reading = read_training_data(str(folder), config, usual, Keys(), disorder="mix")
     assert reading == usual
     assert [values.tolist() for values in structures.atom_properties.values()] == [[[26, 0.7]], [[28, 0.3]]]
+
+
+def test_the_charge_and_spin_of_molecules_do_not_compete_with_the_only_label():
+    Path("a.xyz").write_text("2\n0 1\nH 0 0 0\nH 0 0 0.7\n")
+    Path("id_prop.csv").write_text("id,gap\na.xyz,1.5\n")
+    config = read_config({"model": PROPERTY_MODEL})
+    structures, _ = read_training_data(".", config, Reading("lazygraph"), Keys())
+    assert structures.properties["target"].tolist() == [1.5]
+
+
+@pytest.mark.parametrize("name", ["corrected_total_energy", "uncorrected_total_energy"])
+def test_mptrj_s_total_energies_are_divided_among_the_atoms(name):
+    record = mptrj_record(-6.0)
+    Path("a.json").write_text(json.dumps([record]))
+    config = read_config({"model": FORCE_FIELD})
+    with pytest.warns(UserWarning, match="per atom"):
+        structures, _ = read_training_data("a.json", config, Reading("lazygraph"), Keys(targets=(name,)))
+    assert structures.properties["target"].tolist() == [record[name] / 2]
+
+
+@pytest.mark.parametrize("keys", [Keys(), Keys(target_grad="force", target_stress="virial")])
+def test_a_virial_becomes_a_stress_and_never_the_target(keys):
+    comment = 'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:force:R:3 energy=-4'
+    Path("a.xyz").write_text(f'1\n{comment} virial="64 0 0 0 64 0 0 0 64"\nCs 0 0 0 1 2 3\n')
+    with pytest.warns(UserWarning, match="per atom"):
+        structures, _ = read_training_data(
+            "a.xyz", read_config({"model": FORCE_FIELD}), Reading("lazygraph"), keys
+        )
+    np.testing.assert_allclose(structures.properties["stresses"][0], -160.21766 * np.eye(3))

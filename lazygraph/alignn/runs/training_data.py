@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from lazygraph.adapters.force_labels import OTHER_NAMES
 from lazygraph.alignn import configs
 from lazygraph.alignn.datasets import gather_dataset
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
 from lazygraph.alignn.records import Record
 from lazygraph.alignn.runs.reading import Reading, read_records
 from lazygraph.convert.frames import TARGET, as_numeric
-from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, VOIGT
+from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, TOTAL_ENERGIES, VOIGT, likely_targets
 from lazygraph.errors import StructureError
 from lazygraph.io.labels.choice import LabelChoice, LabelLog
 from lazygraph.io.labels.units import POSITIONS
@@ -26,8 +27,8 @@ from lazygraph.structures.mixtures import is_occupant
 if TYPE_CHECKING:
     from alignn.config import TrainingConfig
 
-# ASE's energies are those of the whole cell, and its stress is in eV/Å³.
-_ASE_ENERGIES, _ASE_STRESS = {"energy", "free_energy"}, "stress"
+_ASE_STRESS = "stress"  # In eV/Å³.
+_STRESSES = (_ASE_STRESS, *OTHER_NAMES["stress"])
 _USUAL_TARGETS = ("total_energy", TARGET)
 
 
@@ -52,7 +53,7 @@ def read_training_data(
     targets = keys.targets or (_only_target(set(structures.properties), wanted),)
     # Labels of the atoms, or of the whole cell, hold for the cell as given, and so will the predictions.
     has_atom_labels = not all(map(is_occupant, structures.atom_properties))
-    if reading.primitive and (has_atom_labels or set(targets) & _ASE_ENERGIES):
+    if reading.primitive and (has_atom_labels or set(targets).intersection(TOTAL_ENERGIES)):
         reading = replace(reading, primitive=False)
         if structures.report.reduced:
             structures = _read(source, reading, keys, wanted, options)
@@ -62,7 +63,7 @@ def read_training_data(
     converted = {remark.id for remark in structures.report.converted} | set(options.get("units") or ())
     structures = _settle_stress(structures, wanted, follows_ase, converted)
     structures = _rename_for_trainer(structures, targets, wanted)
-    if follows_ase and set(targets) <= _ASE_ENERGIES and configs.fits_energy_per_atom(config):
+    if follows_ase and set(targets).issubset(TOTAL_ENERGIES) and configs.fits_energy_per_atom(config):
         warnings.warn(f"The target is {targets[0]!r} per atom, as this force field expects.", stacklevel=1)
         structures.properties[TARGET] = structures.properties[TARGET] / structures.num_atoms
     return structures, reading
@@ -75,11 +76,13 @@ def _settle_stress(
     key, properties = wanted.get("target_stress"), dict(structures.properties)
     if key == Keys.target_stress and key not in properties and _ASE_STRESS in properties:
         key = wanted["target_stress"] = _ASE_STRESS
-    if key in properties and (key in converted or (follows_ase and key == _ASE_STRESS)):
-        # `Labels` converts "stress" where it finds nothing under the trainer's name.
+    if key in properties and (key in converted or (follows_ase and key in _STRESSES)):
+        # `Labels` converts a stress or a virial where it finds nothing under the trainer's name.
         wanted["target_stress"] = TRAINER_NAMES["target_stress"]
-        properties[_ASE_STRESS] = properties[key]
-        properties.pop(wanted["target_stress"], None)
+        chosen = properties[key]
+        for name in (_ASE_STRESS, wanted["target_stress"]):
+            properties.pop(name, None)
+        properties[key if key in _STRESSES else _ASE_STRESS] = chosen
     return structures.replace(properties=properties)
 
 
@@ -147,7 +150,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _only_target(labels: set[str], wanted: dict[str, str]) -> str:
-    names = labels - {*wanted.values(), _ASE_STRESS, EXTRA_FEATURES}
+    names = likely_targets(labels - {*wanted.values(), *_STRESSES, EXTRA_FEATURES})
     if usual := [name for name in _USUAL_TARGETS if name in names]:
         return usual[0]
     if not names:

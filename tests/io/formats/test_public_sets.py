@@ -355,3 +355,28 @@ def test_a_small_packed_file_of_many_records_is_streamed(tmp_path):
     jobs = make_jobs([Entry(file, path.name, Naming.OWN, size=file.size)], Options())
     assert file.size < 2**20
     assert max(map(len, jobs)) == 256
+
+
+def test_labels_takes_the_names_under_which_a_set_is_published():
+    labels = {"energy": "uncorrected_total_energy", "forces": "force", "stress": "stress", "m": "magmom"}
+    structures = load([mptrj_record(-1, MOMENTS)], labels=labels)
+    assert_labels(structures, [-1])
+    assert structures.atom_properties["m"].tolist() == MOMENTS
+
+
+def test_a_stress_that_is_not_chosen_is_not_checked():
+    structures = load([matpes_row(0) | {"stress": [1.0, 2.0]}], labels=["energy", "forces"])
+    assert_labels(structures, [-6], stress=None)
+
+
+def test_parquet_may_hold_atomic_numbers_and_flat_forces(tmp_path):
+    flat = {"species": [55, 17], "positions": np.ravel(POSITIONS), "forces": np.ravel(FORCES)}
+    assert_labels(load(write_parquet(tmp_path / "a.parquet", [matpes_row(0) | flat])), [-6])
+    with pytest.raises(StructureError, match="matpes-0"):
+        load([matpes_row(0) | {"species": [55, 170]}])
+
+
+def test_both_energies_of_mptrj_shrink_with_the_cell():
+    record = mptrj_record(-6.0) | {"structure": (crystal() * (2, 1, 1)).as_dict()}
+    structures = load([record], labels=["energy", "uncorrected_total_energy", "corrected_total_energy"])
+    assert [values.item() for values in structures.properties.values()] == [-3, -3, -3.5]
