@@ -11,6 +11,7 @@ import numpy as np
 from lazygraph.convert.toolkits import ID_KEYS
 from lazygraph.io.formats.parsing import LabelFault
 from lazygraph.io.formats.text import MINUS_SIGNS, NUMBER, TAGS, excerpt, is_garbled, is_number, to_float
+from lazygraph.report import LabelNote
 
 INTEGER = re.compile(r"[-+]?\d{1,18}", re.ASCII)
 BOOLEANS = {"t": True, "true": True, "f": False, "false": False}
@@ -25,6 +26,13 @@ _PAIR = re.compile(
 )
 _CHARGE_OR_SPIN = re.compile(
     r"\b(charge|spin|mult|multiplicity)\s*:\s*([-+]?\d+(?:\.\d+)?)(?![^\s,;])", re.IGNORECASE
+)
+# As xtb writes it, in hartree. Other programs use other units.
+_ENERGY_IN_PROSE = re.compile(r"\benergy\s*:\s*[-+\u2212]?\d", re.IGNORECASE)
+_UNREAD_ENERGY = LabelNote(
+    "the number after `energy:` in a comment is not read, as its unit is unknown. "
+    "Write `energy=` instead, and give its unit in `units`.",
+    "energy",
 )
 _PROSE = re.compile(r"(?!(?:t|f|true|false|nan|inf|infinity)\b)[a-z]", re.IGNORECASE)
 _ONE_WORD = re.compile(r"""[^"'{\[,]+,?""")
@@ -48,6 +56,8 @@ def parse_comment(line: str) -> Comment:
     keys = [key.lower() for key, text, _ in pairs if key.lower() != "properties" or ":" in text.rstrip(":")]
     if "properties" not in keys:
         pairs = [(key.lower(), text, []) for key, text in _CHARGE_OR_SPIN.findall(line)] + pairs
+        if "energy" not in keys and _ENERGY_IN_PROSE.search(line):
+            comment.notes += (_UNREAD_ENERGY,)
     for key, written, rest in pairs:
         text = _unquote(written)
         if key in ID_KEYS:

@@ -119,3 +119,12 @@ def test_a_spoiled_column_matters_only_if_it_is_chosen(kind, tmp_path):
     with pytest.raises(StructureError, match="in the column 'q'"):
         read(tmp_path, "a.xyz", text)
     assert load(tmp_path / "a.xyz", labels=["energy"]).properties["energy"].tolist() == [1.5]
+
+
+def test_an_energy_in_a_plain_comment_is_not_lost_without_a_word(tmp_path):
+    path = tmp_path / "xtbopt.xyz"
+    path.write_text("1\n energy: -5.070544 gnorm: 0.000042 xtb: 6.6.1\nH 0 0 0\n" * 3)
+    with pytest.warns(UserWarning, match="`energy:` in a comment is not read"):
+        structures = load(path)
+    assert (structures.properties, len(structures.report.warnings)) == ({}, 1)
+    assert not load(path, labels=[]).report.warnings
