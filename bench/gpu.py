@@ -51,9 +51,9 @@ def in_batches(structures: Structures, size: int, count: int) -> list[Structures
 
 
 def read_real(name: str, count: int) -> Structures:
-    if importlib.util.find_spec("ase"):
+    if all(map(importlib.util.find_spec, ("ase", "bs4"))):
         return load(DATA / f"{name}.extxyz.gz", primitive=False)
-    print(f"Without ASE, the {name} are read without their elements and labels.\n")
+    print(f"Without ASE or Beautiful Soup, the {name} are read without their elements and labels.\n")
     return importlib.import_module("tests.samples").real_geometry(name, count)
 
 

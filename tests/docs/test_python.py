@@ -60,6 +60,8 @@ def skipping_without_extras():
 @pytest.fixture
 def run(request, workspace):
     def run(example):
+        if example.place.startswith("fixed-shapes.md") and not hasattr(torch.library, "custom_op"):
+            pytest.skip("compiles `padded`, which needs torch 2.4")
         torch.manual_seed(0)
         names = dict(request.getfixturevalue(GIVEN[example.place])) if example.place in GIVEN else {}
         with skipping_without_extras():
