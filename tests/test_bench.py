@@ -281,6 +281,7 @@ def test_a_missing_source_is_named(tmp_path):
     assert "absent" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_store_needs_no_chemistry_library(store):
     program = (
         "import sys; sys.modules.update(dict.fromkeys('ase dgl gemmi pymatgen scipy spglib'.split()));"

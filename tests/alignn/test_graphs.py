@@ -38,6 +38,7 @@ def test_k_nearest_equals_alignn_on_all_of_its_sample(tmp_path):
     compare(reference.sample_records(), tmp_path, cutoff=8.0)
 
 
+@pytest.mark.slow
 def test_k_nearest_equals_alignn_on_200_real_crystals(tmp_path):
     compare(reference.real_records("crystals", 200, 200), tmp_path, cutoff=5.0)
 

@@ -58,6 +58,7 @@ def test_the_signature_is_alignns():
         {"n_train": 8, "n_val": 0, "n_test": 0},
     ],
 )
+@pytest.mark.slow
 def test_splits_batches_and_side_files_are_alignns(tmp_path, options):
     records = [record | {"jid": place} for place, record in enumerate(prototype_records())]
     for place, missing in [(2, "na"), (5, None), (11, float("nan"))]:
@@ -84,6 +85,7 @@ def seeded_epochs(*loaders, epochs=1):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_later_epochs_have_alignns_shuffles(workers):
     both = both_loaders(prototype_records(), batch_size=2, workers=workers, use_pure_torch=True)
     ours, theirs = (

@@ -35,6 +35,7 @@ def outputs_on_both(name, records, folder, model_options, **options):
 
 @pytest.mark.parametrize("sample", ["prototypes", "alignn_sample", "crystals"])
 @pytest.mark.parametrize("name", ["alignn", "alignn_atomwise", "alignn_atomwise_pure"])
+@pytest.mark.slow
 def test_predictions(tmp_path, name, sample):
     records = {
         "prototypes": reference.prototype_records,

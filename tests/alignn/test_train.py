@@ -31,6 +31,7 @@ pytestmark = MARKS
 
 
 @pytest.mark.parametrize("format", ["poscar", "cif"])
+@pytest.mark.slow
 def test_training_and_predictions_repeat_alignns(tmp_path, format):
     folder = write_folder("data", format)
     write_config()
@@ -44,6 +45,7 @@ def test_training_and_predictions_repeat_alignns(tmp_path, format):
         np.testing.assert_allclose(values_of(rows), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_alignns_own_sample_repeats(tmp_path):
     folder = reference.shared_path("data/alignn_sample")
     write_config()

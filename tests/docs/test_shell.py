@@ -35,6 +35,7 @@ def flags_of(command):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if shown_on(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_commands_run_in_turn(page, workspace, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     skipped = []

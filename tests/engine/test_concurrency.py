@@ -45,6 +45,7 @@ def exit_zero_if_same(build, batch, expected):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_forks_taken_while_the_builder_runs():
     build = GraphBuilder(Nearest(6), LineGraph(), device="cpu", threads=3)
     batch = batches(2)[1]

@@ -79,6 +79,7 @@ def test_a_terabyte_of_edges_is_refused_without_storing_them(device):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or bool(SANITIZE), reason="needs a limit on the address space")
+@pytest.mark.slow
 def test_running_out_of_memory_names_the_largest_and_a_budget_that_fits():
     script = """
 import re, resource, psutil, lazygraph

@@ -59,6 +59,7 @@ def sources(tmp_path_factory):
     ]
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_workers(parallel, sources, tmp_path):
     expected = load_checking_warnings(sources, errors="skip")
     assert (len(expected), len(expected.report.skipped), len(expected.report.reduced)) == (1800, 4, 3)

@@ -60,6 +60,7 @@ def test_a_batch_is_fetched_in_one_gather(name, monkeypatch):
     ("method", "kind"),
     [("fork", DataLoader), ("spawn", DataLoader), ("forkserver", DataLoader), ("spawn", Loader)],
 )
+@pytest.mark.slow
 def test_persistent_workers_of_every_start_method(method, kind, tmp_path):
     STRUCTURES.save(tmp_path / "store")
     in_memory = labelled(5, seed=1)

@@ -57,6 +57,7 @@ def test_the_screen_misses_nothing_that_pymatgen_finds(seed, tolerance, noise):
 
 
 @pytest.mark.parametrize(("name", "count"), [("crystals", 1000), ("mofs", 20)])
+@pytest.mark.slow
 def test_the_screen_passes_the_real_cells_that_reduce_and_few_others(name, count):
     images = real_atoms(name, count)
     passed = may_reduce([from_ase(atoms) for atoms in images], 1e-3)

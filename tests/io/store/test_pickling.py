@@ -38,6 +38,7 @@ def test_a_pickle_of_release_0_1_opens_its_store(monkeypatch):
     assert structures.report == sample().report
 
 
+@pytest.mark.slow
 def test_spawned_workers_map_it(path):
     loader = DataLoader(load(path), 2, num_workers=1, multiprocessing_context="spawn", collate_fn=copy.copy)
     assert_same(next(iter(loader)), sample())
