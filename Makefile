@@ -52,11 +52,11 @@ install: $(INSTALLED)
 
 $(VENV)/requirements-installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
 	touch $@
 
 $(INSTALLED): $(VENV)/requirements-installed pyproject.toml setup.py CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES))
-	$(BIN)/pip install --quiet --no-build-isolation --editable ".[alignn,aselmdb,excel,parquet,peers,plot,test]"
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable ".[alignn,aselmdb,excel,parquet,peers,plot,test]"
 	touch $@
 
 clean:
