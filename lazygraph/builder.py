@@ -245,6 +245,10 @@ class GraphBuilder:
         return counts
 
     def _job(self, capacity: Capacity | None = None) -> Job:
-        device, threads = choice.place_work(self.device, self.threads)
+        if capacity is not None and is_compiling():  # The operator places the work when it runs.
+            device = self.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+            threads = self.threads or 0
+        else:
+            device, threads = choice.place_work(self.device, self.threads)
         dtype = self.dtype or torch.get_default_dtype()
         return Job(self._plan, device, dtype, self.index_dtype, threads, self.max_bytes, capacity)

@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import get_worker_info
 
 from lazygraph import _cpu, _cuda
-from lazygraph.common.tracing import is_compiling
 from lazygraph.engine import selfcheck
 from lazygraph.engine.cpu import CpuEngine
 from lazygraph.engine.cubins import Cubin
@@ -44,8 +43,6 @@ def parse_device(device: torch.device | str | int) -> torch.device:
 
 def place_work(device: torch.device | None, threads: int | None) -> tuple[torch.device, int]:
     """Return the device and the number of threads for a build that starts now."""
-    if is_compiling():  # The operator asks again when it runs.
-        return device or torch.device("cuda" if torch.cuda.is_available() else "cpu"), threads or 0
     if (worker := get_worker_info()) is not None:
         if worker.id == 0 and not _worker_has_warned[0]:
             _warn_if_gpu_is_left_out(device)

@@ -82,3 +82,8 @@ def test_the_operator_is_what_it_declares(device, rules):
     arguments = geometry, job.plan.text, *job[1:6], 500, 5000 * job.plan.has_line_graph
     results = torch.library.opcheck(torch.ops.lazygraph.padded.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_an_ordinary_job_is_placed_as_usual_under_the_compiler(device):
+    build = GraphBuilder(Radius(3.0), device=torch.device(device).type)
+    assert torch.compile(build._job, backend="eager")() == build._job()
