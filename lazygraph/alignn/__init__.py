@@ -5,5 +5,6 @@ It may import every part but `benchmark` and `cli`.
 
 from lazygraph.alignn.collate import Collate
 from lazygraph.alignn.loaders import get_train_val_loaders
+from lazygraph.alignn.runs.predictor import Predictor
 
-__all__ = ["Collate", "get_train_val_loaders"]
+__all__ = ["Collate", "Predictor", "get_train_val_loaders"]

@@ -136,14 +136,17 @@ class Collate:
     ) -> Collate:
         """Return the collate function for ALIGNN's config, given as an object, a dict or a file.
 
+        Given a run's folder, it makes the graphs on which that run was trained.
+
         What the config leaves out takes the default of ALIGNN's config, such as a cutoff of 5 Å. The labels
         in the model's loss are attached where the structures have them.
         """
-        config = configs.read_config(config)
+        config, tie_tolerance = configs.read_config_or_run(config)
         if "neighbor_strategy" in overrides:  # It decides whether the config's three_body_cutoff applies.
             config = config.model_copy(update={"neighbor_strategy": overrides["neighbor_strategy"]})
         labels: dict[str, Any] = configs.label_options(config) | {"target": config.target}
         options: dict[str, Any] = configs.graph_options(config) | {
+            "tie_tolerance": tie_tolerance if config.neighbor_strategy == "k-nearest" else 0.0,
             "classification_threshold": config.classification_threshold,
             "target_multiplication_factor": config.target_multiplication_factor,
             "dtype": config.dtype,

@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from lazygraph.alignn import side_files
 from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.collate import Collate
 from lazygraph.alignn.datasets import gather_dataset, labelled_rows
+from lazygraph.alignn.side_files import side_files
 from lazygraph.alignn.splits import RankSampler, Share, Split, prepare_batch, split_rows
 from lazygraph.io.loading import load
 from lazygraph.training.loader import Loader
@@ -132,14 +131,9 @@ def get_train_val_loaders(
     if rank == 0:
         folder = Path(output_dir or ".")
         folder.mkdir(parents=True, exist_ok=True)
-        raw_targets = labels.raw_targets(structures)
-        assert raw_targets is not None
-        targets = labels.scale(raw_targets).numpy(force=True)
-        side_files.write_splits(folder, filename, {"train": train, "val": val, "test": test}, targets)
-        if classification_threshold is None and targets.ndim == 1:
-            side_files.write_spread(folder, targets[rows])
-        if standard_scalar_and_pca:
-            side_files.write_scaler(folder, targets[np.asarray(train.indices)])
+        splits = {"train": train, "val": val, "test": test}
+        for name, content in side_files(structures, labels, splits, filename, standard_scalar_and_pca):
+            (folder / name).write_bytes(content)
 
     common: dict[str, Any] = {"num_workers": workers, "pin_memory": pin_memory}
 

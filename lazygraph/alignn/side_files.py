@@ -2,33 +2,37 @@
 
 import json
 import pickle
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lazygraph.alignn._imports import import_extra
+from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.splits import Split
+from lazygraph.structures import Structures
+
+SPLIT_NAME = "ids_train_val_test.json"
 
 
-def write_splits(folder: Path, prefix: str, splits: dict[str, Split], targets: NDArray[Any]) -> None:
-    """Write the ids of each set and the range of its targets, which have a row for each structure."""
+def side_files(
+    structures: Structures, labels: Labels, splits: Mapping[str, Split], prefix: str, with_scaler: bool
+) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and the content of each."""
+    raw_targets = labels.raw_targets(structures)
+    assert raw_targets is not None
+    targets = labels.scale(raw_targets).numpy(force=True)
     ids = {f"id_{name}": list(split.ids) for name, split in splits.items()}
-    (folder / "ids_train_val_test.json").write_text(json.dumps(ids, default=lambda number: number.item()))
+    yield SPLIT_NAME, json.dumps(ids, default=lambda number: number.item()).encode()
     for name, split in splits.items():
         if len(values := targets[split.indices]):
-            (folder / f"{prefix}{name}_data_data_range").write_text(
-                f"Max={values.max()}\nMin={values.min()}\n"
-            )
-
-
-def write_spread(folder: Path, targets: NDArray[Any]) -> None:
-    """Write the mean absolute deviation, against which a model's error is judged."""
-    deviation = np.abs(targets - targets.mean()).mean()
-    (folder / "mad").write_text(f"MAX val:{targets.max()}\nMIN val:{targets.min()}\nMAD val:{deviation}\n")
-
-
-def write_scaler(folder: Path, train_targets: NDArray[Any]) -> None:
-    scaler = import_extra("sklearn.preprocessing").StandardScaler()
-    (folder / "sc.pkl").write_bytes(pickle.dumps(scaler.fit(train_targets.reshape(len(train_targets), -1))))
+            extremes = f"Max={np.nanmax(values)}\nMin={np.nanmin(values)}\n"
+            yield f"{prefix}{name}_data_data_range", extremes.encode()
+    if labels.classification_threshold is None and targets.ndim == 1:
+        # The mean absolute deviation, against which a model's error is judged.
+        known = targets[~raw_targets.isnan().numpy(force=True)]
+        deviation = np.abs(known - known.mean()).mean()
+        yield "mad", f"MAX val:{known.max()}\nMIN val:{known.min()}\nMAD val:{deviation}\n".encode()
+    if with_scaler:
+        rows = np.asarray(splits["train"].indices)
+        scaler = import_extra("sklearn.preprocessing").StandardScaler()
+        yield "sc.pkl", pickle.dumps(scaler.fit(targets[rows].reshape(len(rows), -1)))

@@ -22,7 +22,7 @@ _AS_OPTIONS = {
 
 
 @contextmanager
-def in_plain_words(*also: type[Exception]) -> Iterator[None]:
+def in_plain_words(*also: type[Exception], is_quiet: bool = False) -> Iterator[None]:
     """Print each warning once, and make messages without tracebacks of lazygraph's errors and `also`."""
     expected: tuple[type[Exception], ...] = (LazygraphError, *also)
     with warnings.catch_warnings(record=True) as caught:
@@ -32,7 +32,7 @@ def in_plain_words(*also: type[Exception]) -> Iterator[None]:
         except expected as error:
             raise LazygraphError(_as_options(str(error))) from error
     for_users = (str(item.message) for item in caught if item.category in (UserWarning, RuntimeWarning))
-    for message in dict.fromkeys(for_users):
+    for message in () if is_quiet else dict.fromkeys(for_users):
         typer.echo(printable(f"Warning: {_as_options(message)}"), err=True)
 
 

@@ -1,20 +1,18 @@
 """`lazygraph train`, with the flags of ALIGNN's train_alignn.py."""
 
-import os
-import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
-from lazygraph.alignn import configs
 from lazygraph.alignn.runs import training
-from lazygraph.alignn.runs.checkpoints import Checkpoint
-from lazygraph.alignn.runs.reading import Reading
-from lazygraph.alignn.runs.training_data import Keys, read_training_data
+from lazygraph.alignn.runs.planning import Request, plan_run
+from lazygraph.alignn.runs.reading import is_store
+from lazygraph.alignn.runs.sets import Division
+from lazygraph.alignn.runs.team import Member
+from lazygraph.alignn.runs.training_data import Keys
 from lazygraph.cli import _loading as loading
-from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Reader, describe
+from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Reader, describe
 from lazygraph.cli._wording import in_plain_words
 
 
@@ -24,7 +22,10 @@ def _flag(name: str, help: str, **options: Any) -> Any:
 
 
 def train(
-    config_name: Annotated[Path, _flag("config_name", "ALIGNN's config.json.")],
+    config_name: Annotated[
+        Path | None,
+        _flag("config_name", "ALIGNN's config.json. By default its published model of a property."),
+    ] = None,
     root_dir: Annotated[str, _flag("root_dir", "A folder with id_prop.csv or .json, or any source.")] = "./",
     output_dir: Annotated[str, _flag("output_dir", "Where the outputs go.")] = "./",
     file_format: FileFormat = None,
@@ -55,15 +56,30 @@ def train(
         bool | None, typer.Option(help="Whether the reader lazygraph reduces cells, as it does by default.")
     ] = None,
     tie_tolerance: Annotated[
-        float | None, _flag("tie_tolerance", "In Å. With 1e-4, k-nearest graphs survive rotation.")
+        float | None,
+        _flag("tie_tolerance", "In Å, for k-nearest. A new run with the reader lazygraph takes 1e-4."),
     ] = None,
     disorder: loading.Disorder = loading.OnDisorder.RAISE,
     errors: loading.Errors = loading.OnError.RAISE,
     labels: loading.Labels = None,
     units: loading.Units = None,
     missing: loading.Missing = loading.OnMissing.RAISE,
+    targets: loading.Targets = None,
+    split: Annotated[
+        str | None, _flag("split", "A column of train, val and test, or a run's ids_train_val_test.json.")
+    ] = None,
+    folds: Annotated[int | None, _flag("folds", "Cross-validate in this many folds.", min=2)] = None,
+    fold: Annotated[int | None, _flag("fold", "The fold that tests, counted from 0.")] = None,
+    max_triplets: Annotated[
+        int | None, _flag("max_triplets", "Fill each batch up to this, in place of the config's size.", min=1)
+    ] = None,
+    resume: Annotated[
+        bool, _flag("resume", "Go on after the last whole epoch in --output_dir, if any.")
+    ] = False,
+    freeze: Annotated[bool, _flag("freeze", "Train only the head of the restarted model.")] = False,
+    fuse: Fuse = True,
 ) -> None:
-    """Train with ALIGNN's own trainer, building each batch's graphs when they are needed."""
+    """Train one of ALIGNN's models, building each batch's graphs when they are needed."""
     overrides = {
         "epochs": epochs,
         "batch_size": batch_size,
@@ -72,61 +88,34 @@ def train(
     keys = Keys(
         id_key, tuple(target_key or ()), atomwise_key, force_key, stresswise_key, additional_output_key
     )
-    label_options = loading.label_options(labels, units, missing)
+    reading = {"targets": targets, "format": file_format, "disorder": disorder.value, "errors": errors.value}
+    reading |= loading.label_options(labels, units, missing)
     with in_plain_words(*COMPLAINTS):
-        training.choose_device(device)
-        config = configs.read_config(config_name).model_copy(
-            update={name: value for name, value in overrides.items() if value is not None}
-            | {"output_dir": output_dir}
+        member = Member.find(device)
+    with in_plain_words(*COMPLAINTS, is_quiet=not member.writes):
+        request = Request(
+            root_dir=root_dir,
+            output_dir=output_dir,
+            config_name=config_name,
+            overrides={name: value for name, value in overrides.items() if value is not None},
+            keys=keys,
+            division=Division(split, folds, fold),
+            reading_options=reading,
+            reader=reader and reader.value,
+            primitive=primitive,
+            tie_tolerance=tie_tolerance,
+            restart_model_path=restart_model_path,
+            resume=resume,
+            freeze=freeze,
+            fuse=fuse,
+            max_triplets=max_triplets,
         )
-        restart = Checkpoint.open(restart_model_path) if restart_model_path else None
-        config = training.with_model_of(restart, config) if restart else config
-        training.check_model(config)
-        if restart and (changed := restart.options_changed_in(config)):
-            warnings.warn(
-                f"The config changes {changed}, with which {restart.weights} was trained.", stacklevel=1
+        run = plan_run(request, member)
+    if member.writes:
+        typer.echo(f"Read {describe(run.structures)}.", err=True)
+        if run.structures.report.reduced and not is_store(root_dir):
+            typer.echo(
+                "Their labels are unchanged: pass --no-primitive if those grow with the cell.", err=True
             )
-        structures, reading = read_training_data(
-            root_dir,
-            config,
-            _choose_reading(reader, primitive, restart),
-            keys,
-            format=file_format,
-            disorder=disorder.value,
-            errors=errors.value,
-            **label_options,
-        )
-        if tie_tolerance is None:
-            tie_tolerance = restart.graph_options.get("tie_tolerance", 0.0) if restart else 0.0
-        graph_options = configs.graph_options(config) | {"tie_tolerance": tie_tolerance}
-    typer.echo(f"Read {describe(structures)}.", err=True)
-    if structures.report.reduced:
-        typer.echo("Their labels are unchanged: pass --no-primitive if those grow with the cell.", err=True)
-    _launch(training.Training(config, structures, reading, graph_options, restart), every_gpu=device is None)
-
-
-def _choose_reading(reader: Reader | None, primitive: bool | None, restart: Checkpoint | None) -> Reading:
-    usual = restart.reading if restart else Reading("lazygraph", primitive=True)
-    if (reader or usual.reader) == Reader.ALIGNN:
-        if primitive is not None:
-            raise ValueError(
-                "ALIGNN's reader reduces CIFs and nothing else. To choose, pass --reader lazygraph."
-            )
-        return Reading("alignn")
-    if primitive is None:
-        primitive = usual.primitive or usual.reader == "alignn"
-    return Reading("lazygraph", primitive)
-
-
-def _launch(run: training.Training, every_gpu: bool) -> None:
-    """As train_alignn.py does, take one process for each of Slurm's tasks, or else for each GPU."""
-    tasks = int(os.environ.get("SLURM_NTASKS", "1"))
-    gpus = torch.cuda.device_count() if every_gpu else 0
-    if tasks > 1 and "SLURM_PROCID" in os.environ:
-        run.run_rank(int(os.environ["SLURM_PROCID"]), tasks)
-    elif gpus > 1:
-        torch.multiprocessing.spawn(run.run_rank, (gpus,), nprocs=gpus)
-    else:
-        with in_plain_words(*COMPLAINTS):
-            start = run.prepare()
-        start()
+    with in_plain_words(*COMPLAINTS, is_quiet=not member.writes):
+        training.train(run, member)

@@ -1,11 +1,15 @@
 """Users' text and sizes, as messages show them."""
 
+import re
+
 _BYTE_UNITS = ("kB", "MB", "GB", "TB")
+# All but the newline. With them go the controls of the writing direction, and what UTF-8 cannot hold.
+_CONTROLS = re.compile("[\x00-\t\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Spell out control characters but for newlines, so that a file's name cannot steer the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
 
 
 def format_bytes(size: float) -> str:

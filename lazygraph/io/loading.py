@@ -116,6 +116,7 @@ def assemble(
     run = partial(_run_job, options, frozenset(matcher.table.labels if matcher else ()))
     outcomes = map_in_order(run, make_jobs(entries, options), workers, executor)
     assembly = Assembly(matcher, report, options, writer)
+    writer.reading = source.reading()
     with closing(outcomes), progress_bar("Reading", expected_count) as bar:
         for outcome, job_log in outcomes:  # Parse, label, check and reduce.
             assembly.add(outcome)  # Gather.

@@ -5,8 +5,11 @@ from typing import Any
 QUIET_SECONDS = 1.0
 
 
-def progress_bar(title: str, total: int | None) -> Any:
+def progress_bar(title: str, total: int | None, is_shown: bool = True) -> Any:
     from tqdm import tqdm
 
     # With disable=None, tqdm asks whether it has a terminal.
-    return tqdm(desc=title, total=total, unit=" structures", delay=QUIET_SECONDS, leave=False, disable=None)
+    disable = None if is_shown else True
+    return tqdm(
+        desc=title, total=total, unit=" structures", delay=QUIET_SECONDS, leave=False, disable=disable
+    )

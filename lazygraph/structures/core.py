@@ -59,6 +59,8 @@ class Structures(Dataset["Structures"]):
     tags: Tags
     # For each store that the values come from, what raises if it is damaged. A new store must not hide that.
     _origins: tuple[Callable[[], None], ...] = ()
+    # The `primitive` and `tolerance` with which `load` read them, if it did. A store keeps them.
+    _reading: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -130,6 +132,7 @@ class Structures(Dataset["Structures"]):
             report=Report(),
             tags={name: texts.take(items) for name, texts in self.tags.items()},
             _origins=self._origins,
+            _reading=self._reading,
         )
 
     def __getitems__(self, indices: Sequence[int]) -> Structures:
@@ -169,7 +172,7 @@ class Structures(Dataset["Structures"]):
             # Checking `ptr` again would wait for a GPU.
             structures = unchecked(**kept)
             structures._set_values(**{name: fields.get(name, kept[name]) for name in _KEEP_SIZES})
-        structures._origins = self._origins
+        structures._origins, structures._reading = self._origins, self._reading
         return structures
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Structures:
@@ -207,6 +210,7 @@ class Structures(Dataset["Structures"]):
             report=self.report,
             tags=dict(self.tags),
             _origins=self._origins,
+            _reading=self._reading,
         )
 
 
@@ -225,6 +229,7 @@ def concatenate(parts: Sequence[Structures]) -> Structures:
         report=Report(),
         tags=join_tags([(part.tags, len(part)) for part in parts]),
         _origins=tuple({origin: None for part in parts for origin in part._origins}),
+        _reading=parts[0]._reading if all(part._reading == parts[0]._reading for part in parts) else None,
     )
 
 

@@ -175,9 +175,8 @@ def _in_order(batch):
 
 def assert_same_training(ours, theirs):
     """Both are folders that the trainer has written."""
-    assert {path.name for path in ours.iterdir()} - {"lazygraph.json"} == {
-        path.name for path in theirs.iterdir()
-    }
+    own = {"lazygraph.json", "predictions.csv", "metrics.json", "learning_curve.png", "parity.png"}
+    assert {path.name for path in ours.iterdir()} - own == {path.name for path in theirs.iterdir()}
     for name in ("history_train.json", "history_val.json"):
         our_losses, their_losses = (
             np.array(json.loads((folder / name).read_text())) for folder in (ours, theirs)

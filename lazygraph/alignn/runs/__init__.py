@@ -1,4 +1,4 @@
-"""What `lazygraph train` and `predict` do: a run's data, its training, its checkpoints and its predictions.
+"""What `lazygraph train` and `predict` do: a run's data, its training, its files and its predictions.
 
-It may import the rest of `alignn`, which does not import it.
+It may import the rest of `alignn`, which takes only `Predictor` from it.
 """

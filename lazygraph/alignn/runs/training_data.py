@@ -14,11 +14,11 @@ from lazygraph.alignn import configs
 from lazygraph.alignn.datasets import gather_dataset
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
 from lazygraph.alignn.records import Record
-from lazygraph.alignn.runs.reading import Reading, read_records
+from lazygraph.alignn.runs.reading import Reading, is_store, listing, read_records, reading_of_store
 from lazygraph.convert.frames import TARGET, as_numeric
 from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, TOTAL_ENERGIES, VOIGT, likely_targets
 from lazygraph.errors import StructureError
-from lazygraph.io.labels.choice import LabelChoice, LabelLog
+from lazygraph.io.labels.choice import InUse, LabelChoice, LabelLog
 from lazygraph.io.labels.units import POSITIONS
 from lazygraph.io.loading import load
 from lazygraph.structures import Structures
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _ASE_STRESS = "stress"  # In eV/Å³.
 _STRESSES = (_ASE_STRESS, *OTHER_NAMES["stress"])
+_FORCES = ("forces", *OTHER_NAMES["forces"])
 _USUAL_TARGETS = ("total_energy", TARGET)
 
 
@@ -42,6 +43,7 @@ class Keys:
     target_grad: str = "forces"
     target_stress: str = "stresses"
     target_additional_output: str = "additional_output"
+    split: str | None = None  # The tag that names each structure's set.
 
 
 def read_training_data(
@@ -49,11 +51,15 @@ def read_training_data(
 ) -> tuple[Structures, Reading]:
     """Return the structures, and how they were read in the end. `options` go to `Reading.read`."""
     wanted = {option: getattr(keys, option) for option in configs.label_options(config)}
+    options = _checking_only_what_is_used(source, keys, wanted, options)
+    if is_store(source):
+        reading = reading_of_store(source) or reading
     structures = _read(source, reading, keys, wanted, options)
     targets = keys.targets or (_only_target(set(structures.properties), wanted),)
     # Labels of the atoms, or of the whole cell, hold for the cell as given, and so will the predictions.
     has_atom_labels = not all(map(is_occupant, structures.atom_properties))
-    if reading.primitive and (has_atom_labels or set(targets).intersection(TOTAL_ENERGIES)):
+    is_as_given = has_atom_labels or set(targets).intersection(TOTAL_ENERGIES)
+    if reading.primitive and is_as_given and not (is_store(source) and structures.report.reduced):
         reading = replace(reading, primitive=False)
         if structures.report.reduced:
             structures = _read(source, reading, keys, wanted, options)
@@ -67,6 +73,25 @@ def read_training_data(
         warnings.warn(f"The target is {targets[0]!r} per atom, as this force field expects.", stacklevel=1)
         structures.properties[TARGET] = structures.properties[TARGET] / structures.num_atoms
     return structures, reading
+
+
+def _checking_only_what_is_used(
+    source: str, keys: Keys, wanted: dict[str, Any], options: dict[str, Any]
+) -> dict[str, Any]:
+    """Return `load`'s options. One of several targets may be missing."""
+    with listing(source, options.get("targets"), options.get("format")) as listed:
+        table = listed.table()
+    offered = table.offered if table else []
+    targets = keys.targets or (_USUAL_TARGETS if set(_USUAL_TARGETS).intersection(offered) else ())
+    has_several = table and TARGET in targets and TARGET in table.labels and table.labels[TARGET].ndim > 1
+    if has_several or len(keys.targets) > 1:
+        options = options | {"missing": "nan"}
+    # If the table lacks a target, all its labels are read, for the error to offer them.
+    if options.get("labels") is not None or not targets or (table and not set(targets).intersection(offered)):
+        return options
+    of_structures, of_atoms = Labels(tuple(targets), **wanted).keys_read()
+    usual = [*(_STRESSES if "target_stress" in wanted else ()), *(_FORCES if "target_grad" in wanted else ())]
+    return options | {"labels": InUse([*of_structures, *of_atoms, *usual])}
 
 
 def _settle_stress(
@@ -108,15 +133,17 @@ def _read(
 ) -> Structures:
     # `load` streams records, but chooses for itself which key is the id, and which labels are the atoms'.
     is_exact = reading.reader == "alignn" or keys.id != Keys.id or "target_atomwise" in wanted
-    records = read_records(Path(source)) if is_exact else None
+    records = read_records(Path(source)) if is_exact and not options.get("targets") else None
     if records is None:
         if keys.id != Keys.id:
-            warnings.warn(f"--id_key is not used, as {source} has no id_prop.json.", stacklevel=1)
+            warnings.warn("--id_key is used only with id_prop.json, and without --targets.", stacklevel=1)
         return reading.read(source, **options)
     choice = LabelChoice.of(options.get("labels"), options.get("units"))
+    tags = {keys.split: [str(record.get(keys.split, "")) for record in records]} if keys.split else {}
     records = _with_chosen_labels(records, choice, keys.id)
     targets = keys.targets or (_only_target(_label_keys(records) - {keys.id}, wanted),)
     structures, _ = gather_dataset(records, Labels(targets, **wanted), keys.id)
+    structures = structures.replace(tags={name: texts for name, texts in tags.items() if any(texts)})
     # Only the labels that the training uses were gathered.
     gathered = {POSITIONS, *structures.properties, *structures.atom_properties}
     units = {name: unit for name, unit in choice.units.items() if name in gathered}

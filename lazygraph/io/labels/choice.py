@@ -40,17 +40,23 @@ class LabelLog:
         self.warnings |= other.warnings
 
 
+class InUse(frozenset[str]):
+    """As `labels`: any of these may be absent, and no other label is checked or taken from a table."""
+
+
 @dataclass(frozen=True)
 class LabelChoice:
     sources: dict[str, str] | None = None  # New name -> the source's. None keeps all.
     units: dict[str, Unit] = field(default_factory=dict)
     missing: str = "raise"
+    in_use: InUse | None = None
 
     @staticmethod
     def of(labels: Any = None, units: Any = None, missing: str = "raise") -> LabelChoice:
         """Check the arguments of `load`."""
         check_choice("missing", missing, ("raise", "nan"))
-        sources = None if labels is None else _as_sources(labels)
+        in_use = labels if isinstance(labels, InUse) else None
+        sources = None if labels is in_use else _as_sources(labels)
         if units is not None and not (isinstance(units, Mapping) and _are_names(units)):
             raise ValueError(f'units is {units!r}, but must map names to units, as in {{"energy": "Ry"}}.')
         if "cell" in (units or ()) and "cell" not in (sources or ()):
@@ -60,18 +66,21 @@ class LabelChoice:
             raise ValueError(
                 f"units names {unknown}, but labels keeps only {list(sources)}. Use the names after renaming."
             )
-        return LabelChoice(sources, parsed, missing)
+        return LabelChoice(sources, parsed, missing, in_use)
 
     @property
     def changes_nothing(self) -> bool:
         return self.sources is None and not self.units
 
     def keeps(self, source: str) -> bool:
+        if self.in_use is not None:
+            return self.asks_for(source)
         return self.sources is None or source in self.sources.values()
 
     def asks_for(self, source: str) -> bool:
         """Tell whether the user named it."""
-        return source in (self.units if self.sources is None else self.sources.values())
+        named = self.units if self.sources is None else self.sources.values()
+        return source in named or source in (self.in_use or ())
 
     def is_total_energy(self, name: str) -> bool:
         """A total energy stays one under a new name, and an energy per atom never becomes one."""
@@ -125,7 +134,9 @@ class LabelChoice:
             incomplete=self.pick(structures.report.incomplete),
             converted=list(block.converted),
         )
-        return block.to_structures(report), list(log.warnings)
+        chosen = block.to_structures(report)
+        chosen._reading = structures._reading
+        return chosen, list(log.warnings)
 
     def check_found(
         self, log: LabelLog, labels: Collection[str], tags: Collection[str], uneven: Mapping[str, Remark]

@@ -32,6 +32,7 @@ class Selector:
     choice: LabelChoice
     report: Report
     matcher: IdMatcher | None = None
+    table: Table | None = None  # The last that was read.
     log: LabelLog = field(default_factory=LabelLog)
 
     def match_by_id(self) -> None:
@@ -115,6 +116,7 @@ class Selector:
         self.report.warnings += table.notes
         self.report.converted += table.converted
         self.log.offered |= dict.fromkeys(table.offered)
+        self.table = table
         return table
 
 

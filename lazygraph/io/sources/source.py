@@ -28,7 +28,7 @@ from lazygraph.report import Report
 from lazygraph.structures import Structures
 
 # Raise it when the same files come to be read differently, so that stores of them are packed again.
-_READER_REVISION = 4
+_READER_REVISION = 5
 # A rank counts rows within a part, and parts above these bits.
 _PART_BITS = 40
 # Of so many files, each is likely to hold one structure.
@@ -89,6 +89,31 @@ class Source:
             for name, texts in targets.tags.items():
                 digest.update(ascii(name).encode() + texts.ptr.tobytes() + texts.data.tobytes())
         return digest.hexdigest()
+
+    def reading(self) -> dict[str, Any] | None:
+        """Return how the cells are reduced, if all alike. A store's stay as they were packed."""
+        own = {"primitive": self._options.primitive, "tolerance": self._options.tolerance}
+        each = [part._reading if isinstance(part, Structures) else own for part in self._listed] or [own]
+        return each[0] if each.count(each[0]) == len(each) else None
+
+    def table(self) -> Table | None:
+        """Return the table of labels, without reading a structure."""
+        self.select()
+        return self._selector.table
+
+    def files(self) -> Iterator[str]:
+        """Yield the paths of the files that would be read."""
+        for part in self._listed:
+            if isinstance(part, store.StoredStructures):
+                yield from map(str, part._path.iterdir())
+            elif isinstance(part, Archive):
+                yield from part.paths()
+            elif isinstance(part, Collection):
+                entries = (entry.content for entry in self._selector.entries(part, len(self._listed) == 1))
+                yield from (file.path for file in entries if isinstance(file, File) and file.path)
+                yield from (
+                    f"{part.top}/{name}" for name in part.names if name.lower().startswith("id_prop.")
+                )
 
     def select(self) -> Selection:
         """Read the table of labels, and settle whether its rows name files or structures."""

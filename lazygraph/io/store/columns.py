@@ -111,6 +111,7 @@ class BlockWriter:
         self._most_properties = most_properties
         self.uneven: dict[str, Remark] = {}
         self.extra_tags: dict[str, None] = {}  # Those for which there was no room.
+        self.reading: dict[str, Any] | None = None  # As in `Structures`.
         self._start()
 
     def _start(self) -> None:
@@ -161,7 +162,9 @@ class BlockWriter:
             self.append(block.take(order[start : start + _PIECE_STRUCTURES]))
 
     def to_structures(self, report: Report) -> Structures:
-        return self._finish().to_structures(report)
+        structures = self._finish().to_structures(report)
+        structures._reading = self.reading
+        return structures
 
     def _finish(self) -> Block:
         arrays: dict[str, Any] = {name: column.finish() for name, column in self.fields.items()}

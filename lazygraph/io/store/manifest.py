@@ -40,6 +40,7 @@ class Manifest:
     tags: dict[str, str]  # Tag -> the array of its text. That of its offsets has "_ptr" added.
     warnings: list[str]  # What packing said. Reuse repeats it without decoding the report, which may be huge.
     sha256: str | None = None  # The `digest` when it was written. Older stores lack it.
+    reading: dict[str, Any] | None = None  # The `primitive` and `tolerance` of `load`, where they are known.
 
     @property
     def version(self) -> int:
@@ -47,7 +48,7 @@ class Manifest:
         return 2 if self.tags or MAIN_OCCUPANT in self.atom_properties else 1
 
     def to_json(self) -> str:
-        later = {"warnings": self.warnings, "sha256": self.sha256 or self.digest}
+        later = {"warnings": self.warnings, "reading": self.reading, "sha256": self.sha256 or self.digest}
         content = {"format": FORMAT, "version": self.version, **self._content(), **later}
         return json.dumps(content, indent=1) + "\n"
 
@@ -58,7 +59,7 @@ class Manifest:
 
     def _content(self) -> dict[str, Any]:
         """A store of version 1 must keep its digest, which pickles hold."""
-        left_out = ("warnings", "sha256") if self.tags else ("warnings", "sha256", "tags")
+        left_out = {"warnings", "reading", "sha256"} | (set() if self.tags else {"tags"})
         return {key: value for key, value in asdict(self).items() if key not in left_out}
 
 
@@ -97,6 +98,7 @@ def read_manifest(path: Path) -> Manifest:
         }
         if not all(map(_ARRAY_NAME.fullmatch, arrays)):
             raise ValueError("an array's name is not plain")
+        reading = data.get("reading")
         return Manifest(
             structures=data["structures"],
             atoms=data["atoms"],
@@ -107,6 +109,7 @@ def read_manifest(path: Path) -> Manifest:
             tags={**data.get("tags", {})},
             warnings=list(map(str, data.get("warnings", ()))),
             sha256=data.get("sha256"),
+            reading=reading and {"primitive": reading["primitive"], "tolerance": reading["tolerance"]},
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise_if_of_machine(error)

@@ -47,6 +47,7 @@ class StoredStructures(Structures):
             vars(self).update(vars(block.to_structures(Report())))
         del self.report
         self._path, self._manifest, self._arrays = path, manifest, arrays
+        self._reading = manifest.reading
         self._as_opened = self._state()
 
     @cached_property
@@ -69,7 +70,8 @@ class StoredStructures(Structures):
             if is_same and read_manifest(self._path).digest == self._manifest.digest:
                 return _reopen, (str(self._path), self._manifest.digest)
         # The path no longer stands for these structures, so their values must travel.
-        return Structures, tuple(getattr(self, name) for name in FIELDS), {"_origins": self._origins}
+        state = {"_origins": self._origins, "_reading": self._reading}
+        return Structures, tuple(getattr(self, name) for name in FIELDS), state
 
     def _state(self) -> list[tuple[str, int, int, Any]]:
         """Each value is kept so that its id stays taken. It comes last, and so is never compared."""

@@ -47,6 +47,7 @@ _DELETED_ON_NFS = r"\.nfs[0-9A-Fa-f]{8,}"
 def save(structures: Structures, path: str | os.PathLike[str]) -> None:
     with drafting(path, fingerprint=None) as draft:
         draft.append(Block.from_structures(structures))
+        draft.reading = structures._reading
         if draft.extra_tags:
             raise StoreError(f"{draft.no_room_for(next(iter(draft.extra_tags)))} Keep fewer tags.")
         draft.publish(structures.report)
@@ -144,7 +145,7 @@ class Draft(BlockWriter):
         counts = len(self), len(block.numbers)
         said = [line[:_LONGEST_WARNING] for line in headlines(report)]
         manifest = Manifest(*counts, self._fingerprint, properties, atom_properties, arrays, tags, said)
-        _write_manifest(manifest, folder)
+        _write_manifest(replace(manifest, reading=self.reading), folder)
         for hidden in self._path.glob(".*"):
             if not hidden.is_dir() and not re.fullmatch(_DELETED_ON_NFS, hidden.name):
                 shutil.copy2(hidden, folder, follow_symlinks=False)

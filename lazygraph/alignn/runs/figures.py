@@ -1,0 +1,103 @@
+"""A run's learning curve and parity plot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from lazygraph.alignn import configs
+from lazygraph.alignn._imports import import_extra
+from lazygraph.alignn.runs.folder import SETS, replacing
+from lazygraph.alignn.runs.losses import UNITS, Pairs, terms_of
+from lazygraph.alignn.runs.run import Run
+from lazygraph.common.printable import printable
+
+# From Okabe and Ito's palette, which the color-blind can tell apart.
+_COLORS = dict(zip(SETS, ("#0072B2", "#E69F00", "#CC79A7"), strict=True))
+_PANEL_INCHES, _DOTS_AN_INCH, _COLUMNS = 4.2, 200, 3
+# More targets, as of a spectrum, share one panel.
+_MOST_PANELS = 12
+_MOST_POINTS = 100_000
+
+
+def draw_learning_curve(run: Run, history: Mapping[str, list[list[float]]], best_epoch: int) -> None:
+    with _panels(run, "learning_curve.png", 1) as (axes,):
+        curves = {
+            name: [losses[0] for losses in rows] for name, rows in history.items() if len(run.sets[name])
+        }
+        for name, losses in curves.items():
+            axes.plot(range(1, len(losses) + 1), losses, ".-", color=_COLORS[name], label=name, markersize=3)
+        axes.axvline(best_epoch, color="gray", linestyle=":", label="best model")
+        is_wide = 0 < 10 * min(map(min, curves.values())) < max(map(max, curves.values()))
+        axes.set(xlabel="Epoch", ylabel="Loss", yscale="log" if is_wide else "linear")
+        axes.locator_params("x", integer=True)
+        axes.legend(frameon=False)
+
+
+def draw_parity(run: Run, found: Mapping[str, Pairs], metrics: Mapping[str, Mapping[str, Any]]) -> None:
+    """A classifier has no parity, and gets its ROC curves."""
+    if configs.is_classifier(run.config):
+        with _panels(run, "parity.png", 1) as (axes,):
+            _draw_roc(axes, found, metrics)
+        return
+    names = run.target_names if len(run.target_names) <= _MOST_PANELS else ["target"]
+    views: list[tuple[str, str, Any]] = [
+        (printable(name), "out", column if len(names) > 1 else slice(None))
+        for column, name in enumerate(names)
+    ]
+    for term in terms_of(run.config)[1:]:
+        views.append(
+            (
+                term.title + (f" ({UNITS[term.title]})" if term.title in UNITS else ""),
+                term.output,
+                slice(None),
+            )
+        )
+    with _panels(run, "parity.png", len(views)) as panels:
+        for axes, (title, output, column) in zip(panels, views, strict=True):
+            for name, pairs in found.items():
+                _scatter(
+                    axes, name, *(part.reshape(len(part), -1)[:, column].flatten() for part in pairs[output])
+                )
+            limits = min(axes.get_xlim() + axes.get_ylim()), max(axes.get_xlim() + axes.get_ylim())
+            axes.plot(limits, limits, color="gray", linewidth=0.8, zorder=0)
+            axes.set(xlim=limits, ylim=limits, aspect="equal")
+            axes.set_xlabel(f"Given {title}", parse_math=False)
+            axes.set_ylabel(f"Predicted {title}", parse_math=False)
+            axes.legend(frameon=False, loc="upper left")
+
+
+def _scatter(axes: Any, name: str, labels: Tensor, predictions: Tensor) -> None:
+    error = (predictions.double() - labels).abs().nanmean()
+    points = (values[:: math.ceil(len(values) / _MOST_POINTS)].double() for values in (labels, predictions))
+    axes.scatter(
+        *points, s=12, alpha=0.7, linewidths=0, color=_COLORS[name], label=f"{name}, MAE {error:#.3g}"
+    )
+
+
+def _draw_roc(axes: Any, found: Mapping[str, Pairs], metrics: Mapping[str, Mapping[str, Any]]) -> None:
+    axes.plot([0, 1], [0, 1], color="gray", linewidth=0.8, label="chance")
+    for name, pairs in found.items():
+        if (area := metrics[name]["roc_auc"]) is not None:
+            classes, out = pairs["out"]
+            false, true, _ = import_extra("sklearn.metrics").roc_curve(
+                classes, (out[:, 1] - out[:, 0]).double()
+            )
+            axes.plot(false, true, color=_COLORS[name], label=f"{name}, AUC {area:.3f}")
+    axes.set(xlabel="False positive rate", ylabel="True positive rate", aspect="equal")
+    axes.legend(frameon=False, loc="lower right")
+
+
+@contextmanager
+def _panels(run: Run, name: str, count: int) -> Iterator[list[Any]]:
+    """Without pyplot, a figure needs no display."""
+    columns, rows = min(count, _COLUMNS), math.ceil(count / _COLUMNS)
+    size = _PANEL_INCHES * columns, _PANEL_INCHES * rows
+    figure = import_extra("matplotlib.figure").Figure(size, _DOTS_AN_INCH, layout="constrained")
+    yield [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    with replacing(run.folder / name, "wb") as file:
+        figure.savefig(file, format="png")

@@ -1,0 +1,188 @@
+"""The training loop, which waits for the GPU only at the end of a pass."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import OneCycleLR
+
+from lazygraph.alignn._imports import import_extra
+from lazygraph.alignn.runs import alignn_files
+from lazygraph.alignn.runs.batches import Batches, Plan
+from lazygraph.alignn.runs.folder import BEST_WEIGHTS, CURRENT_WEIGHTS, STATE, write_json, write_tensors
+from lazygraph.alignn.runs.losses import TERMS, UNITS, Objective, Pairs
+from lazygraph.alignn.runs.network import Network
+from lazygraph.alignn.runs.run import Run
+from lazygraph.alignn.runs.team import Member
+from lazygraph.errors import LazygraphError
+from lazygraph.io.progress import progress_bar
+from lazygraph.training import Loader
+
+# The share of the steps over which ALIGNN raises the learning rate.
+_WARM_UP = 0.3
+
+
+class Pass(NamedTuple):
+    """`errors` are an `Objective`'s, averaged over all ranks. `results` are those of this rank's batches."""
+
+    errors: list[float]
+    results: list[tuple[list[int], Pairs]]
+
+
+class Loop:
+    """Trains `network` for the epochs that are left. `random_state` decides the order of the structures."""
+
+    def __init__(self, run: Run, member: Member, network: Network, random_state: torch.Tensor) -> None:
+        self.run, self.member, config, state = run, member, run.config, run.state or {}
+        self.plan = Plan(run, member, state.get("random_state", random_state))
+        self.history: dict[str, list[list[float]]] = state.get("history", {"train": [], "val": []})
+        self.collate, self.identity = run.collate(member.device), run.identity()
+        self.objective = Objective(network.to(member.device), config)
+        self.shared: torch.nn.Module = self.objective
+        if member.world_size > 1:  # Nothing reads what the last layers give their edges.
+            self.shared = DistributedDataParallel(
+                self.objective, broadcast_buffers=False, find_unused_parameters=True
+            )
+
+        utils = import_extra("alignn.utils")
+        self.optimizer = utils.setup_optimizer(utils.group_decay(network.model), config)
+        if state:
+            self.optimizer.load_state_dict(state["optimizer"])
+        self.schedule = None
+        if config.scheduler == "onecycle":
+            self.schedule = OneCycleLR(
+                self.optimizer,
+                config.learning_rate,
+                total_steps=(config.lr_total_epochs or config.epochs) * self.plan.steps,
+                pct_start=_WARM_UP,
+                last_epoch=len(self.history["train"]) * self.plan.steps - 1,
+            )
+
+    def fit(self) -> None:
+        for epoch in range(len(self.history["train"]), self.run.config.epochs):
+            start, title = time.monotonic(), f"Epoch {epoch + 1}/{self.run.config.epochs}"
+            with self._repeatable():
+                passes = {
+                    "train": self._pass(self.plan.training(epoch), title, is_training=True),
+                    "val": self._pass(self.plan.validation, title, is_training=False),
+                }
+            earlier = [losses[0] for losses in self.history["val"]]
+            for name, (errors, _) in passes.items():
+                self.history[name].append(self._losses(errors))
+            if not all(math.isfinite(losses[-1][0]) for losses in self.history.values()):
+                raise LazygraphError(
+                    f"The loss is not finite in epoch {epoch + 1}, which is not saved. Lower the learning_rate, "
+                    "and check the labels and the closest atoms with `lazygraph inspect`."
+                )
+            is_best = self.history["val"][-1][0] < min(earlier, default=math.inf) or not len(
+                self.run.sets["val"]
+            )
+            if self.member.writes:
+                self._save(passes, is_best)
+                errors = "  ".join(
+                    self._describe(name, each.errors) for name, each in passes.items() if each.results
+                )
+                print(f"{title}  {errors}  {time.monotonic() - start:.1f} s{'  best' * is_best}", flush=True)
+
+    def _pass(self, batches: Batches, title: str, is_training: bool) -> Pass:
+        objective, device = self.objective.train(is_training), self.member.device
+        # DGL has no kernels for bfloat16 on the CPU.
+        is_mixed = self.run.config.use_amp and (device.type == "cuda" or self.collate.backend == "torch")
+        sums = torch.zeros(
+            len(objective.terms) + objective.is_classifier + 1, dtype=torch.float64, device=device
+        )
+        results = []
+        loader = Loader(self.run.structures, self.collate, batch_sampler=batches)
+        with progress_bar(
+            title, sum(map(len, batches)), self.member.writes and self.run.config.progress
+        ) as bar:
+            for batch, rows in zip(loader, batches, strict=True):
+                with (
+                    torch.set_grad_enabled(is_training or objective.fits_forces),
+                    torch.autocast(device.type, torch.bfloat16, enabled=is_training and is_mixed),
+                ):
+                    loss, errors, pairs = (self.shared if is_training else objective)(batch)
+                if is_training:
+                    loss.backward()
+                    self.optimizer.step()
+                    self.optimizer.zero_grad()
+                    if self.schedule:
+                        self.schedule.step()
+                del loss  # A force field's keeps all that its batch computed.
+                sums[:-1] += errors * len(rows)
+                sums[-1] += len(rows)
+                results.append((rows, {name: _to_host(pair) for name, pair in pairs.items()}))
+                bar.update(len(rows))
+        sums = self.member.total(sums)
+        return Pass((sums[:-1] / sums[-1].clamp(min=1)).tolist(), results)
+
+    def _losses(self, errors: list[float]) -> list[float]:
+        """Return a row of ALIGNN's history: the total, and each term with its weight."""
+        found = dict(zip(self.objective.terms, errors, strict=False))
+        weighted = [found.get(term, 0.0) * self.objective.weight_of(term) for term in TERMS]
+        return [sum(weighted), *weighted]
+
+    def _describe(self, name: str, errors: list[float]) -> str:
+        if self.objective.is_classifier:
+            return f"{name} loss {errors[0]:.4f}, accuracy {errors[-1]:.1%}"
+        others = zip(self.objective.terms[1:], errors[1:], strict=True)
+        parts = [f"{term.title} {error:#.4g} {UNITS.get(term.title, '')}".rstrip() for term, error in others]
+        return ", ".join([f"{name} MAE {errors[0]:#.4g}", *parts])
+
+    def _save(self, passes: dict[str, Pass], is_best: bool) -> None:
+        """The state comes last. A run that is killed before it does this epoch again."""
+        folder, weights = self.run.folder, self.objective.network.weights()
+        for name, (_, results) in passes.items():
+            write_json(folder / f"history_{name}.json", self.history[name])
+            if is_best:
+                alignn_files.write_batches(self.run, name, results)
+        for name in (BEST_WEIGHTS, CURRENT_WEIGHTS) if is_best else (CURRENT_WEIGHTS,):
+            write_tensors(folder / name, weights)
+        self.save_state(is_finished=False)
+
+    def save_state(self, is_finished: bool) -> None:
+        schedule = self.schedule.state_dict() if self.schedule else {"lr_lambdas": [None, None]}
+        state: dict[str, Any] = {
+            # ALIGNN resumes from these four. Older releases of torch put a method in the scheduler's state.
+            "epoch": len(self.history["train"]),
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": {name: value for name, value in schedule.items() if not callable(value)},
+            "best_loss": min(losses[0] for losses in self.history["val"]),
+            "model": self.objective.network.weights(),
+            "history": self.history,
+            "random_state": self.plan.random_state,
+            "identity": self.identity,
+            "is_finished": is_finished,
+        }
+        write_tensors(self.run.folder / STATE, state)
+
+    @contextmanager
+    def _repeatable(self) -> Iterator[None]:
+        """On a CPU it costs next to nothing to sum in a fixed order. On a GPU the config must ask for it."""
+        is_strict = self.run.config.deterministic
+        with ExitStack() as restoring:
+            if (
+                is_strict or self.member.device.type == "cpu"
+            ) and not torch.are_deterministic_algorithms_enabled():
+                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+                settings = torch.utils.deterministic
+                restoring.callback(
+                    setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory
+                )
+                restoring.callback(torch.use_deterministic_algorithms, False)
+                settings.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+                torch.use_deterministic_algorithms(True, warn_only=not is_strict)
+            yield
+
+
+def _to_host(pair: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """They have arrived when the pass's sums have. A copy lets go of the batch's memory."""
+    label, prediction = (values.to("cpu", non_blocking=True, copy=True) for values in pair)
+    return label, prediction

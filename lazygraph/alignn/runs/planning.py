@@ -1,0 +1,189 @@
+"""From the flags of `lazygraph train` to a `Run`: new, restarted from weights, or resumed."""
+
+from __future__ import annotations
+
+import json
+import math
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lazygraph.alignn import configs
+from lazygraph.alignn.datasets import labelled_rows
+from lazygraph.alignn.labels import Labels
+from lazygraph.alignn.runs import settings
+from lazygraph.alignn.runs.checkpoints import Checkpoint
+from lazygraph.alignn.runs.folder import CURRENT_WEIGHTS, LAST_WEIGHTS, STATE
+from lazygraph.alignn.runs.reading import Reading
+from lazygraph.alignn.runs.run import Run, identity_of, label_options
+from lazygraph.alignn.runs.sets import Division
+from lazygraph.alignn.runs.team import Member
+from lazygraph.alignn.runs.training_data import Keys, read_training_data
+from lazygraph.alignn.runs.weights import read_saved, read_weights
+from lazygraph.convert.frames import TARGET
+from lazygraph.errors import LazygraphError, StructureError
+
+if TYPE_CHECKING:
+    from alignn.config import TrainingConfig
+
+# In Å: above the rounding of any file, so that a crystal's graph does not depend on its format.
+_TIE_TOLERANCE = 1e-4
+
+
+@dataclass
+class Request:
+    """`overrides` go into the config, and `reading_options` to `load`. The rest are flags."""
+
+    root_dir: str
+    output_dir: str
+    config_name: Path | None
+    overrides: dict[str, Any]
+    keys: Keys
+    division: Division
+    reading_options: dict[str, Any]
+    reader: str | None
+    primitive: bool | None
+    tie_tolerance: float | None
+    restart_model_path: Path | None
+    resume: bool
+    freeze: bool
+    fuse: bool
+    max_triplets: int | None
+
+
+def plan_run(request: Request, member: Member) -> Run:
+    """Read and check everything, and write nothing."""
+    folder = Path(request.output_dir).expanduser()
+    given = configs.read_config(request.config_name) if request.config_name else None
+    resumes = (request.resume or (given and given.resume_checkpoint)) and (folder / STATE).exists()
+    source = folder if resumes else request.restart_model_path
+    earlier = Checkpoint.open(source) if source else None
+    if request.freeze and earlier is None:
+        raise LazygraphError("--freeze would keep random weights. Pass --restart_model_path.")
+    config = given or (earlier.config if earlier and resumes else settings.default_config(earlier))
+    config = config.model_copy(update=request.overrides | {"output_dir": str(folder)}, deep=True)
+    if earlier and request.restart_model_path:
+        config = settings.with_model_of(earlier, config)
+    settings.check_model(config, member.device)
+
+    asked = (earlier.reading if earlier else Reading("lazygraph", True)).chosen(
+        request.reader, request.primitive
+    )
+    keys = replace(request.keys, split=request.division.tag)
+    structures, reading = read_training_data(request.root_dir, config, asked, keys, **request.reading_options)
+    if reading != asked and (earlier or request.reader or request.primitive is not None):
+        how = "reduces cells" if reading.primitive else "keeps cells as they are"
+        warnings.warn(
+            f"For {request.root_dir}, the run {how}, with the reader {reading.reader}.", stacklevel=1
+        )
+    settings.fit_to_labels(config, structures, bool(request.restart_model_path))
+    rows = labelled_rows(structures, Labels(**label_options(config)))
+    width = math.prod(structures.properties[TARGET].shape[1:])
+    numbered = tuple(f"target_{column}" for column in range(width)) if width > 1 else ("target",)
+    restart = None if resumes else earlier
+    named = [request.config_name, request.division.file, request.reading_options["targets"]]
+    run = Run(
+        config=config,
+        structures=structures,
+        target_names=keys.targets if len(keys.targets) == width else numbered,
+        sets=request.division.divide(structures, rows, config),
+        reading=reading,
+        graph_options=configs.graph_options(config)
+        | {"tie_tolerance": _tolerance(request, config, reading, earlier)},
+        budget=_budget(request),
+        freeze=request.freeze,
+        fuse=request.fuse,
+        restart=restart,
+        start=read_weights(restart.weights) if restart else None,
+        state=None,
+        named=list(filter(None, [*named, Path(request.root_dir), restart and restart.weights])),
+    )
+    if not request.config_name and "batch_size" not in request.overrides and not resumes:
+        config.batch_size = max(1, min(config.batch_size, len(run.sets["train"]) // member.world_size))
+    _check_sizes(run, member, len(rows))
+    run.collate(member.device)  # Refuses bad options of the graphs now.
+    if resumes and earlier:
+        run.state = _read_state(run, earlier, member)
+    return run
+
+
+def _tolerance(
+    request: Request, config: TrainingConfig, reading: Reading, earlier: Checkpoint | None
+) -> float:
+    if request.tie_tolerance is not None:
+        return request.tie_tolerance
+    if config.neighbor_strategy != "k-nearest":
+        return 0.0
+    if earlier:
+        return earlier.graph_options.get("tie_tolerance", 0.0)
+    return _TIE_TOLERANCE if reading.reader == "lazygraph" else 0.0
+
+
+def _budget(request: Request) -> dict[str, int]:
+    if request.max_triplets is None:
+        return {}
+    most = {"max_structures": request.overrides["batch_size"]} if "batch_size" in request.overrides else {}
+    return {"max_triplets": request.max_triplets} | most
+
+
+def _check_sizes(run: Run, member: Member, labelled: int) -> None:
+    config, size = run.config, len(run.sets["train"])
+    if not size:
+        raise LazygraphError(
+            f"The training set is empty, of {labelled:,} structures with a target. Enlarge it."
+        )
+    if not run.budget and size < config.batch_size * member.world_size:
+        ranks = f" on each of {member.world_size} ranks" * (member.world_size > 1)
+        raise LazygraphError(
+            f"The {size} training structures fill no batch of {config.batch_size}{ranks}. Lower --batch_size."
+        )
+    if config.epochs > (config.lr_total_epochs or math.inf) and config.scheduler == "onecycle":
+        raise LazygraphError(f"The {config.epochs} epochs outlast the config's lr_total_epochs. Raise that.")
+    if config.model.classification and config.classification_threshold is None:
+        rows = run.structures.properties[TARGET].nan_to_num()
+        if len(strays := ((rows != 0) & (rows != 1)).nonzero()):
+            raise StructureError(
+                f"Structure {run.structures.ids[int(strays[0, 0])]} has a target that is neither 0 nor 1. "
+                "Pass --classification_threshold."
+            )
+    if not len(run.sets["val"]):
+        warnings.warn("The validation set is empty, so best_model.pt will be the last epoch's.", stacklevel=1)
+
+
+def _read_state(run: Run, saved: Checkpoint, member: Member) -> dict[str, Any]:
+    """ALIGNN, and lazygraph when it ran ALIGNN's trainer, keep part of the state in other files."""
+    state = read_saved(run.folder / STATE)
+    if "identity" not in state:
+        history = {name: run.folder / f"history_{name}.json" for name in ("train", "val")}
+        rows = {name: json.loads(path.read_bytes())[: state["epoch"]] for name, path in history.items()}
+        if any(len(each) != state["epoch"] for each in rows.values()):
+            raise LazygraphError(
+                f"The history in {run.folder} does not cover its {state['epoch']} epochs, so the run cannot "
+                f"resume. Start from its weights with --restart_model_path {run.folder / CURRENT_WEIGHTS}."
+            )
+        state |= {
+            "identity": identity_of(saved.config, saved.reading, saved.graph_options),
+            "model": read_weights(run.folder / CURRENT_WEIGHTS),
+            "history": rows,
+            "is_finished": (run.folder / LAST_WEIGHTS).exists(),
+        }
+    now = run.identity()
+    if changed := [name for name, value in state["identity"].items() if now.get(name) != value]:
+        raise LazygraphError(
+            f"The run in {run.folder} cannot resume, as this one differs in {', '.join(changed)}. Repeat its "
+            "command, or start a new run without --resume and resume_checkpoint."
+        )
+    if state["epoch"] >= run.config.epochs:
+        return state
+    ranks = configs.read_record(run.folder, saved.config).get("world_size", member.world_size)
+    if ranks != member.world_size:
+        warnings.warn(f"The run began on {ranks} ranks, so its batches change from here on.", stacklevel=1)
+    spans = [config.lr_total_epochs or config.epochs for config in (saved.config, run.config)]
+    if spans[0] != spans[1] and run.config.scheduler == "onecycle":
+        warnings.warn(
+            f"The learning rate followed a cycle of {spans[0]} epochs, and now jumps to one of {spans[1]}. "
+            "To train in parts, set the config's lr_total_epochs from the start.",
+            stacklevel=1,
+        )
+    return state
