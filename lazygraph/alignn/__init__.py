@@ -4,6 +4,7 @@ It may import every part but `benchmark` and `cli`.
 """
 
 from lazygraph.alignn.collate import Collate
+from lazygraph.alignn.fused.model import fuse
 from lazygraph.alignn.loaders import get_train_val_loaders
 
-__all__ = ["Collate", "get_train_val_loaders"]
+__all__ = ["Collate", "fuse", "get_train_val_loaders"]
