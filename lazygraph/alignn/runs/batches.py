@@ -60,7 +60,7 @@ class Plan:
         return rows[order.numpy()[: np.prod(shape)]].reshape(shape)[:, self.member.rank].tolist()
 
     def _shuffle_seed(self, epoch: int) -> int:
-        """Draw as ALIGNN's two `DataLoader`s do: before and after the shuffle's seed, one for their workers."""
+        """Draw as ALIGNN's two `DataLoader`s do, which also draw a seed whenever their workers start."""
         workers_persist = self.run.config.num_workers > 0
         earlier = epoch + 2 if workers_persist and epoch else 3 * epoch + 1
         generator = torch.Generator().set_state(self.random_state)

@@ -78,8 +78,8 @@ class Loop:
                 self.history[name].append(self._losses(errors))
             if not all(math.isfinite(losses[-1][0]) for losses in self.history.values()):
                 raise LazygraphError(
-                    f"The loss is not finite in epoch {epoch + 1}, which is not saved. Lower the learning_rate, "
-                    "and check the labels and the closest atoms with `lazygraph inspect`."
+                    f"The loss is not finite in epoch {epoch + 1}, which is not saved. Lower the "
+                    "learning_rate, and check the labels and the closest atoms with `lazygraph inspect`."
                 )
             is_best = self.history["val"][-1][0] < min(earlier, default=math.inf) or not len(
                 self.run.sets["val"]

@@ -54,7 +54,7 @@ class Objective(nn.Module):
         self.fits_forces, self.is_classifier = configs.fits_forces(config), configs.is_classifier(config)
 
     def forward(self, batch: Sequence[Any]) -> tuple[Tensor, Tensor, Pairs]:
-        """Return the loss; the unweighted error of each of `terms`, then the accuracy; and what they compare."""
+        """Return the loss; the unweighted errors of `terms`, and any accuracy; and what they compare."""
         outputs = self.network(batch, self.fits_forces, as_in_training=True)
         sizes, _ = sizes_of(g := batch[0])
         errors, pairs = [], {}

@@ -14,7 +14,7 @@ from lazygraph.adapters.dgl import import_dgl
 from lazygraph.alignn import configs
 from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.backends import Backend
-from lazygraph.alignn.fused import fuse
+from lazygraph.alignn.fused.model import fuse
 from lazygraph.alignn.runs.repulsion import repulsion
 from lazygraph.alignn.runs.weights import Weights
 from lazygraph.errors import LazygraphError

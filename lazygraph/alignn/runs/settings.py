@@ -110,17 +110,13 @@ def check_model(config: TrainingConfig, device: torch.device) -> None:
             f"DGL is needed for {what_needs_dgl(config)}, but {dgl.WITHOUT_CUDA}, or pass --device cpu."
         )
     unused = {
-        "stresswise_weight is not used, as the model fits no forces": not configs.fits_forces(config),
-        "atomwise_weight is not used, as atomwise_output_features is 0": not model[
-            "atomwise_output_features"
-        ],
-        "extra_features is not used by the pure models. Name 'alignn_atomwise'": configs.is_pure_torch(
-            config
-        ),
+        "stresswise_weight": (not configs.fits_forces(config), "the model fits no forces"),
+        "atomwise_weight": (not model["atomwise_output_features"], "atomwise_output_features is 0"),
+        "extra_features": (configs.is_pure_torch(config), "the pure models have no place for them"),
     }
-    for message, applies in unused.items():
-        if applies and model[message.split()[0]]:
-            warnings.warn(f"{message}.", stacklevel=1)
+    for option, (is_unused, cause) in unused.items():
+        if is_unused and model[option]:
+            warnings.warn(f"The config's {option} is not used, as {cause}.", stacklevel=1)
 
 
 def fit_to_labels(config: TrainingConfig, structures: Structures, is_restart: bool) -> None:

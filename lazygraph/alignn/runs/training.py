@@ -33,7 +33,7 @@ def _train_rank(run: Run, member: Member) -> None:
     config = run.config
     if config.gpu_memory_fraction is not None and member.device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(config.gpu_memory_fraction)
-    # The ranks must shuffle alike, also without a seed. Once they have agreed on one, all have read their files.
+    # The ranks must shuffle alike. By the time that they agree on a seed, each has read its files.
     seed = torch.seed() // 2 if config.random_seed is None else config.random_seed
     torch.manual_seed(int(member.total(torch.tensor(seed * member.writes))))
     before = torch.get_rng_state()
