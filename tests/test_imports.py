@@ -34,9 +34,10 @@ USES = {
     "training": {"engine", *BUILDER},
     "benchmark": {"engine", *BUILDER},
     "alignn.fused": {"engine"},
-    "alignn": {"alignn.fused", "adapters", "training", "engine", *BUILDER, *IO},
-    "alignn.runs": {"alignn", "adapters", "training", "engine", *BUILDER, *IO},
-    "cli": {"alignn", "alignn.runs", "benchmark", "engine", *BUILDER, *IO},
+    "alignn": {"adapters", "training", "engine", *BUILDER, *IO},
+    "alignn.__init__": {"alignn", "alignn.fused", "alignn.runs"},
+    "alignn.runs": {"alignn", "alignn.fused", "adapters", "training", "engine", *BUILDER, *IO},
+    "cli": {"alignn", "alignn.__init__", "alignn.runs", "benchmark", "engine", *BUILDER, *IO},
     "__init__": {"features", "io", "training", "transforms", *BUILDER},
     "__main__": {"cli"},
 }

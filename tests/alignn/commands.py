@@ -3,6 +3,9 @@
 import csv
 import io
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +28,10 @@ PROPERTY_MODEL = {
     **TINY_MODEL,
 }
 FORCE_FIELD = {"name": "alignn_atomwise_pure", "stresswise_weight": 0.05, **TINY_MODEL}
+DGL_FORCE_FIELD = FORCE_FIELD | {"name": "alignn_atomwise"}
+SMALL_MODEL = {"alignn_layers": 1, "gcn_layers": 1, "atom_input_features": 92, "hidden_features": 8}
+# To this model an atom's own image is 1 Å away, where rounding would decide the penalty.
+E_FORCE_FIELD = SMALL_MODEL | {"name": "ealignn_atomwise", "use_penalty": False}
 CONFIG = {
     "epochs": 3,
     "batch_size": 2,
@@ -51,8 +58,7 @@ def write_config(model=PROPERTY_MODEL, **options):
 
 
 def train(source, *flags, output="ours", **options):
-    paths = "--root_dir", source, "--config_name", "config.json", "--output_dir", output
-    return run("train", *paths, *flags, **options)
+    return run(*training(source, output), *flags, **options)
 
 
 def train_with_alignn(source, **options):
@@ -141,3 +147,58 @@ def alignns_results(folder, crystals):
 
 def alignns_predictions(folder, crystals):
     return np.array([result["out"].reshape(-1) for result in alignns_results(folder, crystals)])
+
+
+def read_json(*path):
+    return json.loads(Path(*path).read_text())
+
+
+def read_rows(*path):
+    return list(csv.DictReader(io.StringIO(Path(*path).read_bytes().decode())))
+
+
+def weights_in(*path):
+    return torch.load(Path(*path), weights_only=True)
+
+
+def compounds(count=4):
+    """They are displaced, so they have forces. The fourth has a bond of about 0.8 Å."""
+    from ase.build import bulk
+
+    names = ("GaP", "SiC", "ZnS", "AlN", "BN", "ZnO", "AlP", "BeS", "GaN", "BP", "MgS", "InN")
+    frames = [bulk(name, "zincblende", 5.2) for name in names[:count]]
+    frames[1] *= (2, 1, 1)
+    frames[3].positions[1] = 0.45
+    for place, atoms in enumerate(frames):
+        atoms.rattle(0.05, seed=place)
+        atoms.info["id"] = f"crystal {place}"
+    return frames
+
+
+def write_compounds():
+    """Twelve of ALIGNN's records, with invented labels."""
+    random, records = np.random.default_rng(0), []
+    for atoms in compounds(12):
+        labels = {"forces": random.normal(size=(len(atoms), 3)).tolist(), "stresses": np.eye(3).tolist()}
+        records.append(reference.to_record(atoms, atoms.info["id"], total_energy=random.normal(), **labels))
+    Path("data").mkdir()
+    Path("data/id_prop.json").write_text(json.dumps(records))
+    return "data"
+
+
+def start(*arguments, before="", launcher=(), **environment):
+    """Run the command in a process of its own, after the code `before`."""
+    Path("command.py").write_text(f"{before}\nfrom lazygraph.cli import app\napp()\n")
+    command = [sys.executable, *launcher, "command.py", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, env=os.environ | environment, text=True, **pipes)
+
+
+def finish(process, status=0):
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == status, output
+    return output
+
+
+def training(source, output="ours"):
+    return "train", "--root_dir", source, "--config_name", "config.json", "--output_dir", output

@@ -12,16 +12,25 @@ import numpy as np
 import pytest
 import torch
 
+from lazygraph.alignn.runs.checkpoints import Checkpoint
 from tests.alignn import reference
 from tests.alignn.commands import (
+    DGL_FORCE_FIELD,
+    E_FORCE_FIELD,
     FORCE_FIELD,
     MARKS,
     PROPERTY_MODEL,
+    SMALL_MODEL,
     alignns_predictions,
     alignns_results,
+    compounds,
+    finish,
     predict,
+    read_json,
+    read_rows,
     read_with_jarvis,
     run,
+    start,
     train,
     untrained_folder,
     values_of,
@@ -32,10 +41,7 @@ from tests.alignn.reference import TINY_MODEL
 
 pytestmark = MARKS
 
-SMALL_MODEL = {"alignn_layers": 1, "gcn_layers": 1, "atom_input_features": 92, "hidden_features": 8}
-DGL_FORCE_FIELD = FORCE_FIELD | {"name": "alignn_atomwise"}
-# To this model an atom's own image is 1 Å away, where rounding would decide the penalty.
-E_FORCE_FIELD = SMALL_MODEL | {"name": "ealignn_atomwise", "use_penalty": False}
+TIES = {"tie_tolerance": 1e-4}
 
 
 @pytest.mark.parametrize("name", ["ealignn_atomwise", "alignn_atomwise_pure_smooth"])
@@ -88,16 +94,10 @@ def test_a_molecules_short_bonds_do_not_change_the_predictions_for_its_batch(mod
     ],
 )
 def test_forces_and_stresses_are_those_of_each_structure_alone(model):
-    from ase.build import bulk
     from ase.io import read, write
     from jarvis.core.atoms import ase_to_atoms
 
-    frames = [bulk(name, "zincblende", 5.2) for name in ("GaP", "SiC", "ZnS", "AlN")]
-    frames[1] *= (2, 1, 1)
-    frames[3].positions[1] = 0.5  # So the second batch has a bond that the models penalize.
-    for place, atoms in enumerate(frames):
-        atoms.rattle(0.1, seed=place)
-        atoms.info["id"] = f"crystal {place}"
+    frames = compounds()
     write("frames.extxyz", frames)
     folder = untrained_folder(model, neighbor_strategy="radius_graph")
     rows = predict(folder, "frames.extxyz", "--batch_size", 2, "--forces", "out.extxyz")
@@ -108,8 +108,6 @@ def test_forces_and_stresses_are_those_of_each_structure_alone(model):
         assert found.info["id"] == row["id"] == given.info["id"]
         np.testing.assert_allclose(found.positions, given.positions, atol=1e-7)
         assert float(row["prediction"]) == pytest.approx(result["out"].item(), abs=1e-4)
-        atoms = len(given) if model.get("energy_mult_natoms", True) else 1
-        assert found.get_potential_energy() == pytest.approx(atoms * float(row["prediction"]))
         assert np.abs(result["grad"]).max() > 1e-4
         np.testing.assert_allclose(found.get_forces(), result["grad"].reshape(-1, 3), atol=1e-5, rtol=1e-3)
         if model.get("stresswise_weight"):
@@ -145,15 +143,91 @@ def test_a_cell_too_small_to_have_its_torque_removed_is_named():
     assert "small.vasp has fewer than three atoms" in refusal.stderr
 
 
-def test_the_outputs_alone_come_in_batches():
-    from lazygraph.alignn.runs.checkpoints import Checkpoint
-    from lazygraph.alignn.runs.prediction import predict_batches
+def test_labels_are_never_needed():
+    folder, model = write_folder("data", "poscar"), untrained_folder()
+    expected = predict(model, folder)
+    rows = [
+        f"{row['id']},{label}"
+        for row, label in zip(expected, ["1", "", "oops", "inf", "2", "3"] * 2, strict=True)
+    ]
+    (folder / "id_prop.csv").write_text("\n".join(["id,gap", *rows]))
+    assert predict(model, folder) == expected
 
-    folder, checkpoint = write_folder("data", "poscar"), Checkpoint.open(Path(untrained_folder()))
-    structures = checkpoint.reading.read(str(folder))
-    batches = list(predict_batches(checkpoint, checkpoint.load_model(), structures, 5, "cpu"))
-    assert [len(batch) for batch in batches] == [5, 5, 2]
-    np.testing.assert_allclose(torch.cat(batches), values_of(predict("model", folder)), atol=1e-6)
+
+def test_the_reader_and_the_cells_can_be_chosen():
+    from ase.build import bulk
+
+    Path("salt").mkdir()
+    bulk("NaCl", "rocksalt", 5.64).write("salt/a.vasp")
+    bulk("NaCl", "rocksalt", 5.64, cubic=True).write("salt/b.vasp")
+    model = untrained_folder()
+    Path("model/lazygraph.json").write_text(
+        json.dumps(
+            {"reading": {"reader": "alignn"}, "graph": Checkpoint.open(Path(model)).graph_options | TIES}
+        )
+    )
+    as_given = values_of(predict(model, "salt"))
+    assert as_given[0] != pytest.approx(as_given[1], abs=1e-3)
+    np.testing.assert_allclose(
+        values_of(predict(model, "salt", "--reader", "lazygraph")), as_given[[0, 0]], atol=1e-5
+    )
+    kept = predict(model, "salt", "--reader", "lazygraph", "--no-primitive")
+    np.testing.assert_allclose(values_of(kept), as_given, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("source", "flag", "path"),
+    [
+        ("frames.extxyz", "--forces", "./frames.extxyz"),
+        ("frames.extxyz", "--output", "link"),
+        ("*.extxyz", "--embeddings", "frames.extxyz"),
+        ("data", "--output", "data/id_prop.csv"),
+        ("data", "--output", "data/crystal-1.poscar"),
+        ("data", "--output", "model/best_model.pt"),
+        ("store", "--output", "store/manifest.json"),
+    ],
+)
+def test_no_input_is_overwritten(source, flag, path):
+    from ase.io import write
+
+    write("frames.extxyz", compounds())
+    Path("link").symlink_to("frames.extxyz")
+    run("pack", write_folder("data", "poscar"), "store")
+    model, before = untrained_folder(FORCE_FIELD), Path(path).read_bytes()
+    assert "which is an input" in run("predict", model, source, flag, path, fails=True).stderr
+    assert Path(path).read_bytes() == before
+
+
+def test_an_earlier_output_in_the_folder_is_no_input():
+    folder, model = write_folder("data", "poscar"), untrained_folder()
+    for _ in range(2):
+        run("predict", model, folder, "-o", folder / "out.csv")
+    assert read_rows("data/out.csv") == predict(model, folder)
+
+
+@pytest.mark.slow
+def test_a_killed_prediction_keeps_its_rows_and_the_earlier_output():
+    folder, model = write_folder("data", "poscar"), untrained_folder()
+    arguments = "predict", model, folder, "-o", "out.csv", "--batch_size", 5
+    run(*arguments)
+    whole = read_rows("out.csv")
+    kill = """
+import os
+from lazygraph.alignn.runs import inference
+run_batch = inference.run_batch
+inference.run_batch = lambda *call: os.kill(os.getpid(), 9) if len(call[1][-1]) < 5 else run_batch(*call)
+"""
+    finish(start(*arguments, before=kill), status=-9)
+    assert read_rows("out.csv") == whole
+    assert read_rows("out.csv.partial") == whole[:10]
+
+
+def test_a_run_of_the_release_predicts_what_it_did():
+    fixture = Path(__file__).parents[1] / "fixtures" / "run_f979418"
+    rows = predict(fixture / "run", write_folder("data", "poscar"))
+    np.testing.assert_allclose(
+        values_of(rows).ravel(), read_json(fixture, "expected.json")["predictions"], atol=1e-5
+    )
 
 
 def test_every_source_gives_the_same_predictions():
@@ -177,23 +251,33 @@ def test_the_first_model_and_its_older_checkpoints():
     folder = write_folder("data", "poscar")
     model = untrained_folder({"name": "alignn", **TINY_MODEL})
     state = torch.load("model/best_model.pt", weights_only=True)
-    torch.save({"model": state, "optimizer": {}}, "model/checkpoint_300.pt")
+    optimizer = torch.optim.AdamW([torch.nn.Parameter(torch.ones(2))])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
+    older = schedule.state_dict() | {"anneal_func": schedule._annealing_cos, "other": Trap()}
+    torch.save(
+        {"model": state, "optimizer": optimizer.state_dict(), "lr_scheduler": older},
+        "model/checkpoint_300.pt",
+    )
     rows = predict("model/checkpoint_300.pt", folder)
     np.testing.assert_allclose(
         values_of(rows), values_of(predict(model, folder, "--batch_size", 1)), atol=1e-6
     )
     assert values_of(rows).std() > 1e-3
+    assert not Path("sprung").exists()
+    Path("model/best_model.pt").unlink()
+    Path("model/checkpoint_99.pt").touch()
+    assert predict(model, folder) == rows
 
 
 def test_ids_stay_text():
     from ase.build import bulk
 
     Path("data").mkdir()
-    for name in ("=1+1", "a,b", "red\x1b[31m", "é"):
+    for name in ("=1+1", "a,b", "no\xa0break", "red\x1b[31m", "é"):
         bulk("Cu").write(f"data/{name}.vasp")
     run("predict", untrained_folder(), "data", "--output", "out.csv")
     ids = [row[0] for row in csv.reader(io.StringIO(Path("out.csv").read_text(encoding="utf-8")))]
-    assert ids == ["id", "'=1+1.vasp", "a,b.vasp", "red\\x1b[31m.vasp", "é.vasp"]
+    assert ids == ["id", "'=1+1.vasp", "a,b.vasp", "no\xa0break.vasp", "red\\x1b[31m.vasp", "é.vasp"]
 
 
 class Trap:

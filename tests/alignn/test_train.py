@@ -9,19 +9,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.alignn import reference
 from tests.alignn.commands import (
+    DGL_FORCE_FIELD,
     FORCE_FIELD,
     MARKS,
     PROPERTY_MODEL,
     alignns_predictions,
     predict,
+    read_json,
+    read_rows,
     read_with_jarvis,
     run,
     train,
     train_with_alignn,
     values_of,
+    write_compounds,
     write_config,
     write_folder,
 )
@@ -100,9 +105,36 @@ def test_classification(tmp_path):
     reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
     rows = predict("theirs", folder)
     expected = np.exp(alignns_predictions("theirs", read_with_jarvis(folder, rows, "poscar")))
+    assert list(rows[0]) == ["id", "prediction", "probability", "probability_0", "probability_1"]
     np.testing.assert_allclose(
-        values_of(rows), np.column_stack([expected.argmax(1), expected.max(1)]), atol=1e-4
+        values_of(rows), np.column_stack([expected.argmax(1), expected.max(1), expected]), atol=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (PROPERTY_MODEL, {"num_workers": 1, "keep_data_order": False, "n_train": 7, "n_val": 3}),
+        (PROPERTY_MODEL, {"dtype": "float64", "optimizer": "sgd", "scheduler": "none", "weight_decay": 0.1}),
+        (DGL_FORCE_FIELD, {"learning_rate": 0.003}),
+        (DGL_FORCE_FIELD | {"energy_mult_natoms": False, "force_mult_natoms": True}, {}),
+        (FORCE_FIELD, {"neighbor_strategy": "pure_torch", "max_neighbors": None, "learning_rate": 0.003}),
+    ],
+)
+@pytest.mark.slow
+def test_losses_and_results_repeat_alignns_with_a_short_bond(tmp_path, model, options):
+    write_config(model, **{"neighbor_strategy": "radius_graph"} | options)
+    try:
+        train_with_alignn(write_compounds())
+    finally:
+        torch.set_default_dtype(torch.float32)
+    train("data", "--reader", "alignn")
+    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    for name in ("Train_results.json", "Val_results.json", "Test_results.json"):
+        for ours, theirs in zip(read_json("ours", name), read_json("theirs", name), strict=True):
+            for key in theirs.keys() - {"id"}:
+                assert np.shape(ours[key]) == np.shape(theirs[key])
+                np.testing.assert_allclose(ours[key], theirs[key], atol=2e-3, rtol=1e-3, err_msg=key)
 
 
 def test_restarts_move_between_the_tools(tmp_path):
@@ -153,7 +185,6 @@ def test_a_restart_saves_the_config_of_the_model_that_it_trained():
     assert "keeps the use_cutoff_function of" in train(folder, *restart).stderr
     first, second = (json.loads(Path(name, "config.json").read_text())["model"] for name in ("first", "ours"))
     assert second == first | {"graphwise_weight": 0.5}
-    assert "is no classifier" in train(folder, *restart, "--classification_threshold", 0, fails=True).stderr
 
 
 @pytest.mark.parametrize(
@@ -167,7 +198,13 @@ def test_a_restart_saves_the_config_of_the_model_that_it_trained():
             [],
             "accepts (gcn_layer: Extra inputs are not permitted).",
         ),
-        ({"n_test": 0}, [], "test set is empty"),
+        ({"n_train": 0}, [], "training set is empty"),
+        ({"lr_total_epochs": 2}, [], "outlast"),
+        ({"model": PROPERTY_MODEL | {"classification": True}}, [], "neither 0 nor 1"),
+        ({}, ["--freeze"], "Pass --restart_model_path"),
+        ({}, ["--folds", 3], "go together"),
+        ({}, ["--folds", 3, "--fold", 3], "from 0 to 2"),
+        ({}, ["--split", "part"], "none of the tags"),
         ({"model": FORCE_FIELD}, [], "no label 'stress"),
         ({"atom_features": "basic"}, [], "11 features an atom, but"),
         ({"model": PROPERTY_MODEL | {"output_features": 2}}, [], "output_features is 2, but"),
@@ -182,13 +219,13 @@ def test_a_restart_saves_the_config_of_the_model_that_it_trained():
 def test_refusals_come_before_training(config, flags, message):
     write_config(**config)
     assert message in train(write_folder("data", "poscar"), *flags, fails=True).stderr
-    assert not Path("ours/history_train.json").exists()
+    assert not Path("ours").exists()
 
 
 @pytest.mark.slow
 def test_the_commands_and_the_demo_need_no_dgl():
     write_folder("data", "poscar")
-    write_config(PROPERTY_MODEL | {"name": "alignn_atomwise_pure"}, epochs=1, num_workers=1)
+    write_config(epochs=1, num_workers=1)
     code = f"""
 import runpy, sys
 sys.modules["dgl"] = None
@@ -198,6 +235,7 @@ app("predict ours data -o out.csv".split(), standalone_mode=False)
 runpy.run_path({str(Path(__file__).parents[2] / "examples" / "demo.py")!r})["main"](epochs=1)
 """
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert len(Path("out.csv").read_text().splitlines()) == 13
+    np.testing.assert_allclose(values_of(read_rows("out.csv")), values_of(predict("ours", "data")), atol=1e-6)
+    assert read_json("ours/config.json")["model"]["name"] == "alignn_atomwise"
     assert "Training ALIGNNAtomWisePure" in output
     assert "held-out crystals" in output

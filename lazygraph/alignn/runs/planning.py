@@ -141,8 +141,8 @@ def _check_sizes(run: Run, member: Member, labelled: int) -> None:
     if config.epochs > (config.lr_total_epochs or math.inf) and config.scheduler == "onecycle":
         raise LazygraphError(f"The {config.epochs} epochs outlast the config's lr_total_epochs. Raise that.")
     if config.model.classification and config.classification_threshold is None:
-        rows = run.structures.properties[TARGET].nan_to_num()
-        if len(strays := ((rows != 0) & (rows != 1)).nonzero()):
+        targets = run.structures.properties[TARGET].nan_to_num()
+        if len(strays := ((targets != 0) & (targets != 1)).nonzero()):
             raise StructureError(
                 f"Structure {run.structures.ids[int(strays[0, 0])]} has a target that is neither 0 nor 1. "
                 "Pass --classification_threshold."

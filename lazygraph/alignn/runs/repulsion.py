@@ -24,29 +24,27 @@ def repulsion(settings: Mapping[str, Any], g: Any, sizes: Tensor, owners: Tensor
         owners: (E,) the structure of each edge.
         is_shared: give each structure the whole batch's, as ALIGNN does.
     """
-    lengths = g.edata["r"].norm(dim=1)
-
-    def total(energies: Tensor) -> Tensor:
-        return energies.sum() if is_shared else energies.new_zeros(len(sizes)).index_add(0, owners, energies)
-
-    pure = import_extra("alignn.models.alignn_atomwise_pure")
-    shown = felt = lengths.new_zeros(len(sizes))
+    lengths, pure = g.edata["r"].norm(dim=1), import_extra("alignn.models.alignn_atomwise_pure")
+    shown = felt = zeros = lengths.new_zeros(len(sizes))
     if settings["use_penalty"]:
-        is_dgl = settings["name"] == "alignn_atomwise"
-        measure = lengths
+        is_dgl, measure = settings["name"] == "alignn_atomwise", lengths
         if is_dgl and settings["use_cutoff_function"] and not settings["multiply_cutoff"]:
             measure = pure.cutoff_function_based_edges(
                 lengths, settings["inner_cutoff"], settings["exponent"]
             )
-        felt = felt + total(settings["penalty_factor"] * (settings["penalty_threshold"] - measure).relu())
+        felt = zeros.index_add(
+            0, owners, settings["penalty_factor"] * (settings["penalty_threshold"] - measure).relu()
+        )
         if is_dgl and not settings["energy_mult_natoms"]:
-            shown = felt
+            shown = felt.sum() if is_shared else felt
     has_gradient = settings["calculate_gradient"] and settings["gradwise_weight"]
-    if settings.get("use_zbl", False) is not False and has_gradient and "Z" in g.ndata:
+    if settings.get("use_zbl", False) is not False and has_gradient and "Z" in g.ndata and len(lengths):
         charges = g.ndata["Z"].to(lengths.dtype)
         of_each_edge = torch.vmap(pure.zbl_edge_energy, in_dims=(0, 0, 0, None))
-        if len(lengths):
-            of_nuclei = total(of_each_edge(charges[g.src], charges[g.dst], lengths, settings["zbl_cutoff"]))
-            shown, felt = shown + of_nuclei / (sizes.sum() if is_shared else sizes), felt + of_nuclei
-    slope = (felt - felt.detach()) / (sizes if settings["energy_mult_natoms"] else 1)
-    return (shown.detach() + slope).unsqueeze(1)
+        zbl = zeros.index_add(
+            0, owners, of_each_edge(charges[g.src], charges[g.dst], lengths, settings["zbl_cutoff"])
+        )
+        shown, felt = shown + (zbl.sum() / sizes.sum() if is_shared else zbl / sizes), felt + zbl
+    # A shared sum is in each of the B energies. The forces will be multiplied by the sizes where the energy is.
+    slope = (felt - felt.detach()) * (len(sizes) if is_shared else 1)
+    return (shown.detach() + (slope / sizes if settings["energy_mult_natoms"] else slope)).unsqueeze(1)

@@ -143,8 +143,8 @@ def fit_to_labels(config: TrainingConfig, structures: Structures, is_restart: bo
     for option, label in needs.items():
         if label in widths and getattr(model, option) not in (0, widths[label]):
             raise LazygraphError(
-                f"The model's {option} is {getattr(model, option)}, but its label has {widths[label]} numbers "
-                "a row. Correct the config."
+                f"The model's {option} is {getattr(model, option)}, but its label has {widths[label]} "
+                "numbers a row. Correct the config."
             )
     if has_extra_features and model.extra_features != widths.get(EXTRA_FEATURES):
         raise LazygraphError(
