@@ -60,6 +60,25 @@ def print_steps(batches: list[Structures]) -> None:
         print(f"| `{name}` | {time:.2f} |")
 
 
+def print_finished(batches: list[Structures]) -> None:
+    rules = Nearest(12), LineGraph()
+    featured = GraphBuilder(
+        *rules,
+        edge_features={"radial": BesselBasis(8, 8), "direction": SphericalHarmonics(3)},
+        triplet_features={"angle": LegendreBasis(6)},
+        device="cpu",
+    )
+    work = {
+        "plain": one_pass(GraphBuilder(*rules, device="cpu"), batches),
+        "with": one_pass(featured, batches),
+    }
+    plain, finished = milliseconds(work, len(batches))
+    print("\n| `Nearest(12)`, line graph | Plain, ms | With features, ms | Ratio (at most 3) |")
+    print("| --- | --- | --- | --- |")
+    name = "`BesselBasis(8, 8)`, `SphericalHarmonics(3)`, `LegendreBasis(6)`"
+    print(f"| {name} | {plain:.2f} | {finished:.2f} | {finished / plain:.2f} |")
+
+
 def main() -> None:
     torch.set_num_threads(1)
     crystals = read_data("crystals")[:8192:8]
@@ -67,6 +86,7 @@ def main() -> None:
     print(f"Median for a batch of {BATCH_SIZE} real crystals, one thread, float32, forward only\n")
     print_gradients(batches)
     print_steps(batches)
+    print_finished(batches)
 
 
 if __name__ == "__main__":

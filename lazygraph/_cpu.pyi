@@ -5,6 +5,17 @@ from lazygraph.engine.limits import Limits
 from lazygraph.engine.plan import Plan
 
 def simd_levels() -> list[str]: ...
+def expand(
+    name: str,
+    size: int,
+    constants: tuple[float, ...],
+    address: int,
+    rows: int,
+    float64: bool,
+    simd: str,
+    threads: int,
+    /,
+) -> Any: ...
 def build(
     addresses: list[int],
     num_structures: int,

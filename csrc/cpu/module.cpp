@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include "binding.hpp"
+#include "cpu/expand.hpp"
 #include "cpu/fill.hpp"
 #include "geometry/padding.hpp"
 
@@ -217,4 +218,5 @@ NB_MODULE(_cpu, module) {
     module.def("build", lazygraph::cpu::build, arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg(),
                arg(), arg(), arg());
     module.def("simd_levels", lazygraph::cpu::simd_levels);
+    lazygraph::cpu::define_expand(module);
 }

@@ -1,24 +1,28 @@
 """What the bases and envelopes share: their input, their precision, and the choice of a fused kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lazygraph.common.tracing import is_compiling
-from lazygraph.engine.choice import triton_problem
+from lazygraph import _cpu
+from lazygraph.engine.choice import place_work, simd_level, triton_problem
+from lazygraph.features._tracing import is_dynamo, is_plain
 from lazygraph.graph import Graph
 from lazygraph.graph.featurizer import FeatureError
 
 # Far more functions than any model uses, and few enough for a row of one kernel's tile.
 MAX_SIZE = 1024
 
+if TYPE_CHECKING:
+    Source = Graph | Tensor
+else:
+    Source = Tensor  # TorchScript reads the annotations, and cannot compile a Graph.
+
 
 class Kernel(NamedTuple):
-    """A function in `_kernels.py`, the columns that it writes, and the numbers that it reads."""
+    """A function in `_kernels.py` and in `expansions.cpp`, its columns, and the numbers that it reads."""
 
     name: str
     size: int
@@ -28,29 +32,61 @@ class Kernel(NamedTuple):
 class Expansion(nn.Module):
     """A function of one field of a graph: a feature for a builder, and a layer for a model."""
 
+    __jit_unused_properties__ = ["_kernel"]  # noqa: RUF012
+
     field: str
-    # None where torch alone is as fast, or has parameters to follow.
-    _kernel: Kernel | None = None
 
-    def forward(self, source: Graph | Tensor) -> Tensor:
+    def forward(self, source: Source) -> Tensor:
         """Expand the graph's `field`, or a tensor of such values with any leading dimensions."""
-        values = source if isinstance(source, Tensor) else field_of(source, self.field)
-        dtype = values.dtype if values.is_floating_point() else torch.get_default_dtype()
-        values = values.to(torch.promote_types(dtype, torch.float32))
-        is_from_search = isinstance(source, Graph) and not source._is_recomputed
-        if self._kernel and is_from_search and not values.requires_grad and runs_triton(values.device):
-            from lazygraph.features._kernels import launch
-
-            return launch(self._kernel, values).to(dtype)
-        return self._expand(values).to(dtype)
+        given = source if isinstance(source, Tensor) else field_of(source, self.field)
+        if not given.is_floating_point():
+            given = given * 1.0  # in torch's default dtype
+        values = given.to(torch.promote_types(given.dtype, torch.float32))
+        if not torch.jit.is_scripting():
+            fused = self._fuse(values, source)
+            if fused is not None:
+                return fused.to(given.dtype)
+        return self._expand(values).to(given.dtype)
 
     def _expand(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
+    @property
+    def _kernel(self) -> Kernel | None:
+        """None where torch alone is as fast, or has parameters to follow."""
+        return None
+
+    def _fuse(self, values: Tensor, source: Source) -> Tensor | None:
+        """Return what `_expand` would, in one pass over the output, or None where torch must do it."""
+        # A compiler fuses the plain formula by itself, and a user's subclass may have another formula.
+        if is_dynamo() or not type(self).__module__.startswith("lazygraph.features."):
+            return None
+        if not is_plain(values) or (kernel := self._kernel) is None:
+            return None
+        is_from_search = isinstance(source, Graph) and not source._is_recomputed
+        if is_from_search and runs_triton(values.device):
+            from lazygraph.features._kernels import launch
+
+            return launch(kernel, values)
+        return _run_on_cpu(kernel, values) if values.is_cpu else None
+
+
+def _run_on_cpu(kernel: Kernel, values: Tensor) -> Tensor | None:
+    values, shape = values.resolve_neg().contiguous(), values.shape
+    if kernel.name == "harmonics":
+        if shape[-1:] != (3,):
+            return None
+        shape = shape[:-1]
+    if not (address := values.data_ptr()):  # It is empty, or autograd's zeros without memory.
+        return None
+    _, threads = place_work(values.device, None)
+    rows = _cpu.expand(*kernel, address, shape.numel(), values.dtype is torch.float64, simd_level(), threads)
+    # Not a view, which a model could not change in place once it had left `no_grad`.
+    return torch.from_dlpack(rows).view(*shape, kernel.size).detach()
+
 
 def runs_triton(device: torch.device) -> bool:
-    # A compiler fuses the plain formula by itself.
-    return device.type == "cuda" and not is_compiling() and triton_problem(device) is None
+    return device.type == "cuda" and triton_problem(device) is None
 
 
 def field_of(graph: Graph, name: str) -> Tensor:

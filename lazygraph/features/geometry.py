@@ -1,17 +1,12 @@
 """Features that are plain functions of a graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from lazygraph.features._expansion import field_of
+from lazygraph.features._expansion import Source, field_of
 from lazygraph.graph import Graph
-
-# The cosine of a straight angle misses ±1 by up to this many epsilons.
-_ROUNDING = 4
 
 
 def unit_vectors(graph: Graph) -> Tensor:
@@ -19,18 +14,25 @@ def unit_vectors(graph: Graph) -> Tensor:
     return graph.vectors / graph.distances.unsqueeze(1)
 
 
-def angles(source: Graph | Tensor) -> Tensor:
+def angles(source: Source) -> Tensor:
     """Return a graph's (T,) angles, or those of a tensor of cosines, in radians.
 
     An angle has a kink at 0 and at π. Where rounding cannot tell it from those (1e-3 in float32, 4e-8 in
-    float64) it is exactly 0 or π, and its derivatives are zero.
+    float64) it is exactly 0 or π, and its derivatives are zero. So the Hessian of a function of it misses
+    the straight angles' share, even if that function is smooth. For force constants, use `graph.cosines`.
     """
     given = source if isinstance(source, Tensor) else field_of(source, "cosines")
     cosines = given.to(torch.promote_types(given.dtype, torch.float32))
-    is_straight = cosines.abs() >= 1 - _ROUNDING * torch.finfo(cosines.dtype).eps
+    straight = is_straight(cosines)
     # The arccosine must never see ±1: autograd would multiply its infinite slope by zero.
-    bent = torch.acos(cosines.masked_fill(is_straight, 0))
-    return torch.where(is_straight, torch.acos(cosines.detach().sign()), bent).to(given.dtype)
+    bent = torch.acos(cosines.masked_fill(straight, 0))
+    return torch.where(straight, torch.acos(cosines.detach().sign()), bent).to(given.dtype)
+
+
+def is_straight(cosines: Tensor) -> Tensor:
+    """The cosine of a straight angle misses ±1 by up to four epsilons, of float32 or float64."""
+    epsilon = 2.0**-52 if cosines.dtype == torch.float64 else 2.0**-23  # TorchScript has no finfo.
+    return cosines.abs() >= 1 - 4 * epsilon
 
 
 def coordination_numbers(graph: Graph, envelope: Callable[[Graph], Tensor] | None = None) -> Tensor:
@@ -39,7 +41,7 @@ def coordination_numbers(graph: Graph, envelope: Callable[[Graph], Tensor] | Non
     centres = graph.edge_index[0]
     # In half precision a sum stops growing after a few hundred.
     dtype = torch.promote_types(weights.dtype, torch.float32)
-    totals = torch.zeros(len(graph.numbers), dtype=dtype, device=graph.device)
+    totals = torch.zeros(graph.numbers.shape[0], dtype=dtype, device=graph.device)
     if envelope is not None and totals.is_cuda:
         # There index_add sums in no fixed order, which would change the last bit from run to run.
         return totals.index_put((centres,), weights.to(dtype), accumulate=True).to(weights.dtype)

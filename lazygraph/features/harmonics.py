@@ -5,8 +5,6 @@ parts of `(z + i x)^m`. The Q are associated Legendre functions less their power
 normalization. So all is a polynomial, with no trouble at the poles.
 """
 
-from __future__ import annotations
-
 import math
 from itertools import chain
 
@@ -33,29 +31,32 @@ class SphericalHarmonics(Expansion):
         super().__init__()
         check_whole_number("degree", degree, lowest=0, highest=math.isqrt(MAX_SIZE) - 1)
         check_choice("normalization", normalization, ("integral", "component", "norm"))
-        self.degree, self.normalization, self.size = degree, normalization, (degree + 1) ** 2
+        self.degree, self.normalization, self.size = degree, normalization, int(degree + 1) ** 2
         self._steps = [
             [(*_step(n, m), _scale(n, normalization)) for n in range(m, degree + 1)]
             for m in range(degree + 1)
         ]
-        self._kernel = Kernel("harmonics", self.size, tuple(chain(*chain(*self._steps))))
 
     def extra_repr(self) -> str:
         return f"{self.degree}, normalization={self.normalization!r}"
 
+    @property
+    def _kernel(self) -> Kernel:
+        return Kernel("harmonics", len(self._steps) ** 2, tuple(chain(*chain(*self._steps))))
+
     def _expand(self, values: Tensor) -> Tensor:
-        x, y, z = torch.nn.functional.normalize(values, dim=-1).movedim(-1, 0).contiguous()
+        x, y, z = torch.nn.functional.normalize(values, dim=-1).movedim(-1, 0).contiguous().unbind()
         # One, but zero for a zero vector, which then has no part above degree 0.
         squared = x * x + y * y + z * z
         real, imaginary = torch.ones_like(x), torch.zeros_like(x)
-        columns = {}
+        columns: dict[int, Tensor] = {}
         for m, steps in enumerate(self._steps):
             if m:
                 real, imaginary = z * real - x * imaginary, z * imaginary + x * real
-            for n, (a, b, scale) in enumerate(steps, m):
-                if n == m:
-                    before, current = torch.zeros_like(x), torch.full_like(x, a)
-                else:
+            before, current = torch.zeros_like(x), torch.full_like(x, steps[0][0])
+            for n in range(m, len(self._steps)):
+                a, b, scale = steps[n - m]
+                if n > m:
                     before, current = current, torch.addcmul(-b * squared * before, y, current, value=a)
                 scaled = scale * current
                 if m:

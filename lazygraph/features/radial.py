@@ -1,10 +1,7 @@
 """Bases of distances, and the envelopes that take them smoothly to zero at a cutoff."""
 
-from __future__ import annotations
-
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import threshold
@@ -17,7 +14,6 @@ SHORTEST = 1e-12
 # A Gaussian is zero below e^-40, which float64 cannot add to 1. Its tail would put subnormal numbers into the
 # model, and processors take many times as long over those.
 DEEPEST = 40.0
-_LOG2_E = math.log2(math.e)
 
 
 class GaussianBasis(Expansion):
@@ -45,26 +41,37 @@ class GaussianBasis(Expansion):
         check_length("stop - start", stop - start, allow_zero=size == 1)
         width = (stop - start) / max(size - 1, 1) if width is None else width
         check_length("width", width)
-        self.start, self.stop, self.size, self.width, self.field = start, stop, size, width, field
-        centers = np.linspace(start, stop, size).tolist()
-        self.centers, self.widths = learned(centers, learnable), learned([float(width)] * size, learnable)
-        if not learnable:
-            self._kernel = Kernel("gaussians", size, (1 / width, DEEPEST, *centers))
+        self.start, self.stop, self.width = float(start), float(stop), float(width)
+        self.size, self.field = int(size), field
+        self.centers = learned(_centers(self.start, self.stop, self.size), learnable)
+        self.widths = learned([self.width] * self.size, learnable)
 
     def extra_repr(self) -> str:
         return f"{self.start}, {self.stop}, {self.size}, width={self.width:.4g}"
 
-    def _expand(self, values: Tensor) -> Tensor:
+    @property
+    def _kernel(self) -> Kernel | None:
+        if self.centers is not None:
+            return None
+        constants = 1 / self.width, DEEPEST, *_centers(self.start, self.stop, self.size)
+        return Kernel("gaussians", self.size, constants)
+
+    # TorchScript reads no global numbers, so here and below they are defaults.
+    def _expand(self, values: Tensor, deepest: float = DEEPEST) -> Tensor:
         if self.centers is None or self.widths is None:
             centers, widths = steps(self.start, self.stop, self.size, values), values.new_full((), self.width)
         else:
             centers, widths = self.centers.to(values), self.widths.to(values)
         # In place, since allocating the largest tensor of a batch again would cost more than the arithmetic.
         # In base 2, since torch's exp on the CPU takes several times as long where it gives zero.
-        exponents = (values.unsqueeze(-1) - centers).pow_(2).mul_(-_LOG2_E / widths**2)
-        return threshold(
-            exponents, -DEEPEST * _LOG2_E, -math.inf, inplace=not exponents.requires_grad
-        ).exp2_()
+        log2_e = 1 / math.log(2.0)
+        exponents = (values.unsqueeze(-1) - centers).pow_(2).mul_(-log2_e / widths**2)
+        return threshold(exponents, -deepest * log2_e, -math.inf).exp2_()
+
+
+def _centers(start: float, stop: float, size: int) -> list[float]:
+    spacing = (stop - start) / max(size - 1, 1)
+    return [start + index * spacing for index in range(size)]
 
 
 class BesselBasis(Expansion):
@@ -79,21 +86,30 @@ class BesselBasis(Expansion):
         super().__init__()
         check_length("cutoff", cutoff)
         check_whole_number("size", size, highest=MAX_SIZE)
-        self.cutoff, self.size = cutoff, size
-        frequencies = [n * math.pi / cutoff for n in range(1, size + 1)]
-        self.frequencies = learned(frequencies, learnable)
-        if not learnable:
-            self._kernel = Kernel("bessels", size, (math.sqrt(2 / cutoff), SHORTEST, *frequencies))
+        self.cutoff, self.size = float(cutoff), int(size)
+        self.frequencies = learned(_frequencies(self.cutoff, self.size), learnable)
 
     def extra_repr(self) -> str:
         return f"{self.cutoff}, {self.size}"
 
-    def _expand(self, values: Tensor) -> Tensor:
-        frequencies: Tensor | None = self.frequencies
-        if frequencies is None:
+    @property
+    def _kernel(self) -> Kernel | None:
+        if self.frequencies is not None:
+            return None
+        constants = math.sqrt(2 / self.cutoff), SHORTEST, *_frequencies(self.cutoff, self.size)
+        return Kernel("bessels", self.size, constants)
+
+    def _expand(self, values: Tensor, shortest: float = SHORTEST) -> Tensor:
+        if self.frequencies is None:
             frequencies = steps(math.pi / self.cutoff, self.size * math.pi / self.cutoff, self.size, values)
-        distances = values.clamp_min(SHORTEST).unsqueeze(-1)
-        return (distances * frequencies.to(values)).sin_().mul_(math.sqrt(2 / self.cutoff) / distances)
+        else:
+            frequencies = self.frequencies.to(values)
+        distances = values.clamp_min(shortest).unsqueeze(-1)
+        return (distances * frequencies).sin_().mul_(math.sqrt(2 / self.cutoff) / distances)
+
+
+def _frequencies(cutoff: float, size: int) -> list[float]:
+    return [n * math.pi / cutoff for n in range(1, size + 1)]
 
 
 class CosineEnvelope(Expansion):
@@ -104,7 +120,7 @@ class CosineEnvelope(Expansion):
     def __init__(self, cutoff: float) -> None:
         super().__init__()
         check_length("cutoff", cutoff)
-        self.cutoff = cutoff
+        self.cutoff = float(cutoff)
 
     def extra_repr(self) -> str:
         return str(self.cutoff)
@@ -125,7 +141,7 @@ class PolynomialEnvelope(Expansion):
         super().__init__()
         check_length("cutoff", cutoff)
         check_whole_number("power", power, highest=MAX_SIZE)
-        self.cutoff, self.power = cutoff, power
+        self.cutoff, self.power = float(cutoff), int(power)
 
     def extra_repr(self) -> str:
         return f"{self.cutoff}, power={self.power}"

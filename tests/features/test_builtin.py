@@ -107,6 +107,43 @@ def test_legendre_and_fourier(degree):
         assert basis.size == 2 * degree + 1
 
 
+@pytest.mark.parametrize(
+    ("frequencies", "ends"),
+    [([1.0, 2.0, 5.0], [-1.0, 1.0]), ([0.3, 1.7, 4.5], [1.0])],
+    ids=["whole", "learned"],
+)
+def test_learnable_waves_have_two_derivatives_at_straight_angles_where_they_are_smooth(frequencies, ends):
+    """cos(f acos x) is the hypergeometric function F(-f, f; 1/2; (1 - x) / 2)."""
+    basis = FourierBasis(3, learnable=True).double()
+    basis.load_state_dict({"frequencies": torch.tensor(frequencies, dtype=torch.float64)})
+    x = torch.tensor([*ends, *np.nextafter(ends, 0), 0.4], dtype=torch.float64, requires_grad=True)
+    for column, f in enumerate(frequencies, 1):
+        derivative = basis(x)[:, column]
+        for order in (1, 2):
+            (derivative,) = torch.autograd.grad(derivative.sum(), x, create_graph=True)
+            factor = (
+                special.poch(-f, order) * special.poch(f, order) / special.poch(0.5, order) / (-2) ** order
+            )
+            series = special.hyp2f1(order - f, order + f, order + 0.5, (1 - x.detach().numpy()) / 2)
+            assert_equal(derivative, factor * series if factor else 0 * x, 1e-10)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-6), (torch.float32, 1e-4)])
+def test_learnable_waves_give_the_force_constant_of_rock_salt(dtype, tolerance):
+    sites = np.indices((2, 2, 2)).reshape(3, -1).T
+    salt, basis = single(2.82 * sites, 5.64 * np.eye(3)), FourierBasis(4, learnable=True)
+    build = GraphBuilder(Radius(3.0), LineGraph(exclude=None), dtype=torch.float64, device="cpu")
+    graph, direction = build(salt), torch.eye(8, 3, dtype=torch.float64)
+
+    def energy(step, dtype=torch.float64):
+        return basis(graph.with_geometry(graph.positions + step * direction).cosines.to(dtype)).sum()
+
+    step = torch.zeros((), dtype=torch.float64)
+    constant = torch.autograd.functional.hessian(lambda step: energy(step, dtype), step)
+    differences = (energy(1e-3) - 2 * energy(0) + energy(-1e-3)) / 1e-6
+    assert constant.item() == pytest.approx(differences.item(), rel=tolerance)
+
+
 @pytest.mark.parametrize("normalization", ["integral", "component", "norm"])
 def test_harmonics_are_e3nns(normalization):
     o3 = pytest.importorskip("e3nn.o3")

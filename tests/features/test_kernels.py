@@ -36,7 +36,8 @@ def interpreter(request, monkeypatch):
 def compare(basis, structures, device, dtype, launches):
     graph = GraphBuilder(Radius(3.0), LineGraph(), device=device, dtype=dtype)(structures)
     values = getattr(graph, basis.field).cpu()
-    torch.testing.assert_close(basis(graph).cpu(), basis(values), rtol=0, atol=TOLERANCES[dtype])
+    expected = basis(values.clone().requires_grad_()).detach()  # which takes torch's path
+    torch.testing.assert_close(basis(graph).cpu(), expected, rtol=0, atol=TOLERANCES[dtype])
     assert len(launches) == 1
 
 
