@@ -109,8 +109,8 @@ class ElementTable:
     def _table_for(self, graph: Graph) -> Tensor:
         key = graph.device, graph.vectors.dtype
         if is_stand_in(graph.numbers):  # Real and fake tensors do not mix, so this copy is not kept.
-            return torch.from_numpy(self._table).to(*key)
-        if key not in self._copies:
+            return torch.tensor(self._table).to(*key)
+        if key not in self._copies or is_stand_in(self._copies[key]):  # which torch 2.4's export leaves here
             self._copies[key] = self._copies[_ORIGINAL].to(*key)
         return self._copies[key]
 
