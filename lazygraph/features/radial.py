@@ -59,7 +59,9 @@ class GaussianBasis(Expansion):
     # TorchScript reads no global numbers, so here and below they are defaults.
     def _expand(self, values: Tensor, deepest: float = DEEPEST) -> Tensor:
         if self.centers is None or self.widths is None:
-            centers, widths = steps(self.start, self.stop, self.size, values), values.new_full((), self.width)
+            # An older pickle may hold ints, which TorchScript does not pass as floats.
+            centers = steps(float(self.start), float(self.stop), self.size, values)
+            widths = values.new_full((), self.width)
         else:
             centers, widths = self.centers.to(values), self.widths.to(values)
         # In place, since allocating the largest tensor of a batch again would cost more than the arithmetic.
