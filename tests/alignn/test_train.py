@@ -124,6 +124,7 @@ def test_classification(tmp_path):
 @pytest.mark.slow
 def test_losses_and_results_repeat_alignns_with_a_short_bond(tmp_path, model, options):
     write_config(model, **{"neighbor_strategy": "radius_graph"} | options)
+    torch.set_default_dtype(getattr(torch, options.get("dtype", "float32")))  # For ALIGNN's graphs.
     try:
         train_with_alignn(write_compounds())
     finally:

@@ -58,7 +58,11 @@ def test_the_report_is_of_the_best_model():
 
     folder = write_folder("data", "poscar")
     write_config(
-        PROPERTY_MODEL | {"graphwise_weight": 0.5}, keep_data_order=False, epochs=4, scheduler="none"
+        PROPERTY_MODEL | {"graphwise_weight": 0.5},
+        keep_data_order=False,
+        epochs=4,
+        scheduler="none",
+        learning_rate=0.1,
     )
     lines = [line for line in train(folder).stdout.splitlines() if line.startswith("Epoch")]
     losses = np.array(read_json("ours/history_val.json"))[:, 0]

@@ -86,10 +86,10 @@ class Loop:
             )
             if self.member.writes:
                 self._save(passes, is_best)
-                errors = "  ".join(
+                summary = "  ".join(
                     self._describe(name, each.errors) for name, each in passes.items() if each.results
                 )
-                print(f"{title}  {errors}  {time.monotonic() - start:.1f} s{'  best' * is_best}", flush=True)
+                print(f"{title}  {summary}  {time.monotonic() - start:.1f} s{'  best' * is_best}", flush=True)
 
     def _pass(self, batches: Batches, title: str, is_training: bool) -> Pass:
         objective, device = self.objective.train(is_training), self.member.device
@@ -172,12 +172,12 @@ class Loop:
                 is_strict or self.member.device.type == "cpu"
             ) and not torch.are_deterministic_algorithms_enabled():
                 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-                settings = torch.utils.deterministic
+                settings: Any = torch.utils.deterministic
                 restoring.callback(
                     setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory
                 )
                 restoring.callback(torch.use_deterministic_algorithms, False)
-                settings.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+                settings.fill_uninitialized_memory = False
                 torch.use_deterministic_algorithms(True, warn_only=not is_strict)
             yield
 

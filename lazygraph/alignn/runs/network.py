@@ -71,11 +71,11 @@ class Network(nn.Module):
     def __init__(self, config: TrainingConfig, is_fused: bool) -> None:
         super().__init__()
         self.backend = backend_of(config)
-        self.settings = dict(config.model) | {"classification": configs.is_classifier(config)}
+        self.settings: dict[str, Any] = dict(config.model) | {"classification": configs.is_classifier(config)}
         name = self.settings["name"]
         self._is_stand_in = name == _DGL and self.backend == "torch"
         self._is_separable = name == _PURE or (name == _DGL and not self.settings["include_pos_deriv"])
-        running = self.settings | (_LEFT_TO_US if self._is_separable else {})
+        running: dict[str, Any] = self.settings | (_LEFT_TO_US if self._is_separable else {})
         if name == _PURE or self._is_stand_in:
             running |= {"name": _PURE, "use_zbl": False}
         module, kind = import_extra(f"alignn.models.{running['name']}"), _CLASSES[running["name"]]
@@ -108,7 +108,7 @@ class Network(nn.Module):
 
     def mixes_structures(self, with_forces: bool) -> bool:
         """Tell whether a structure's outputs would depend on its batch, however this is called."""
-        get = self.settings.get
+        get: Any = self.settings.get
         if (
             with_forces
             and self.backend == "dgl"

@@ -97,7 +97,7 @@ def plan_run(request: Request, member: Member) -> Run:
         restart=restart,
         start=read_weights(restart.weights) if restart else None,
         state=None,
-        named=list(filter(None, [*named, Path(request.root_dir), restart and restart.weights])),
+        named=list(filter(None, [*named, Path(request.root_dir), restart.weights if restart else None])),
     )
     if not request.config_name and "batch_size" not in request.overrides and not resumes:
         config.batch_size = max(1, min(config.batch_size, len(run.sets["train"]) // member.world_size))

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from lazygraph.alignn import backends, configs
 from lazygraph.alignn.collate import Collate
 from lazygraph.alignn.labels import EXTRA_FEATURES, GPA_PER_EV_PER_CUBIC_ANGSTROM
 from lazygraph.alignn.runs.checkpoints import Checkpoint
-from lazygraph.alignn.runs.inference import join, run_in_batches, takes_extra_features
+from lazygraph.alignn.runs.inference import inputs_of, join, run_batch, run_in_batches, takes_extra_features
 from lazygraph.alignn.runs.network import Network, Outputs
 from lazygraph.alignn.runs.weights import read_weights
 from lazygraph.engine.choice import CPU, default_gpu, parse_device
@@ -86,7 +87,12 @@ class Predictor:
         has_stress = config.neighbor_strategy != "radius_graph_jarvis"
         changes = {"stresswise_weight": float(has_stress), "batch_stress": True}
         known = {name: value for name, value in changes.items() if name in dict(config.model)}
-        return ForceField(self, *self._prepare(self._collate.device, **known))
+        return ForceField(partial(self._label, *self._prepare(self._collate.device, **known)))
+
+    def _label(self, network: Network, collate: Collate, structures: Structures) -> Structures:
+        with torch.inference_mode(False):
+            inputs = inputs_of(network, self._checkpoint.reading.with_its_axes(structures), with_forces=True)
+            return self._in_ases_units(run_batch(network, collate(inputs), with_forces=True), structures)
 
     def _prepare(self, device: torch.device | None, **settings: Any) -> tuple[Network, Collate]:
         checkpoint = self._checkpoint

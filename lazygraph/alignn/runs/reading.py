@@ -74,7 +74,7 @@ class Reading:
 
     def read(self, source: Any, **options: Any) -> Structures:
         """The `options` are `load`'s. No label is scaled with its cell, unless they say so."""
-        reducing = {"primitive": self.primitive, "tolerance": self.tolerance, "extensive": ()}
+        reducing: dict[str, Any] = {"primitive": self.primitive, "tolerance": self.tolerance, "extensive": ()}
         if is_store(source):
             if (packed := reading_of_store(source)) and self.primitive and not packed.primitive:
                 source = [load(source)]  # As a store, they would stay as they are.

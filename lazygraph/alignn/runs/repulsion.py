@@ -45,6 +45,6 @@ def repulsion(settings: Mapping[str, Any], g: Any, sizes: Tensor, owners: Tensor
             0, owners, of_each_edge(charges[g.src], charges[g.dst], lengths, settings["zbl_cutoff"])
         )
         shown, felt = shown + (zbl.sum() / sizes.sum() if is_shared else zbl / sizes), felt + zbl
-    # A shared sum is in each of the B energies. The forces will be multiplied by the sizes where the energy is.
+    # A shared sum is in each of the B energies. `Network` multiplies the forces by the sizes again.
     slope = (felt - felt.detach()) * (len(sizes) if is_shared else 1)
     return (shown.detach() + (slope / sizes if settings["energy_mult_natoms"] else slope)).unsqueeze(1)

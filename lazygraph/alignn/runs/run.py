@@ -43,7 +43,7 @@ class Run:
     sets: Sets
     reading: Reading
     graph_options: dict[str, Any]
-    budget: dict[str, int]
+    budget: dict[str, Any]
     freeze: bool
     fuse: bool
     restart: Checkpoint | None
@@ -67,7 +67,7 @@ class Run:
         """Return what must be the same for a run to resume."""
         labels = self.structures.properties | self.structures.atom_properties
         parts = [self.structures.numbers, *(labels[name].float() for name in sorted(labels))]
-        checksums = {
+        checksums: dict[str, Any] = {
             "the structures or their labels": [part.contiguous().numpy() for part in parts],
             "the sets": [self.structures.ids.take(rows).data for rows in self.sets.values()],
         }
