@@ -80,12 +80,17 @@ class GraphBuilder:
             `Graph` to a tensor with a row for each. They run in this order, and can read earlier ones.
         transforms: callables from `Structures` to `Structures`, which run in order before the search.
         device: where to build. None is the current CUDA device at each call, or else the CPU.
-        dtype: of all floats in the graph. None is torch's default. Edges are decided in float64 regardless.
+        dtype: of the geometry and the features. None is torch's default. Edges are decided in float64
+            regardless.
+        label_dtype: of floating-point properties: float32 or float64. None is `dtype`, but at least float32.
         index_dtype: of `edge_index`, `triplet_index` and `batch`: int64 or int32.
         threads: for the CPU. None is `torch.get_num_threads()`.
         max_bytes: the most that one batch's edges and triplets may take. None is half of the device's memory,
             or of the cgroup's limit.
     """
+
+    # Older pickles lack it.
+    label_dtype: torch.dtype | None = None
 
     def __init__(
         self,
@@ -99,11 +104,13 @@ class GraphBuilder:
         transforms: Iterable[Callable[[Structures], Structures]] = (),
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
+        label_dtype: torch.dtype | None = None,
         index_dtype: torch.dtype = torch.int64,
         threads: int | None = None,
         max_bytes: float | None = None,
     ) -> None:
         check_choice("dtype", dtype, _DTYPES)
+        check_choice("label_dtype", label_dtype, (None, torch.float32, torch.float64))
         check_choice("index_dtype", index_dtype, (torch.int64, torch.int32))
         if threads is not None:
             check_whole_number("threads", threads, highest=_MAX_THREADS)
@@ -128,6 +135,7 @@ class GraphBuilder:
             check_callable(f"Transform {index}", transform)
         self.device = None if device is None else choice.parse_device(device)
         self.dtype = dtype
+        self.label_dtype = label_dtype
         self.index_dtype = index_dtype
         self.threads = threads
         self.max_bytes = max_bytes if isinstance(max_bytes, int | None) else float(max_bytes)
@@ -202,11 +210,14 @@ class GraphBuilder:
 
     def _finish(self, build: Callable[[Structures, Job], Graph], structures: Structures, job: Job) -> Graph:
         has_gradients = requires_gradients(structures)
-        if self._featurizer is None and not has_gradients:
+        if self._featurizer is None and self.label_dtype is None and not has_gradients:
             return build(structures, job)._round_floats(job.dtype)
         # Half precision comes last: a distance in bfloat16 can be off by a good part of a Gaussian's width.
-        plan, device, _, index, threads, max_bytes, capacity = job  # Older compilers cannot follow _replace.
-        graph = build(structures, Job(plan, device, job.working_dtype(), index, threads, max_bytes, capacity))
+        plan, device, _, index, threads, max_bytes, capacity, labels = job  # Older compilers lack _replace.
+        working = Job(plan, device, job.working_dtype(), index, threads, max_bytes, capacity, labels)
+        graph = build(structures, working)
+        if self.label_dtype is not None:
+            graph._label_dtype = self.label_dtype
         if has_gradients and is_compiling():
             graph = graph.with_geometry()
         elif has_gradients:
@@ -251,4 +262,5 @@ class GraphBuilder:
         else:
             device, threads = choice.place_work(self.device, self.threads)
         dtype = self.dtype or torch.get_default_dtype()
-        return Job(self._plan, device, dtype, self.index_dtype, threads, self.max_bytes, capacity)
+        labels = self.label_dtype or (dtype if dtype is torch.float64 else torch.float32)
+        return Job(self._plan, device, dtype, self.index_dtype, threads, self.max_bytes, capacity, labels)

@@ -189,6 +189,8 @@ class Collate:
         graph = self._strategy.build(
             self._inputs(structures), device=device, dtype=self.dtype, **self._limits
         )
+        if (dtype := graph.vectors.dtype).itemsize < 4:  # ALIGNN's model and loss take all in one dtype.
+            graph = graph._convert(dtype, dtype)
         targets = graph.properties.pop(_TARGETS)
         atoms, edges, triplets = fields_of(graph, self._strategy, features_of(graph, self._atom_features))
         make_batch = backends.batch_maker(self.backend)

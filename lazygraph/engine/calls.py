@@ -16,7 +16,8 @@ def build(structures: Structures, job: Job) -> Graph:
     properties, atom_properties = structures.properties, structures.atom_properties
     fields, labels = _run(structures, [*properties.values(), *atom_properties.values()], job, Stage.EXPAND)
     if has_derivatives(structures.positions) or has_derivatives(structures.cell):
-        fields.update(positions=job.copy(structures.positions), cell=job.copy(structures.cell))
+        for name in ("positions", "cell"):
+            fields[name] = job.copy(getattr(structures, name), job.working_dtype())
     copies = iter(labels)
     graph = Graph()
     vars(graph).update(fields)  # Passing them by keyword would copy them twice more.

@@ -32,10 +32,10 @@ class CudaEngine:
     def run(
         self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
     ) -> tuple[Fields, list[Tensor]]:
-        plan, device, _, index, _, _, capacity = job
+        plan, device, _, index, _, _, capacity, label_dtype = job
         real, int64 = job.working_dtype(), torch.int64
         limits = NO_LIMITS if stage is Stage.COUNT else output_limits(job)
-        sources = geometry + [_copyable(label, real, device) for label in labels]
+        sources = geometry + [_copyable(label, label_dtype, device) for label in labels]
         steps = self.gpu.start(current_stream(device), plan, sources)
 
         padding = 1 if capacity else 0
@@ -62,7 +62,7 @@ class CudaEngine:
         ]
         fields["numbers"], fields["positions"], fields["cell"], fields["pbc"], fields["ptr"] = copies
         fields["batch"] = empty(atoms, dtype=index, device=device)
-        moved = [_allocate_copy(label, real, device) for label in sources[5:]]
+        moved = [_allocate_copy(label, label_dtype, device) for label in sources[5:]]
         steps.copy(sources, copies + moved)
         for place, label in enumerate(labels):
             if has_derivatives(label):

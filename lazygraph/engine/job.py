@@ -44,17 +44,20 @@ class Job(NamedTuple):
     threads: int
     max_bytes: float | None
     capacity: Capacity | None = None
+    label_dtype: torch.dtype = torch.float32
 
     def working_dtype(self) -> torch.dtype:
         """What the kernels write. Half precision is rounded from float32 afterwards."""
         return torch.float64 if self.dtype is torch.float64 else torch.float32
 
     def dtype_of(self, tensor: Tensor) -> torch.dtype:
-        """The dtype that a tensor has in the graph."""
-        return self.dtype if tensor.is_floating_point() else tensor.dtype
+        """The dtype that a label has in the graph."""
+        return self.label_dtype if tensor.is_floating_point() else tensor.dtype
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype_of(tensor), copy=True, memory_format=torch.contiguous_format)
+    def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Copy to the device: as a label, unless `dtype` is given."""
+        dtype = self.dtype_of(tensor) if dtype is None else dtype
+        return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 class Engine(Protocol):

@@ -42,7 +42,7 @@ def build_padded(structures: Structures, job: Job) -> Graph:
     fields = _trace(geometry, job) if is_compiling() else _search(geometry, job)
     if has_derivatives(structures.positions) or has_derivatives(structures.cell):
         for name in ("positions", "cell"):
-            real = poison(job.copy(getattr(structures, name)), fields["_verdict"])
+            real = poison(job.copy(getattr(structures, name), job.working_dtype()), fields["_verdict"])
             fields[name] = torch.cat([real, fields[name][-1:]])
     return Graph(
         **fields,
@@ -109,7 +109,8 @@ def _trace(geometry: list[Tensor], job: Job) -> Fields:
 
 
 def _unpack(plan: str, *options: Any) -> Job:
-    return Job._make([Plan.from_text(plan), *options[:5], Capacity(*options[5:])])
+    device, dtype, index_dtype, threads, max_bytes, *capacity = options
+    return Job(Plan.from_text(plan), device, dtype, index_dtype, threads, max_bytes, Capacity(*capacity))
 
 
 def _run_operator(geometry: list[Tensor], *options: Any) -> list[Tensor]:

@@ -25,8 +25,8 @@ class FeatureSource(Protocol):
 class Graph:
     """B structures with N atoms, E edges and T triplets in all, as a `GraphBuilder` returns them.
 
-    Floats are in the builder's `dtype`, and lengths in Å. This is no dataclass, which Lightning would take
-    apart.
+    Labels are in the builder's `label_dtype`, other floats in its `dtype`, and lengths in Å. This is no
+    dataclass, which Lightning would take apart.
 
     Attributes:
         numbers: (N,) atomic numbers.
@@ -74,6 +74,8 @@ class Graph:
     triplet_features: dict[str, Tensor]
     structure_features: dict[str, Tensor]
     _recipe: FeatureSource | None = None
+    # The builder's, if it was given one. `to` then leaves the labels in it.
+    _label_dtype: torch.dtype | None = None
     # Whether torch computed the geometry, which may then carry tangents that a fused kernel would drop.
     _is_recomputed: bool = False
     # (E,) bool, under a rule that repeats edges: true for the copy that the other end added.
@@ -139,8 +141,26 @@ class Graph:
             patient._verdict = None
             self._recipe.fill(patient)
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Graph:
-        return self._map_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+    def to(
+        self,
+        device: torch.device | str | int | torch.dtype | None = None,
+        dtype: torch.dtype | bool | None = None,
+        non_blocking: bool = False,
+    ) -> Graph:
+        """Return the graph on another device, or with its floats in another dtype, or both.
+
+        Labels go no lower than float32, and stay in the builder's `label_dtype` if it has one.
+        """
+        if isinstance(dtype, int):  # as in to(device, True)
+            dtype, non_blocking = None, dtype
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise ValueError(f"dtype is {dtype!r}, but must be a floating-point one, such as torch.float64.")
+        graph = self
+        if dtype is not None:
+            graph = self._convert(dtype, self._label_dtype or torch.promote_types(dtype, torch.float32))
+        return graph._map_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Graph:
         """Pin the tensors that are on the CPU, so that `DataLoader(pin_memory=True)` suits any builder."""
@@ -165,9 +185,15 @@ class Graph:
         return to_batch(self)
 
     def _round_floats(self, dtype: torch.dtype) -> Graph:
-        if self.vectors.dtype is dtype:
-            return self
-        return self._map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        """Labels are left as they are."""
+        return self if self.vectors.dtype is dtype else self._convert(dtype, None)
+
+    def _convert(self, dtype: torch.dtype, label_dtype: torch.dtype | None) -> Graph:
+        fields = {
+            name: _floats_as(label_dtype if name in _LABELS else dtype, value)
+            for name, value in self._fields().items()
+        }
+        return Graph(**fields)
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Graph:
         return Graph(**_map_values(change, self._fields()))
@@ -180,6 +206,11 @@ class Graph:
 
 
 _DECLARED = tuple(Graph.__annotations__)
+_LABELS = ("properties", "atom_properties")
+
+
+def _floats_as(dtype: torch.dtype | None, value: Any) -> Any:
+    return _map_values(lambda each: each.to(dtype) if dtype and each.is_floating_point() else each, value)
 
 
 def _map_values(change: Callable[[Tensor], Tensor], value: Any) -> Any:

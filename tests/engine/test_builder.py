@@ -40,9 +40,48 @@ def test_fields_arrive_in_the_builders_dtypes(backend, dtype):
     given = {**tensors_of(batch), **batch.properties, **batch.atom_properties}
     found = {**tensors_of(graph), **graph.properties, **graph.atom_properties}
     for name, values in given.items():
-        expected = values.to(dtype) if values.is_floating_point() else values
+        wanted = dtype if name in tensors_of(batch) else torch.promote_types(dtype, torch.float32)
+        expected = values.to(wanted) if values.is_floating_point() else values
         torch.testing.assert_close(found[name], expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(graph.edge_index.long(), backend.build(batch, *RULES).edge_index)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "label_dtype", "expected"),
+    [
+        (torch.bfloat16, None, torch.float32),
+        (torch.float16, torch.float64, torch.float64),
+        (torch.float32, torch.float64, torch.float64),
+        (torch.float64, torch.float32, torch.float32),
+    ],
+)
+def test_labels_keep_their_own_precision(backend, dtype, label_dtype, expected):
+    batch = copper(properties={"energy": [-173_795.123456], "narrow": torch.ones(1, dtype=torch.float16)})
+    build = backend.builder(Radius(3.0), dtype=dtype, label_dtype=label_dtype)
+    moved = build(batch).with_geometry(batch.positions, batch.cell)
+    for graph in (build(batch), build.padded(batch, max_edges=99), moved):
+        assert graph.vectors.dtype == graph.positions.dtype == dtype
+        assert {values.dtype for values in graph.properties.values()} == {expected}
+        assert graph.properties["energy"][0].item() == batch.properties["energy"].to(expected).item()
+
+
+def test_a_graph_changes_its_dtype_as_a_tensor_does():
+    features = {"square": lambda graph: graph.distances**2, "long": lambda graph: graph.distances > 2}
+    options = {"edge_features": features, "device": "cpu"}
+    graph = GraphBuilder(*RULES, **options)(labelled())
+    for wide in (graph.to(torch.float64), graph.to("cpu", torch.float64), graph.to(dtype=torch.float64)):
+        floats = wide.cosines, wide.edge_features["square"], wide.properties["energy"]
+        assert {each.dtype for each in floats} == {torch.float64}
+        assert (wide.shifts.dtype, wide.edge_features["long"].dtype) == (torch.int32, torch.bool)
+    assert_identical(graph.to("cpu", True), graph)
+    narrow = graph.to(torch.float64).to(torch.bfloat16)
+    assert (narrow.vectors.dtype, narrow.properties["energy"].dtype) == (torch.bfloat16, torch.float32)
+    whole = GraphBuilder(*RULES, label_dtype=torch.float64, **options)(labelled())
+    assert whole.to(torch.float64).to(torch.float16).properties["energy"][0].item() == 0.1
+    with pytest.raises(ValueError, match="floating-point"):
+        graph.to(torch.int32)
+    with pytest.raises(ValueError, match=r"label_dtype is torch\.float16"):
+        GraphBuilder(*RULES, label_dtype=torch.float16)
 
 
 def test_more_properties_than_one_launch_copies(backend):

@@ -141,7 +141,7 @@ def test_dtypes_and_features(backend, dtype):
     graph = build(labelled())
     padded = build.padded(labelled(), **room(graph, 3, 4))
     assert_starts_with(padded, graph)
-    assert padded.atom_properties["forces"].dtype == dtype
+    assert (padded.vectors.dtype, padded.atom_properties["forces"].dtype) == (dtype, torch.float32)
     for kind in FEATURES:
         for name, values in getattr(padded, kind).items():
             assert values.isfinite().all()

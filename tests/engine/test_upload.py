@@ -30,7 +30,9 @@ def test_tensors_on_the_device_are_copied_from_any_address(backend, to_device, d
     graph = backend.build(resident, Radius(1.0), dtype=dtype)
     assert_identical(graph, backend.build(batch, Radius(1.0), dtype=dtype))
     for name, values in wanted.items():
-        expected = values.to(dtype) if values.is_floating_point() else values
+        expected = (
+            values.to(torch.promote_types(dtype, torch.float32)) if values.is_floating_point() else values
+        )
         torch.testing.assert_close(graph.atom_properties[name].flatten(), expected[1:], rtol=0, atol=0)
     assert graph.atom_properties["strided"].tolist() == list(range(1, 217, 3))
 
