@@ -6,7 +6,7 @@ import sys
 # In a checkout this folder hides the installed package, which alone has the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from lazygraph import features, transforms
+from lazygraph import features, potential, transforms
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import GraphTooLargeError, LazygraphError, StoreError, StructureError
 from lazygraph.graph import Graph
@@ -34,5 +34,6 @@ __all__ = [
     "Structures",
     "features",
     "load",
+    "potential",
     "transforms",
 ]

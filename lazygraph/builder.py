@@ -5,25 +5,28 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from lazygraph.common.arguments import check_choice, check_whole_number
 from lazygraph.common.tracing import is_compiling
-from lazygraph.convert.datasets import gather_in_chunks
+from lazygraph.convert.datasets import gather_in_chunks, map_chunks
 from lazygraph.convert.objects import gather_objects
 from lazygraph.engine import calls, choice
+from lazygraph.engine.given_edges import build_on_edges
 from lazygraph.engine.inputs import requires_gradients
 from lazygraph.engine.job import Capacity, Job
 from lazygraph.engine.oversize import explain_out_of_memory
 from lazygraph.engine.padding import build_padded
 from lazygraph.engine.plan import Plan
-from lazygraph.errors import GraphTooLargeError
+from lazygraph.errors import GraphTooLargeError, taken_from
 from lazygraph.graph import Graph
 from lazygraph.graph.featurizer import FeatureError, Features, Featurizer, check_callable
 from lazygraph.graph.gradients import attach_gradients
@@ -78,6 +81,7 @@ class GraphBuilder:
         line_graph: which pairs of edges are triplets; None for no line graph.
         atom_features, edge_features, triplet_features, structure_features: name -> a callable from the
             `Graph` to a tensor with a row for each. They run in this order, and can read earlier ones.
+        defer_features: leaves the features to `Graph.with_geometry`, which would compute them again anyway.
         transforms: callables from `Structures` to `Structures`, which run in order before the search.
         device: where to build. None is the current CUDA device at each call, or else the CPU.
         dtype: of the geometry and the features. None is torch's default. Edges are decided in float64
@@ -89,7 +93,8 @@ class GraphBuilder:
             or of the cgroup's limit.
     """
 
-    # Older pickles lack it.
+    # Older pickles lack these.
+    defer_features: bool = False
     label_dtype: torch.dtype | None = None
 
     def __init__(
@@ -101,6 +106,7 @@ class GraphBuilder:
         edge_features: Features | None = None,
         triplet_features: Features | None = None,
         structure_features: Features | None = None,
+        defer_features: bool = False,
         transforms: Iterable[Callable[[Structures], Structures]] = (),
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
@@ -109,6 +115,7 @@ class GraphBuilder:
         threads: int | None = None,
         max_bytes: float | None = None,
     ) -> None:
+        check_choice("defer_features", defer_features, (True, False))
         check_choice("dtype", dtype, _DTYPES)
         check_choice("label_dtype", label_dtype, (None, torch.float32, torch.float64))
         check_choice("index_dtype", index_dtype, (torch.int64, torch.int32))
@@ -128,6 +135,9 @@ class GraphBuilder:
         }
         features = {kind: named for kind, named in kinds.items() if named}
         self._featurizer = Featurizer(features) if features else None
+        if self._featurizer is not None and isinstance(neighbors, Radius):
+            self._featurizer.warn_of_wide_envelopes(self._plan.cutoff)
+        self.defer_features = defer_features
         if not isinstance(transforms, Iterable):
             raise TypeError(f"transforms is {transforms!r}, but must be a list of transforms.")
         self.transforms = tuple(transforms)
@@ -190,6 +200,22 @@ class GraphBuilder:
         job = self._job(Capacity(int(max_edges), int(max_triplets or 0)))
         return self._finish(build_padded, self._transform(gather_objects(structures)), job)
 
+    def from_edges(
+        self, structures: Any, edge_index: Tensor | ArrayLike, shifts: Tensor | ArrayLike
+    ) -> Graph:
+        """Build the graph of a list of edges from outside, such as a simulation program's.
+
+        Every edge is kept, whatever the builder's `neighbors`, and no transform is applied. The edges come
+        back grouped by centre, and otherwise in their order.
+
+        Args:
+            structures: whatever a call takes.
+            edge_index: (2, E) centres and neighbors, numbered through the batch, in any order.
+            shifts: (E, 3) whole numbers of cell vectors, for the positions as given.
+        """
+        build = partial(build_on_edges, edge_index, shifts)
+        return self._finish(build, gather_objects(structures), self._job())
+
     def without_transforms(self) -> GraphBuilder:
         """Return a builder of the same graphs and features that leaves the atoms alone, for evaluation."""
         builder = copy.copy(self)
@@ -225,7 +251,10 @@ class GraphBuilder:
         if self._featurizer is not None:
             if not job.capacity:
                 remember_on_host(graph.numbers, structures.numbers)
-            self._featurizer.fill(graph)
+            if self.defer_features:
+                self._featurizer.defer(graph)
+            else:
+                self._featurizer.fill(graph)
         return graph._round_floats(job.dtype)
 
     def count(self, structures: Any) -> Counts:
@@ -237,7 +266,7 @@ class GraphBuilder:
         if isinstance(structures, Structures) or not isinstance(structures, Dataset):
             return Counts(*self._count(gather_objects(structures)))
         chunks = gather_in_chunks(structures, gather_objects)
-        return Counts(*torch.cat([self._count(chunk) for chunk in chunks], dim=1))
+        return Counts(*torch.cat(list(map_chunks(self._count, chunks)), dim=1))
 
     def _count(self, structures: Structures) -> Tensor:
         job = self._job()
@@ -247,7 +276,8 @@ class GraphBuilder:
         while begin < len(structures):
             end = max(begin + 1, int(np.searchsorted(ptr, ptr[begin] + atoms_at_once, "right")) - 1)
             try:
-                counts[:, begin:end] = calls.count(structures[begin:end], job)
+                with taken_from(range(begin, end)):
+                    counts[:, begin:end] = calls.count(structures[begin:end], job)
                 begin = end
             except GraphTooLargeError:
                 if end == begin + 1:

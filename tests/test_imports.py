@@ -22,6 +22,7 @@ USES = {
     "features": {"structures", "graph", "engine"},
     "transforms": {"graph", *DATA},
     "builder": {"engine", "graph", *DATA},
+    "potential": {"builder", "graph"},
     "io.cleanup": DATA,
     "io.store": DATA,
     "io.formats": {"io.cleanup", *DATA},
@@ -36,7 +37,7 @@ USES = {
     "alignn": {"adapters", "training", "engine", *BUILDER, *IO},
     "alignn.runs": {"alignn", "adapters", "training", "engine", *BUILDER, *IO},
     "cli": {"alignn", "alignn.runs", "benchmark", "engine", *BUILDER, *IO},
-    "__init__": {"features", "io", "training", "transforms", *BUILDER},
+    "__init__": {"features", "io", "potential", "training", "transforms", *BUILDER},
     "__main__": {"cli"},
 }
 # Convenience methods, such as `Structures.save`, import these when they are called.

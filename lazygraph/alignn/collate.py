@@ -22,7 +22,7 @@ from lazygraph.alignn.records import gather
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.builder import Counts, GraphBuilder
 from lazygraph.common.arguments import check_choice
-from lazygraph.convert.datasets import gather_in_chunks
+from lazygraph.convert.datasets import gather_in_chunks, map_chunks
 from lazygraph.engine.choice import CPU, parse_device
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
@@ -172,7 +172,7 @@ class Collate:
         chunks = gather_in_chunks(structures, convert) if is_dataset else [convert(structures)]
         # max_bytes limits a batch, and these are no batches.
         placement = {"device": self.device, "threads": self._limits["threads"]}
-        counts = [self._strategy.count(chunk, **placement) for chunk in chunks]
+        counts = map_chunks(partial(self._strategy.count, **placement), chunks)
         return Counts(*map(torch.cat, zip(*counts, strict=True)))
 
     @property

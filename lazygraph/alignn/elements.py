@@ -51,5 +51,6 @@ def check_elements(structures: Structures) -> None:
         raise StructureError(
             f"Structure {owner_of(structures, atom)} has an atom of number {numbers[atom, rank]}, "
             f"but ALIGNN has features only for 1 to {_LAST_ELEMENT}. "
-            "Give the atom its element, or leave the structure out."
+            "Give the atom its element, or leave the structure out.",
+            index=int((structures.ptr <= atom).sum()) - 1,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 from typing import Any
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from lazygraph.builder import Counts, GraphBuilder
+from lazygraph.convert.datasets import map_chunks
 from lazygraph.engine.plan import RadiusBetweenAtoms
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, taken_from
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
@@ -34,7 +36,7 @@ def build_with_growth(
     runs = _grow(structures, graph, rule, step, placement)
     if not runs:
         return graph
-    parts = [GraphBuilder(grown, line_graph, **placement)(part) for part, grown in runs]
+    parts = _for_each(runs, lambda part, grown: GraphBuilder(grown, line_graph, **placement)(part))
     return _concatenate(parts, structures)
 
 
@@ -51,9 +53,17 @@ def count_with_growth(
     sizes = groups.unique_consecutive(return_counts=True)[1].tolist() or [0]
     for start, end in pairwise(accumulate(sizes, initial=0)):
         some = structures[start:end]
-        runs = _grow(some, GraphBuilder(rule, **placement)(some), rule, step, placement) or [(some, rule)]
-        counts += [GraphBuilder(grown, line_graph, **placement).count(part) for part, grown in runs]
+        with taken_from(range(start, end)):
+            runs = _grow(some, GraphBuilder(rule, **placement)(some), rule, step, placement) or [(some, rule)]
+            counts += _for_each(
+                runs, lambda part, grown: GraphBuilder(grown, line_graph, **placement).count(part)
+            )
     return Counts(*map(torch.cat, zip(*counts, strict=True)))
+
+
+def _for_each(runs: list[tuple[Structures, Radius]], work: Callable[[Structures, Radius], Any]) -> list[Any]:
+    rules = (rule for _, rule in runs)
+    return list(map_chunks(lambda part: work(part, next(rules)), (part for part, _ in runs)))
 
 
 def _grow(
@@ -68,14 +78,16 @@ def _grow(
     for _ in range(_MAX_STEPS):
         for index in lonely:
             cutoffs[index] += step
-        trial = GraphBuilder(replace(rule, cutoff=cutoffs[lonely[0]]), **placement)(structures[lonely])
+        with taken_from(lonely):
+            trial = GraphBuilder(replace(rule, cutoff=cutoffs[lonely[0]]), **placement)(structures[lonely])
         lonely = [lonely[index] for index in _with_lonely_last_atom(trial, own_images)]
         if not lonely:
             runs = groupby(range(len(structures)), cutoffs.__getitem__)
             return [(structures[list(run)], replace(rule, cutoff=cutoff)) for cutoff, run in runs]
     raise StructureError(
         f"The last atom of structure {structures.ids[lonely[0]]} has no neighbor within "
-        f"{cutoffs[lonely[0]]:.4g} Å. Check its unit, or raise cutoff and cutoff_extra."
+        f"{cutoffs[lonely[0]]:.4g} Å. Check its unit, or raise cutoff and cutoff_extra.",
+        index=lonely[0],
     )
 
 

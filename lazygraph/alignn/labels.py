@@ -76,7 +76,8 @@ class Labels:
         if not scaled.is_floating_point() and len(unlabelled := values.isnan().nonzero()):
             raise StructureError(
                 f"Structure {structures.ids[int(unlabelled[0, 0])]} has the target NaN, which has no class. "
-                "Give it a label, or leave it out."
+                "Give it a label, or leave it out.",
+                index=int(unlabelled[0, 0]),
             )
         if self.classification and self.classification_threshold is None:
             exact = replace(self, classification=False).scale(values)
@@ -84,7 +85,8 @@ class Labels:
                 raise StructureError(
                     f"Structure {structures.ids[int(broken[0, 0])]} has the target "
                     f"{exact[exact != scaled][0]:g}, which is no class. Give whole numbers, or pass "
-                    "classification_threshold."
+                    "classification_threshold.",
+                    index=int(broken[0, 0]),
                 )
         return scaled
 

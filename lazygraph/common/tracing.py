@@ -1,6 +1,13 @@
-"""Whether `torch.compile` is reading the code, which then must not look at values."""
+"""Whether a compiler or a tracer is reading the code, which then must not look at values."""
 
 import torch
 
 # Torch 2.2 cannot tell.
 is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
+_is_dynamo = getattr(torch.compiler, "is_dynamo_compiling", lambda: False)
+_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_recording() -> bool:
+    """Whether `torch.export` or `make_fx` is running the code, on tensors that must not outlive the trace."""
+    return not _is_dynamo() and any(torch._C._get_dispatch_mode(mode) is not None for mode in _MODES)

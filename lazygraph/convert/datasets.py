@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from lazygraph.convert.objects import gather_objects
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, taken_from
 from lazygraph.structures import Structures, concatenate
 from lazygraph.structures.ragged import Integers, resolve_index
+
+Result = TypeVar("Result")
 
 _GATHERED_AT_ONCE = 4096
 # From a dataset's items, and their places in it, to their structures.
@@ -41,6 +43,16 @@ def gather_in_chunks(dataset: Any, convert: Convert) -> Iterator[Structures]:
     """Yield the whole dataset in order, and in at least one part."""
     for start in range(0, len(dataset) or 1, _GATHERED_AT_ONCE):
         yield gather(dataset, slice(start, start + _GATHERED_AT_ONCE), convert)
+
+
+def map_chunks(work: Callable[[Structures], Result], chunks: Iterable[Structures]) -> Iterator[Result]:
+    """Yield the result for each chunk. A refusal's `index` counts through them all."""
+    start = 0
+    for chunk in chunks:
+        with taken_from(range(start, start + len(chunk))):
+            result = work(chunk)
+        yield result
+        start += len(chunk)
 
 
 def _indexes_like(dataset: Any, wrapper: type[Subset[Any] | ConcatDataset[Any]]) -> bool:

@@ -73,7 +73,7 @@ def _to_frame(converter: Callable[[Any], Frame], item: Any, position: int) -> Fr
     try:
         frame = converter(item)
     except StructureError as error:
-        raise StructureError(f"Structure {position}: {error}") from error
+        raise StructureError(f"Structure {position}: {error}", index=position) from error
     if frame.id is None:
         frame.id = str(position)
     return frame
@@ -86,7 +86,11 @@ def _convert(item: Any, position: int) -> Frame | Structures:
     if is_pair(item):
         structure, target = item
         converted: Any = structure if isinstance(structure, Structures) else _convert(structure, position)
-        return with_target(converted, target)
+        try:
+            return with_target(converted, target)
+        except StructureError as error:
+            error.index = position
+            raise
     raise TypeError(
         f"Item {position} is a {type(item).__name__}, which is no structure. Pass ASE Atoms, a pymatgen "
         "Structure or Molecule, JARVIS Atoms or its dict, Structures, or a pair of one and its target. "

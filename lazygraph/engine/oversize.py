@@ -31,7 +31,8 @@ def explain_size(
     advice = _advice(share, edges, triplets, len(structures))
     return GraphTooLargeError(
         f"Structure {structures.ids[largest]!r} weighs most in a batch of {len(structures):,} with some "
-        f"{_sizes(edges, triplets)} or more, {excess}. {advice}, or {remedy}."
+        f"{_sizes(edges, triplets)} or more, {excess}. {advice}, or {remedy}.",
+        index=largest,
     )
 
 
@@ -57,7 +58,8 @@ def explain_out_of_memory(structures: Structures, counts: Tensor | None, job: Jo
         atoms = structures.num_atoms.tolist()
         named = [f"{structures.ids[index]!r} ({atoms[index]:,} atoms)" for index in _largest(atoms)]
         return GraphTooLargeError(
-            f"{failure} Its largest are {', '.join(named)}. Free some memory, or use smaller batches."
+            f"{failure} Its largest are {', '.join(named)}. Free some memory, or use smaller batches.",
+            index=next(iter(_largest(atoms)), None),
         )
     _, edges, triplets = counts.tolist()
     sizes = list(map(limits.bytes, edges, triplets))
@@ -67,7 +69,8 @@ def explain_out_of_memory(structures: Structures, counts: Tensor | None, job: Jo
     share = min(1 / 2, _SHARE_OF_FREE_MEMORY * free / max(sum(sizes), 1))
     advice = _advice(share, sum(edges), sum(triplets), len(structures))
     return GraphTooLargeError(
-        f"{failure} It needs {format_bytes(sum(sizes))}, and its largest are {', '.join(named)}. {advice}."
+        f"{failure} It needs {format_bytes(sum(sizes))}, and its largest are {', '.join(named)}. {advice}.",
+        index=next(iter(_largest(sizes)), None),
     )
 
 

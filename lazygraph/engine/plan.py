@@ -11,7 +11,7 @@ from lazygraph.rules import LineGraph, Nearest, Radius
 
 # In Å. Every cutoff admits this much more, so that a shell exactly on it survives any rotation.
 CUTOFF_SLACK = 1e-8
-_EXCLUDE = {None: 0, "reverse": 1, "same": 2}
+EXCLUDE = {None: 0, "reverse": 1, "same": 2}
 _REPEATS = {"never": 0, "own_images": 1, "always": 2}
 
 
@@ -88,7 +88,7 @@ class Plan:
             tie_tolerance=float(nearest.tie_tolerance) if nearest and nearest.ties == "keep" else 0.0,
             line_cutoff=_with_slack(line_graph.cutoff) if line_graph else -1.0,
             k=int(nearest.k) if nearest else 0,
-            exclude=_EXCLUDE[line_graph.exclude if line_graph else None],
+            exclude=EXCLUDE[line_graph.exclude if line_graph else None],
             repeats=_REPEATS[repeating.repeats if repeating else "never"],
             cut_ties=nearest is not None and nearest.ties == "cut",
             symmetric=nearest is None or bool(nearest.symmetric),

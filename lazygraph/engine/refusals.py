@@ -47,6 +47,12 @@ class RefusedError(Exception):
 
 
 def explain(verdict: Verdict, limits: Limits, structures: Structures, job: Job) -> LazygraphError:
+    error = _describe(verdict, limits, structures, job)
+    error.index = verdict.structure
+    return error
+
+
+def _describe(verdict: Verdict, limits: Limits, structures: Structures, job: Job) -> LazygraphError:
     fault, index, edges, triplets = verdict
     if fault == Fault.OVER_CAPACITY and limits.admit(edges, triplets):
         return explain_capacity(structures, index, edges, triplets, job)

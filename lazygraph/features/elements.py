@@ -13,6 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lazygraph.common.tracing import is_compiling, is_recording
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.graph.host_numbers import on_host
@@ -83,18 +84,19 @@ class ElementTable:
 
     def __call__(self, graph: Graph) -> Tensor:
         key = graph.device, graph.vectors.dtype
-        if key not in self._copies:
-            self._copies[key] = torch.from_numpy(self._table).to(*key)
-        # A padded graph must not wait. An unknown element gets NaN there, and `Graph.check` asks again.
-        may_wait = graph._verdict is None
+        copies = {} if (is_recorded := is_recording()) else self._copies
+        if key not in copies:
+            copies[key] = torch.from_numpy(self._table).to(*key)
+        # A padded graph must not wait, and a trace cannot. An unknown element gets NaN there.
+        may_wait = graph._verdict is None and not (is_recorded or is_compiling())
         if MAIN_OCCUPANT in graph.atom_properties:
             elements, shares = occupants(graph)
             if may_wait:
                 self._check_elements(graph, elements.cpu())
-            return weighted_rows(self._copies[key], self._rows_of(elements), shares)
+            return weighted_rows(copies[key], self._rows_of(elements), shares)
         if may_wait:
             self._check_elements(graph, on_host(graph.numbers).unsqueeze(1))
-        return self._copies[key].index_select(0, self._rows_of(graph.numbers))
+        return copies[key].index_select(0, self._rows_of(graph.numbers))
 
     def _rows_of(self, numbers: Tensor) -> Tensor:
         return numbers.clamp(-1, len(SYMBOLS)) % (len(SYMBOLS) + 1)
@@ -104,11 +106,12 @@ class ElementTable:
         is_known = torch.from_numpy(np.isfinite(self._table).all(1))
         if not (known := is_known.index_select(0, self._rows_of(elements.flatten()))).all():
             atom, rank = divmod(int((~known).nonzero()[0]), elements.shape[1])
-            number, owner = int(elements[atom, rank]), graph.ids[int(graph.batch[atom])]
+            number, owner = int(elements[atom, rank]), int(graph.batch[atom])
             element = SYMBOLS[number] if 0 <= number < len(SYMBOLS) else f"number {number}"
             raise StructureError(
-                f"Structure {owner} has an atom of {element}, for which {self} has no complete row. "
-                "Use a table that has one, or leave the structure out."
+                f"Structure {graph.ids[owner]} has an atom of {element}, for which {self} has no complete "
+                "row. Use a table that has one, or leave the structure out.",
+                index=owner,
             )
 
 

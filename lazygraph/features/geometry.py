@@ -39,7 +39,7 @@ def coordination_numbers(graph: Graph, envelope: Callable[[Graph], Tensor] | Non
     centres = graph.edge_index[0]
     # In half precision a sum stops growing after a few hundred.
     dtype = torch.promote_types(weights.dtype, torch.float32)
-    totals = torch.zeros(len(graph.numbers), dtype=dtype, device=graph.device)
+    totals = torch.zeros(graph.numbers.shape[0], dtype=dtype, device=graph.device)
     if envelope is not None and totals.is_cuda:
         # There index_add sums in no fixed order, which would change the last bit from run to run.
         return totals.index_put((centres,), weights.to(dtype), accumulate=True).to(weights.dtype)

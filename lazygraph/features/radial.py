@@ -100,6 +100,7 @@ class CosineEnvelope(Expansion):
     """Behler's `(1 + cos(π d / cutoff)) / 2`, and zero past `cutoff`, where its slope vanishes too."""
 
     field = "distances"
+    _is_envelope = True
 
     def __init__(self, cutoff: float) -> None:
         super().__init__()
@@ -120,6 +121,7 @@ class PolynomialEnvelope(Expansion):
     """
 
     field = "distances"
+    _is_envelope = True
 
     def __init__(self, cutoff: float, power: int = 6) -> None:
         super().__init__()

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Container, Mapping, Sequence
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 
+from lazygraph.common.arguments import check_whole_number
 from lazygraph.common.tracing import is_compiling
+from lazygraph.graph.edges import find_reverses, select, tabulate
 from lazygraph.graph.geometry import recompute
 
 if TYPE_CHECKING:
     import dgl
+    from numpy.typing import ArrayLike
     from torch_geometric.data import Batch
 
 
 class FeatureSource(Protocol):
     """What computed a graph's features, and can do so again."""
 
-    def fill(self, graph: Graph) -> None: ...
+    def fill(self, graph: Graph, *, same_geometry: bool = False) -> None: ...
+
+    def names(self, kind: str) -> Container[str]: ...
 
 
 class Graph:
@@ -76,6 +83,8 @@ class Graph:
     _recipe: FeatureSource | None = None
     # The builder's, if it was given one. `to` then leaves the labels in it.
     _label_dtype: torch.dtype | None = None
+    # Whether the recipe's features are still to be computed, by `with_geometry`.
+    _is_deferred: bool = False
     # Whether torch computed the geometry, which may then carry tangents that a fused kernel would drop.
     _is_recomputed: bool = False
     # (E,) bool, under a rule that repeats edges: true for the copy that the other end added.
@@ -87,11 +96,10 @@ class Graph:
     def __init__(self, **fields: Any) -> None:
         self.tags, self.atom_features, self.edge_features = {}, {}, {}
         self.triplet_features, self.structure_features = {}, {}
-        if not is_compiling():
-            vars(self).update(fields)
-            return
-        for name, value in fields.items():  # which is slower, but all that older compilers follow
-            setattr(self, name, value)
+        if fields:
+            self._set(fields)
+            if not is_compiling():
+                _warn_of_misspellings(fields)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"tags": {}} | state)  # Older pickles have no tags.
@@ -115,6 +123,9 @@ class Graph:
     ) -> Graph:
         """Return the same edges and triplets, with geometry and features recomputed differentiably.
 
+        Floating-point edge and triplet features that no builder made cannot be recomputed. They are dropped,
+        with a warning.
+
         Args:
             positions: (N, 3) Cartesian, so they do not follow `cell`. None is this graph's.
             cell: (B, 3, 3). None is this graph's.
@@ -124,11 +135,39 @@ class Graph:
         positions = self.positions if positions is None else positions
         fields = _map_values(lambda tensor: tensor, self._fields())
         fields.update(recompute(fields, positions, self.cell if cell is None else cell, strain))
-        graph = Graph(**fields)
-        graph._is_recomputed = True
+        graph = assemble(fields)
+        graph._is_recomputed, graph._is_deferred = True, False
+        graph._drop_stale_features()
         if self._recipe is not None:
             self._recipe.fill(graph)
         return graph._round_floats(self.vectors.dtype)
+
+    def select_edges(self, mask: Tensor | ArrayLike) -> Graph:
+        """Return the graph of the edges where the (E,) boolean `mask` is true, in their order.
+
+        A triplet stays if both of its edges do. The builder's features are brought up to date, as they may
+        depend on the set of edges. Other edge and triplet features keep their rows. Gradients pass through.
+        """
+        fields = _map_values(lambda tensor: tensor, self._fields())
+        graph = assemble(fields | select(fields, mask))
+        if self._recipe is None or self._is_deferred:
+            return graph
+        graph = graph._round_floats(torch.promote_types(self.vectors.dtype, torch.float32))
+        self._recipe.fill(graph, same_geometry=True)
+        return graph._round_floats(self.vectors.dtype)
+
+    def reverse_index(self) -> Tensor:
+        """Return (E,): for each edge `i -> j`, the id of `j -> i` with the opposite shift, or -1."""
+        return find_reverses(self.edge_index, self.shifts)
+
+    def neighbor_table(self, width: int | None = None) -> tuple[Tensor, Tensor]:
+        """Return the (N, width) ids of each atom's edges, nearest first, and a mask of the slots in use.
+
+        An atom with more edges keeps the nearest. Masked ids are 0. None is the most that any atom has.
+        """
+        if width is not None:
+            check_whole_number("width", width, lowest=0, highest=2**31 - 1)
+        return tabulate(self.edge_index[0], self.distances, self.batch.shape[0], width)
 
     def check(self) -> None:
         """Wait for a padded graph, and raise the error that building it would have. Other graphs pass."""
@@ -184,6 +223,27 @@ class Graph:
 
         return to_batch(self)
 
+    def _drop_stale_features(self) -> None:
+        for kind, features in (("edge", self.edge_features), ("triplet", self.triplet_features)):
+            renewed = () if self._recipe is None else self._recipe.names(kind)
+            stale = [name for name, values in features.items() if name not in renewed and _is_inexact(values)]
+            for name in stale:
+                del features[name]
+            if stale and not is_compiling():  # A warning would break the compiled graph.
+                warnings.warn(
+                    f"with_geometry drops the {kind} features {stale}, which it cannot recompute, as forces "
+                    "would be wrong with their old values. Give them to the GraphBuilder, or assign them to "
+                    "the graph that with_geometry returns.",
+                    stacklevel=3,
+                )
+
+    def _set(self, fields: dict[str, Any]) -> None:
+        if not is_compiling():
+            vars(self).update(fields)
+            return
+        for name, value in fields.items():  # which is slower, but all that older compilers follow
+            setattr(self, name, value)
+
     def _round_floats(self, dtype: torch.dtype) -> Graph:
         """Labels are left as they are."""
         return self if self.vectors.dtype is dtype else self._convert(dtype, None)
@@ -193,20 +253,42 @@ class Graph:
             name: _floats_as(label_dtype if name in _LABELS else dtype, value)
             for name, value in self._fields().items()
         }
-        return Graph(**fields)
+        return assemble(fields)
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Graph:
-        return Graph(**_map_values(change, self._fields()))
+        return assemble(_map_values(change, self._fields()))
 
     def _fields(self) -> dict[str, Any]:
         # Older releases of the compiler cannot list the attributes of a graph that it saw being made.
         if self._verdict is not None and is_compiling():
-            return {name: getattr(self, name) for name in _DECLARED}
+            return {name: getattr(self, name) for name in DECLARED}
         return vars(self)
 
 
-_DECLARED = tuple(Graph.__annotations__)
+DECLARED = tuple(Graph.__annotations__)
 _LABELS = ("properties", "atom_properties")
+
+
+def assemble(fields: dict[str, Any]) -> Graph:
+    """Make a graph of another's fields, whose names were checked when that was made."""
+    graph = Graph()
+    graph._set(fields)
+    return graph
+
+
+def _warn_of_misspellings(fields: dict[str, Any]) -> None:
+    for name in sorted(fields.keys() - DECLARED):
+        public = [field for field in DECLARED if not field.startswith("_")]
+        if meant := get_close_matches(name.lower(), public, 1, cutoff=0.8):
+            warnings.warn(
+                f"Graph keeps {name!r} as an extra field, which lazygraph does not use. "
+                f"Did you mean {meant[0]!r}?",
+                stacklevel=3,
+            )
+
+
+def _is_inexact(values: object) -> bool:
+    return isinstance(values, Tensor) and (values.is_floating_point() or values.is_complex())
 
 
 def _floats_as(dtype: torch.dtype | None, value: Any) -> Any:

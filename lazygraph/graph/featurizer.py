@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import pickle
 import uuid
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Container, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -45,8 +47,14 @@ class Featurizer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Featurizer, (self.features,)
 
-    def fill(self, graph: Graph) -> None:
-        """Run the features in order, so that each can read those before it."""
+    def defer(self, graph: Graph) -> None:
+        graph._recipe, graph._is_deferred = Recipe(self), True
+
+    def fill(self, graph: Graph, *, same_geometry: bool = False) -> None:
+        """Run the features in order, so that each can read those before it.
+
+        With `same_geometry`, the graph has only lost edges since they last ran.
+        """
         graph._recipe = Recipe(self)
         # Autocast holds for one thread only, so it would make a loader's features differ from a call's.
         device = graph.device.type
@@ -54,7 +62,23 @@ class Featurizer:
             for kind, named in self.features.items():
                 filled = getattr(graph, f"{kind}_features")
                 for name, feature in named.items():
-                    filled[name] = _checked(feature(graph), kind, name, graph)
+                    if not (same_geometry and name in filled and _is_by_row(feature)):
+                        filled[name] = _checked(feature(graph), kind, name, graph)
+
+    def warn_of_wide_envelopes(self, cutoff: float) -> None:
+        """`cutoff` is the `Radius`'s. An envelope may be the feature, or an argument of its `partial`."""
+        for kind, named in self.features.items():
+            for name, feature in named.items():
+                bound = [*feature.args, *feature.keywords.values()] if isinstance(feature, partial) else []
+                parts: list[Any] = [feature, *bound]
+                reach = max([part.cutoff for part in parts if hasattr(part, "_is_envelope")], default=0)
+                if reach > cutoff:
+                    warnings.warn(
+                        f"The envelope of the {kind} feature {name!r} reaches {reach:g} Å, but edges end at "
+                        f"{cutoff:g} Å, so the energy jumps when an atom crosses that distance. "
+                        "Give the envelope the cutoff of the Radius.",
+                        stacklevel=3,
+                    )
 
 
 class Recipe:
@@ -74,13 +98,19 @@ class Recipe:
             pickled = pickle.dumps(self._featurizer)
         return _find_recipe, (self._featurizer.token, pickled)
 
-    def fill(self, graph: Graph) -> None:
+    def fill(self, graph: Graph, *, same_geometry: bool = False) -> None:
+        self._find().fill(graph, same_geometry=same_geometry)
+
+    def names(self, kind: str) -> Container[str]:
+        return self._find().features.get(kind, {})
+
+    def _find(self) -> Featurizer:
         if self._featurizer is None:
             raise FeatureError(
-                "with_geometry cannot recompute this graph's features: they could not be pickled with it, "
+                "This graph's features cannot be recomputed: they could not be pickled with it, "
                 "and its builder is not in this process. Use module-level functions instead of lambdas."
             )
-        self._featurizer.fill(graph)
+        return self._featurizer
 
 
 def check_callable(title: str, function: Any) -> None:
@@ -97,8 +127,13 @@ def _find_recipe(token: str, pickled: bytes | None) -> Recipe:
     return Recipe(_LIVING.get(token) or (pickle.loads(pickled) if pickled else None))
 
 
+def _is_by_row(feature: Feature) -> bool:
+    """A row of a built-in table, basis or envelope depends on no other. That of a user's subclass may."""
+    return type(feature).__module__.startswith("lazygraph.features.")
+
+
 def _checked(values: object, kind: str, name: str, graph: Graph) -> Tensor:
-    title, rows = f"The {kind} feature {name!r}", len(getattr(graph, _ROWS_OF[kind]))
+    title, rows = f"The {kind} feature {name!r}", getattr(graph, _ROWS_OF[kind]).shape[0]
     if not isinstance(values, Tensor):
         raise FeatureError(f"{title} returned a {type(values).__name__}. Return a torch tensor.")
     if values.shape[:1] != (rows,):

@@ -30,7 +30,7 @@ def recompute(
     """Return the geometry of edges and triplets, given a graph's fields, in the finest input's precision."""
     _check("positions", positions, graph["positions"].shape)
     _check("cell", cell, graph["cell"].shape)
-    batch, (centres, neighbors) = graph["batch"], graph["edge_index"]
+    batch = graph["batch"]
     dtype = torch.promote_types(graph["vectors"].dtype, torch.promote_types(positions.dtype, cell.dtype))
     positions, cell = positions.to(batch.device, dtype), cell.to(batch.device, dtype)
     if (verdict := graph.get("_verdict")) is not None:
@@ -41,23 +41,33 @@ def recompute(
         positions = positions + times_matrix(positions, strain.index_select(0, batch))
         cell = cell + times_matrix(cell, strain.unsqueeze(1))
 
-    offsets = times_matrix(graph["shifts"].to(dtype), cell.index_select(0, batch.index_select(0, centres)))
-    vectors = (positions.index_select(0, neighbors) - positions.index_select(0, centres)) + offsets
+    vectors = vectors_of(positions, cell, batch, graph["edge_index"], graph["shifts"])
     distances = torch.linalg.vector_norm(vectors, dim=1)
     fields = {"positions": positions, "cell": cell, "vectors": vectors, "distances": distances}
     if (triplet_index := graph.get("triplet_index")) is not None:
-        first, second = triplet_index
-        # By component, as torch gathers single numbers much faster than rows of three.
-        directions = (vectors / distances.unsqueeze(1)).T.contiguous()
-        x, y, z = (part.index_select(0, first) * part.index_select(0, second) for part in directions)
-        cosines = -(x + y + z)
-        # Only rounding passes ±1. Clamping the value alone keeps the curvature at straight angles.
-        fields["cosines"] = cosines + (cosines.clamp(-1, 1) - cosines).detach()
+        fields["cosines"] = cosines_of(vectors, distances, triplet_index)
     return fields
 
 
+def vectors_of(positions: Tensor, cell: Tensor, batch: Tensor, edge_index: Tensor, shifts: Tensor) -> Tensor:
+    centres, neighbors = edge_index
+    offsets = times_matrix(shifts.to(cell.dtype), cell.index_select(0, batch.index_select(0, centres)))
+    return (positions.index_select(0, neighbors) - positions.index_select(0, centres)) + offsets
+
+
+def cosines_of(vectors: Tensor, distances: Tensor, triplet_index: Tensor) -> Tensor:
+    first, second = triplet_index
+    # By component, as torch gathers single numbers much faster than rows of three.
+    directions = (vectors / distances.unsqueeze(1)).T.contiguous()
+    x, y, z = (part.index_select(0, first) * part.index_select(0, second) for part in directions)
+    cosines = -(x + y + z)
+    # Only rounding passes ±1. Clamping the value alone keeps the curvature at straight angles.
+    return cosines + (cosines.clamp(-1, 1) - cosines).detach()
+
+
 def _check(name: str, values: object, *shapes: tuple[int, ...]) -> None:
-    if not isinstance(values, Tensor) or values.shape not in shapes:
+    # Comparing (3, 3) with (B, 3, 3) would make a tracer assume that B is not 3.
+    if not isinstance(values, Tensor) or values.shape not in [s for s in shapes if len(s) == values.dim()]:
         wanted = " or ".join(str(tuple(shape)) for shape in shapes)
         found = f"a {type(values).__name__} of shape {tuple(getattr(values, 'shape', ()))}"
         raise StructureError(f"{name} is {found}, but this graph needs a tensor of shape {wanted}.")

@@ -85,7 +85,8 @@ def refuse_mixed(sites: Sites, consumer: str, remedy: str = "leave the structure
     filling = " and ".join(f"{100 * share:.4g}% {symbols.get(number, number)}" for number, share in listed)
     raise StructureError(
         f"Structure {sites.ids[owner]}: site {atom - int(sites.ptr[owner])} is {filling}, "
-        f'but {consumer} needs one element on each site. Load it with disorder="majority", or {remedy}.'
+        f'but {consumer} needs one element on each site. Load it with disorder="majority", or {remedy}.',
+        index=owner,
     )
 
 

@@ -16,7 +16,7 @@ from lazygraph.builder import Collate
 from lazygraph.common.arguments import check_choice
 from lazygraph.common.ranks import find_rank
 from lazygraph.convert.datasets import converter_of, gather, gather_in_chunks
-from lazygraph.errors import GraphTooLargeError
+from lazygraph.errors import GraphTooLargeError, taken_from
 from lazygraph.structures import Structures
 from lazygraph.structures.ragged import Integers
 from lazygraph.training.packing import is_over
@@ -76,7 +76,9 @@ class BudgetSampler(Sampler[list[int]]):
         if not fits.all() and oversize != "alone":
             cause = _describe_oversize(structures, build, self._sizes, budgets)
             if oversize == "raise":
-                raise GraphTooLargeError(f'{cause} Raise the budget, or pass oversize="skip" or "alone".')
+                raise GraphTooLargeError(
+                    f'{cause} Raise the budget, or pass oversize="skip" or "alone".', index=int(fits.argmin())
+                )
             warnings.warn(f"{cause} Such structures are left out of every epoch.", stacklevel=2)
             self._kept, self._sizes = np.flatnonzero(fits), self._sizes.compress(fits, axis=1)
         self._kind = Shuffled if shuffle else InOrder
@@ -161,7 +163,8 @@ def _measure(dataset: Any, build: Collate, kinds: list[str]) -> Integers:
     # Gathering would copy a `Structures`, whose counting is bounded already.
     chunks = [dataset] if isinstance(dataset, Structures) else gather_in_chunks(dataset, converter_of(build))
     for chunk in chunks:
-        counts = build.count(chunk) if needs_search else chunk
+        with taken_from(range(start, start + len(chunk))):
+            counts = build.count(chunk) if needs_search else chunk
         for row, kind in zip(sizes, kinds, strict=True):
             if kind != "structures":
                 row[start : start + len(chunk)] = getattr(counts, f"num_{kind}").numpy(force=True)

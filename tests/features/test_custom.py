@@ -8,8 +8,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lazygraph import GraphBuilder, LazygraphError, LineGraph, Radius
-from lazygraph.features import BesselBasis, ElementTable, GaussianBasis
+from lazygraph import Graph, GraphBuilder, LazygraphError, LineGraph, Radius
+from lazygraph.features import (
+    BesselBasis,
+    CosineEnvelope,
+    ElementTable,
+    GaussianBasis,
+    PolynomialEnvelope,
+    coordination_numbers,
+)
 from tests.samples import mixed_batch, single
 
 RULES = Radius(3.0), LineGraph()
@@ -47,7 +54,7 @@ def test_features_read_the_batch_and_earlier_features(backend):
 
 def test_graphs_without_features_have_empty_dicts_of_their_own():
     first, second = (GraphBuilder(*RULES, device="cpu")(charged()) for _ in range(2))
-    first.edge_features["mine"] = first.distances
+    first.edge_features["mine"] = first.distances > 2
     assert [getattr(second, f"{kind}_features") for kind in KINDS] == [{}] * 4
     assert list(first.with_geometry().edge_features) == ["mine"]
 
@@ -138,6 +145,58 @@ def test_a_graph_that_outlives_its_builder():
     assert graph.edge_features["c"].equal(coulomb(graph))
     with pytest.raises(LazygraphError, match="module-level functions"):
         graph.with_geometry()
+
+
+@pytest.mark.parametrize("origin", ["assigned", "constructed"])
+def test_features_that_cannot_be_recomputed_are_dropped(origin):
+    graph = GraphBuilder(*RULES, device="cpu", edge_features={"c": coulomb})(charged())
+    if origin == "constructed":
+        graph = Graph(**{name: value for name, value in vars(graph).items() if not name.startswith("_")})
+    graph.edge_features |= {"inverse": 1 / graph.distances, "kind": graph.edge_index[0] % 2}
+    graph.triplet_features["square"], graph.atom_features["mass"] = graph.cosines**2, graph.numbers / 2
+    with pytest.warns(UserWarning, match="with_geometry drops") as caught:
+        moved = graph.with_geometry(strain=torch.eye(3))
+    assert ["'inverse'" in str(caught[0].message), "'square'" in str(caught[1].message)] == [True, True]
+    assert set(moved.edge_features) == ({"c", "kind"} if origin == "assigned" else {"kind"})
+    assert (moved.triplet_features, list(moved.atom_features)) == ({}, ["mass"])
+    assert "inverse" in graph.edge_features
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_constructor_warns_once_of_a_misspelt_field():
+    fields = vars(GraphBuilder(*RULES, device="cpu")(charged()))
+    assert Graph(**fields, edge_weight=1, temperature=300).temperature == 300
+    for wrong, right in [("postions", "positions"), ("edge_feature", "edge_features"), ("Cell", "cell")]:
+        with pytest.warns(UserWarning, match=f"'{wrong}'.*Did you mean '{right}'"):
+            graph = Graph(**fields, **{wrong: 7})
+        assert getattr(graph.to(torch.float64).with_geometry(), wrong) == 7
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("envelope", [CosineEnvelope, PolynomialEnvelope])
+def test_an_envelope_wider_than_the_radius_warns(envelope):
+    GraphBuilder(Radius(3.0), edge_features={"same": envelope(3.0), "basis": BesselBasis(4.0, 2)})
+    with pytest.warns(UserWarning, match="edge feature 'wide' reaches 3.5 Å, but edges end at 3 Å"):
+        GraphBuilder(Radius(3.0), edge_features={"wide": envelope(3.5)})
+    with pytest.warns(UserWarning, match="atom feature 'sum' reaches 4 Å"):
+        GraphBuilder(Radius(3.0), atom_features={"sum": partial(coordination_numbers, envelope=envelope(4))})
+
+
+def test_deferred_features_run_once_in_with_geometry():
+    calls = []
+    options = {"device": "cpu", "edge_features": {"c": lambda graph: calls.append(1) or coulomb(graph)}}
+    build = GraphBuilder(*RULES, defer_features=True, **options)
+    graph = build(charged())
+    short = pickle.loads(pickle.dumps(graph)).select_edges(graph.distances < 2.5)
+    padded = build.padded(charged(), max_edges=999, max_triplets=9999)
+    given = build.from_edges(charged(), graph.edge_index, graph.shifts)
+    assert not calls
+    for each in (graph, short, padded, given):
+        moved = each.with_geometry()
+        assert each.edge_features == {}
+        assert moved.edge_features["c"].equal(coulomb(moved))
+    assert len(calls) == 4
+    assert moved.select_edges(moved.distances < 2.5).edge_features["c"].shape == short.distances.shape
 
 
 def test_dgl_carries_the_features():

@@ -1,0 +1,91 @@
+"""The tools on a graph's edges, in plain torch, so that they run on any device."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_OF_EDGES = ("shifts", "vectors", "distances", "_added")
+
+
+def tally(owners: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
+    """Return (size,) int64: how often each owner occurs, or the sum of its `weights`."""
+    weights = torch.ones_like(owners) if weights is None else weights
+    return owners.new_zeros(size, dtype=torch.int64).index_add(0, owners, weights.long())
+
+
+def classify(edge_index: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a number under 2 E for each edge, and that of its reverse. Only copies of an edge share one."""
+    (centres, neighbors), shifts = edge_index.long(), shifts.long()
+    if centres.numel() == 0:
+        return centres, centres
+    forward, backward = (
+        torch.stack([centres, neighbors, *shifts.T]),
+        torch.stack([neighbors, centres, *-shifts.T]),
+    )
+    columns = torch.cat([forward, backward], 1)
+    columns -= columns.amin(1, keepdim=True)
+    # One number for each edge sorts many times as fast as a row of five.
+    keys, bound = torch.zeros_like(columns[0]), 1
+    for column, span in zip(columns, (columns.amax(1) + 1).tolist(), strict=True):
+        if bound * span >= 2**63:
+            keys, bound = keys.unique(return_inverse=True)[1], keys.numel()
+        keys, bound = keys * span + column, bound * span
+    own, reverse = keys.unique(return_inverse=True)[1].view(2, -1)
+    return own, reverse
+
+
+def find_reverses(edge_index: Tensor, shifts: Tensor) -> Tensor:
+    own, reverse = classify(edge_index, shifts)
+    order, copies = own.argsort(stable=True), tally(own, 2 * own.numel())
+    starts = copies.cumsum(0) - copies
+    # The n-th copy of an edge gets the n-th copy of its reverse, so that the two point at each other.
+    ranks = torch.empty_like(order).scatter_(0, order, torch.arange(order.numel(), device=order.device))
+    places = starts[reverse] + torch.minimum(ranks - starts[own], copies[reverse] - 1)
+    return order[places].masked_fill(copies[reverse] == 0, -1).to(edge_index.dtype)
+
+
+def tabulate(centres: Tensor, distances: Tensor, num_atoms: int, width: int | None) -> tuple[Tensor, Tensor]:
+    degrees = tally(centres, num_atoms)
+    if width is None:
+        width = int(degrees.max()) if num_atoms else 0
+    order = distances.argsort(stable=True)
+    order = order[centres[order].argsort(stable=True)]
+    slots = torch.arange(width, device=centres.device)
+    mask = slots < degrees.unsqueeze(1)
+    # Place 0 is for the masked slots, and exists even without edges.
+    places = ((degrees.cumsum(0) - degrees + 1).unsqueeze(1) + slots) * mask
+    return torch.cat([order.new_zeros(1), order])[places].to(centres.dtype), mask
+
+
+def select(graph: Mapping[str, Any], mask: Any) -> dict[str, Any]:
+    """Return those of a graph's fields that change when only the edges of `mask` are left."""
+    batch, edge_index = graph["batch"], graph["edge_index"]
+    mask = _as_mask(mask, edge_index)
+    edges, num_structures = mask.nonzero()[:, 0], graph["cell"].shape[0]
+    fields = {name: graph[name][edges] for name in _OF_EDGES if graph.get(name) is not None}
+    fields["edge_index"] = edge_index.index_select(1, edges)
+    fields["edge_features"] = {name: values[edges] for name, values in graph["edge_features"].items()}
+    owners = batch[fields["edge_index"][0]]
+    fields["num_edges"] = tally(owners, num_structures)
+    if (pairs := graph.get("triplet_index")) is not None:
+        triplets = (mask[pairs[0]] & mask[pairs[1]]).nonzero()[:, 0]
+        pairs = (mask.cumsum(0) - 1).to(pairs.dtype)[pairs.index_select(1, triplets)]
+        fields["triplet_index"], fields["cosines"] = pairs, graph["cosines"][triplets]
+        fields["triplet_features"] = {
+            name: values[triplets] for name, values in graph["triplet_features"].items()
+        }
+        fields["num_triplets"] = tally(owners[pairs[0]], num_structures)
+    return fields
+
+
+def _as_mask(mask: Any, edge_index: Tensor) -> Tensor:
+    # Torch takes no negative strides, and an empty list would be floats.
+    mask = mask if isinstance(mask, Tensor) else torch.tensor(mask.copy() if hasattr(mask, "copy") else mask)
+    if mask.shape != edge_index.shape[1:] or (mask.dtype is not torch.bool and mask.numel()):
+        raise ValueError(
+            f"mask is {mask.dtype} of shape {tuple(mask.shape)}, but must hold one boolean for each of the "
+            f"{edge_index.shape[1]:,} edges, as `graph.distances < 3` does."
+        )
+    return mask.to(edge_index.device, torch.bool)

@@ -1,0 +1,63 @@
+"""`Graph` as a pytree, which `torch.export`, `make_fx` and `tree_map` take apart into its tensors."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.fx import _pytree as fx_pytree
+from torch.utils import _pytree as pytree
+
+from lazygraph.common.tracing import is_recording
+from lazygraph.graph.core import DECLARED, Graph, assemble
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Two graphs fit one traced program if their layouts are equal, so the ids and tags are not compared."""
+
+    names: tuple[str, ...]  # of the tensors, and of the dicts of them
+    constants: str  # a user's other fields, which a trace takes for fixed
+    rest: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+
+def register() -> None:
+    options: dict[str, Any] = {
+        "serialized_type_name": "lazygraph.Graph",
+        "to_dumpable_context": lambda layout: [layout.names, layout.constants],
+        "from_dumpable_context": lambda dumped: Layout(tuple(dumped[0]), dumped[1]),
+    }
+    if "flatten_with_keys_fn" in inspect.signature(pytree.register_pytree_node).parameters:  # from torch 2.3
+        options["flatten_with_keys_fn"] = _flatten_with_keys
+    pytree.register_pytree_node(Graph, _flatten, _unflatten, **options)
+    fx_pytree.register_pytree_flatten_spec(
+        Graph, lambda graph, spec: [getattr(graph, name) for name in spec.context.names]
+    )
+
+
+def _flatten(graph: Graph) -> tuple[list[Any], Layout]:
+    fields = graph._fields()
+    # In a fixed order, as each back end and tool sets the fields in its own.
+    extras = sorted(name for name in fields if name not in DECLARED)
+    names = [name for name in DECLARED if name not in _NO_LEAVES and fields.get(name) is not None]
+    names += [name for name in extras if isinstance(fields[name], Tensor | dict)]
+    rest = {name: value for name, value in fields.items() if name not in names}
+    if is_recording():  # A program that returns a graph must not give it the ids of its example.
+        rest |= {"ids": (), "tags": {}}
+    constants = ", ".join([f"{name}={rest[name]!r}" for name in extras if name in rest])
+    return [fields[name] for name in names], Layout(tuple(names), constants, rest)
+
+
+def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Any]], Layout]:
+    values, layout = _flatten(graph)
+    return list(zip(map(pytree.GetAttrKey, layout.names), values, strict=True)), layout
+
+
+def _unflatten(values: Iterable[Any], layout: Layout) -> Graph:
+    graph = assemble({"ids": (), **layout.rest, **dict(zip(layout.names, values, strict=True))})
+    graph.tags = dict(graph.tags)
+    return graph
+
+
+_NO_LEAVES = ("ids", "tags", "_recipe", "_label_dtype", "_is_deferred", "_is_recomputed", "_judge")
