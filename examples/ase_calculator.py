@@ -1,63 +1,36 @@
-"""An ASE calculator for any torch model of the energy, and dynamics that conserve it.
+"""Dynamics in ASE with a torch model of the energy, which they conserve.
 
 That takes `Radius` and an envelope that vanishes at its cutoff. Under `Nearest`, an edge comes or goes at
 full strength whenever two neighbors change places, and the energy jumps.
 """
 
 import argparse
-from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from ase import Atoms, units
+from ase import units
 from ase.build import bulk
-from ase.calculators.calculator import Calculator, all_changes
 from ase.md.verlet import VelocityVerlet
-from ase.stress import full_3x3_to_voigt_6_stress
 from torch import Tensor
 
 from lazygraph import Graph, GraphBuilder, Nearest, Radius
 from lazygraph.features import PolynomialEnvelope
+from lazygraph.potential import Calculator
 
 CUTOFF = 5.5
 # Morse's potential for copper, from Girifalco and Weizer (1959): eV, 1/Å and Å.
 DEPTH, STIFFNESS, BOND_LENGTH = 0.3429, 1.3588, 2.866
 
 
-class GraphCalculator(Calculator):
-    """`model` gives the energy of a graph, in eV."""
-
-    implemented_properties = ["energy", "free_energy", "forces", "stress"]  # noqa: RUF012
-
-    def __init__(self, model: Callable[[Graph], Tensor], build: GraphBuilder) -> None:
-        super().__init__()
-        self.model, self.build = model, build
-
-    def calculate(
-        self,
-        atoms: Atoms | None = None,
-        properties: Sequence[str] = (),
-        system_changes: Sequence[str] = all_changes,
-    ) -> None:
-        super().calculate(atoms, properties, system_changes)
-        assert self.atoms is not None
-        graph = self.build(self.atoms)
-        positions, strain = graph.positions.requires_grad_(), torch.zeros_like(graph.cell).requires_grad_()
-        energy = self.model(graph.with_geometry(positions, strain=strain)).sum()
-        slopes, virial = (each.numpy(force=True) for each in torch.autograd.grad(energy, [positions, strain]))
-        self.results = {"energy": energy.item(), "free_energy": energy.item(), "forces": -slopes}
-        if self.atoms.cell.rank == 3:
-            self.results["stress"] = full_3x3_to_voigt_6_stress(virial[0]) / self.atoms.get_volume()
-
-
 def morse(graph: Graph) -> Tensor:
     decay = torch.exp(STIFFNESS * (BOND_LENGTH - graph.distances))
-    return DEPTH / 2 * (decay * (decay - 2) * graph.edge_features["envelope"]).sum()
+    on_edges = DEPTH / 2 * decay * (decay - 2) * graph.edge_features["envelope"]
+    return on_edges.new_zeros(graph.num_structures).index_add(0, graph.batch[graph.edge_index[0]], on_edges)
 
 
-def morse_calculator(neighbors: Radius | Nearest) -> GraphCalculator:
+def morse_calculator(neighbors: Radius | Nearest) -> Calculator:
     features = {"envelope": PolynomialEnvelope(CUTOFF)}
-    return GraphCalculator(morse, GraphBuilder(neighbors, edge_features=features, dtype=torch.float64))
+    return Calculator(morse, GraphBuilder(neighbors, edge_features=features, dtype=torch.float64))
 
 
 def energy_range(calculator: Calculator, steps: int) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lazygraph import Graph, GraphBuilder, GraphTooLargeError, Radius, Structures
 from lazygraph.features import PolynomialEnvelope
+from lazygraph.potential import evaluate
 
 CUTOFF = 5.5
 # Morse's potential for copper, from Girifalco and Weizer (1959): eV, 1/Å and Å.
@@ -47,9 +48,8 @@ class Dynamics:
         positions, velocities = self.state
         halfway = positions + TIME_STEP / 2 * velocities
         graph = BUILD.padded(self.structures.replace(positions=halfway), max_edges=self.max_edges)
-        tracked = graph.positions.requires_grad_()
-        (slopes,) = torch.autograd.grad(morse(graph.with_geometry(tracked))[:-1].sum(), tracked)
-        velocities = velocities - TIME_STEP / MASS * slopes[:-1]  # the last atom is the padding
+        forces = evaluate(morse, graph).forces[:-1]  # the last atom is the padding
+        velocities = velocities + TIME_STEP / MASS * forces
         moved = torch.stack([halfway + TIME_STEP / 2 * velocities, velocities])
         # A step that does not fit gives NaN. The atoms then stand still, so the last graph tells why.
         self.state.copy_(torch.where(moved.isnan().any(), self.state, moved))

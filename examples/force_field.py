@@ -9,6 +9,7 @@ from torch import Tensor, nn
 import lazygraph
 from lazygraph import Graph, GraphBuilder, Loader, Radius
 from lazygraph.features import BesselBasis, PolynomialEnvelope
+from lazygraph.potential import evaluate
 from lazygraph.transforms import Rattle
 
 CUTOFF = 4.5
@@ -35,10 +36,7 @@ class ForceField(nn.Module):
 
 
 def force_errors(model: ForceField, graph: Graph) -> Tensor:
-    positions = graph.positions.requires_grad_()
-    energy = model(graph.with_geometry(positions)).sum()
-    (slopes,) = torch.autograd.grad(energy, positions, create_graph=model.training)
-    return -slopes - graph.atom_properties["forces"]
+    return evaluate(model, graph, create_graph=model.training).forces - graph.atom_properties["forces"]
 
 
 def main(arguments: list[str] | None = None) -> list[float]:
@@ -54,6 +52,7 @@ def main(arguments: list[str] | None = None) -> list[float]:
     build = GraphBuilder(
         Radius(CUTOFF),
         edge_features={"envelope": PolynomialEnvelope(CUTOFF)},
+        defer_features=True,
         transforms=[Rattle(options.noise)],
     )
     training = Loader(train, build, batch_size=8, shuffle=True)

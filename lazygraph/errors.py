@@ -19,8 +19,8 @@ class LazygraphError(Exception):
 
     index: int | None = None
 
-    def __init__(self, *args: object, index: int | None = None) -> None:
-        super().__init__(*args)
+    def __init__(self, *args: object, index: int | None = None, **others: object) -> None:
+        super().__init__(*args, **others)  # A subclass may be an ImportError too.
         if index is None and args and (sent := _SENT_INDEX.match(str(args[0]))):
             index = int(sent[1])
         self.index = index

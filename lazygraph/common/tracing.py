@@ -5,9 +5,12 @@ import torch
 # Torch 2.2 cannot tell.
 is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
 _is_dynamo = getattr(torch.compiler, "is_dynamo_compiling", lambda: False)
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 _MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 def is_recording() -> bool:
     """Whether `torch.export` or `make_fx` is running the code, on tensors that must not outlive the trace."""
-    return not _is_dynamo() and any(torch._C._get_dispatch_mode(mode) is not None for mode in _MODES)
+    if _is_dynamo():
+        return _is_exporting()
+    return any(torch._C._get_dispatch_mode(mode) is not None for mode in _MODES)

@@ -43,6 +43,7 @@ class ElementTable:
         self._table = np.full((len(SYMBOLS) + 1, self.size), np.nan)
         self._table[numbers] = values
         self._copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        self._as_tensor = torch.from_numpy(self._table)  # A strict export loses the values of an array.
 
     @classmethod
     def one_hot(cls, elements: Iterable[str | int] = range(1, len(SYMBOLS))) -> ElementTable:
@@ -80,13 +81,16 @@ class ElementTable:
         return f"ElementTable({np.isfinite(self._table).all(1).sum()} elements, size={self.size})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_copies": {}}
+        return vars(self) | {"_copies": {}, "_as_tensor": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _as_tensor=torch.from_numpy(state["_table"]))
 
     def __call__(self, graph: Graph) -> Tensor:
         key = graph.device, graph.vectors.dtype
         copies = {} if (is_recorded := is_recording()) else self._copies
         if key not in copies:
-            copies[key] = torch.from_numpy(self._table).to(*key)
+            copies[key] = (self._as_tensor if is_compiling() else torch.from_numpy(self._table)).to(*key)
         # A padded graph must not wait, and a trace cannot. An unknown element gets NaN there.
         may_wait = graph._verdict is None and not (is_recorded or is_compiling())
         if MAIN_OCCUPANT in graph.atom_properties:

@@ -106,7 +106,8 @@ class Graph:
 
     @property
     def num_structures(self) -> int:
-        return self.ptr.shape[0] - 1
+        # A program exported on the length of `ptr` would refuse a batch of one.
+        return self.cell.shape[0] if hasattr(self, "cell") else self.ptr.shape[0] - 1
 
     @property
     def device(self) -> torch.device:
@@ -191,7 +192,8 @@ class Graph:
         Labels go no lower than float32, and stay in the builder's `label_dtype` if it has one.
         """
         if isinstance(dtype, int):  # as in to(device, True)
-            dtype, non_blocking = None, dtype
+            non_blocking = dtype
+            dtype = None
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):

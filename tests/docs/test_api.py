@@ -21,8 +21,8 @@ NEEDS = {"lazygraph.adapters.chgnet": "chgnet", "lazygraph.adapters.matgl": "mat
 # Its `__all__` is for `load` and the commands. A user has `load` and `Structures.save`.
 INTERNAL = ("lazygraph.io.store",)
 MEMBERS = (FunctionType, classmethod, staticmethod, property, cached_property)
-# Torch calls these.
-HOOKS = ("forward", "extra_repr")
+# Torch and ASE call these.
+HOOKS = ("forward", "extra_repr", "calculate")
 
 
 def read_reference():

@@ -62,6 +62,8 @@ def run(request, workspace):
     def run(example):
         if example.place.startswith("fixed-shapes.md") and not hasattr(torch.library, "custom_op"):
             pytest.skip("compiles `padded`, which needs torch 2.4")
+        if example.place == "potentials.md#compiling" and not hasattr(torch.export, "AdditionalInputs"):
+            pytest.skip("exports a model, which needs torch 2.8")
         torch.manual_seed(0)
         names = dict(request.getfixturevalue(GIVEN[example.place])) if example.place in GIVEN else {}
         with skipping_without_extras():

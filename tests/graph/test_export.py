@@ -71,7 +71,7 @@ def test_a_padded_graph_keeps_its_verdict():
 
 @needs_export
 @pytest.mark.slow
-@pytest.mark.parametrize(("strict", "is_deferred"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize(("strict", "is_deferred"), [(False, False), (False, True), (True, True)])
 def test_an_exported_program_takes_other_sizes_and_ids(strict, is_deferred):
     first, second, *others = graphs(builder(defer_features=is_deferred))
     sizes = torch.export.AdditionalInputs()
@@ -120,6 +120,7 @@ def test_with_geometry_compiles_whole_for_any_size():
         Strained(), dynamic=True, fullgraph=True, backend=lambda module, _: traced.append(module) or module
     )
     build = builder(defer_features=True)
+    Strained()(next(graphs(build)))  # The element table's first call keeps a copy, and would compile apart.
     for sizes in [(5, 2, 6, 2), (3, 3, 8, 4, 1, 2), (9, 9, 1, 2, 4)]:
         graph = build(mixed_batch(0, sizes).replace(properties={"q": sizes}))
         torch.testing.assert_close(compiled(graph), Strained()(graph))
