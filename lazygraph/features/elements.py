@@ -13,19 +13,21 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lazygraph.common.tracing import is_compiling, is_recording
 from lazygraph.errors import StructureError
+from lazygraph.features._tracing import is_stand_in, is_traced
 from lazygraph.graph import Graph
 from lazygraph.graph.host_numbers import on_host
 from lazygraph.structures.elements import SYMBOLS, atomic_numbers
 from lazygraph.structures.mixtures import MAIN_OCCUPANT, occupants, weighted_rows
 
 _CGCNN_SIZE = 92
+_ORIGINAL = torch.device("cpu"), torch.float64
 
 
 class ElementTable:
     """Gives each atom its element's row: (N, size). An element without one is a `StructureError`.
 
+    In a compiled or exported program it gets NaN instead.
     A mixed site gets the sum of its elements' rows, each times its occupancy.
 
     Args:
@@ -42,8 +44,7 @@ class ElementTable:
         # One more row, always missing, stands for every number that is no element's.
         self._table = np.full((len(SYMBOLS) + 1, self.size), np.nan)
         self._table[numbers] = values
-        self._copies: dict[tuple[torch.device, torch.dtype], Tensor] = {}
-        self._as_tensor = torch.from_numpy(self._table)  # A strict export loses the values of an array.
+        self._start_copies()
 
     @classmethod
     def one_hot(cls, elements: Iterable[str | int] = range(1, len(SYMBOLS))) -> ElementTable:
@@ -81,26 +82,37 @@ class ElementTable:
         return f"ElementTable({np.isfinite(self._table).all(1).sum()} elements, size={self.size})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_copies": {}, "_as_tensor": None}
+        return vars(self) | {"_copies": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _as_tensor=torch.from_numpy(state["_table"]))
+        vars(self).update(state)
+        self._start_copies()
+
+    def _start_copies(self) -> None:
+        # The others are made from this one, because a strict export loses the values of an array.
+        self._copies = {_ORIGINAL: torch.from_numpy(self._table)}
 
     def __call__(self, graph: Graph) -> Tensor:
-        key = graph.device, graph.vectors.dtype
-        copies = {} if (is_recorded := is_recording()) else self._copies
-        if key not in copies:
-            copies[key] = (self._as_tensor if is_compiling() else torch.from_numpy(self._table)).to(*key)
-        # A padded graph must not wait, and a trace cannot. An unknown element gets NaN there.
-        may_wait = graph._verdict is None and not (is_recorded or is_compiling())
+        table = self._table_for(graph)
+        # A padded graph must not wait. An unknown element gets NaN there, and `Graph.check` asks again.
+        # It gets NaN in a traced program too, which cannot branch on values.
+        may_wait = graph._verdict is None and not is_traced(graph.numbers)
         if MAIN_OCCUPANT in graph.atom_properties:
             elements, shares = occupants(graph)
             if may_wait:
                 self._check_elements(graph, elements.cpu())
-            return weighted_rows(copies[key], self._rows_of(elements), shares)
+            return weighted_rows(table, self._rows_of(elements), shares)
         if may_wait:
             self._check_elements(graph, on_host(graph.numbers).unsqueeze(1))
-        return copies[key].index_select(0, self._rows_of(graph.numbers))
+        return table.index_select(0, self._rows_of(graph.numbers))
+
+    def _table_for(self, graph: Graph) -> Tensor:
+        key = graph.device, graph.vectors.dtype
+        if is_stand_in(graph.numbers):  # Real and fake tensors do not mix, so this copy is not kept.
+            return torch.tensor(self._table).to(*key)
+        if key not in self._copies or is_stand_in(self._copies[key]):  # which torch 2.4's export leaves here
+            self._copies[key] = self._copies[_ORIGINAL].to(*key)
+        return self._copies[key]
 
     def _rows_of(self, numbers: Tensor) -> Tensor:
         return numbers.clamp(-1, len(SYMBOLS)) % (len(SYMBOLS) + 1)

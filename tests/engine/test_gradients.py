@@ -116,6 +116,7 @@ def test_straight_angle_keeps_its_curvature(backend):
         torch.testing.assert_close(float(sideways @ hessian[1, :, 1] @ sideways), 8 / 0.14)
 
 
+@pytest.mark.filterwarnings("ignore:The envelope")
 def test_a_batch_without_edges_has_zero_gradients(backend):
     atom, build = (
         single([[0, 0, 0]], 9 * np.eye(3)),
