@@ -19,6 +19,7 @@ from lazygraph import (
     StructureError,
     potential,
 )
+from lazygraph.alignn import Collate
 from lazygraph.engine.cpu import CpuEngine
 from lazygraph.features import ElementTable, PolynomialEnvelope
 from lazygraph.potential import evaluate
@@ -192,6 +193,18 @@ def test_the_index_counts_through_all_chunks(monkeypatch):
             with pytest.raises(StructureError) as caught:
                 call(dataset)
             assert caught.value.index == 7
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["pure_torch", "radius_graph"])
+def test_the_index_counts_through_alignns_chunks(monkeypatch, strategy):
+    pytest.importorskip("alignn")
+    monkeypatch.setattr("lazygraph.alignn.growth._ATOMS_SEARCHED_AT_ONCE", 8)
+    monkeypatch.setattr("lazygraph.convert.datasets._GATHERED_AT_ONCE", 4)
+    collate = Collate(neighbor_strategy=strategy, cutoff=3.0, backend="torch", device="cpu")
+    with pytest.raises(StructureError, match="dependent") as caught:
+        collate.count(with_broken("dependent", 7))
+    assert caught.value.index == 7
 
 
 def test_other_refusals_have_an_index_too():
