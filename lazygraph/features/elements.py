@@ -122,11 +122,12 @@ class ElementTable:
         is_known = torch.from_numpy(np.isfinite(self._table).all(1))
         if not (known := is_known.index_select(0, self._rows_of(elements.flatten()))).all():
             atom, rank = divmod(int((~known).nonzero()[0]), elements.shape[1])
-            number, owner = int(elements[atom, rank]), graph.ids[int(graph.batch[atom])]
+            number, owner = int(elements[atom, rank]), int(graph.batch[atom])
             element = SYMBOLS[number] if 0 <= number < len(SYMBOLS) else f"number {number}"
             raise StructureError(
-                f"Structure {owner} has an atom of {element}, for which {self} has no complete row. "
-                "Use a table that has one, or leave the structure out."
+                f"Structure {graph.ids[owner]} has an atom of {element}, for which {self} has no complete "
+                "row. Use a table that has one, or leave the structure out.",
+                index=owner,
             )
 
 
