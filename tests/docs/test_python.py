@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import lazygraph
+from tests.alignn.commands import FORCE_FIELD, untrained_folder
 from tests.docs.conftest import ALIGNN_MODEL
 from tests.docs.manual import PAGES, anchor_of, parts_of, typed_lines
 from tests.native import ROOT
@@ -23,6 +24,8 @@ GIVEN = {
     "alignn.md#moving-from-alignn": "alignn_model",
     "loading.md#loading-in-parallel": "dask_cluster",
     "memory.md#choosing-a-budget": "step_on_a_mock_gpu",
+    "predict.md#force-fields": "trained_folders",
+    "predict.md#predictor": "trained_folders",
     "training.md#training": "mean_distance_model",
 }
 
@@ -86,6 +89,14 @@ def alignn_model():
     models = pytest.importorskip("alignn.models.alignn_atomwise")
     model = models.ALIGNNAtomWise(models.ALIGNNAtomWiseConfig(**ALIGNN_MODEL))
     return {"model": model, "criterion": torch.nn.L1Loss()}
+
+
+@pytest.fixture
+def trained_folders():
+    pytest.importorskip("alignn")
+    Path(untrained_folder()).rename("run")
+    Path(untrained_folder(FORCE_FIELD)).rename("force_field")
+    return {}
 
 
 @pytest.fixture

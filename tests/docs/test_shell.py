@@ -3,6 +3,7 @@
 import re
 import shlex
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 from typer.main import get_command
@@ -14,8 +15,8 @@ from tests.docs.manual import PAGES, parts_of, typed_lines
 COMMANDS = get_command(app).commands
 START = re.compile(r"(python -m )?lazygraph (?=[a-z])")
 NEEDS = {
-    "train": ("alignn", "dgl"),
-    "predict": ("alignn", "dgl"),
+    "train": ("alignn",),
+    "predict": ("alignn",),
     "--plot": ("matplotlib",),
     "--compile": ("nvidia",),
 }
@@ -49,6 +50,14 @@ def test_commands_run_in_turn(page, workspace, monkeypatch, tmp_path):
             assert result.exit_code == 0, f"lazygraph {command} {shlex.join(arguments)}\n{result.output}"
     if skipped:
         pytest.skip(f"some commands need {skipped}")
+    if page.name == "train.md":
+        promised = [
+            span.content
+            for span, heading, opens_row in parts_of(page, "code_inline")
+            if opens_row and "parity" in heading
+        ]
+        assert "parity.png" in promised
+        assert all(Path("run", name).stat().st_size for name in promised)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
