@@ -15,6 +15,7 @@ from lazygraph.alignn.fused.edges import Edges
 from lazygraph.alignn.fused.gating import Gating, Sums, Tangents
 from lazygraph.alignn.fused.operators import Operator, Tensors, differentiate
 from lazygraph.alignn.fused.precision import autocast, autocast_dtype, wide
+from lazygraph.alignn.fused.products import add_outer, multiply
 from lazygraph.alignn.fused.rowwise import map_rows
 
 # ALIGNN adds this to the sum of a node's gates, which is zero for a node without edges.
@@ -91,7 +92,7 @@ class _Products:
 
     def __init__(self, setup: _Setup, x: Tensor, y: Tensor, *parameters: Tensor) -> None:
         self.setup, self.dtype, self.wide = setup, setup.autocast or y.dtype, wide(y.dtype)
-        self.x, self.y = x.to(self.dtype), y.contiguous()
+        self.x, self.y = x.to(self.dtype).contiguous(), y.contiguous()
         *self.node_weights, self.edge_weight = (weight.to(self.dtype) for weight in parameters[0:8:2])
         self.norm = [tensor.to(self.wide).contiguous() for tensor in parameters[8:]]
         a, b, v, edge_bias = parameters[1:8:2]
@@ -101,13 +102,13 @@ class _Products:
     def project(self, x: Tensor) -> Tensor:
         nodes = x.new_empty(3, *x.shape)
         for weight, out in zip(self.node_weights, nodes, strict=True):
-            torch.mm(x, weight.T, out=out)
+            multiply(x, weight.T, out=out)
         return nodes
 
     def blocks(self) -> Iterator[tuple[slice, Tensor, Gating]]:
         for rows in self.backend.blocks(self.y):
             y, (gain, shift) = self.y[rows].to(self.dtype), self.norm
-            product = y @ self.edge_weight.T
+            product = multiply(y, self.edge_weight.T)
             yield rows, y, Gating(self.setup.edges[rows], product, self.nodes, gain, shift, self.setup.eps)
 
     def zeros(self, *shape: int) -> Tensor:
@@ -121,12 +122,14 @@ class _Products:
         dy, dweight, dnorm = of_edges
         del self.nodes
         dbiases, dnodes = dnodes.sum(1) if any(wanted[3:10:2]) else [None] * 3, dnodes.to(self.dtype)
-        dx = dnodes[0] @ self.node_weights[0] if wanted[0] else None
-        found = [dx, dy]
-        for k in range(3):
-            if k > 0 and dx is not None:
-                dx.addmm_(dnodes[k], self.node_weights[k])
-            found += [dnodes[k].T @ self.x if wanted[2 + 2 * k] else None, dbiases[k]]
+        dx, found = None, []
+        for k, weight in enumerate(self.node_weights):
+            if wanted[0]:
+                dx = multiply(dnodes[k], weight, dx, dx)
+            found += [self.zeros(*weight.shape), dbiases[k]]
+            if wanted[2 + 2 * k]:
+                add_outer(found[-2], dnodes[k], self.x)
+        found = [dx, dy, *found]
         # Two parameters must not share the memory of a gradient.
         found += [
             dweight,
@@ -134,18 +137,6 @@ class _Products:
             *([None] * 2 if dnorm is None else dnorm),
         ]
         return [gradient if is_wanted else None for gradient, is_wanted in zip(found, wanted, strict=False)]
-
-
-def _multiply(left: Tensor, right: Tensor, base: Tensor | None, out: Tensor) -> None:
-    """Set `out` to `base + left @ right`. It may be of a wider type than the factors, or be `base` itself."""
-    if out.dtype == right.dtype and base is None:
-        torch.mm(left, right, out=out)
-    elif base is None:
-        out.copy_(left @ right)
-    elif out.dtype == right.dtype:
-        torch.addmm(base, left, right, out=out)
-    else:
-        torch.add(base, left @ right, out=out)
 
 
 def _contiguous(slopes: Tensors) -> Sums:
@@ -194,9 +185,9 @@ class _Backward(Operator):
             for rows, y, gating in work.blocks():
                 dm = work.backend.backward(gating, slopes.of(rows), dnodes, dnorm).to(work.dtype)
                 if dy is not None:
-                    _multiply(dm, work.edge_weight, slopes.of(rows).out, dy[rows])
+                    multiply(dm, work.edge_weight, slopes.of(rows).out, dy[rows])
                 if dweight is not None:
-                    _multiply(dm.T, y, dweight, dweight)
+                    add_outer(dweight, dm, y)
             del gating
             return work.gradients(wanted, dnodes, dy, dweight, dnorm)
 
@@ -222,7 +213,7 @@ class _Curvature(Operator):
             work, wanted = _Products(self.setup, *inputs[:_NUM_INPUTS]), self.wanted
             *given, tx, ty = inputs[_NUM_INPUTS : _NUM_INPUTS + 5]
             slopes, width = _contiguous(given), work.y.shape[1]
-            tx = torch.zeros_like(work.x) if tx is None else tx.to(work.dtype)
+            tx = torch.zeros_like(work.x) if tx is None else tx.to(work.dtype).contiguous()
             ty = torch.zeros_like(work.y) if ty is None else ty.contiguous()
             tnodes, tsums = (
                 work.project(tx),
@@ -237,20 +228,20 @@ class _Curvature(Operator):
             tdweight = work.zeros(width, width) if wanted[_EDGE_WEIGHT] else None
             for rows, y, gating in work.blocks():
                 moved = ty[rows].to(work.dtype)
-                tangents = Tangents(moved @ work.edge_weight.T, tnodes, ty[rows])
+                tangents = Tangents(multiply(moved, work.edge_weight.T), tnodes, ty[rows])
                 dm, tdm = work.backend.curvature(
                     gating, slopes.of(rows), tangents, tsums.of(rows), dnodes, tdnodes, tdnorm
                 )
                 tdm = tdm.to(work.dtype)
                 if tdy is not None:
-                    _multiply(tdm, work.edge_weight, None, tdy[rows])
+                    multiply(tdm, work.edge_weight, out=tdy[rows])
                 if tdweight is not None:
-                    _multiply(tdm.T, y, tdweight, tdweight)
-                    _multiply(dm.to(work.dtype).T, moved, tdweight, tdweight)
+                    add_outer(tdweight, tdm, y)
+                    add_outer(tdweight, dm.to(work.dtype), moved)
             found = work.gradients(wanted, tdnodes, tdy, tdweight, None if slopes.out is None else tdnorm)
             for dweight, dnode in zip(found[2:8:2], dnodes, strict=True):
                 if dweight is not None:
-                    dweight.addmm_(dnode.to(work.dtype).T, tx)
+                    add_outer(dweight, dnode.to(work.dtype), tx)
             return found + [
                 tangent if is_wanted else None
                 for tangent, is_wanted in zip(tsums, wanted[_NUM_INPUTS:], strict=True)
