@@ -5,9 +5,11 @@ Run as `python -m bench.fused`, or name the parts: `cpu`, `cell` and `gpu`. The 
 
 import copy
 import importlib
+import os
 import sys
 import time
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
@@ -17,7 +19,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from bench.markdown_table import print_table
-from bench.real_data import read_data
+from bench.real_data import DATA, read_data
 from lazygraph import Structures
 from lazygraph.alignn import Collate, fuse
 
@@ -32,6 +34,11 @@ CPU_ROUNDS, GPU_ROUNDS = 2, 10
 
 Work = Callable[[], object]
 Row = dict[str, str]
+
+
+@cache
+def read_crystals() -> Structures:
+    return read_data("crystals")
 
 
 def train(model: nn.Module, batch: Any) -> None:
@@ -51,18 +58,23 @@ def find_forces(model: nn.Module, batch: Any) -> None:
 
 
 def prepare(
-    step: Callable[[Any, Any], None], backend: Any, structures: Structures, forces: bool, device: str = "cpu"
+    step: Callable[[Any, Any], None],
+    backend: Any,
+    structures: Structures,
+    forces: bool,
+    device: str = "cpu",
+    compiled: bool = False,
 ) -> tuple[list[Work], int]:
-    """Return the step of the plain, the fused and on a GPU the compiled model, and the number of triplets."""
+    """Return the step of the plain, the fused and perhaps a compiled model, and the number of triplets."""
     name, class_name = MODELS[backend]
     module = importlib.import_module(f"alignn.models.{name}")
     config = getattr(module, f"{class_name}Config")(name=name, calculate_gradient=forces, **PUBLISHED)
     torch.manual_seed(0)
     plain = getattr(module, class_name)(config).to(device)
     models = [plain, fuse(copy.deepcopy(plain))]
-    if device != "cpu":
+    if compiled:
         models.append(torch.compile(copy.deepcopy(plain)))
-    collate = Collate(backend=backend, device=device)
+    collate = Collate(backend=backend, device=device, target=next(iter(structures.properties), None))
 
     def work(model: Any) -> Work:
         batch = collate(structures)[:-1]
@@ -76,7 +88,8 @@ def peak_cpu_bytes(work: Work) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    events.sort(key=lambda event: event.start_ns() if hasattr(event, "start_ns") else event.start_us())
+    return max(accumulate(event.nbytes() for event in events))
 
 
 def peak_gpu_bytes(work: Work) -> int:
@@ -99,17 +112,23 @@ def best_seconds(works: list[Work], rounds: int, clock: Callable[[], float]) -> 
         work()
         return clock() - start
 
-    return [min(times) for times in zip(*([seconds(work) for work in works] for _ in range(rounds)), strict=True)]
+    return [
+        min(times) for times in zip(*([seconds(work) for work in works] for _ in range(rounds)), strict=True)
+    ]
 
 
 def row(what: str, plain: float, fused: float, unit: str, target: float | None) -> Row:
     verdict = "" if target is None else f"{target:.2g}" + ("" if plain / fused >= target else ", missed")
-    figures = {"Plain": f"{plain:,.1f} {unit}", "Fused": f"{fused:,.1f} {unit}", "Gain": f"{plain / fused:.2f}"}
+    figures = {
+        "Plain": f"{plain:,.1f} {unit}",
+        "Fused": f"{fused:,.1f} {unit}",
+        "Gain": f"{plain / fused:.2f}",
+    }
     return {"Measure": what} | figures | {"Target": verdict}
 
 
 def report_cpu(backend: str) -> None:
-    crystals, rows = read_data("crystals"), []
+    crystals, rows = read_crystals(), []
     for what, step, count, forces, memory_target, time_target in [
         ("Training step", train, CPU_CRYSTALS, False, 3, 1.1),
         ("Prediction", predict, CPU_CRYSTALS, False, 3, 1.3),
@@ -125,7 +144,7 @@ def report_cpu(backend: str) -> None:
 
 def large_cell() -> Structures:
     """A displaced supercell of the first real compound that fills `CELL_ATOMS` as a cube of cells."""
-    crystals = read_data("crystals")
+    crystals = read_crystals()
     candidates = crystals[crystals.num_atoms == CELL_ATOMS // 5**3][:20].to_ase()
     cell = next(atoms for atoms in candidates if len(set(atoms.numbers)) > 1).repeat(5)
     cell.rattle(0.05, seed=0)
@@ -139,18 +158,15 @@ def report_cell(backend: str) -> None:
     print_table(f"`{MODELS[backend][0]}` on one cell of {CELL_ATOMS:,} atoms:", rows)
 
 
-def report_gpu() -> None:
-    if not torch.cuda.is_available():
-        print(f"H100, {GPU_CRYSTALS} crystals, TF32 (targets: 2 in time, 3 in memory): not measured, no GPU.")
-        return
+def report_gpu(device: str = "cuda") -> None:
     torch.set_float32_matmul_precision("high")
-    crystals, rows = read_data("crystals"), []
+    crystals, rows = read_crystals(), []
     for what, count, forces, memory_target, time_target in [
         ("Training step", GPU_CRYSTALS, False, 3, 2),
         ("Training on forces", GPU_CRYSTALS // 2, True, 1 / 1.1, 1 / 1.1),
     ]:
-        works, _ = prepare(train, "torch", crystals[:count], forces, "cuda")
-        works = works[:2] if forces else works  # A compiled model has no second derivatives.
+        # A compiled model has no second derivatives.
+        works, _ = prepare(train, "torch", crystals[:count], forces, device, compiled=not forces)
         best_seconds(works, 2, gpu_clock)  # compiles
         times = [1e3 * best for best in best_seconds(works, GPU_ROUNDS, gpu_clock)]
         peaks = [peak_gpu_bytes(work) / 1e9 for work in works]
@@ -167,17 +183,20 @@ def main() -> None:
     parts = sys.argv[1:] or ["cpu", "cell", "gpu"]
     if not set(parts) <= {"cpu", "cell", "gpu"}:
         sys.exit(f"The parts are cpu, cell and gpu, but these were named: {' '.join(parts)}")
-    if not find_spec("alignn"):
-        print("Nothing was measured, because ALIGNN is not installed. Run `pip install alignn`.")
+    if not find_spec("alignn") or not DATA.exists():
+        print("Not measured: it needs ALIGNN (`pip install alignn`) and the data (set LAZYGRAPH_SHARED).")
         return
     torch.set_num_threads(1)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
     if "cpu" in parts:
         for backend in MODELS if find_spec("dgl") else ["torch"]:
             report_cpu(backend)
     if "cell" in parts:
         report_cell("torch")
-    if "gpu" in parts:
+    if "gpu" in parts and torch.cuda.is_available():
         report_gpu()
+    elif "gpu" in parts:
+        print(f"H100, {GPU_CRYSTALS} crystals, TF32 (targets: 2 in time, 3 in memory): not measured, no GPU.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import re
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ import torch
 from bench import gpu_host
 from bench.markdown_table import print_table
 from lazygraph import _cuda
+from lazygraph.alignn.fused.choice import trial
 from lazygraph.engine import cubins
 from lazygraph.engine.job import CPU
 from lazygraph.engine.links import add_triplets, expand_links
@@ -25,6 +26,12 @@ from lazygraph.features import BesselBasis, FourierBasis, GaussianBasis, Spheric
 ARCHITECTURES = (80, 90)
 # One for each Triton kernel of the features.
 BASES = GaussianBasis(0, 8, 80), BesselBasis(8.0, 8), FourierBasis(15), SphericalHarmonics(3)
+# The width of the fused convolution, and the types of its features and of its matrix products.
+CONVOLUTIONS = (
+    (256, torch.float32, torch.float32),
+    (256, torch.float32, torch.bfloat16),
+    (90, torch.float32, torch.float32),
+)
 
 _REPORT = re.compile(
     r"entry function '(?P<name>.*?)' for 'sm_(?P<architecture>\d+)a?'.*?"
@@ -74,17 +81,28 @@ def launch_features(num_rows: int, real: torch.dtype, offset: int = 0) -> None:
         launch(basis._kernel, torch.empty(offset + num_rows, dtype=real)[offset:])
 
 
-def triton_usage(architecture: int) -> Iterator[Usage]:
+def launch_graphs() -> None:
+    for real in (torch.float32, torch.float64):
+        for index in (torch.int32, torch.int64):
+            launch_triplets(1, 1, real, index)
+        launch_features(1, real)
+
+
+def launch_convolutions() -> None:
+    from lazygraph.alignn.fused import kernels
+
+    for variant in CONVOLUTIONS:
+        trial(kernels, CPU, *variant)
+
+
+def triton_usage(architecture: int, launch: Callable[[], None] = launch_graphs) -> Iterator[Usage]:
     from triton.backends.nvidia.compiler import get_ptxas
     from triton.runtime.cache import get_cache_manager
 
     from bench.idle_triton import IdleDriver
 
     driver = IdleDriver(architecture)
-    for real in (torch.float32, torch.float64):
-        for index in (torch.int32, torch.int64):
-            launch_triplets(1, 1, real, index)
-        launch_features(1, real)
+    launch()
     with tempfile.TemporaryDirectory() as folder:
         for kernel in driver.loaded:
             ptx = get_cache_manager(kernel.hash).get_file(f"{kernel.name}.ptx")
@@ -123,7 +141,8 @@ def main() -> None:
     usages = [
         usage for architecture in ARCHITECTURES for usage in compile_cuda(Nvrtc.find(), architecture)[1]
     ]
-    usages += [usage for architecture in ARCHITECTURES for usage in triton_usage(architecture)]
+    for launch in (launch_graphs, launch_convolutions):
+        usages += [usage for architecture in ARCHITECTURES for usage in triton_usage(architecture, launch)]
     print_table("Shared memory in bytes a block; stack and spills in bytes a thread:", summarize(usages))
     gpu_host.main()
 

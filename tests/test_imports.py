@@ -35,7 +35,7 @@ USES = {
     "benchmark": {"engine", *BUILDER},
     "alignn.fused": {"engine"},
     "alignn": {"alignn.fused", "adapters", "training", "engine", *BUILDER, *IO},
-    "alignn.runs": {"alignn", "adapters", "training", "engine", *BUILDER, *IO},
+    "alignn.runs": {"alignn", "alignn.fused", "adapters", "training", "engine", *BUILDER, *IO},
     "cli": {"alignn", "alignn.runs", "benchmark", "engine", *BUILDER, *IO},
     "__init__": {"features", "io", "training", "transforms", *BUILDER},
     "__main__": {"cli"},

@@ -11,7 +11,7 @@ class Fused(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The subclass has no name that pickle could look up, so it is made again from its two bases.
-        return new_module, type(self).__bases__, vars(self).copy()
+        return new_module, type(self).__bases__, self.__getstate__()
 
 
 @cache

@@ -51,7 +51,8 @@ def convolve(
             "Pass a graph and a line graph of the same batch."
         )
     inputs = [x, y, *weights.src_gate, *weights.dst_gate, *weights.dst_update, *weights.edge_gate]
-    inputs += weights.bn_edges
+    # DDP looks for unused parameters in the autograd graph.
+    inputs += weights.bn_edges if is_read else [tensor.detach() for tensor in weights.bn_edges]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     setup = _Setup(edges, weights.edge_eps, autocast_dtype(y), is_read, is_spare and not needs_gradient)
     total, gates, y = _Forward(setup)(*inputs)
@@ -96,13 +97,13 @@ class _Products:
         *self.node_weights, self.edge_weight = (weight.to(self.dtype) for weight in parameters[0:8:2])
         self.norm = [tensor.to(self.wide).contiguous() for tensor in parameters[8:]]
         a, b, v, edge_bias = parameters[1:8:2]
-        self.nodes = self.project(self.x).add_(torch.stack([a, b + edge_bias, v])[:, None])
+        self.nodes = self.project(self.x, [a, b + edge_bias, v])
         self.backend = choice.choose_backend(y.device, y.shape[1], y.dtype, self.dtype)
 
-    def project(self, x: Tensor) -> Tensor:
+    def project(self, x: Tensor, biases: Tensors = (None,) * 3) -> Tensor:
         nodes = x.new_empty(3, *x.shape)
-        for weight, out in zip(self.node_weights, nodes, strict=True):
-            multiply(x, weight.T, out=out)
+        for weight, bias, out in zip(self.node_weights, biases, nodes, strict=True):
+            multiply(x, weight.T, None if bias is None else bias.to(x).expand_as(x), out)
         return nodes
 
     def blocks(self) -> Iterator[tuple[slice, Tensor, Gating]]:
@@ -122,14 +123,14 @@ class _Products:
         dy, dweight, dnorm = of_edges
         del self.nodes
         dbiases, dnodes = dnodes.sum(1) if any(wanted[3:10:2]) else [None] * 3, dnodes.to(self.dtype)
-        dx, found = None, []
+        dx = self.x.new_empty(self.x.shape, dtype=self.wide) if wanted[0] else None
+        found = [dx, dy]
         for k, weight in enumerate(self.node_weights):
             if wanted[0]:
-                dx = multiply(dnodes[k], weight, dx, dx)
+                multiply(dnodes[k], weight, dx if k > 0 else None, dx)
             found += [self.zeros(*weight.shape), dbiases[k]]
             if wanted[2 + 2 * k]:
                 add_outer(found[-2], dnodes[k], self.x)
-        found = [dx, dy, *found]
         # Two parameters must not share the memory of a gradient.
         found += [
             dweight,

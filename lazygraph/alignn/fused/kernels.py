@@ -14,10 +14,11 @@ from torch import Tensor
 from lazygraph.alignn.fused.gating import Gating, Sums, Tangents
 from lazygraph.engine.devices import ROUNDING, current_device
 
-# Each sums the norm's gradients over several nodes. An H100 runs about half as many at once.
+# Each sums the norm's gradients over several nodes. That is a few times as many as an H100 runs at once.
 _BACKWARD_PROGRAMS = 8192
-# Columns for each warp. The first lets one warp hold ALIGNN's rows. Tangents need twice the registers.
-_COLUMNS, _COLUMNS_WITH_TANGENTS, _MOST_WARPS = 256, 128, 16
+# Columns for each warp. One warp holds a row of the published model without a barrier, but the backward
+# pass then spills registers. Tangents halve the columns again.
+_FORWARD_COLUMNS, _BACKWARD_COLUMNS, _MOST_WARPS = 256, 128, 16
 
 # Specializing would compile anew where the number of nodes divides by 16, or a row of an index starts oddly.
 _kernel = triton.jit(do_not_specialize=["num_nodes", "sources", "targets"])
@@ -253,7 +254,7 @@ def _launch_forward(gating: Gating, tangents: Tangents | None, y: Tensor, sums: 
                 y,
                 *sums,
                 gating.eps,
-                **_options(gating, tangents),
+                **_options(gating, tangents, _FORWARD_COLUMNS),
             )
 
 
@@ -279,9 +280,9 @@ def _launch_backward(
             tdnodes,
             dnorms,
             gating.eps,
-            **_options(gating, tangents),
+            **_options(gating, tangents, _BACKWARD_COLUMNS),
         )
-        add_up, options = sum_by_target[(edges.num_nodes,)], _options(gating, None)
+        add_up, options = sum_by_target[(edges.num_nodes,)], _options(gating, None, _FORWARD_COLUMNS)
         add_up(*edges.by_target, gating.product, dnodes, **options)
         if tangents is not None:
             add_up(*edges.by_target, tangents.product, tdnodes, **options)
@@ -294,10 +295,10 @@ def _inputs(gating: Gating, tangents: Tangents | None) -> tuple[Tensor | None, .
     return gating.product, gating.nodes, gating.gain, gating.shift, *moved
 
 
-def _options(gating: Gating, tangents: Tangents | None) -> dict[str, Any]:
+def _options(gating: Gating, tangents: Tangents | None, columns: int) -> dict[str, Any]:
     width = len(gating.gain)
     block = 1 << (width - 1).bit_length()
-    warps = min(max(block // (_COLUMNS if tangents is None else _COLUMNS_WITH_TANGENTS), 1), _MOST_WARPS)
+    warps = min(max(block // (columns if tangents is None else columns // 2), 1), _MOST_WARPS)
     return {
         "num_nodes": gating.edges.num_nodes,
         "WIDTH": width,

@@ -1,10 +1,9 @@
 """Products of many rows with a square weight, by the faster of torch's two libraries for the CPU.
 
 `torch.mm` calls MKL, which leaves AVX-512 unused on AMD's processors, and is then half as fast as oneDNN.
-oneDNN generates code for each shape that it meets, so it is given whole chunks only.
+oneDNN generates code for each shape that it meets, so it is given a few round numbers of rows only.
 """
 
-from collections.abc import Iterator
 from functools import cache
 
 import torch
@@ -14,11 +13,12 @@ from lazygraph.alignn.fused.rowwise import chunks
 
 # Narrower products take too little time to matter.
 _NARROWEST = 64
+_ROUND_ROWS = 64
 
 
 def multiply(rows: Tensor, weight: Tensor, base: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """Return `base + rows @ weight`. `out` may be `base` itself, and of a wider type than the factors."""
-    parts = list(_parts(rows))
+    parts = _parts(rows)
     if out is None and base is None and parts == [(slice(0, len(rows)), True)]:
         return _onednn(rows, weight)
     out = torch.empty_like(rows) if out is None else out
@@ -33,12 +33,15 @@ def add_outer(total: Tensor, left: Tensor, right: Tensor) -> None:
         _multiply(left[part].T, right[part], total, total, is_onednn)
 
 
-def _parts(rows: Tensor) -> Iterator[tuple[slice, bool]]:
-    is_suited = rows.is_cpu and rows.dtype == torch.float32 and rows.shape[1] >= _NARROWEST
-    if is_suited and torch.backends.mkldnn.enabled and has_onednn():
-        yield from ((part, part.stop <= len(rows)) for part in chunks(len(rows), rows.shape[1], rows.device))
-    else:
-        yield slice(None), False
+def _parts(rows: Tensor) -> list[tuple[slice, bool]]:
+    """Return ranges of rows, and whether each is for oneDNN."""
+    num_rows, width = rows.shape
+    end = num_rows - num_rows % _ROUND_ROWS
+    is_suited = rows.is_cpu and rows.dtype == torch.float32 and width >= _NARROWEST and end > 0
+    if not (is_suited and torch.backends.mkldnn.enabled and has_onednn()):
+        return [(slice(None), False)]
+    parts = [(slice(part.start, min(part.stop, end)), True) for part in chunks(end, width, rows.device)]
+    return parts if end == num_rows else [*parts, (slice(end, None), False)]
 
 
 def _multiply(left: Tensor, right: Tensor, base: Tensor | None, out: Tensor, is_onednn: bool) -> None:

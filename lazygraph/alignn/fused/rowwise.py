@@ -17,7 +17,7 @@ CPU_CHUNK, GPU_CHUNK = 2**17, 2**24
 
 def chunks(num_rows: int, width: int, device: torch.device) -> list[slice]:
     """There is always one, so that no rows give what torch gives: empty outputs and zero gradients."""
-    step = max(1, (CPU_CHUNK if device.type == "cpu" else GPU_CHUNK) // width)
+    step = max(1, (CPU_CHUNK if device.type == "cpu" else GPU_CHUNK) >> (width - 1).bit_length())
     return [slice(start, start + step) for start in range(0, max(num_rows, 1), step)]
 
 

@@ -2,15 +2,17 @@
 
 import copy
 import importlib
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
 
-from lazygraph import Structures
+from lazygraph import Structures, load
 from lazygraph.alignn import Collate, fuse
 from lazygraph.benchmark.prototypes import load_prototypes
 from tests.alignn.reference import TINY_MODEL
+from tests.shared import shared_path
 
 KINDS = {
     "dgl": ("alignn_atomwise", "ALIGNNAtomWise"),
@@ -40,11 +42,12 @@ def both_models(kind, dtype=torch.float64, **options):
     return plain, fuse(copy.deepcopy(plain))
 
 
-def compounds(count=3, source=None):
-    """Real crystals of several elements with their atoms displaced, so that the forces are not zero."""
-    crystals = load_prototypes() if source is None else source
+@cache
+def compounds(count=3, shared=False):
+    """Real crystals of three elements, displaced. ALIGNN's forces vanish where all neighbors are alike."""
+    crystals = load(shared_path("data/crystals.extxyz.gz"), primitive=False) if shared else load_prototypes()
     chosen = (
-        atoms for atoms in crystals[crystals.num_atoms <= 6][:40].to_ase() if len(set(atoms.numbers)) > 1
+        atoms for atoms in crystals[crystals.num_atoms <= 6][:200].to_ase() if len(set(atoms.numbers)) > 2
     )
     chosen = list(chosen)[:count]
     for seed, atoms in enumerate(chosen):
@@ -63,7 +66,9 @@ def make_batch(kind, structures, dtype=torch.float64, device="cpu", **options):
 
 
 def loss_of(outputs):
-    return sum((output + 1).square().mean() for output in outputs.values() if output.requires_grad)
+    """The targets differ from row to row, because a structure's forces add up to zero."""
+    computed = [output.ravel() for output in outputs.values() if output.requires_grad]
+    return sum((it - torch.arange(len(it), device=it.device) % 3 - 1).square().mean() for it in computed)
 
 
 def results(model, batch):
