@@ -15,6 +15,7 @@ from lazygraph.alignn.fused.edges import Edges
 from lazygraph.alignn.fused.gating import Gating, Sums, Tangents
 from lazygraph.alignn.fused.operators import Operator, Tensors, differentiate
 from lazygraph.alignn.fused.precision import autocast, autocast_dtype, wide
+from lazygraph.alignn.fused.products import add_outer, multiply
 from lazygraph.alignn.fused.rowwise import map_rows
 
 # ALIGNN adds this to the sum of a node's gates, which is zero for a node without edges.
@@ -50,7 +51,8 @@ def convolve(
             "Pass a graph and a line graph of the same batch."
         )
     inputs = [x, y, *weights.src_gate, *weights.dst_gate, *weights.dst_update, *weights.edge_gate]
-    inputs += weights.bn_edges
+    # DDP looks for unused parameters in the autograd graph.
+    inputs += weights.bn_edges if is_read else [tensor.detach() for tensor in weights.bn_edges]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     setup = _Setup(edges, weights.edge_eps, autocast_dtype(y), is_read, is_spare and not needs_gradient)
     total, gates, y = _Forward(setup)(*inputs)
@@ -91,23 +93,23 @@ class _Products:
 
     def __init__(self, setup: _Setup, x: Tensor, y: Tensor, *parameters: Tensor) -> None:
         self.setup, self.dtype, self.wide = setup, setup.autocast or y.dtype, wide(y.dtype)
-        self.x, self.y = x.to(self.dtype), y.contiguous()
+        self.x, self.y = x.to(self.dtype).contiguous(), y.contiguous()
         *self.node_weights, self.edge_weight = (weight.to(self.dtype) for weight in parameters[0:8:2])
         self.norm = [tensor.to(self.wide).contiguous() for tensor in parameters[8:]]
         a, b, v, edge_bias = parameters[1:8:2]
-        self.nodes = self.project(self.x).add_(torch.stack([a, b + edge_bias, v])[:, None])
+        self.nodes = self.project(self.x, [a, b + edge_bias, v])
         self.backend = choice.choose_backend(y.device, y.shape[1], y.dtype, self.dtype)
 
-    def project(self, x: Tensor) -> Tensor:
+    def project(self, x: Tensor, biases: Tensors = (None,) * 3) -> Tensor:
         nodes = x.new_empty(3, *x.shape)
-        for weight, out in zip(self.node_weights, nodes, strict=True):
-            torch.mm(x, weight.T, out=out)
+        for weight, bias, out in zip(self.node_weights, biases, nodes, strict=True):
+            multiply(x, weight.T, None if bias is None else bias.to(x).expand_as(x), out)
         return nodes
 
     def blocks(self) -> Iterator[tuple[slice, Tensor, Gating]]:
         for rows in self.backend.blocks(self.y):
             y, (gain, shift) = self.y[rows].to(self.dtype), self.norm
-            product = y @ self.edge_weight.T
+            product = multiply(y, self.edge_weight.T)
             yield rows, y, Gating(self.setup.edges[rows], product, self.nodes, gain, shift, self.setup.eps)
 
     def zeros(self, *shape: int) -> Tensor:
@@ -121,12 +123,14 @@ class _Products:
         dy, dweight, dnorm = of_edges
         del self.nodes
         dbiases, dnodes = dnodes.sum(1) if any(wanted[3:10:2]) else [None] * 3, dnodes.to(self.dtype)
-        dx = dnodes[0] @ self.node_weights[0] if wanted[0] else None
+        dx = self.x.new_empty(self.x.shape, dtype=self.wide) if wanted[0] else None
         found = [dx, dy]
-        for k in range(3):
-            if k > 0 and dx is not None:
-                dx.addmm_(dnodes[k], self.node_weights[k])
-            found += [dnodes[k].T @ self.x if wanted[2 + 2 * k] else None, dbiases[k]]
+        for k, weight in enumerate(self.node_weights):
+            if wanted[0]:
+                multiply(dnodes[k], weight, dx if k > 0 else None, dx)
+            found += [self.zeros(*weight.shape), dbiases[k]]
+            if wanted[2 + 2 * k]:
+                add_outer(found[-2], dnodes[k], self.x)
         # Two parameters must not share the memory of a gradient.
         found += [
             dweight,
@@ -134,18 +138,6 @@ class _Products:
             *([None] * 2 if dnorm is None else dnorm),
         ]
         return [gradient if is_wanted else None for gradient, is_wanted in zip(found, wanted, strict=False)]
-
-
-def _multiply(left: Tensor, right: Tensor, base: Tensor | None, out: Tensor) -> None:
-    """Set `out` to `base + left @ right`. It may be of a wider type than the factors, or be `base` itself."""
-    if out.dtype == right.dtype and base is None:
-        torch.mm(left, right, out=out)
-    elif base is None:
-        out.copy_(left @ right)
-    elif out.dtype == right.dtype:
-        torch.addmm(base, left, right, out=out)
-    else:
-        torch.add(base, left @ right, out=out)
 
 
 def _contiguous(slopes: Tensors) -> Sums:
@@ -194,9 +186,9 @@ class _Backward(Operator):
             for rows, y, gating in work.blocks():
                 dm = work.backend.backward(gating, slopes.of(rows), dnodes, dnorm).to(work.dtype)
                 if dy is not None:
-                    _multiply(dm, work.edge_weight, slopes.of(rows).out, dy[rows])
+                    multiply(dm, work.edge_weight, slopes.of(rows).out, dy[rows])
                 if dweight is not None:
-                    _multiply(dm.T, y, dweight, dweight)
+                    add_outer(dweight, dm, y)
             del gating
             return work.gradients(wanted, dnodes, dy, dweight, dnorm)
 
@@ -222,7 +214,7 @@ class _Curvature(Operator):
             work, wanted = _Products(self.setup, *inputs[:_NUM_INPUTS]), self.wanted
             *given, tx, ty = inputs[_NUM_INPUTS : _NUM_INPUTS + 5]
             slopes, width = _contiguous(given), work.y.shape[1]
-            tx = torch.zeros_like(work.x) if tx is None else tx.to(work.dtype)
+            tx = torch.zeros_like(work.x) if tx is None else tx.to(work.dtype).contiguous()
             ty = torch.zeros_like(work.y) if ty is None else ty.contiguous()
             tnodes, tsums = (
                 work.project(tx),
@@ -237,20 +229,20 @@ class _Curvature(Operator):
             tdweight = work.zeros(width, width) if wanted[_EDGE_WEIGHT] else None
             for rows, y, gating in work.blocks():
                 moved = ty[rows].to(work.dtype)
-                tangents = Tangents(moved @ work.edge_weight.T, tnodes, ty[rows])
+                tangents = Tangents(multiply(moved, work.edge_weight.T), tnodes, ty[rows])
                 dm, tdm = work.backend.curvature(
                     gating, slopes.of(rows), tangents, tsums.of(rows), dnodes, tdnodes, tdnorm
                 )
                 tdm = tdm.to(work.dtype)
                 if tdy is not None:
-                    _multiply(tdm, work.edge_weight, None, tdy[rows])
+                    multiply(tdm, work.edge_weight, out=tdy[rows])
                 if tdweight is not None:
-                    _multiply(tdm.T, y, tdweight, tdweight)
-                    _multiply(dm.to(work.dtype).T, moved, tdweight, tdweight)
+                    add_outer(tdweight, tdm, y)
+                    add_outer(tdweight, dm.to(work.dtype), moved)
             found = work.gradients(wanted, tdnodes, tdy, tdweight, None if slopes.out is None else tdnorm)
             for dweight, dnode in zip(found[2:8:2], dnodes, strict=True):
                 if dweight is not None:
-                    dweight.addmm_(dnode.to(work.dtype).T, tx)
+                    add_outer(dweight, dnode.to(work.dtype), tx)
             return found + [
                 tangent if is_wanted else None
                 for tangent, is_wanted in zip(tsums, wanted[_NUM_INPUTS:], strict=True)
