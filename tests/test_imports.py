@@ -30,7 +30,7 @@ USES = {
     "io.options": {"io.formats", "io.labels"},
     "io.sources": {"io.formats", "io.labels", "io.tables", "io.store", "io.options", *DATA},
     "io": IO | DATA,
-    "adapters": BUILDER,
+    "adapters": {"features", *BUILDER},
     "training": {"engine", *BUILDER},
     "benchmark": {"engine", *BUILDER},
     "alignn": {"adapters", "training", "engine", *BUILDER, *IO},

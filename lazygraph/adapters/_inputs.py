@@ -1,4 +1,4 @@
-"""What the collate functions for CHGNet and matgl read from structures: geometry, elements and labels."""
+"""What the collate functions read from structures: geometry, elements and labels."""
 
 import copy
 import warnings
@@ -51,22 +51,28 @@ def read_structures(items: Any, elements: Collection[int], model: str) -> Struct
     return structures
 
 
-def builder_inputs(structures: Structures, labels: dict[str, Tensor | None]) -> Structures:
+def builder_inputs(
+    structures: Structures, labels: dict[str, Tensor | None], right_handed: bool = False
+) -> Structures:
     """Return the structures in whole cells, with "fractions" and `labels` as their only properties.
 
-    So the builder casts just what the batch needs, and moves it in one upload.
+    So the builder casts just what the batch needs, and moves it in one upload. A stress becomes GPa.
     """
     inputs = copy.copy(structures)
     inputs.cell = complete_cells(structures, length=1.0)  # matgl's cell of a molecule is the identity.
+    if right_handed:  # The negated vectors span the same lattice.
+        inputs.cell = torch.where(torch.linalg.det(inputs.cell).view(-1, 1, 1) < 0, -inputs.cell, inputs.cell)
     inputs.properties, inputs.atom_properties = {}, {"fractions": fractions_in(structures, inputs.cell)}
     for kind, values in labels.items():
         if values is not None:
             getattr(inputs, _LAYOUTS[kind][0] if kind in _LAYOUTS else "properties")[kind] = values
+    if "stress" in inputs.properties:
+        inputs.properties["stress"] = inputs.properties["stress"] * GPA_PER_EV_PER_CUBIC_ANGSTROM
     return inputs
 
 
 def read_label(structures: Structures, kind: str, name: str | None, optional: bool = True) -> Tensor | None:
-    """Return the property `name` in float64 as a label of that kind; a stress in GPa.
+    """Return the property `name` in float64 as a label of that kind, in lazygraph's units.
 
     An `optional` label may be missing, but only under the name of its kind, so a misspelling is an error.
     """
@@ -93,8 +99,7 @@ def read_label(structures: Structures, kind: str, name: str | None, optional: bo
             f"{kind} is {name!r}, whose rows have the shape {tuple(values.shape[1:])} in structure "
             f"{structures.ids[0]}, but must have {shape}. Reshape it, or pass {kind}=None to leave it out."
         )
-    values = values.double().reshape(len(values), *shape)
-    return values * GPA_PER_EV_PER_CUBIC_ANGSTROM if kind == "stress" else values
+    return values.double().reshape(len(values), *shape)
 
 
 def read_target(structures: Structures, name: str | None) -> Tensor:

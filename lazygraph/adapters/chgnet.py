@@ -1,4 +1,4 @@
-"""`Collate`: structures in, the batch that CHGNet and its `Trainer` take out."""
+"""`Collate`: structures in, the batch that CHGNet and its `Trainer` take out. `Converter` makes one graph."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import torch
-from chgnet.graph import CrystalGraph
 from pymatgen.core import Element
 from torch import Tensor
 
 from lazygraph.adapters._bonds import bond_tables
 from lazygraph.adapters._collate import BuilderCollate
+from lazygraph.adapters._extras import importing
 from lazygraph.adapters._inputs import builder_inputs, read_label, read_structures, read_target
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
@@ -26,7 +26,10 @@ from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures, owner_of
 from lazygraph.structures.elements import SYMBOLS
 
-__all__ = ["Collate"]
+with importing("chgnet"):
+    from chgnet.graph import CrystalGraph, CrystalGraphConverter
+
+__all__ = ["Collate", "Converter"]
 
 # CHGNet's embedding ends at plutonium.
 _ELEMENTS = range(1, 95)
@@ -95,16 +98,23 @@ class Collate(BuilderCollate):
         structures = read_structures(items, _ELEMENTS, "CHGNet")
         labels = {kind: read_label(structures, kind, name) for kind, name in self._label_names.items()}
         labels["energy"] = self._energies_per_atom(structures)
+        graphs, graph = self._convert(structures, labels, self._on_isolated_atoms)
+        return pinnable((graphs, _targets(graph, structures.num_atoms.tolist())), graph.device)
+
+    def _convert(
+        self, structures: Structures, labels: dict[str, Tensor | None], on_isolated_atoms: str
+    ) -> tuple[list[CrystalGraph], Graph]:
         with torch.no_grad():  # The Trainer sets `requires_grad`, which it can do only to leaves.
-            graph = self.builder(builder_inputs(structures, labels))
-        if self._on_isolated_atoms != "ignore":
-            self._check_isolated_atoms(structures, graph)
+            # CHGNet divides by a signed volume, so a left-handed cell would negate its stress.
+            graph = self.builder(builder_inputs(structures, labels, right_handed=True))
+        if on_isolated_atoms != "ignore":
+            self._check_isolated_atoms(structures, graph, on_isolated_atoms)
         parts = zip(structures.ids, _formulas(structures), _split_fields(graph), strict=True)
         graphs = [
             CrystalGraph(**fields, **self._cutoffs, graph_id=name, mp_id=name, composition=formula)
             for name, formula, fields in parts
         ]
-        return pinnable((graphs, _targets(graph, structures.num_atoms.tolist())), graph.device)
+        return graphs, graph
 
     def _energies_per_atom(self, structures: Structures) -> Tensor:
         if self._target is None and (total := read_label(structures, "energy", self._energy)) is not None:
@@ -117,7 +127,7 @@ class Collate(BuilderCollate):
             )
         return targets
 
-    def _check_isolated_atoms(self, structures: Structures, graph: Graph) -> None:
+    def _check_isolated_atoms(self, structures: Structures, graph: Graph, response: str) -> None:
         degrees = graph.edge_index[0].bincount(minlength=len(graph.numbers))
         if degrees.all():
             return
@@ -126,9 +136,37 @@ class Collate(BuilderCollate):
             f"within {self._cutoffs['atom_graph_cutoff']} Å, on which CHGNet predicts no force. "
             'Leave the structure out, or pass on_isolated_atoms="ignore".'
         )
-        if self._on_isolated_atoms == "error":
+        if response == "error":
             raise StructureError(message)
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
+
+
+class Converter(CrystalGraphConverter):
+    """A `graph_converter` for CHGNet's calculator, relaxer, dynamics and datasets.
+
+    Assign it to the model's: `model.graph_converter = Converter(model)`. It takes over the cutoffs and the
+    response to isolated atoms, and builds on the device that the model is on.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        own = getattr(model, "graph_converter", None)
+        if not isinstance(own, CrystalGraphConverter):
+            raise TypeError(
+                f"model is a {type(model).__name__}, but must be a CHGNet."
+            )
+        cutoffs = {"atom_graph_cutoff": own.atom_graph_cutoff, "bond_graph_cutoff": own.bond_graph_cutoff}
+        super().__init__(**cutoffs, algorithm=own.algorithm, on_isolated_atoms=own.on_isolated_atoms)
+        self._collate = Collate(**cutoffs, device=next(model.parameters()).device)
+
+    def forward(self, structure: Any, graph_id: str | None = None, mp_id: str | None = None) -> CrystalGraph:
+        """Return the graph of one pymatgen `Structure`, or of any other that a `GraphBuilder` takes."""
+        structures = Structures.from_objects([structure])
+        if (name := graph_id or mp_id) is not None:
+            structures = structures.replace(ids=[name])
+        structures = read_structures(structures, _ELEMENTS, "CHGNet")
+        [graph], _ = self._collate._convert(structures, {}, self.on_isolated_atoms)
+        graph.graph_id, graph.mp_id = graph_id, mp_id
+        return graph
 
 
 def _split_fields(graph: Graph) -> Iterator[dict[str, Any]]:

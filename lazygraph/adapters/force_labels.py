@@ -15,6 +15,7 @@ __all__: list[str] = []
 OTHER_NAMES = {"forces": ("force",), "stress": ("virial", "virials")}
 # What else may hold each label: its table, a part of its name, and the shapes of its rows.
 _LOOKALIKES: dict[str, tuple[str, re.Pattern[str], list[tuple[int, ...]]]] = {
+    "energy": ("properties", re.compile("^(?!config_).*energy", re.IGNORECASE), [()]),
     "forces": ("atom_properties", re.compile("force", re.IGNORECASE), [(3,)]),
     "stress": ("properties", re.compile("stress|virial", re.IGNORECASE), [(3, 3), (9,), (6,)]),
 }

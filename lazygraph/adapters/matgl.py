@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
-import matgl
 import numpy as np
 import torch
-from matgl.config import DEFAULT_ELEMENTS
 from pymatgen.core import Element
 from torch import Tensor
-from torch_geometric.data import Batch, Data
 
 from lazygraph.adapters._collate import BuilderCollate
+from lazygraph.adapters._extras import importing
 from lazygraph.adapters._inputs import (
     builder_inputs,
     read_label,
@@ -22,13 +19,20 @@ from lazygraph.adapters._inputs import (
     read_structures,
     read_target,
 )
+from lazygraph.adapters._potentials import type_table
 from lazygraph.adapters.pinning import pinnable
-from lazygraph.adapters.pyg import make_batch
 from lazygraph.builder import GraphBuilder
 from lazygraph.graph import Graph
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import NUMBERS, SYMBOLS
+
+with importing("matgl"):
+    import matgl
+    from matgl.config import DEFAULT_ELEMENTS
+    from torch_geometric.data import Batch, Data
+
+    from lazygraph.adapters.pyg import make_batch
 
 __all__ = ["Collate"]
 
@@ -121,7 +125,7 @@ class Collate(BuilderCollate):
         return labels
 
     def _pyg_batch(self, graph: Graph) -> Batch:
-        node_types = _node_type_table(self._elements, graph.device).index_select(0, graph.numbers)
+        node_types = type_table(self._elements, graph.device).index_select(0, graph.numbers)
         atoms = {"node_type": node_types, "frac_coords": graph.atom_properties["fractions"]}
         edges = {"edge_index": graph.edge_index, "pbc_offset": graph.shifts.to(graph.cell.dtype)}
         return make_batch(Data, graph, {"atom": atoms, "edge": edges})
@@ -153,9 +157,3 @@ def _usual_state(structures: Structures, graph: Graph) -> Tensor:
     )
     state = torch.stack([torch.from_numpy(weights).float().to(graph.device), graph.num_edges / 2], 1)
     return (state / graph.num_atoms.unsqueeze(1) * ~graph.pbc.any(1, keepdim=True)).to(graph.cell.dtype)
-
-
-@cache
-def _node_type_table(elements: tuple[int, ...], device: torch.device) -> Tensor:
-    places = {number: place for place, number in enumerate(elements)}
-    return torch.tensor([places.get(number, -1) for number in range(len(SYMBOLS))], device=device)

@@ -13,11 +13,13 @@ from torch.utils.data._utils.pin_memory import pin_memory
 __all__: list[str] = []
 
 
-def pinnable(batch: tuple[Any, ...], device: torch.device) -> Any:
+def pinnable(batch: Any, device: torch.device) -> Any:
     """Return `batch`, whose tensors are on `device`, in a form that pinning passes over."""
     if device.type == "cpu":
         return batch
-    return _Batch(batch) if _asks_the_tuple() else pytree.tree_map(_shield, batch)
+    if isinstance(batch, tuple | dict) and _asks_the_tuple():
+        return _Batch(batch) if isinstance(batch, tuple) else _Fields(batch)
+    return pytree.tree_map(_shield, batch)
 
 
 class _Batch(tuple[Any, ...]):
@@ -25,7 +27,17 @@ class _Batch(tuple[Any, ...]):
         return self
 
 
+class _Fields(dict[str, Any]):
+    def pin_memory(self) -> _Fields:
+        return self
+
+
 pytree.register_pytree_node(_Batch, lambda batch: (list(batch), None), lambda parts, _: _Batch(parts))
+pytree.register_pytree_node(
+    _Fields,
+    lambda batch: (list(batch.values()), list(batch)),
+    lambda parts, names: _Fields(zip(names, parts, strict=True)),
+)
 
 
 @cache
@@ -52,4 +64,4 @@ class _Shielded(Tensor):
 def _shield(part: Any) -> Any:
     if isinstance(part, Tensor):
         return part.as_subclass(_Shielded)
-    return part.apply(_shield) if hasattr(part, "pin_memory") else part  # PyG's batch
+    return part.apply(_shield) if hasattr(part, "pin_memory") else part  # PyG's batch, or MACE's

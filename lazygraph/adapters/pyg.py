@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch_geometric.data import Batch, Data
 
+from lazygraph.adapters._extras import importing
 from lazygraph.adapters._numbers import numbers_as
 from lazygraph.convert.toolkits import CHARGE_AND_SPIN
 from lazygraph.errors import LazygraphError
 from lazygraph.graph import Graph
+
+with importing("pyg"):
+    from torch_geometric.data import Batch, Data
 
 __all__: list[str] = []
 
@@ -25,7 +28,8 @@ class StructureData(Data):
     """One structure's graph.
 
     PyG takes any name with "index" or "batch" in it for atom ids, which would garble `triplet_index`, and a
-    property such as `refractive_index`.
+    property such as `refractive_index`. It also knows no triplets, and tells what a tensor has a row for by
+    its length, which fails where two counts are equal. So `_levels` says that, by name.
     """
 
     def __cat_dim__(self, key: str, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,6 +39,51 @@ class StructureData(Data):
         if key == "triplet_index":
             return self.num_edges
         return super().__inc__(key, value, *args, **kwargs) if _holds_ids(key) else 0
+
+    def stores_as(self, data: Data) -> Any:
+        """PyG calls this on the graphs that it splits from a batch, and on the batch that it joins."""
+        self._levels = getattr(data, "_levels", {})
+        return self
+
+    def is_node_attr(self, key: str) -> bool:
+        return self._level_of(key) == "atom"
+
+    def is_edge_attr(self, key: str) -> bool:
+        return self._level_of(key) == "edge"
+
+    def subgraph(self, subset: Tensor) -> Any:
+        is_kept = self.edge_index.new_zeros(self.num_nodes, dtype=torch.bool)
+        is_kept[subset] = True
+        return self._keep_triplets(super().subgraph(subset), is_kept[self.edge_index].all(0))
+
+    def edge_subgraph(self, subset: Tensor) -> Any:
+        return self._keep_triplets(super().edge_subgraph(subset), subset)
+
+    def _keep_triplets(self, part: Data, edges: Tensor) -> Data:
+        """Give `part`, which has only `edges`, the triplets among those."""
+        if "triplet_index" not in self:
+            return part
+        new_ids = self.edge_index.new_full((self.num_edges,), -1)
+        new_ids[edges] = torch.arange(part.num_edges, device=new_ids.device)
+        triplets = new_ids[self.triplet_index]
+        is_kept = (triplets >= 0).all(0)
+        for key, values in self:
+            if self._level_of(key) == "triplet":
+                part[key] = triplets[:, is_kept] if key == "triplet_index" else values[is_kept]
+        return part
+
+    def _level_of(self, key: str) -> str | None:
+        if key in (levels := getattr(self, "_levels", {})):
+            return levels[key]
+        if key == "triplet_index":
+            return "triplet"
+        # The user added it, so its length must tell.
+        if super().is_node_attr(key):
+            return "atom"
+        if super().is_edge_attr(key):
+            return "edge"
+        has_rows = "triplet_index" in self and isinstance(self[key], Tensor)
+        return "triplet" if has_rows and self[key].shape[:1] == self.triplet_index.shape[1:] else None
 
     def pin_memory(self, *keys: str) -> Any:
         """Pin the tensors that are on the CPU, as `Graph.pin_memory` does."""
@@ -78,7 +127,10 @@ def to_batch(graph: Graph) -> Batch:
                     "properties and features share one set of names. Rename it."
                 )
             fields[level][name] = values
-    return make_batch(StructureData, graph, fields)
+    batch = make_batch(StructureData, graph, fields)
+    levels = {name: level for level, named in fields.items() for name in named}
+    batch._levels = levels | {"batch": "atom", "ptr": "structure"}
+    return batch
 
 
 def make_batch(data_class: type[Data], graph: Graph, fields: Mapping[str, Mapping[str, Any]]) -> Batch:

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from lazygraph import _cpu, _cuda
+from lazygraph.common.pipes import pipe_small_tensors
 from lazygraph.engine import selfcheck
 from lazygraph.engine.cpu import CpuEngine
 from lazygraph.engine.cubins import Cubin
@@ -44,6 +45,7 @@ def parse_device(device: torch.device | str | int) -> torch.device:
 def place_work(device: torch.device | None, threads: int | None) -> tuple[torch.device, int]:
     """Return the device and the number of threads for a build that starts now."""
     if (worker := get_worker_info()) is not None:
+        pipe_small_tensors()  # Every collate function comes by here, whatever form its batch takes.
         if worker.id == 0 and not _worker_has_warned[0]:
             _warn_if_gpu_is_left_out(device)
         return CPU, 1

@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lazygraph.common.pipes import SHARED_FROM_BYTES, bytes_of, is_plain, view_of
 from lazygraph.graph import Graph
 from lazygraph.structures import Structures
 
-# Smaller tensors go through the pipe, so that labels kept from every batch keep no segment alive.
-_SHARED_FROM_BYTES = 2**17
 _ALIGNMENT = 64
 
 
@@ -43,17 +42,10 @@ def _pack(batch: Structures | Graph) -> Any:
     large: list[tuple[slice, Tensor]] = []
 
     def pack(value: Any) -> Any:
-        if (
-            type(value) is not Tensor
-            or not value.is_cpu
-            or value.requires_grad
-            or value.layout != torch.strided
-        ):
+        if type(value) is not Tensor or not is_plain(value) or value.requires_grad:
             return value
-        if value.nbytes < _SHARED_FROM_BYTES:
-            content = bytearray(value.nbytes)
-            _view(content, value.dtype, value.shape).copy_(value)
-            return _Packed(content, value.dtype, tuple(value.shape))
+        if value.nbytes < SHARED_FROM_BYTES:
+            return _Packed(bytes_of(value), value.dtype, tuple(value.shape))
         start = -(-large[-1][0].stop // _ALIGNMENT) * _ALIGNMENT if large else 0
         large.append((slice(start, start + value.nbytes), value))
         return _Packed(large[-1][0], value.dtype, tuple(value.shape))
@@ -64,7 +56,7 @@ def _pack(batch: Structures | Graph) -> Any:
         storage = torch.UntypedStorage._new_shared(large[-1][0].stop)
         segment = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
         for place, tensor in large:
-            _view(segment.numpy()[place], tensor.dtype, tensor.shape).copy_(tensor)
+            view_of(segment.numpy()[place], tensor.dtype, tensor.shape).copy_(tensor)
     return _unpack, (type(batch), fields, segment)
 
 
@@ -73,21 +65,11 @@ def _unpack(kind: type[Structures | Graph], fields: dict[str, Any], segment: Any
         if not isinstance(value, _Packed):
             return value
         content = segment.numpy()[value.place] if isinstance(value.place, slice) else value.place
-        return _view(content, value.dtype, value.shape)
+        return view_of(content, value.dtype, value.shape)
 
     batch = object.__new__(kind)
     vars(batch).update(_map_values(unpack, fields))
     return batch
-
-
-def _view(content: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    """Return a tensor over `content` with a storage of its own.
-
-    Views of one storage would share a count of edits, which autograd checks, and would each be saved whole.
-    """
-    if len(content) == 0:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(content, dtype=dtype).resize_(shape)
 
 
 def _map_values(change: Callable[[Any], Any], fields: dict[str, Any]) -> dict[str, Any]:

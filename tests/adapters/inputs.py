@@ -60,3 +60,56 @@ def slab_and_molecule():
 
 def rows_of(*columns):
     return [tuple(row) for row in torch.column_stack([column.long() for column in columns]).tolist()]
+
+
+def varied_atoms():
+    """Labelled ASE objects of every kind that a potential meets. None has two neighbors at one distance."""
+    from ase import Atoms
+    from ase.build import bulk, fcc111, molecule
+    from ase.calculators.singlepoint import SinglePointCalculator
+
+    crystals = made_up_crystals((3, 6, 2)).replace(properties=None, atom_properties=None).to_ase()
+    left_handed = bulk("Si").repeat((1, 1, 2))
+    left_handed.set_cell(left_handed.cell[[1, 0, 2]])
+    tilted = fcc111("Cu", (2, 1, 3))
+    tilted.rotate(35, (1, 2, 0), rotate_cell=True)
+    wire = Atoms("CO", [(0, 0, 0), (1, 0.8, 0.4)], cell=[(0, 0, 0), (1.9, 1.7, 0), (0, 0, 0)], pbc=(0, 1, 0))
+    others = {
+        "left-handed": left_handed,
+        "slab": fcc111("Cu", (2, 1, 3), vacuum=6.0),
+        "slab-without-box": fcc111("Cu", (2, 1, 3)),
+        "tilted-slab": tilted,
+        "wire": wire,
+        "molecule": molecule("CH3OH"),
+        "molecule-in-a-box": molecule("H2O", vacuum=1.0),
+        "atom": Atoms("Li"),
+        "isolated-atom": Atoms("H2O", [(0, 0, 0), (0.7, 0, 0), (15, 15, 15)], cell=[30, 31, 32], pbc=True),
+    }
+    for name, atoms in others.items():
+        atoms.info = {"id": name}
+    rng = np.random.default_rng(1)
+    for atoms in (frames := [*crystals, *others.values()]):
+        atoms.rattle(0.05, rng=rng)
+        atoms.set_tags(None)
+        labels = {"energy": rng.normal() - 173_795, "forces": rng.normal(size=(len(atoms), 3))}
+        if atoms.pbc.all():
+            labels["stress"] = rng.normal(size=6) / 100
+        atoms.calc = SinglePointCalculator(atoms, **labels)
+    return frames
+
+
+def real_frames():
+    """Every 40th of the frames with forces, as ASE reads them."""
+    from ase.io import read
+
+    return read(shared_path("data/forces.extxyz.gz"), "::40")
+
+
+def elements_of(frames):
+    return sorted({int(number) for atoms in frames for number in atoms.numbers})
+
+
+def assert_within(ours, theirs, tolerance, name=""):
+    torch.testing.assert_close(
+        ours, theirs, rtol=0, atol=tolerance, equal_nan=True, msg=lambda text: f"{name}: {text}"
+    )

@@ -1,0 +1,94 @@
+"""What the collate functions for MACE, NequIP and SevenNet share. All three take lazygraph's units."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lazygraph.adapters._collate import BuilderCollate
+from lazygraph.adapters._inputs import read_label, read_structures
+from lazygraph.adapters.force_labels import warn_of_lookalikes
+from lazygraph.builder import GraphBuilder
+from lazygraph.common.arguments import check_choice
+from lazygraph.convert.toolkits import VOIGT
+from lazygraph.graph import Graph
+from lazygraph.rules import Radius
+from lazygraph.structures import Structures
+from lazygraph.structures.elements import NUMBERS, SYMBOLS
+
+
+class PotentialCollate(BuilderCollate):
+    """A collate function for a model of some `elements` that takes every edge within `cutoff`."""
+
+    def __init__(
+        self,
+        elements: tuple[int, ...],
+        cutoff: float,
+        label_names: Mapping[str, str | None],
+        dtype: torch.dtype | None,
+        **placement: Any,
+    ) -> None:
+        check_choice("dtype", dtype, (None, torch.float32, torch.float64))
+        self._elements, self._label_names = elements, label_names
+        # MACE keeps its cutoff in a tensor.
+        self._cutoff = cutoff.item() if isinstance(cutoff, Tensor) else cutoff
+        self.builder = GraphBuilder(Radius(self._cutoff), dtype=dtype, **placement)
+
+    def __repr__(self) -> str:
+        return f"Collate({len(self._elements)} elements, cutoff={self._cutoff}, device={self.device})"
+
+    def _read(self, items: Any) -> tuple[Structures, dict[str, Tensor]]:
+        """Return the structures, and in float64 those of "energy", "forces" and "stress" that they have."""
+        structures = read_structures(items, self._elements, "the model")
+        unfolded = _with_full_stress(structures, self._label_names["stress"])
+        labels = {kind: read_label(unfolded, kind, name) for kind, name in self._label_names.items()}
+        # CHGNet and matgl would learn another property. These models would learn no energy, in silence.
+        if labels["energy"] is None and self._label_names["energy"] is not None:
+            warn_of_lookalikes(structures, "energy", "Pass energy=NAME for a total in eV, or energy=None.")
+        return structures, {kind: values for kind, values in labels.items() if values is not None}
+
+    def _build(
+        self, structures: Structures, of_structures: dict[str, Tensor], of_atoms: dict[str, Tensor]
+    ) -> Graph:
+        """Build with these as the only properties, so that they are cast and moved in one upload."""
+        inputs = copy.copy(structures)
+        inputs.properties, inputs.atom_properties = of_structures, of_atoms
+        # The models set `requires_grad` themselves, which they can do only to leaves.
+        with torch.no_grad():
+            return self.builder(inputs)
+
+    def _types(self, graph: Graph) -> Tensor:
+        return type_table(self._elements, graph.device).index_select(0, graph.numbers)
+
+
+def read_elements(option: str, given: Iterable[Any]) -> tuple[int, ...]:
+    """Return the atomic numbers of distinct elements, given by number or by symbol."""
+    is_list = isinstance(given, Iterable) and not isinstance(given, str)
+    listed = given.tolist() if isinstance(given, Tensor) else list(given) if is_list else []
+    numbers = [NUMBERS.get(each) if isinstance(each, str) else each for each in listed]
+    if not numbers or len(set(numbers) & set(range(len(SYMBOLS)))) < len(numbers):
+        raise ValueError(f"{option} is {given!r}, but must list distinct elements. Pass those of the model.")
+    return tuple(map(int, numbers))  # type: ignore[arg-type]
+
+
+@cache
+def type_table(elements: tuple[int, ...], device: torch.device) -> Tensor:
+    """Return the place in `elements` of each atomic number, or -1."""
+    places = {number: place for place, number in enumerate(elements)}
+    return torch.tensor([places.get(number, -1) for number in range(len(SYMBOLS))], device=device)
+
+
+def _with_full_stress(structures: Structures, name: str | None) -> Structures:
+    """Only "stress" is unfolded on loading, but these models read six or nine numbers under any name."""
+    values = structures.properties.get(name or "")
+    if name is None or values is None or values.shape[1:] not in ((6,), (9,)):
+        return structures
+    unfolded = copy.copy(structures)
+    full = values[:, torch.from_numpy(VOIGT)] if values.shape[1] == 6 else values.reshape(-1, 3, 3)
+    unfolded.properties = structures.properties | {name: full}
+    return unfolded

@@ -1,0 +1,109 @@
+"""`Collate`: structures in, the batch that CGCNN's model takes out."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lazygraph.adapters._collate import BuilderCollate
+from lazygraph.adapters._inputs import read_structures, read_target
+from lazygraph.adapters.pinning import pinnable
+from lazygraph.builder import GraphBuilder
+from lazygraph.common.arguments import check_length
+from lazygraph.features import ElementTable, GaussianBasis
+from lazygraph.graph import Graph
+from lazygraph.rules import Nearest
+from lazygraph.structures.elements import SYMBOLS
+
+__all__ = ["Collate"]
+
+# In Å: how far beyond its radius CGCNN puts the neighbors that it pads with.
+_BEYOND = 1.0
+
+
+class Collate(BuilderCollate):
+    """Builds what CGCNN's `CIFData` and `collate_pool` give: `(inputs, targets, ids)`.
+
+    Call it on anything that a `GraphBuilder` takes. It is picklable. `inputs` are the model's arguments: the
+    atoms' features (N, 92), their neighbors' expanded distances (N, 12, 41) and ids (N, 12), and a list with
+    the atom ids of each structure. `targets` is (B, 1), or (B, K) for a property of K numbers.
+
+    Args:
+        max_num_nbr, radius: each atom gets this many neighbors, the nearest within `radius` Å. Where there
+            are fewer, the first atom of its structure fills the rest, at 1 Å beyond `radius`.
+        dmin, step: the first centre of the Gaussians, and their spacing and width, in Å.
+        atom_init: an `atom_init.json`. None is the table that CGCNN was published with.
+        target: the property to learn. None is "target", or the only property, or else NaN.
+        device, threads, max_bytes: as for `GraphBuilder`.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_num_nbr: int = 12,
+        radius: float = 8.0,
+        dmin: float = 0.0,
+        step: float = 0.2,
+        atom_init: str | os.PathLike[str] | None = None,
+        target: str | None = None,
+        device: torch.device | str | int | None = None,
+        threads: int | None = None,
+        max_bytes: float | None = None,
+    ) -> None:
+        check_length("radius", radius)
+        check_length("step", step)
+        check_length("radius - dmin", radius - dmin)
+        self._width, self._radius, self._target = max_num_nbr, radius, target
+        centres = np.arange(dmin, radius + step, step).tolist()
+        self._basis = GaussianBasis(centres[0], centres[-1], len(centres), width=step)
+        self.builder = GraphBuilder(
+            Nearest(max_num_nbr, cutoff=radius, ties="cut", symmetric=False),
+            atom_features={"rows": ElementTable.cgcnn() if atom_init is None else _read_table(atom_init)},
+            device=device,
+            dtype=torch.float32,
+            threads=threads,
+            max_bytes=max_bytes,
+        )
+
+    def __repr__(self) -> str:
+        return f"Collate(max_num_nbr={self._width}, radius={self._radius}, device={self.device})"
+
+    def __call__(self, items: Any) -> tuple[tuple[Tensor, Tensor, Tensor, list[Tensor]], Tensor, list[str]]:
+        structures = copy.copy(read_structures(items, range(len(SYMBOLS)), "CGCNN"))
+        targets = read_target(structures, self._target)
+        structures.properties = {"target": targets.unsqueeze(1) if targets.dim() == 1 else targets}
+        structures.atom_properties = {}
+        with torch.no_grad():
+            graph = self.builder(structures)
+        neighbors, distances = self._padded_neighbors(graph)
+        atoms = torch.arange(len(graph.numbers), device=graph.device).split(structures.num_atoms.tolist())
+        inputs = graph.atom_features["rows"], self._basis(distances), neighbors, list(atoms)
+        return pinnable((inputs, graph.properties["target"], list(structures.ids)), graph.device)
+
+    def _padded_neighbors(self, graph: Graph) -> tuple[Tensor, Tensor]:
+        """Return the (N, max_num_nbr) ids and distances, nearest first."""
+        edges, is_real = graph.neighbor_table(self._width)
+        neighbors = graph.ptr[graph.batch].unsqueeze(1).expand_as(edges)
+        distances = graph.distances.new_full(edges.shape, self._radius + _BEYOND)
+        if len(graph.distances) == 0:
+            return neighbors.contiguous(), distances
+        return (
+            torch.where(is_real, graph.edge_index[1].take(edges), neighbors),
+            torch.where(is_real, graph.distances.take(edges), distances),
+        )
+
+
+def _read_table(path: str | os.PathLike[str]) -> ElementTable:
+    try:
+        return ElementTable({int(number): row for number, row in json.loads(Path(path).read_bytes()).items()})
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"atom_init is {path}, which must map atomic numbers to lists of one length, in JSON: {error}"
+        ) from error
