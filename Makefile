@@ -18,8 +18,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxpro
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow"
 
-test-slow: $(INSTALLED)
-	$(PYTEST) -m slow
+test-slow: $(INSTALLED) $(VENV)/models-installed
+	LAZYGRAPH_NEEDS_MODELS=1 $(PYTEST) -m slow
 
 test-all: test test-slow
 
@@ -57,6 +57,12 @@ $(VENV)/requirements-installed: requirements-dev.txt
 
 $(INSTALLED): $(VENV)/requirements-installed pyproject.toml setup.py CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES))
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable ".[alignn,aselmdb,excel,parquet,peers,plot,test]"
+	touch $@
+
+# MACE pins an e3nn that NequIP and SevenNet refuse. With seeded weights it runs under theirs.
+$(VENV)/models-installed: requirements-models.txt | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-compile --requirement requirements-models.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps "mace-torch==0.3.17; python_version >= '3.11'"
 	touch $@
 
 clean:

@@ -45,7 +45,7 @@ class PotentialCollate(BuilderCollate):
     def _read(self, items: Any) -> tuple[Structures, dict[str, Tensor]]:
         """Return the structures, and in float64 those of "energy", "forces" and "stress" that they have."""
         structures = read_structures(items, self._elements, "the model")
-        unfolded = _with_full_stress(structures, self._label_names["stress"])
+        unfolded = unfold(structures, self._label_names["stress"])
         labels = {kind: read_label(unfolded, kind, name) for kind, name in self._label_names.items()}
         # CHGNet and matgl would learn another property. These models would learn no energy, in silence.
         if labels["energy"] is None and self._label_names["energy"] is not None:
@@ -83,8 +83,8 @@ def type_table(elements: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.tensor([places.get(number, -1) for number in range(len(SYMBOLS))], device=device)
 
 
-def _with_full_stress(structures: Structures, name: str | None) -> Structures:
-    """Only "stress" is unfolded on loading, but these models read six or nine numbers under any name."""
+def unfold(structures: Structures, name: str | None) -> Structures:
+    """Make (3, 3) of a property of nine numbers or of Voigt's six, as loading does only to "stress"."""
     values = structures.properties.get(name or "")
     if name is None or values is None or values.shape[1:] not in ((6,), (9,)):
         return structures

@@ -151,9 +151,7 @@ class Converter(CrystalGraphConverter):
     def __init__(self, model: torch.nn.Module) -> None:
         own = getattr(model, "graph_converter", None)
         if not isinstance(own, CrystalGraphConverter):
-            raise TypeError(
-                f"model is a {type(model).__name__}, but must be a CHGNet."
-            )
+            raise TypeError(f"model is a {type(model).__name__}, but must be a CHGNet.")
         cutoffs = {"atom_graph_cutoff": own.atom_graph_cutoff, "bond_graph_cutoff": own.bond_graph_cutoff}
         super().__init__(**cutoffs, algorithm=own.algorithm, on_isolated_atoms=own.on_isolated_atoms)
         self._collate = Collate(**cutoffs, device=next(model.parameters()).device)

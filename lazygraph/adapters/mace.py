@@ -1,4 +1,4 @@
-"""`Collate`: structures in, the batch that MACE's models and losses take out. `attach` serves its calculator."""
+"""`Collate`: structures in, the batch that MACE's models and losses take out."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lazygraph.adapters._extras import importing
 from lazygraph.adapters._mace_cells import padded_cells
-from lazygraph.adapters._potentials import PotentialCollate, read_elements
+from lazygraph.adapters._potentials import PotentialCollate, read_elements, unfold
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
@@ -94,7 +94,7 @@ class Collate(PotentialCollate):
 
     def __call__(self, items: Any) -> Any:
         structures, labels = self._read(items)
-        fields = _weighted_labels(structures, labels) | self._conditions(structures)
+        fields = _weighted_labels(unfold(structures, "REF_virials"), labels) | self._conditions(structures)
         of_atoms = {name: fields.pop(name) for name in _ATOM_LABELS}
         padded = copy.copy(structures)
         padded.cell = padded_cells(structures, self._cutoff)
@@ -121,7 +121,7 @@ class Collate(PotentialCollate):
         if not self._heads:
             if len(found := sorted(set(names) - {""})) > 1:
                 warnings.warn(
-                    f"The structures name the heads {found}, but all go to the first. Pass the model's heads.",
+                    f"The structures name the heads {found}, but all go to the first. Pass heads=.",
                     stacklevel=4,
                 )
             return [0] * len(structures)
@@ -250,7 +250,8 @@ def _as_batch(graph: Graph, types: Tensor, num_types: int) -> Any:
     slices: dict[str, list[int]] = {}
     for fields, sizes in levels:
         vars(batch).update(fields)
-        slices |= dict.fromkeys(fields, list(accumulate(sizes, initial=0)))
+        starts = list(accumulate(sizes, initial=0))
+        slices |= dict.fromkeys(fields, starts)
     scalars = [name for name, values in of_structures.items() if values.dim() == 1]
     vars(batch).update(
         __num_graphs__=count,

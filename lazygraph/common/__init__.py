@@ -1,1 +1,4 @@
-"""Helpers that know nothing of atoms: arguments, wording, ranks, pipes, tracing. They import no other part."""
+"""Helpers that know nothing of atoms: arguments, wording, ranks, pipes and tracing.
+
+They import no other part.
+"""

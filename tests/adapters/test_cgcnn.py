@@ -9,7 +9,14 @@ from ase.build import bulk
 
 from lazygraph import Structures
 from lazygraph.adapters.cgcnn import Collate
-from tests.adapters.inputs import assert_within, in_a_box, real_frames, slab_and_molecule, to_pymatgen, varied_atoms
+from tests.adapters.inputs import (
+    assert_within,
+    in_a_box,
+    real_frames,
+    slab_and_molecule,
+    to_pymatgen,
+    varied_atoms,
+)
 from tests.adapters.packages import need
 
 
@@ -70,7 +77,9 @@ def test_predictions_are_those_of_cgcnns_path(source, their_batch):
 @pytest.mark.filterwarnings("ignore:.*not find enough neighbors")
 @pytest.mark.parametrize("options", [{}, {"max_num_nbr": 20, "radius": 3.5, "dmin": 0.5, "step": 0.4}])
 def test_the_padding_is_cgcnns(options, their_batch):
-    frames = [atoms for atoms in varied_atoms() if "molecule" in atoms.info["id"] or "atom" in atoms.info["id"]]
+    frames = [
+        atoms for atoms in varied_atoms() if "molecule" in atoms.info["id"] or "atom" in atoms.info["id"]
+    ]
     (theirs, *_), crystals = their_batch(in_a_box(Structures.from_objects(frames)), **options)
     ours, *_ = Collate(**options)(crystals)
     assert_within(ours[2], theirs[2], 0)

@@ -73,7 +73,9 @@ def test_it_works_in_a_spawned_worker(collate):
 
 
 @pytest.mark.parametrize(
-    "collate", [*NEWER, "own", *(pytest.param(name, marks=SLOW) for name in ("alignn", "chgnet", "matgl"))], indirect=True
+    "collate",
+    [*NEWER, "own", *(pytest.param(name, marks=SLOW) for name in ("alignn", "chgnet", "matgl"))],
+    indirect=True,
 )
 def test_small_tensors_from_a_worker_hold_no_descriptors(collate):
     structures = made_up_crystals((1, 2, 1))
@@ -107,7 +109,7 @@ def test_what_the_model_cannot_take_is_refused_by_name(collate):
         collate(made_up_crystals((2, 0)))
     structures.positions[3, 0] = torch.nan
     for periodic in ([True] * 3, [False] * 3, [True, True, False]):
-        with pytest.raises(StructureError, match=r"made-up-1.*position"):
+        with pytest.raises(StructureError, match=r"made-up-1.*atom 1 .* not finite"):
             collate(structures.replace(pbc=[periodic] * 2))
 
 

@@ -82,7 +82,9 @@ def their_batch(frames, elements):
     from mace import data, tools
 
     keys, table = data.KeySpecification.from_defaults(), tools.AtomicNumberTable(elements)
-    configs = [data.config_from_atoms(each, keys, {"rare": 5.0}, each.info.get("head", "Default")) for each in frames]
+    configs = [
+        data.config_from_atoms(each, keys, {"rare": 5.0}, each.info.get("head", "Default")) for each in frames
+    ]
     graphs = [data.AtomicData.from_config(config, table, CUTOFF, HEADS) for config in configs]
     return next(iter(tools.torch_geometric.dataloader.DataLoader(graphs, batch_size=len(graphs))))
 

@@ -95,7 +95,9 @@ def test_the_back_end_keeps_nequips_contract(dtype):
 
     for frame in their_frames(varied_atoms()):
         frame |= {"pos": frame["pos"].to(dtype).requires_grad_(), "cell": frame["cell"].to(dtype)}
-        ours, theirs = (compute_neighborlist_(frame.copy(), CUTOFF, name) for name in ("lazygraph", "matscipy"))
+        ours, theirs = (
+            compute_neighborlist_(frame.copy(), CUTOFF, name) for name in ("lazygraph", "matscipy")
+        )
         assert all(ours[name] is values for name, values in frame.items())
         assert {name: (values.dtype, values.shape) for name, values in ours.items()} == {
             name: (values.dtype, values.shape) for name, values in theirs.items()
