@@ -9,5 +9,5 @@ DATA = Path(os.environ.get("LAZYGRAPH_SHARED", Path(__file__).resolve().parents[
 
 
 def read_data(name: str) -> Structures:
-    """Return "crystals", "mofs", "slabs" or "molecules", with their cells as they are written."""
+    """Return "crystals", "mofs", "slabs", "molecules" or "forces", with their cells as they are written."""
     return load(DATA / f"{name}.extxyz.gz", primitive=False)

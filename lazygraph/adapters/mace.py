@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -23,23 +24,27 @@ from lazygraph.structures import Structures
 
 __all__ = ["Collate", "attach"]
 
-# The shape of a row of each label. A label has a weight, which is zero where it is missing.
-_LABELS = {"energy": (), "forces": (3,), "stress": (3, 3), "virials": (3, 3), "dipole": (3,), "charges": ()}
-_ATOM_LABELS = ("forces", "charges")
-# The properties that give the labels which have no option.
-_USUAL_NAMES = {
-    "virials": ("REF_virials", "virials", "virial"),
-    "dipole": ("REF_dipole", "dipole"),
-    "charges": ("REF_charges", "charges"),
+# The labels: the properties that give those without an option, and the shapes of a row and of its weight.
+_LABELS = {
+    "energy": ((), (), ()),
+    "forces": ((), (3,), ()),
+    "stress": ((), (3, 3), ()),
+    "virials": (("REF_virials", "virials", "virial"), (3, 3), ()),
+    "dipole": (("REF_dipole", "dipole"), (3,), (3,)),
+    "polarizability": (("REF_polarizability", "polarizability"), (3, 3), (3, 3)),
+    "charges": (("REF_charges", "charges"), (), ()),
+    "magforces": (("REF_magforces",), (3,), ()),
 }
-# What some models read of a structure: the properties that give it, the shape of a row, and its default.
+# What some models read besides: the properties that give it, the shape of a row, and its default.
 _CONDITIONS = {
     "total_charge": (("total_charge", "charge"), (), 0.0),
     "total_spin": (("total_spin", "spin"), (), 1.0),
     "elec_temp": (("elec_temp",), (), 0.0),
     "fermi_level": (("fermi_level",), (), 0.0),
     "external_field": (("external_field",), (3,), 0.0),
+    "magmom": (("REF_magmom",), (3,), 0.0),
 }
+_OF_ATOMS = ("forces", "charges", "magforces", "magmom")
 
 
 class Collate(PotentialCollate):
@@ -95,7 +100,7 @@ class Collate(PotentialCollate):
     def __call__(self, items: Any) -> Any:
         structures, labels = self._read(items)
         fields = _weighted_labels(unfold(structures, "REF_virials"), labels) | self._conditions(structures)
-        of_atoms = {name: fields.pop(name) for name in _ATOM_LABELS}
+        of_atoms = {name: fields.pop(name) for name in _OF_ATOMS}
         padded = copy.copy(structures)
         padded.cell = padded_cells(structures, self._cutoff)
         fields["volume"] = torch.linalg.det(padded.cell)
@@ -105,7 +110,9 @@ class Collate(PotentialCollate):
         return pinnable(_as_batch(graph, self._types(graph), len(self._elements)), graph.device)
 
     def _conditions(self, structures: Structures) -> dict[str, Tensor]:
-        fields = {name: _property_or(structures, *source) for name, source in _CONDITIONS.items()}
+        fields = {
+            name: _property_or(structures, *source, name in _OF_ATOMS) for name, source in _CONDITIONS.items()
+        }
         fields["weight"] = _property_or(structures, ["config_weight"], (), 1.0)
         if self._type_weights:
             kinds = structures.tags.get("config_type", [""] * len(structures))
@@ -181,18 +188,17 @@ def _batch_for(calculator: Any, collate: Collate, atoms: Any) -> Any:
 def _weighted_labels(structures: Structures, labels: dict[str, Tensor]) -> dict[str, Tensor]:
     """MACE's losses skip no NaN, and weigh whole structures. So one NaN takes a structure's label away."""
     fields = {}
-    for kind, shape in _LABELS.items():
-        per_atom = kind in _ATOM_LABELS
+    for kind, (names, shape, weight_shape) in _LABELS.items():
+        per_atom = kind in _OF_ATOMS
         values = labels.get(kind)
         if values is None:
-            values = _property_or(structures, _USUAL_NAMES.get(kind, ()), shape, torch.nan, per_atom)
+            values = _property_or(structures, names, shape, torch.nan, per_atom)
         gaps = values.isnan().reshape(len(values), -1).sum(1)
         if per_atom:
             gaps = torch.cat([gaps.new_zeros(1), gaps.cumsum(0)])[structures.ptr].diff()
-        weights = _property_or(structures, [f"config_{kind}_weight"], (), 1.0)
+        weights = _property_or(structures, [f"config_{kind}_weight"], (), 1.0).masked_fill(gaps > 0, 0)
         fields[kind] = values.nan_to_num(0, torch.inf, -torch.inf)
-        fields[f"{kind}_weight"] = weights.masked_fill(gaps > 0, 0)
-    fields["dipole_weight"] = fields["dipole_weight"].unsqueeze(1).repeat(1, 3)
+        fields[f"{kind}_weight"] = weights.repeat_interleave(math.prod(weight_shape)).view(-1, *weight_shape)
     return fields
 
 

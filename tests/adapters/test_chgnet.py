@@ -25,7 +25,7 @@ from chgnet.graph import CrystalGraph, CrystalGraphConverter
 from chgnet.model import CHGNet
 from chgnet.trainer import Trainer
 
-from lazygraph.adapters.chgnet import Collate
+from lazygraph.adapters.chgnet import Collate, Converter
 
 
 @pytest.fixture(scope="module")
@@ -213,3 +213,65 @@ def test_a_budget_counts_chgnets_own_angles():
     assert collate.count(crystals).num_triplets.tolist() == angles
     batches = list(BudgetSampler(crystals, collate, max_triplets=max(angles)))
     assert max(sum(angles[index] for index in batch) for batch in batches) == max(angles)
+
+
+def test_a_left_handed_cell_gets_the_stress_of_its_right_handed_twin(pretrained):
+    crystal = made_up_crystals((2,))
+    twins = [crystal, crystal.replace(cell=crystal.cell[:, [1, 0, 2]])]
+    assert [torch.linalg.det(twin.cell).sign().item() for twin in twins] == [1, -1]
+    graphs, targets = Collate(device="cpu")(twins)
+    ours = pretrained(graphs, task="efs")
+    theirs = pretrained([pretrained.graph_converter(*to_pymatgen(crystal))], task="efs")
+    assert theirs["s"][0].abs().max() > 1
+    for name, unit in (("e", 1), ("f", 1), ("s", GPA)):
+        torch.testing.assert_close(ours[name][1] / unit, theirs[name][0] / unit, rtol=0, atol=1e-4)
+    assert torch.equal(*targets["s"])
+
+
+def converting(model):
+    model = copy.deepcopy(model)
+    model.graph_converter = Converter(model)
+    return model
+
+
+def test_the_converter_gives_chgnets_graph():
+    model = CHGNet(atom_graph_cutoff=4.0, bond_graph_cutoff=2.5, n_conv=1)
+    converter = pickle.loads(pickle.dumps(Converter(model)))
+    for crystal in to_pymatgen(made_up_crystals()):
+        ours, theirs = (each(crystal, "graph", mp_id="mp-1") for each in (converter, model.graph_converter))
+        assert edges_and_angles(ours) == edges_and_angles(theirs)
+        for name in ("graph_id", "mp_id", "composition", "atom_graph_cutoff", "bond_graph_cutoff"):
+            assert getattr(ours, name) == getattr(theirs, name)
+
+    [alone] = to_pymatgen(single([0, 0, 0], 20 * np.eye(3)))
+    with pytest.raises(StructureError, match="lonely has an isolated atom"):
+        converter(alone, "lonely")
+    converter.set_isolated_atom_response("ignore")
+    assert converter(alone).atom_graph.shape == (0, 2)
+    with pytest.raises(TypeError, match="must be a CHGNet"):
+        Converter(converter)
+
+
+@pytest.mark.slow
+def test_the_converter_serves_chgnets_calculator_relaxer_and_dynamics(pretrained, monkeypatch):
+    from ase.build import bulk, fcc111, molecule
+    from chgnet.model import CHGNetCalculator, MolecularDynamics, StructOptimizer
+
+    crystal = bulk("NaCl", "rocksalt", 5.8)
+    crystal.rattle(0.05, seed=0)
+
+    def outcomes(model):
+        results = []
+        for atoms in (crystal, fcc111("Cu", (1, 1, 3), vacuum=5.0), molecule("H2O", vacuum=1.0)):
+            atoms.calc = CHGNetCalculator(model, use_device="cpu")
+            results += [atoms.get_potential_energy(), atoms.get_forces(), atoms.get_stress()]
+        relaxed = StructOptimizer(model, use_device="cpu").relax(crystal.copy(), steps=3, verbose=False)
+        dynamics = MolecularDynamics(crystal.copy(), model, ensemble="nve", use_device="cpu")
+        dynamics.run(3)
+        return [*results, relaxed["final_structure"].lattice.matrix, dynamics.atoms.positions]
+
+    theirs, model = outcomes(pretrained), converting(pretrained)
+    monkeypatch.delattr(CrystalGraphConverter, "forward")
+    for ours, expected in zip(outcomes(model), theirs, strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
+    assert model.state_dict().keys() == pretrained.state_dict().keys()

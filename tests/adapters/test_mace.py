@@ -15,8 +15,6 @@ pytestmark = pytest.mark.slow
 CUTOFF = 4.5
 HEADS = ["pbe", "scan", "Default"]
 ELEMENTS = elements_of(varied_atoms())
-# For MACE's magnetic and dielectric models.
-LEFT_OUT = {"magmom", "magforces", "magforces_weight", "polarizability", "polarizability_weight"}
 OF_EDGES = {"edge_index", "shifts", "unit_shifts"}
 
 
@@ -75,6 +73,8 @@ def as_for_mace(frames):
     frames[3].info |= {"config_type": "rare", "config_weight": 2.0, "dipole": np.ones(3), "total_spin": 3}
     frames[4].info |= {"total_charge": -1, "elec_temp": 300.0, "config_energy_weight": 7.0}
     frames[4].arrays["REF_charges"] = np.arange(len(frames[4])) / 10
+    frames[5].arrays |= {"REF_magmom": frames[5].positions / 2, "REF_magforces": frames[5].positions / 3}
+    frames[5].info |= {"polarizability": np.arange(9.0), "config_polarizability_weight": 0.25}
     return frames
 
 
@@ -97,7 +97,7 @@ def our_collate(model):
 
 
 def assert_same_fields(ours, theirs):
-    assert set(theirs.keys) - set(ours.keys) == LEFT_OUT
+    assert set(ours.keys) == set(theirs.keys)
     for name in set(ours.keys) - OF_EDGES:
         torch.testing.assert_close(ours[name], theirs[name], rtol=1e-12, atol=1e-12, msg=name)
     edges = [rows_of(batch.edge_index.T, batch.unit_shifts) for batch in (ours, theirs)]
@@ -111,7 +111,6 @@ def test_the_batch_and_its_parts_are_maces(model):
     ours, theirs = our_collate(model)(frames), their_batch(frames, ELEMENTS)
     assert type(ours) is type(theirs)
     assert_same_fields(ours, theirs)
-    # MACE's own class of graph cannot be made without arguments, so its batches cannot be split.
     joined = type(ours).from_data_list(ours.to_data_list()[::-1])
     assert_same_fields(joined, their_batch(frames[::-1], ELEMENTS))
 

@@ -106,3 +106,58 @@ def test_the_charge_of_a_molecule_yields_to_those_of_its_atoms():
     batch = GraphBuilder(Radius(2.0))([ion]).to_pyg()
     assert batch.charge.tolist() == [-1.25, 0.25]
     assert (batch.total_charge.tolist(), batch.spin.tolist()) == ([-1], [1])
+
+
+def described(data):
+    """Each row of the edges and triplets, with what it points to in place of ids."""
+    edges = torch.column_stack([*data.pos[data.edge_index], data.shifts, data.edge_attr, data.distances])
+    return edges, torch.column_stack([*edges[data.triplet_index], data.cosines, data.angle])
+
+
+@pytest.mark.parametrize("form", ["batch", "single", "joined", "pickled"])
+@pytest.mark.parametrize("choice", ["atom mask", "atom ids", "edge mask", "edge ids"])
+def test_a_subgraph_keeps_the_triplets_among_its_edges(form, choice):
+    batch = GraphBuilder(Radius(3.5), LineGraph(), **FEATURES)(labelled()).to_pyg()
+    data = {
+        "batch": batch,
+        "single": batch[3],
+        "joined": pyg.data.Batch.from_data_list(batch.to_data_list()[::-1]),
+        "pickled": pickle.loads(pickle.dumps(batch[3])),
+    }[form]
+    data.added = 2 * data.cosines
+    edges, triplets = described(data)
+    count = data.num_nodes if "atom" in choice else data.num_edges
+    ids = torch.randperm(count, generator=torch.Generator().manual_seed(0))[: 3 * count // 4]
+    mask = torch.isin(torch.arange(count), ids)
+    part = (data.subgraph if "atom" in choice else data.edge_subgraph)(mask if "mask" in choice else ids)
+
+    is_kept = mask[data.edge_index].all(0) if "atom" in choice else mask
+    expected = triplets[is_kept[data.triplet_index].all(0)]
+    assert 0 < len(expected) < len(triplets)
+    assert torch.equal(described(part)[0], edges[ids if choice == "edge ids" else is_kept])
+    assert torch.equal(described(part)[1], expected)
+    assert torch.equal(part.added, 2 * part.cosines)
+    assert torch.equal(described(data)[1], triplets)
+
+
+def test_a_subgraph_is_right_where_atoms_edges_and_triplets_are_as_many():
+    pair = pytest.importorskip("ase.build").molecule("CO")
+    data = GraphBuilder(Radius(2.0), LineGraph(exclude=None), **FEATURES)(pair).to_pyg()[0]
+    assert data.num_nodes == data.num_edges == len(data.cosines) == 2
+    atom, edge = data.subgraph(torch.tensor([1])), data.edge_subgraph(torch.tensor([1]))
+    assert [len(atom[name]) for name in ("z", "x", "vectors", "cosines", "cell")] == [1, 1, 0, 0, 1]
+    assert [len(edge[name]) for name in ("z", "x", "vectors", "cosines", "cell")] == [2, 2, 1, 0, 1]
+    assert atom.triplet_index.shape == edge.triplet_index.shape == (2, 0)
+
+
+@pytest.mark.slow
+def test_the_periodic_schnet_learns_forces_and_is_extensive(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["pyg_schnet.py", "--epochs", "12"])
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "pyg_schnet.py"))
+    error, error_of_zero = example["main"]()
+    assert error < error_of_zero / 2
+
+    [cell] = example["shaken_crystals"](1).to_ase()
+    build = GraphBuilder(Radius(example["CUTOFF"]), dtype=torch.float64)
+    one, six = example["PeriodicSchNet"]().double()(build([cell, cell.repeat((1, 2, 3))]))
+    assert six.item() == pytest.approx(6 * one.item(), rel=1e-10)

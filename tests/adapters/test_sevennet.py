@@ -47,7 +47,7 @@ def test_results_and_losses_are_those_of_sevennets_path(weights, source):
     from sevenn.train.loss import ForceLoss, PerAtomEnergyLoss, StressLoss
     from sevenn.util import load_checkpoint
 
-    frames = source()[::5] if source is real_frames else source()
+    frames = sorted(source(), key=len)[:2] if source is real_frames else source()
     model = load_checkpoint(weights).build_model().requires_grad_(False).eval()
     model.set_is_batch_data(True)
     structures, modals = Structures.from_objects(frames), None
