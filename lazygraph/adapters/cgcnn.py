@@ -26,6 +26,8 @@ __all__ = ["Collate"]
 
 # In Å: how far beyond its radius CGCNN puts the neighbors that it pads with.
 _BEYOND = 1.0
+# So many atoms' Gaussians take 0.5 MB in float64, which a CPU's cache holds.
+_ROWS_IN_CACHE = 128
 
 
 class Collate(BuilderCollate):
@@ -67,7 +69,7 @@ class Collate(BuilderCollate):
             Nearest(max_num_nbr, cutoff=radius, ties="cut", symmetric=False),
             atom_features={"rows": ElementTable.cgcnn() if atom_init is None else _read_table(atom_init)},
             device=device,
-            dtype=torch.float32,
+            dtype=torch.float64,
             threads=threads,
             max_bytes=max_bytes,
         )
@@ -84,8 +86,16 @@ class Collate(BuilderCollate):
             graph = self.builder(structures)
         neighbors, distances = self._padded_neighbors(graph)
         atoms = torch.arange(len(graph.numbers), device=graph.device).split(structures.num_atoms.tolist())
-        inputs = graph.atom_features["rows"], self._basis(distances), neighbors, list(atoms)
-        return pinnable((inputs, graph.properties["target"], list(structures.ids)), graph.device)
+        inputs = graph.atom_features["rows"].float(), self._expand(distances), neighbors, list(atoms)
+        return pinnable((inputs, graph.properties["target"].float(), list(structures.ids)), graph.device)
+
+    def _expand(self, distances: Tensor) -> Tensor:
+        """CGCNN expands in float64 and then rounds. Float32 throughout would be off by 2e-6."""
+        expanded = distances.new_empty((*distances.shape, self._basis.size), dtype=torch.float32)
+        rows = _ROWS_IN_CACHE if distances.is_cpu else len(distances)
+        for part, out in zip(distances.split(rows), expanded.split(rows), strict=True):
+            out.copy_(self._basis(part))
+        return expanded
 
     def _padded_neighbors(self, graph: Graph) -> tuple[Tensor, Tensor]:
         """Return the (N, max_num_nbr) ids and distances, nearest first."""

@@ -66,7 +66,7 @@ def test_predictions_are_those_of_cgcnns_path(source, their_batch):
     assert_within(targets, their_labels[0], 0)
     assert ids == their_labels[1]
     assert_within(ours[0], theirs[0], 0)
-    assert_within(ours[1], theirs[1], 1e-5)  # A float32 distance is off by 1e-6 Å, and the slope is 4 / Å.
+    assert_within(ours[1], theirs[1], 1e-7)
     assert_within(ours[3], theirs[3], 0)
     for name in ("formation-energy-per-atom", "band-gap", "semi-metal-classification"):
         model = pretrained(name)
@@ -83,7 +83,7 @@ def test_the_padding_is_cgcnns(options, their_batch):
     (theirs, *_), crystals = their_batch(in_a_box(Structures.from_objects(frames)), **options)
     ours, *_ = Collate(**options)(crystals)
     assert_within(ours[2], theirs[2], 0)
-    assert_within(ours[1], theirs[1], 1e-5)
+    assert_within(ours[1], theirs[1], 1e-7)
     assert theirs[1][:, -1, -1].min() > 0
     # Its last Gaussian is all that sees the padding, at e^-25 by default.
     torch.testing.assert_close(ours[1][:, -1, -1], theirs[1][:, -1, -1], rtol=1e-4, atol=0)

@@ -266,7 +266,7 @@ def test_the_converter_serves_chgnets_calculator_relaxer_and_dynamics(pretrained
             atoms.calc = CHGNetCalculator(model, use_device="cpu")
             results += [atoms.get_potential_energy(), atoms.get_forces(), atoms.get_stress()]
         relaxed = StructOptimizer(model, use_device="cpu").relax(crystal.copy(), steps=3, verbose=False)
-        dynamics = MolecularDynamics(crystal.copy(), model, ensemble="nve", use_device="cpu")
+        dynamics = MolecularDynamics(crystal.copy(), model=model, ensemble="nve", use_device="cpu")
         dynamics.run(3)
         return [*results, relaxed["final_structure"].lattice.matrix, dynamics.atoms.positions]
 
