@@ -122,6 +122,11 @@ def against_nequip(batches: Sequence[Structures]) -> Iterator[Comparison]:
     def by_frame(add_edges: Collate, batch: Sequence[Any]) -> Any:
         return AtomicDataDict.batched_from_list([add_edges(add_types(frame.copy())) for frame in batch])
 
+    add_all_edges = transforms.NeighborListTransform(CUTOFF, backend="lazygraph")
+
+    def at_once(batch: Sequence[Any]) -> Any:
+        return add_all_edges(add_types(AtomicDataDict.batched_from_list(batch)))
+
     own, vesin, hooked = (
         partial(by_frame, transforms.NeighborListTransform(CUTOFF, backend=backend))
         for backend in ("matscipy", "vesin", "lazygraph")
@@ -129,9 +134,8 @@ def against_nequip(batches: Sequence[Structures]) -> Iterator[Comparison]:
     ours = nequip.Collate(names, CUTOFF, device="cpu")
     yield Comparison("", own, frames, ours, batches, num_edges, 10)
     yield Comparison("with vesin", vesin, frames, ours, batches, num_edges, 10)
-    yield Comparison(
-        "against its own dataset with our back end", own, frames, hooked, frames, num_edges, None
-    )
+    yield Comparison("and our back end, frame by frame", own, frames, hooked, frames, num_edges, None)
+    yield Comparison("and our back end, on the batch", own, frames, at_once, frames, num_edges, 10)
 
 
 def against_sevennet(batches: Sequence[Structures]) -> Iterator[Comparison]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import threshold_
 
 from lazygraph.adapters._collate import BuilderCollate
 from lazygraph.adapters._inputs import read_structures, read_target
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
 from lazygraph.common.arguments import check_length
-from lazygraph.features import ElementTable, GaussianBasis
+from lazygraph.features import ElementTable
+from lazygraph.features.radial import DEEPEST
 from lazygraph.graph import Graph
 from lazygraph.rules import Nearest
 from lazygraph.structures.elements import SYMBOLS
@@ -28,6 +31,7 @@ __all__ = ["Collate"]
 _BEYOND = 1.0
 # So many atoms' Gaussians take 0.5 MB in float64, which a CPU's cache holds.
 _ROWS_IN_CACHE = 128
+_LOG2_E = math.log2(math.e)
 
 
 class Collate(BuilderCollate):
@@ -63,8 +67,7 @@ class Collate(BuilderCollate):
         check_length("step", step)
         check_length("radius - dmin", radius - dmin)
         self._width, self._radius, self._target = max_num_nbr, radius, target
-        centres = np.arange(dmin, radius + step, step).tolist()
-        self._basis = GaussianBasis(centres[0], centres[-1], len(centres), width=step)
+        self._centres, self._step = torch.from_numpy(np.arange(dmin, radius + step, step, float)), step
         self.builder = GraphBuilder(
             Nearest(max_num_nbr, cutoff=radius, ties="cut", symmetric=False),
             atom_features={"rows": ElementTable.cgcnn() if atom_init is None else _read_table(atom_init)},
@@ -90,24 +93,27 @@ class Collate(BuilderCollate):
         return pinnable((inputs, graph.properties["target"].float(), list(structures.ids)), graph.device)
 
     def _expand(self, distances: Tensor) -> Tensor:
-        """CGCNN expands in float64 and then rounds. Float32 throughout would be off by 2e-6."""
-        expanded = distances.new_empty((*distances.shape, self._basis.size), dtype=torch.float32)
+        """The exponents are float64, as in CGCNN. With `GaussianBasis` in float32, 2e-6 would be lost."""
+        centres = self._centres.to(distances.device)
+        expanded = distances.new_empty((*distances.shape, len(centres)), dtype=torch.float32)
         rows = _ROWS_IN_CACHE if distances.is_cpu else len(distances)
         for part, out in zip(distances.split(rows), expanded.split(rows), strict=True):
-            out.copy_(self._basis(part))
+            out.copy_((part.unsqueeze(2) - centres).square_().mul_(-_LOG2_E / self._step**2))
+            threshold_(out, -DEEPEST * _LOG2_E, -math.inf).exp2_()
         return expanded
 
     def _padded_neighbors(self, graph: Graph) -> tuple[Tensor, Tensor]:
         """Return the (N, max_num_nbr) ids and distances, nearest first."""
-        edges, is_real = graph.neighbor_table(self._width)
-        neighbors = graph.ptr[graph.batch].unsqueeze(1).expand_as(edges)
-        distances = graph.distances.new_full(edges.shape, self._radius + _BEYOND)
-        if len(graph.distances) == 0:
-            return neighbors.contiguous(), distances
-        return (
-            torch.where(is_real, graph.edge_index[1].take(edges), neighbors),
-            torch.where(is_real, graph.distances.take(edges), distances),
+        # No atom has more edges than slots, so sorting each row beats `neighbor_table`'s sort of all edges.
+        centres, others = graph.edge_index
+        degrees = torch.zeros_like(graph.batch).index_add_(0, centres, torch.ones_like(centres))
+        is_real = torch.arange(self._width, device=graph.device) < degrees.unsqueeze(1)
+        neighbors = (
+            graph.ptr[graph.batch].unsqueeze(1).repeat(1, self._width).masked_scatter_(is_real, others)
         )
+        distances = graph.distances.new_full(is_real.shape, self._radius + _BEYOND)
+        distances, order = distances.masked_scatter_(is_real, graph.distances).sort(dim=1, stable=True)
+        return neighbors.gather(1, order), distances
 
 
 def _read_table(path: str | os.PathLike[str]) -> ElementTable:

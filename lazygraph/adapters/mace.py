@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,35 +15,14 @@ from torch import Tensor
 
 from lazygraph.adapters._extras import importing
 from lazygraph.adapters._mace_cells import padded_cells
-from lazygraph.adapters._potentials import PotentialCollate, read_elements, unfold
+from lazygraph.adapters._mace_fields import add_defaults, read_fields
+from lazygraph.adapters._potentials import PotentialCollate, read_elements
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.structures import Structures
 
 __all__ = ["Collate", "attach"]
-
-# The labels: the properties that give those without an option, and the shapes of a row and of its weight.
-_LABELS = {
-    "energy": ((), (), ()),
-    "forces": ((), (3,), ()),
-    "stress": ((), (3, 3), ()),
-    "virials": (("REF_virials", "virials", "virial"), (3, 3), ()),
-    "dipole": (("REF_dipole", "dipole"), (3,), (3,)),
-    "polarizability": (("REF_polarizability", "polarizability"), (3, 3), (3, 3)),
-    "charges": (("REF_charges", "charges"), (), ()),
-    "magforces": (("REF_magforces",), (3,), ()),
-}
-# What some models read besides: the properties that give it, the shape of a row, and its default.
-_CONDITIONS = {
-    "total_charge": (("total_charge", "charge"), (), 0.0),
-    "total_spin": (("total_spin", "spin"), (), 1.0),
-    "elec_temp": (("elec_temp",), (), 0.0),
-    "fermi_level": (("fermi_level",), (), 0.0),
-    "external_field": (("external_field",), (3,), 0.0),
-    "magmom": (("REF_magmom",), (3,), 0.0),
-}
-_OF_ATOMS = ("forces", "charges", "magforces", "magmom")
 
 
 class Collate(PotentialCollate):
@@ -99,27 +77,20 @@ class Collate(PotentialCollate):
 
     def __call__(self, items: Any) -> Any:
         structures, labels = self._read(items)
-        fields = _weighted_labels(unfold(structures, "REF_virials"), labels) | self._conditions(structures)
-        of_atoms = {name: fields.pop(name) for name in _OF_ATOMS}
+        fields, of_atoms = read_fields(structures, labels)
+        fields["head"] = structures.ptr.new_tensor(self._head_indices(structures))
+        if self._type_weights:
+            kinds = structures.tags.get("config_type", [""] * len(structures))
+            factors = [self._type_weights.get(kind or "Default", 1.0) for kind in kinds]
+            fields["weight"] = structures.positions.new_tensor(factors) * fields.get("weight", 1.0)
         padded = copy.copy(structures)
         padded.cell = padded_cells(structures, self._cutoff)
         fields["volume"] = torch.linalg.det(padded.cell)
         inverse = torch.linalg.inv_ex(padded.cell.mT).inverse
         fields["rcell"] = torch.where(fields["volume"].view(-1, 1, 1) != 0, 2 * torch.pi * inverse, 0)
         graph = self._build(padded, fields, of_atoms)
+        add_defaults(graph)
         return pinnable(_as_batch(graph, self._types(graph), len(self._elements)), graph.device)
-
-    def _conditions(self, structures: Structures) -> dict[str, Tensor]:
-        fields = {
-            name: _property_or(structures, *source, name in _OF_ATOMS) for name, source in _CONDITIONS.items()
-        }
-        fields["weight"] = _property_or(structures, ["config_weight"], (), 1.0)
-        if self._type_weights:
-            kinds = structures.tags.get("config_type", [""] * len(structures))
-            factors = [self._type_weights.get(kind or "Default", 1.0) for kind in kinds]
-            fields["weight"] = fields["weight"] * structures.positions.new_tensor(factors)
-        fields["head"] = structures.ptr.new_tensor(self._head_indices(structures))
-        return fields
 
     def _head_indices(self, structures: Structures) -> list[int]:
         if self._head is not None:
@@ -129,7 +100,7 @@ class Collate(PotentialCollate):
             if len(found := sorted(set(names) - {""})) > 1:
                 warnings.warn(
                     f"The structures name the heads {found}, but all go to the first. Pass heads=.",
-                    stacklevel=4,
+                    stacklevel=3,
                 )
             return [0] * len(structures)
         default = self._heads[0] if len(self._heads) == 1 else "Default"
@@ -185,44 +156,14 @@ def _batch_for(calculator: Any, collate: Collate, atoms: Any) -> Any:
     return batch
 
 
-def _weighted_labels(structures: Structures, labels: dict[str, Tensor]) -> dict[str, Tensor]:
-    """MACE's losses skip no NaN, and weigh whole structures. So one NaN takes a structure's label away."""
-    fields = {}
-    for kind, (names, shape, weight_shape) in _LABELS.items():
-        per_atom = kind in _OF_ATOMS
-        values = labels.get(kind)
-        if values is None:
-            values = _property_or(structures, names, shape, torch.nan, per_atom)
-        gaps = values.isnan().reshape(len(values), -1).sum(1)
-        if per_atom:
-            gaps = torch.cat([gaps.new_zeros(1), gaps.cumsum(0)])[structures.ptr].diff()
-        weights = _property_or(structures, [f"config_{kind}_weight"], (), 1.0).masked_fill(gaps > 0, 0)
-        fields[kind] = values.nan_to_num(0, torch.inf, -torch.inf)
-        fields[f"{kind}_weight"] = weights.repeat_interleave(math.prod(weight_shape)).view(-1, *weight_shape)
-    return fields
-
-
-def _property_or(
-    structures: Structures,
-    names: Iterable[str],
-    shape: tuple[int, ...],
-    default: float,
-    per_atom: bool = False,
-) -> Tensor:
-    """Return for each row the value of the first of `names` that it has in this shape, or else `default`."""
-    table = structures.atom_properties if per_atom else structures.properties
-    rows = len(structures.numbers) if per_atom else len(structures)
-    result = structures.positions.new_full((rows, *shape), default)
-    for name in reversed([name for name in names if name in table]):
-        if table[name].numel() == result.numel():
-            values = table[name].double().reshape_as(result)
-            result = torch.where(values.isnan(), result, values)
-        elif name.startswith(("REF_", "config_")):  # Other programs use the other names for other things.
-            raise StructureError(
-                f"The rows of {name!r} have the shape {tuple(table[name].shape[1:])} in structure "
-                f"{structures.ids[0]}, but must have {shape}. Reshape it, or remove it."
-            )
-    return result
+def _cartesian(unit_shifts: Tensor, cell: Tensor, num_edges: list[int], shifts: Tensor) -> Tensor:
+    """Fill `shifts`. A product for each structure costs far less than gathering a cell for each edge."""
+    # NumPy takes half of torch's time over so narrow a product.
+    library: Any = np if shifts.is_cpu else torch
+    units, cells, out = (each.numpy() if each.is_cpu else each for each in (unit_shifts, cell, shifts))
+    for index, (begin, end) in enumerate(pairwise(accumulate(num_edges, initial=0))):
+        library.matmul(units[begin:end], cells[index], out=out[begin:end])
+    return shifts
 
 
 def _as_batch(graph: Graph, types: Tensor, num_types: int) -> Any:
@@ -230,17 +171,12 @@ def _as_batch(graph: Graph, types: Tensor, num_types: int) -> Any:
     count = graph.num_structures
     num_atoms, num_edges = torch.stack([graph.num_atoms, graph.num_edges]).tolist()
     unit_shifts = graph.shifts.to(graph.cell.dtype)
-    shifts = torch.empty_like(unit_shifts)
-    # A product for each structure costs far less than gathering a cell for each edge.
-    for units, cell, out in zip(
-        unit_shifts.split(num_edges), graph.cell, shifts.split(num_edges), strict=True
-    ):
-        torch.mm(units, cell, out=out)
+    # MACE has no use for the vectors, and their memory is recycled, where fresh pages would be slow.
+    shifts = _cartesian(unit_shifts, graph.cell, num_edges, graph.vectors)
     of_atoms = graph.atom_properties | {
         "positions": graph.positions,
         "atomic_numbers": graph.numbers,
         "node_attrs": graph.cell.new_zeros(len(types), num_types).scatter_(1, types.unsqueeze(1), 1),
-        "density_coefficients": graph.cell.new_zeros(len(types), 1),
     }
     of_structures = graph.properties | {"pbc": graph.pbc}
     of_axes = {"cell": graph.cell.flatten(0, 1), "rcell": of_structures.pop("rcell").flatten(0, 1)}

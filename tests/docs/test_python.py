@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import lazygraph
+from tests.adapters.packages import RECIPES
 from tests.docs.conftest import ALIGNN_MODEL
 from tests.docs.manual import PAGES, anchor_of, parts_of, typed_lines
 from tests.native import ROOT
@@ -141,7 +142,11 @@ def step_on_a_mock_gpu(gpu):
     return {"structures": lazygraph.load("cifs.store"), "build": build, "train_step": gpu.train_step}
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.place)
+@pytest.mark.parametrize(
+    "example",
+    [example for example in EXAMPLES if example.place not in RECIPES],
+    ids=lambda example: example.place,
+)
 def test_example_runs(example, run):
     run(example)
 
