@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold_
+from torch.nn.functional import threshold
 
 from lazygraph.adapters._collate import BuilderCollate
 from lazygraph.adapters._inputs import read_structures, read_target
@@ -67,7 +67,7 @@ class Collate(BuilderCollate):
         check_length("step", step)
         check_length("radius - dmin", radius - dmin)
         self._width, self._radius, self._target = max_num_nbr, radius, target
-        self._centres, self._step = torch.from_numpy(np.arange(dmin, radius + step, step, float)), step
+        self._centres, self._step = torch.from_numpy(np.arange(dmin, radius + step, step)).double(), step
         self.builder = GraphBuilder(
             Nearest(max_num_nbr, cutoff=radius, ties="cut", symmetric=False),
             atom_features={"rows": ElementTable.cgcnn() if atom_init is None else _read_table(atom_init)},
@@ -99,7 +99,7 @@ class Collate(BuilderCollate):
         rows = _ROWS_IN_CACHE if distances.is_cpu else len(distances)
         for part, out in zip(distances.split(rows), expanded.split(rows), strict=True):
             out.copy_((part.unsqueeze(2) - centres).square_().mul_(-_LOG2_E / self._step**2))
-            threshold_(out, -DEEPEST * _LOG2_E, -math.inf).exp2_()
+            threshold(out, -DEEPEST * _LOG2_E, -math.inf, inplace=True).exp2_()
         return expanded
 
     def _padded_neighbors(self, graph: Graph) -> tuple[Tensor, Tensor]:

@@ -152,8 +152,11 @@ class Converter(CrystalGraphConverter):
         own = getattr(model, "graph_converter", None)
         if not isinstance(own, CrystalGraphConverter):
             raise TypeError(f"model is a {type(model).__name__}, but must be a CHGNet.")
-        cutoffs = {"atom_graph_cutoff": own.atom_graph_cutoff, "bond_graph_cutoff": own.bond_graph_cutoff}
-        super().__init__(**cutoffs, algorithm=own.algorithm, on_isolated_atoms=own.on_isolated_atoms)
+        cutoffs: dict[str, Any] = {
+            "atom_graph_cutoff": own.atom_graph_cutoff,
+            "bond_graph_cutoff": own.bond_graph_cutoff,
+        }
+        super().__init__(**cutoffs, on_isolated_atoms=own.on_isolated_atoms)
         self._collate = Collate(**cutoffs, device=next(model.parameters()).device)
 
     def forward(self, structure: Any, graph_id: str | None = None, mp_id: str | None = None) -> CrystalGraph:

@@ -85,9 +85,9 @@ class Collate(PotentialCollate):
             fields["weight"] = structures.positions.new_tensor(factors) * fields.get("weight", 1.0)
         padded = copy.copy(structures)
         padded.cell = padded_cells(structures, self._cutoff)
-        fields["volume"] = torch.linalg.det(padded.cell)
-        inverse = torch.linalg.inv_ex(padded.cell.mT).inverse
-        fields["rcell"] = torch.where(fields["volume"].view(-1, 1, 1) != 0, 2 * torch.pi * inverse, 0)
+        normals = torch.linalg.cross(padded.cell.roll(-1, 1), padded.cell.roll(1, 1))
+        fields["volume"] = (padded.cell[:, 0] * normals[:, 0]).sum(1)
+        fields["rcell"] = (normals * (2 * torch.pi / fields["volume"]).view(-1, 1, 1)).nan_to_num(0, 0, 0)
         graph = self._build(padded, fields, of_atoms)
         add_defaults(graph)
         return pinnable(_as_batch(graph, self._types(graph), len(self._elements)), graph.device)
@@ -133,7 +133,7 @@ def attach(calculator: Any) -> Any:
         dtype=getattr(torch, calculator.default_dtype),
         device=calculator.device,
     )
-    calculator._atoms_to_batch = partial(_batch_for, calculator, collate)
+    vars(calculator)["_atoms_to_batch"] = partial(_batch_for, calculator, collate)  # MACE has no public hook.
     calculator.reset()
     return calculator
 

@@ -38,23 +38,33 @@ def edges_of(data):
     return sorted(rows_of(data["edge_index"].T, data["edge_cell_shift"]))
 
 
-@pytest.mark.parametrize("source", [varied_atoms, real_frames])
-def test_results_are_those_of_nequips_path(source):
-    from nequip.data.AtomicDataDict import batched_from_list
-    from nequip.data.transforms import NeighborListTransform
+def seeded_nequip(**options):
     from nequip.model import NequIPGNNModel
 
-    frames = source()
-    model = NequIPGNNModel(
-        seed=0,
-        model_dtype="float64",
-        type_names=names_of(frames),
-        r_max=CUTOFF,
-        num_layers=2,
-        num_features=4,
-        radial_mlp_width=8,
-        avg_num_neighbors=10.0,
+    return NequIPGNNModel(num_features=4, radial_mlp_width=8, **options)
+
+
+def seeded_allegro(**options):
+    need("allegro")
+    from allegro.model import AllegroModel
+
+    embedding = {"_target_": "allegro.nn.TwoBodyBesselScalarEmbed"}
+    return AllegroModel(
+        1, radial_chemical_embed=embedding, num_scalar_features=8, num_tensor_features=4, **options
     )
+
+
+@pytest.mark.parametrize(
+    ("make", "source"),
+    [(seeded_nequip, varied_atoms), (seeded_nequip, real_frames), (seeded_allegro, varied_atoms)],
+)
+def test_results_are_those_of_nequips_path(make, source):
+    from nequip.data.AtomicDataDict import batched_from_list
+    from nequip.data.transforms import NeighborListTransform
+
+    frames = source()
+    sizes = {"r_max": CUTOFF, "num_layers": 2, "avg_num_neighbors": 10.0}
+    model = make(seed=0, model_dtype="float64", type_names=names_of(frames), **sizes)
     own, hooked = NeighborListTransform(CUTOFF), NeighborListTransform(CUTOFF, backend="lazygraph")
 
     def bare():
