@@ -35,6 +35,7 @@ def contained():
         yield
         return
     import e3nn
+    import torch_geometric  # noqa: F401 (other tests may need the safe globals that it adds)
     from torch._dynamo import config
 
     dtype, sharing = torch.get_default_dtype(), torch.multiprocessing.get_sharing_strategy()
