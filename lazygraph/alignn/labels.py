@@ -106,7 +106,12 @@ class Labels:
     def raw_targets(self, structures: Structures) -> Tensor | None:
         properties = structures.properties
         if isinstance(self.target, tuple):
-            return torch.stack([_required(properties, name).double() for name in self.target], 1)
+            columns = [_required(properties, name).double() for name in self.target]
+            if len({column.shape for column in columns}) > 1:
+                raise StructureError(
+                    f"The targets {list(self.target)} differ in shape. Name labels of one shape."
+                )
+            return torch.stack(columns, 1)
         if self.target and (self.target in properties or self.target not in self.optional):
             return _required(properties, self.target).double()
         if TARGET in properties:

@@ -76,7 +76,7 @@ def test_the_commands_train_on_the_shares_and_predict_from_them():
     write_config(epochs=1)
     train("data", "--disorder", "mix")
     assert len(np.unique(values_of(predict("ours", "data", "--disorder", "mix")))) == len(shares)
-    structures, _ = read_training_data(
+    structures, *_ = read_training_data(
         "data", read_config("config.json"), Reading("lazygraph"), Keys(), disorder="mix"
     )
     assert structures.atom_properties["occupant_1"].tolist() == [[28, x] for x in shares]

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+import lazygraph
 from lazygraph.alignn.runs.checkpoints import Checkpoint
 from tests.alignn import reference
 from tests.alignn.commands import (
@@ -61,6 +62,10 @@ def test_predict_repeats_the_trainers_test_results_for_the_other_force_fields(na
         (PROPERTY_MODEL, {}),
         (PROPERTY_MODEL | {"use_cutoff_function": True}, {}),
         (PROPERTY_MODEL | {"energy_mult_natoms": True, "output_features": 2}, {}),
+        (
+            SMALL_MODEL | {"name": "alignn_atomwise_pure_smooth", "output_features": 2, "gradwise_weight": 0},
+            {},
+        ),
         (FORCE_FIELD, {"neighbor_strategy": "pure_torch", "max_neighbors": None}),
     ],
 )
@@ -312,3 +317,14 @@ def test_so_is_a_link_in_an_archive():
     model = untrained_folder()
     assert "link.vasp: this member is a link" in run("predict", model, "data.tar", fails=True).stderr
     assert [row["id"] for row in predict(model, "data.tar", "--errors", "skip")] == ["crystal-0.poscar"]
+
+
+@pytest.mark.parametrize("name", ["out.extxyz", "out.extxyz.gz", "out.extxyz.xz"])
+def test_the_frames_read_back_with_their_ids(name):
+    from ase.io import read
+
+    ids = ["no\xa0break", 'a "b" c', "x=1", "back\\slash"]
+    lazygraph.Structures.from_objects(compounds()).replace(ids=ids).save("store")
+    run("predict", untrained_folder(FORCE_FIELD), "store", "--forces", name, "--batch_size", 3)
+    assert [atoms.info["id"] for atoms in read(name, ":")] == ids
+    assert list(lazygraph.load(name).ids)[:3] == ids[:3]

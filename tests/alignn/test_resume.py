@@ -127,8 +127,12 @@ def test_another_run_does_not_resume():
     table = (folder / "id_prop.csv").read_text()
     (folder / "id_prop.csv").write_text(table.replace("poscar,", "poscar,1", 1))
     assert "their labels" in train(folder, "--resume", fails=True).stderr
-    assert contents("ours") == before
     (folder / "id_prop.csv").write_text(table)
+    crystal = (folder / "crystal-1.poscar").read_text()
+    (folder / "crystal-1.poscar").write_text(crystal.replace("1.00", "1.01", 1))
+    assert "the structures" in train(folder, "--resume", fails=True).stderr
+    assert contents("ours") == before
+    (folder / "crystal-1.poscar").write_text(crystal)
     assert "jumps to one of 2" in train(folder, "--resume", "--epochs", 2).stderr
     assert len(read_json("ours/history_train.json")) == 2
 

@@ -202,6 +202,17 @@ def test_a_restart_saves_the_config_of_the_model_that_it_trained():
         ({"n_train": 0}, [], "training set is empty"),
         ({"lr_total_epochs": 2}, [], "outlast"),
         ({"model": PROPERTY_MODEL | {"classification": True}}, [], "neither 0 nor 1"),
+        (
+            {
+                "model": {
+                    "name": "alignn_atomwise_pure_smooth",
+                    "gradwise_weight": 0,
+                    "atom_input_features": 92,
+                }
+            },
+            ["--classification_threshold", 1],
+            "With use_atomref",
+        ),
         ({}, ["--freeze"], "Pass --restart_model_path"),
         ({}, ["--folds", 3], "go together"),
         ({}, ["--folds", 3, "--fold", 3], "from 0 to 2"),

@@ -56,15 +56,17 @@ def test_the_report_is_of_the_best_model():
     from matplotlib.image import imread
     from sklearn import metrics
 
-    folder = write_folder("data", "poscar")
-    write_config(
-        PROPERTY_MODEL | {"graphwise_weight": 0.5},
-        keep_data_order=False,
-        epochs=4,
-        scheduler="none",
-        learning_rate=0.1,
+    # The validation set's targets lie opposite to the others', so the model gets worse on it.
+    offsets = iter([5, 5, 5, -5, 5, -5] * 2)
+    folder = write_folder("data", "poscar", lambda record: [record["target"] + next(offsets)])
+    write_config(PROPERTY_MODEL | {"graphwise_weight": 0.5}, epochs=4)
+    sets = {"id_train": [10, 1, 2, 4, 7, 8], "id_val": [3, 5, 9, 11], "id_test": [6, 0]}
+    Path("sets.json").write_text(
+        json.dumps({name: [NAMES[row] for row in rows] for name, rows in sets.items()})
     )
-    lines = [line for line in train(folder).stdout.splitlines() if line.startswith("Epoch")]
+    lines = [
+        line for line in train(folder, "--split", "sets.json").stdout.splitlines() if line.startswith("Epoch")
+    ]
     losses = np.array(read_json("ours/history_val.json"))[:, 0]
     assert losses.argmin() < 3, "the best model must not be the last"
     assert [float(line.split("val MAE ")[1].split()[0]) for line in lines] == pytest.approx(

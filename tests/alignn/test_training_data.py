@@ -39,7 +39,7 @@ def test_records_keep_their_ids_and_their_unit_of_stress(source, id_key):
     Path("data").mkdir()
     Path("data/id_prop.json").write_text(json.dumps([{"atoms": atoms, id_key: "mine"} | labels]))
     config = read_config({"model": FORCE_FIELD})
-    structures, _ = read_training_data(source, config, Reading("lazygraph"), Keys(id_key))
+    structures, *_ = read_training_data(source, config, Reading("lazygraph"), Keys(id_key))
     assert list(structures.ids) == ["mine"]
     np.testing.assert_array_equal(structures.properties["stresses"][0], 2 * np.eye(3))
 
@@ -114,7 +114,7 @@ def test_mixed_sites_reach_the_trainer_in_their_primitive_cells():
     sites = [f"{name} {name} {place} {share}" for place in ("0 0 0", ".5 .5 .5") for name, share in shares]
     folder = inputs.write(Path("data"), {"a.cif": inputs.cif(sites, a=2.9), "id_prop.csv": "a,1\n"})
     config, usual = read_config({"model": PROPERTY_MODEL}), Reading("lazygraph", primitive=True)
-    structures, reading = read_training_data(str(folder), config, usual, Keys(), disorder="mix")
+    structures, reading, _ = read_training_data(str(folder), config, usual, Keys(), disorder="mix")
     assert reading == usual
     assert [values.tolist() for values in structures.atom_properties.values()] == [[[26, 0.7]], [[28, 0.3]]]
 
@@ -123,7 +123,7 @@ def test_the_charge_and_spin_of_molecules_do_not_compete_with_the_only_label():
     Path("a.xyz").write_text("2\n0 1\nH 0 0 0\nH 0 0 0.7\n")
     Path("id_prop.csv").write_text("id,gap\na.xyz,1.5\n")
     config = read_config({"model": PROPERTY_MODEL})
-    structures, _ = read_training_data(".", config, Reading("lazygraph"), Keys())
+    structures, *_ = read_training_data(".", config, Reading("lazygraph"), Keys())
     assert structures.properties["target"].tolist() == [1.5]
 
 
@@ -133,7 +133,7 @@ def test_mptrj_s_total_energies_are_divided_among_the_atoms(name):
     Path("a.json").write_text(json.dumps([record]))
     config = read_config({"model": FORCE_FIELD})
     with pytest.warns(UserWarning, match="per atom"):
-        structures, _ = read_training_data("a.json", config, Reading("lazygraph"), Keys(targets=(name,)))
+        structures, *_ = read_training_data("a.json", config, Reading("lazygraph"), Keys(targets=(name,)))
     assert structures.properties["target"].tolist() == [record[name] / 2]
 
 
@@ -142,7 +142,39 @@ def test_a_virial_becomes_a_stress_and_never_the_target(keys):
     comment = 'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:force:R:3 energy=-4'
     Path("a.xyz").write_text(f'1\n{comment} virial="64 0 0 0 64 0 0 0 64"\nCs 0 0 0 1 2 3\n')
     with pytest.warns(UserWarning, match="per atom"):
-        structures, _ = read_training_data(
+        structures, *_ = read_training_data(
             "a.xyz", read_config({"model": FORCE_FIELD}), Reading("lazygraph"), keys
         )
     np.testing.assert_allclose(structures.properties["stresses"][0], -160.21766 * np.eye(3))
+
+
+def test_a_named_table_comes_before_the_labels_in_the_files():
+    Path("a.xyz").write_text("1\nid=a target=1 total_energy=2\nH 0 0 0\n")
+    Path("table.csv").write_text("id,gap\na,100\n")
+    config = read_config({"model": PROPERTY_MODEL})
+    structures, _, names = read_training_data(
+        "a.xyz", config, Reading("lazygraph"), Keys(), targets="table.csv"
+    )
+    assert (structures.properties["target"].tolist(), names) == ([100], ("gap",))
+    with pytest.raises(
+        StructureError, match=r"no label 'gpa'. Name one of \['gap', 'target', 'total_energy'\]"
+    ):
+        read_training_data("a.xyz", config, Reading("lazygraph"), Keys(targets=("gpa",)), targets="table.csv")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "energy", "stress", "said"),
+    [("REF_", -2, 160.21766, "per atom, as"), ("my_", -4, 1, "is taken to be")],
+)
+def test_reference_labels_are_in_ases_units_and_others_are_doubted(prefix, energy, stress, said):
+    comment = (
+        f'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:{prefix}forces:R:3 {prefix}energy=-4'
+    )
+    Path("a.xyz").write_text(f'2\n{comment} {prefix}stress="1 1 1 0 0 0"\nCs 0 0 0 1 2 3\nCl 2 2 2 1 2 3\n')
+    keys = Keys(targets=(f"{prefix}energy",), target_grad=f"{prefix}forces", target_stress=f"{prefix}stress")
+    with pytest.warns(UserWarning, match=said):
+        structures, *_ = read_training_data(
+            "a.xyz", read_config({"model": FORCE_FIELD}), Reading("lazygraph"), keys
+        )
+    assert structures.properties["target"].tolist() == [energy]
+    np.testing.assert_allclose(structures.properties["stresses"][0], stress * np.eye(3))

@@ -34,7 +34,7 @@ def draw_learning_curve(run: Run, history: Mapping[str, list[list[float]]], best
         axes.axvline(best_epoch, color="gray", linestyle=":", label="best model")
         is_wide = 0 < 10 * min(map(min, curves.values())) < max(map(max, curves.values()))
         axes.set(xlabel="Epoch", ylabel="Loss", yscale="log" if is_wide else "linear")
-        axes.locator_params("x", integer=True)
+        axes.locator_params("x", integer=True, min_n_ticks=1)
         axes.legend(frameon=False)
 
 
@@ -68,7 +68,7 @@ def draw_parity(run: Run, found: Mapping[str, Pairs], metrics: Mapping[str, Mapp
             axes.set(xlim=limits, ylim=limits, aspect="equal")
             axes.set_xlabel(f"Given {title}", parse_math=False)
             axes.set_ylabel(f"Predicted {title}", parse_math=False)
-            axes.legend(frameon=False, loc="upper left")
+            axes.legend(loc="upper left")
 
 
 def _scatter(axes: Any, name: str, labels: Tensor, predictions: Tensor) -> None:

@@ -42,6 +42,7 @@ _WRITTEN = (
     "learning_curve.png",
     "parity.png",
 )
+_OF_OLDER_ALIGNN = ("checkpoint_[0-9]*.pt",)
 
 
 def partial_of(path: Path) -> Path:
@@ -76,7 +77,8 @@ def move_aside(folder: Path, named: Sequence[Path]) -> Path | None:
     The `named` files are copied, so that the command that names them can run again.
     """
     # Unlike Path.glob, this one finds a broken link in every release of Python.
-    names = (name for pattern in _WRITTEN for name in glob.glob(pattern, root_dir=folder))  # noqa: PTH207
+    patterns = _WRITTEN + _OF_OLDER_ALIGNN * (folder / "history_val.json").exists()
+    names = (name for pattern in patterns for name in glob.glob(pattern, root_dir=folder))  # noqa: PTH207
     old = [folder / name for name in names if not (folder / name).is_dir()]
     if not old:
         return None

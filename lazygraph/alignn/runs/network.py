@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,6 +55,20 @@ def what_needs_dgl(config: TrainingConfig) -> str | None:
     return next((name for name, is_set in obstacles.items() if is_set), None)
 
 
+def what_needs_one_output(settings: Mapping[str, Any]) -> str | None:
+    """Name the setting that joins (B, K) outputs with (B,) numbers, which fails unless B is 1."""
+    if _is_separable(settings) or not (settings["classification"] or settings["output_features"] > 1):
+        return None
+    joined = ["use_atomref", "use_penalty"] if "use_atomref" in settings else []
+    joined += [] if settings.get("mlp_first") else ["energy_mult_natoms"]
+    return next(filter(settings.get, joined), None)
+
+
+def _is_separable(settings: Mapping[str, Any]) -> bool:
+    """Tell whether `repulsion` and `Network` can do what the model would do for a whole batch."""
+    return settings["name"] == _PURE or (settings["name"] == _DGL and not settings["include_pos_deriv"])
+
+
 def backend_of(config: TrainingConfig) -> Backend:
     if (cause := what_needs_dgl(config)) is None:
         return "torch"
@@ -74,12 +88,12 @@ class Network(nn.Module):
         self.settings: dict[str, Any] = dict(config.model) | {"classification": configs.is_classifier(config)}
         name = self.settings["name"]
         self._is_stand_in = name == _DGL and self.backend == "torch"
-        self._is_separable = name == _PURE or (name == _DGL and not self.settings["include_pos_deriv"])
+        self._is_separable = _is_separable(self.settings)
         running: dict[str, Any] = self.settings | (_LEFT_TO_US if self._is_separable else {})
         if name == _PURE or self._is_stand_in:
             running |= {"name": _PURE, "use_zbl": False}
         module, kind = import_extra(f"alignn.models.{running['name']}"), _CLASSES[running["name"]]
-        with _default_dtype(configs.DTYPES[config.dtype]):
+        with _default_dtype(torch.promote_types(configs.DTYPES[config.dtype], torch.float32)):
             self.model: Any = getattr(module, kind)(getattr(module, f"{kind}Config")(**running))
         self.model.to(configs.DTYPES[config.dtype])
         if is_fused and name in (_DGL, _PURE):
@@ -118,8 +132,8 @@ class Network(nn.Module):
             return True
         if self._is_separable:
             return False
-        if get("energy_mult_natoms") and (get("classification") or get("output_features") > 1):
-            return True  # The product of (B, K) outputs and (B,) sizes fails, unless B is 1.
+        if what_needs_one_output(self.settings):
+            return True
         if self.backend == "torch":
             return with_forces and get("force_mult_natoms")
         return with_forces or bool(get("use_penalty") and not get("energy_mult_natoms"))

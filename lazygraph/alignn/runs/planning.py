@@ -71,22 +71,29 @@ def plan_run(request: Request, member: Member) -> Run:
         request.reader, request.primitive
     )
     keys = replace(request.keys, split=request.division.tag)
-    structures, reading = read_training_data(request.root_dir, config, asked, keys, **request.reading_options)
+    structures, reading, targets = read_training_data(
+        request.root_dir, config, asked, keys, **request.reading_options
+    )
     if reading != asked and (earlier or request.reader or request.primitive is not None):
         how = "reduces cells" if reading.primitive else "keeps cells as they are"
         warnings.warn(
             f"For {request.root_dir}, the run {how}, with the reader {reading.reader}.", stacklevel=1
         )
     settings.fit_to_labels(config, structures, bool(request.restart_model_path))
-    rows = labelled_rows(structures, Labels(**label_options(config)))
+    labels = Labels(**label_options(config))
+    rows = labelled_rows(structures, labels)
+    labels.scale(structures.properties[TARGET])  # Refuses a factor or a threshold on several targets now.
+    if earlier and not resumes:
+        settings.warn_of_another_scale(earlier, config, targets)
     width = math.prod(structures.properties[TARGET].shape[1:])
-    numbered = tuple(f"target_{column}" for column in range(width)) if width > 1 else ("target",)
     restart = None if resumes else earlier
     named = [request.config_name, request.division.file, request.reading_options["targets"]]
     run = Run(
         config=config,
         structures=structures,
-        target_names=keys.targets if len(keys.targets) == width else numbered,
+        target_names=targets
+        if len(targets) == width
+        else tuple(f"target_{column}" for column in range(width)),
         sets=request.division.divide(structures, rows, config),
         reading=reading,
         graph_options=configs.graph_options(config)
@@ -175,6 +182,7 @@ def _read_state(run: Run, saved: Checkpoint, member: Member) -> dict[str, Any]:
             "command, or start a new run without --resume and resume_checkpoint."
         )
     if state["epoch"] >= run.config.epochs:
+        run.config.epochs = state["epoch"]  # At most the report is left.
         return state
     ranks = configs.read_record(run.folder, saved.config).get("world_size", member.world_size)
     if ranks != member.world_size:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import bz2
+import gzip
+import io
+import lzma
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import combinations
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from lazygraph.alignn import configs
 from lazygraph.alignn.runs.folder import partial_of, replacing
@@ -15,6 +19,8 @@ from lazygraph.alignn.runs.predictor import Predictor
 from lazygraph.alignn.runs.tables import numbered, prediction_columns, write_rows
 from lazygraph.common.printable import printable
 from lazygraph.structures import Structures
+
+_COMPRESSORS: dict[str, Any] = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 
 
 class Destinations(NamedTuple):
@@ -54,8 +60,8 @@ def write_predictions(
             write_rows(table or sys.stdout, ids | prediction_columns(outputs["out"], is_classifier), not done)
             if embeddings:
                 write_rows(embeddings, ids | numbered("embedding", outputs["embeddings"]), not done)
-            if frames:
-                _write_frames(frames, predictor._in_ases_units(outputs, batch))
+            if paths.forces:
+                _write_frames(frames, predictor._in_ases_units(outputs, batch), paths.forces.suffix)
             done += len(batch)
 
 
@@ -77,12 +83,20 @@ def _keeping_rows(path: Path) -> Iterator[IO[str]]:
             partial.unlink(missing_ok=True)
 
 
-def _write_frames(file: IO[str], structures: Structures) -> None:
+def _write_frames(file: Any, structures: Structures, suffix: str) -> None:
+    """Each batch is compressed by itself, as all three formats allow."""
     import ase.io
 
-    frames = structures.replace(ids=[printable(name).replace("\n", " ") for name in structures.ids]).to_ase()
-    for atoms in frames:
+    texts = []
+    for atoms in structures.to_ase():
         if atoms.cell.rank < 3:  # Its stress is that of the box in which the model saw it.
             atoms.calc.results.pop("stress", None)
-    ase.io.write(file, frames, format="extxyz")
+        # ASE would leave an id with an unusual space or a backslash in a form that reads back as another.
+        name = (
+            printable(str(atoms.info.pop("id"))).replace("\n", " ").replace("\\", "\\\\").replace('"', '\\"')
+        )
+        ase.io.write(text := io.StringIO(), atoms, format="extxyz")
+        size, comment, rows = text.getvalue().split("\n", 2)
+        texts.append(f'{size}\n{comment} id="{name}"\n{rows}')
+    file.buffer.write(_COMPRESSORS.get(suffix, bytes)("".join(texts).encode()))
     file.flush()

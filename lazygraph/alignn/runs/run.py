@@ -66,7 +66,9 @@ class Run:
     def identity(self) -> dict[str, Any]:
         """Return what must be the same for a run to resume."""
         labels = self.structures.properties | self.structures.atom_properties
-        parts = [self.structures.numbers, *(labels[name].float() for name in sorted(labels))]
+        # The offset hides a zero that another machine's arithmetic leaves as 1e-16.
+        geometry = [(values + 1).float() for values in (self.structures.positions, self.structures.cell)]
+        parts = [self.structures.numbers, *geometry, *(labels[name].float() for name in sorted(labels))]
         checksums: dict[str, Any] = {
             "the structures or their labels": [part.contiguous().numpy() for part in parts],
             "the sets": [self.structures.ids.take(rows).data for rows in self.sets.values()],

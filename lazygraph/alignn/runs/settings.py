@@ -13,8 +13,9 @@ from lazygraph.alignn import configs
 from lazygraph.alignn.elements import feature_table
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES
 from lazygraph.alignn.runs.checkpoints import Checkpoint
-from lazygraph.alignn.runs.network import backend_of, what_needs_dgl
+from lazygraph.alignn.runs.network import backend_of, what_needs_dgl, what_needs_one_output
 from lazygraph.convert.frames import TARGET
+from lazygraph.convert.toolkits import TOTAL_ENERGIES
 from lazygraph.engine.choice import CPU
 from lazygraph.errors import LazygraphError
 from lazygraph.structures import Structures
@@ -72,6 +73,11 @@ def default_config(restart: Checkpoint | None) -> TrainingConfig:
 
 def with_model_of(restart: Checkpoint, config: TrainingConfig) -> TrainingConfig:
     """As in ALIGNN, a restart keeps its model. The saved config must describe it, for predictions."""
+    if restart.config.model.name == "alignn":
+        raise LazygraphError(
+            f"{restart.weights} is of the model 'alignn', which can predict but no longer be trained. Its "
+            "weights fit no newer model, so leave out --restart_model_path."
+        )
     kept, asked = dict(restart.config.model), dict(config.model)
     spelled = kept.keys() & config.model.model_fields_set
     taken = {name: asked[name] for name in _OF_THE_LOSS if name in asked and name in kept}
@@ -86,6 +92,19 @@ def with_model_of(restart: Checkpoint, config: TrainingConfig) -> TrainingConfig
             f"The config changes {changed_graphs}, with which {restart.weights} was trained.", stacklevel=1
         )
     return config.model_copy(update={"model": restart.config.model.model_copy(update=taken)})
+
+
+def warn_of_another_scale(restart: Checkpoint, config: TrainingConfig, targets: tuple[str, ...]) -> None:
+    then, now = (each.target_multiplication_factor or 1 for each in (restart.config, config))
+    if then != now:
+        warnings.warn(
+            f"The target_multiplication_factor is {now}, but was {then} for {restart.weights}.", stacklevel=1
+        )
+    is_total = set(targets) <= set(TOTAL_ENERGIES) and not configs.fits_forces(config)
+    if is_total and configs.fits_energy_per_atom(restart.config):
+        warnings.warn(
+            f"{restart.weights} gives an energy per atom, but this run fits the total.", stacklevel=1
+        )
 
 
 def check_model(config: TrainingConfig, device: torch.device) -> None:
@@ -135,6 +154,14 @@ def fit_to_labels(config: TrainingConfig, structures: Structures, is_restart: bo
             raise LazygraphError(f"A classifier has one target, and not {widths[TARGET]}. Pass --target_key.")
     elif widths[TARGET] > 1 or is_restart:
         model.output_features = widths[TARGET]
+    if widths[TARGET] == 1:
+        structures.properties[TARGET] = structures.properties[TARGET].flatten()
+    if cause := what_needs_one_output(dict(model)):
+        raise LazygraphError(f"With {cause}, {model.name!r} has one output only. Set that to false.")
+    if configs.fits_forces(config) and model.output_features > 1:
+        raise LazygraphError(
+            "A force field has one target, its energy. Pass --target_key, or set gradwise_weight to 0."
+        )
     needs = {
         "output_features": None if model.classification else TARGET,
         "atomwise_output_features": TRAINER_NAMES["target_atomwise"],

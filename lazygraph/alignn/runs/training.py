@@ -87,6 +87,11 @@ def _prepare_folder(run: Run, member: Member) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not run.state and (aside := move_aside(folder, run.named)):
         _say(member, f"The files that this run replaces are kept in {aside}.")
+        if (folder / configs.CONFIG_NAME).exists():
+            _say(
+                member,
+                f"{folder / configs.CONFIG_NAME} becomes this run's own, with all that its flags have set.",
+            )
     record = {"reading": run.reading.to_record(), "graph": run.graph_options, "world_size": member.world_size}
     write_json(folder / configs.RECORD_NAME, record, indent=4)
     write_json(folder / configs.CONFIG_NAME, config.model_dump(), indent=4)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -18,9 +19,10 @@ from lazygraph.alignn.runs.reading import Reading, is_store, listing, read_recor
 from lazygraph.convert.frames import TARGET, as_numeric
 from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS, TOTAL_ENERGIES, VOIGT, likely_targets
 from lazygraph.errors import StructureError
-from lazygraph.io.labels.choice import InUse, LabelChoice, LabelLog
+from lazygraph.io.labels.choice import PER_ATOM, InUse, LabelChoice, LabelLog
 from lazygraph.io.labels.units import POSITIONS
 from lazygraph.io.loading import load
+from lazygraph.io.tables.table import Table
 from lazygraph.structures import Structures
 from lazygraph.structures.mixtures import is_occupant
 
@@ -46,19 +48,33 @@ class Keys:
     split: str | None = None  # The tag that names each structure's set.
 
 
+class TrainingData(NamedTuple):
+    structures: Structures
+    reading: Reading  # How they were read in the end.
+    targets: tuple[str, ...]  # The source's names for them.
+
+
 def read_training_data(
     source: str, config: TrainingConfig, reading: Reading, keys: Keys, **options: Any
-) -> tuple[Structures, Reading]:
-    """Return the structures, and how they were read in the end. `options` go to `Reading.read`."""
+) -> TrainingData:
+    """`options` go to `Reading.read`."""
     wanted = {option: getattr(keys, option) for option in configs.label_options(config)}
-    options = _checking_only_what_is_used(source, keys, wanted, options)
+    with listing(source, options.get("targets"), options.get("format")) as listed:
+        table = listed.table()
+    options = _checking_only_what_is_used(table, keys, wanted, options)
     if is_store(source):
         reading = reading_of_store(source) or reading
     structures = _read(source, reading, keys, wanted, options)
-    targets = keys.targets or (_only_target(set(structures.properties), wanted),)
+    labels, columns = set(structures.properties), set(table.offered if table else ())
+    if absent := [name for name in keys.targets if name not in labels]:
+        others = sorted((labels | columns) - set(absent) - set(structures.tags))
+        raise StructureError(f"The structures have no label {absent[0]!r}. Name one of {others}, or add it.")
+    # A table that the user names comes before the labels in the files.
+    of_table = labels & columns if options.get("targets") else set()
+    targets = keys.targets or (_only_target(of_table or labels, wanted),)
+    is_total = all(_usual_name(name) in TOTAL_ENERGIES for name in targets)
     # Labels of the atoms, or of the whole cell, hold for the cell as given, and so will the predictions.
-    has_atom_labels = not all(map(is_occupant, structures.atom_properties))
-    is_as_given = has_atom_labels or set(targets).intersection(TOTAL_ENERGIES)
+    is_as_given = is_total or not all(map(is_occupant, structures.atom_properties))
     if reading.primitive and is_as_given and not (is_store(source) and structures.report.reduced):
         reading = replace(reading, primitive=False)
         if structures.report.reduced:
@@ -69,45 +85,57 @@ def read_training_data(
     converted = {remark.id for remark in structures.report.converted} | set(options.get("units") or ())
     structures = _settle_stress(structures, wanted, follows_ase, converted)
     structures = _rename_for_trainer(structures, targets, wanted)
-    if follows_ase and set(targets).issubset(TOTAL_ENERGIES) and configs.fits_energy_per_atom(config):
-        warnings.warn(f"The target is {targets[0]!r} per atom, as this force field expects.", stacklevel=1)
-        structures.properties[TARGET] = structures.properties[TARGET] / structures.num_atoms
-    return structures, reading
+    if follows_ase and configs.fits_energy_per_atom(config):
+        if is_total:
+            warnings.warn(
+                f"The target is {targets[0]!r} per atom, as this force field expects.", stacklevel=1
+            )
+            structures.properties[TARGET] = structures.properties[TARGET] / structures.num_atoms
+        elif not PER_ATOM.search(targets[0]):
+            warnings.warn(
+                f"{targets[0]!r} is taken to be an energy per atom. If it is that of the whole cell, call it "
+                "energy with --labels.",
+                stacklevel=1,
+            )
+    return TrainingData(structures, reading, targets)
 
 
 def _checking_only_what_is_used(
-    source: str, keys: Keys, wanted: dict[str, Any], options: dict[str, Any]
+    table: Table | None, keys: Keys, wanted: dict[str, Any], options: dict[str, Any]
 ) -> dict[str, Any]:
     """Return `load`'s options. One of several targets may be missing."""
-    with listing(source, options.get("targets"), options.get("format")) as listed:
-        table = listed.table()
-    offered = table.offered if table else []
-    targets = keys.targets or (_USUAL_TARGETS if set(_USUAL_TARGETS).intersection(offered) else ())
+    targets = keys.targets or (_USUAL_TARGETS if table and set(_USUAL_TARGETS) & set(table.offered) else ())
     has_several = table and TARGET in targets and TARGET in table.labels and table.labels[TARGET].ndim > 1
     if has_several or len(keys.targets) > 1:
         options = options | {"missing": "nan"}
-    # If the table lacks a target, all its labels are read, for the error to offer them.
-    if options.get("labels") is not None or not targets or (table and not set(targets).intersection(offered)):
+    if options.get("labels") is not None or not targets:
         return options
     of_structures, of_atoms = Labels(tuple(targets), **wanted).keys_read()
     usual = [*(_STRESSES if "target_stress" in wanted else ()), *(_FORCES if "target_grad" in wanted else ())]
     return options | {"labels": InUse([*of_structures, *of_atoms, *usual])}
 
 
+def _usual_name(key: str) -> str:
+    """Files for MACE and GAP mark ASE's labels as references, as in REF_energy."""
+    return re.sub(r"(?i)^(ref|dft)_", "", key)
+
+
 def _settle_stress(
     structures: Structures, wanted: dict[str, Any], follows_ase: bool, converted: set[str]
 ) -> Structures:
     """Set the key of the stress in `wanted`, so that `Labels` brings one in eV/Å³ to GPa, and no other."""
-    key, properties = wanted.get("target_stress"), dict(structures.properties)
+    key, properties = wanted.get("target_stress", ""), dict(structures.properties)
     if key == Keys.target_stress and key not in properties and _ASE_STRESS in properties:
         key = wanted["target_stress"] = _ASE_STRESS
-    if key in properties and (key in converted or (follows_ase and key in _STRESSES)):
+    if key in properties and (key in converted or (follows_ase and _usual_name(key) in _STRESSES)):
         # `Labels` converts a stress or a virial where it finds nothing under the trainer's name.
         wanted["target_stress"] = TRAINER_NAMES["target_stress"]
         chosen = properties[key]
         for name in (_ASE_STRESS, wanted["target_stress"]):
             properties.pop(name, None)
-        properties[key if key in _STRESSES else _ASE_STRESS] = chosen
+        properties[_usual_name(key) if _usual_name(key) in _STRESSES else _ASE_STRESS] = chosen
+    elif key in properties and follows_ase and key != Keys.target_stress:
+        warnings.warn(f"{key!r} is taken to be in GPa. Give any other unit with --units.", stacklevel=1)
     return structures.replace(properties=properties)
 
 

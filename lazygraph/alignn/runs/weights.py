@@ -36,6 +36,7 @@ def read_weights(path: Path) -> Weights:
 
 def read_saved(path: Path) -> dict[str, Any]:
     """Return the dict that torch saved. What is neither a tensor nor plain data comes as a blank object."""
+    path.stat()  # A missing file is not a damaged one.
     try:
         try:
             saved = torch.load(path, map_location="cpu", weights_only=True)

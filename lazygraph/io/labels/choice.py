@@ -22,7 +22,7 @@ from lazygraph.structures.mixtures import is_occupant, occupant_columns
 Value = TypeVar("Value")
 
 _EXTENSIVE = (*TOTAL_ENERGIES, "virial", "virials")
-_PER_ATOM = re.compile(r"(?:per|/)[\s_-]*(?:atom|site)|_pa$", re.IGNORECASE)
+PER_ATOM = re.compile(r"(?:per|/)[\s_-]*(?:atom|site)|_pa$", re.IGNORECASE)
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
 _OF_THE_ATOMS = [name for name in ATOM_RESULTS if name != "stresses"]
 _NAMES_SHOWN = 60
@@ -85,7 +85,7 @@ class LabelChoice:
     def is_total_energy(self, name: str) -> bool:
         """A total energy stays one under a new name, and an energy per atom never becomes one."""
         source = (self.sources or {}).get(name, name)
-        return source in _EXTENSIVE or (name in _EXTENSIVE and not _PER_ATOM.search(source))
+        return source in _EXTENSIVE or (name in _EXTENSIVE and not PER_ATOM.search(source))
 
     def pick(self, named: Mapping[str, Value]) -> dict[str, Value]:
         """Return the chosen entries, under their new names."""
