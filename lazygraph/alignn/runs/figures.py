@@ -21,6 +21,7 @@ _COLORS = dict(zip(SETS, ("#0072B2", "#E69F00", "#CC79A7"), strict=True))
 _PANEL_INCHES, _DOTS_AN_INCH, _COLUMNS = 4.2, 200, 3
 # More targets, as of a spectrum, share one panel.
 _MOST_PANELS = 12
+_MARGIN = 0.04
 _MOST_POINTS = 100_000
 
 
@@ -63,7 +64,9 @@ def draw_parity(run: Run, found: Mapping[str, Pairs], metrics: Mapping[str, Mapp
                 _scatter(
                     axes, name, *(part.reshape(len(part), -1)[:, column].flatten() for part in pairs[output])
                 )
-            limits = min(axes.get_xlim() + axes.get_ylim()), max(axes.get_xlim() + axes.get_ylim())
+            low, high = min(axes.dataLim.min), max(axes.dataLim.max)
+            margin = _MARGIN * (high - low or 1)
+            limits = low - margin, high + margin
             axes.plot(limits, limits, color="gray", linewidth=0.8, zorder=0)
             axes.set(xlim=limits, ylim=limits, aspect="equal")
             axes.set_xlabel(f"Given {title}", parse_math=False)

@@ -1,12 +1,13 @@
-"""The training loop, which waits for the GPU only at the end of a pass."""
+"""The training loop, which reads its losses from the GPU only at the end of a pass."""
 
 from __future__ import annotations
 
 import math
 import os
 import time
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,9 @@ class Loop:
         self.collate, self.identity = run.collate(member.device), run.identity()
         self.objective = Objective(network.to(member.device), config)
         self.shared: torch.nn.Module = self.objective
-        if member.world_size > 1:  # Nothing reads what the last layers give their edges.
+        if member.world_size > 1:
+            warnings.filterwarnings("ignore", "Grad strides do not match")  # It means a head of one row.
+            # Some parameters are unused, as nothing reads what the last layers give their edges.
             self.shared = DistributedDataParallel(
                 self.objective, broadcast_buffers=False, find_unused_parameters=True
             )
@@ -66,14 +69,15 @@ class Loop:
             )
 
     def fit(self) -> None:
-        for epoch in range(len(self.history["train"]), self.run.config.epochs):
-            start, title = time.monotonic(), f"Epoch {epoch + 1}/{self.run.config.epochs}"
-            with self._repeatable():
+        config = self.run.config
+        for epoch in range(len(self.history["train"]), config.epochs):
+            start, title = time.monotonic(), f"Epoch {epoch + 1}/{config.epochs}"
+            # On a CPU a fixed order of the sums costs next to nothing.
+            with _repeatably(config.deterministic or self.member.device.type == "cpu"):
                 passes = {
                     "train": self._pass(self.plan.training(epoch), title, is_training=True),
                     "val": self._pass(self.plan.validation, title, is_training=False),
                 }
-            earlier = [losses[0] for losses in self.history["val"]]
             for name, (errors, _) in passes.items():
                 self.history[name].append(self._losses(errors))
             if not all(math.isfinite(losses[-1][0]) for losses in self.history.values()):
@@ -81,28 +85,36 @@ class Loop:
                     f"The loss is not finite in epoch {epoch + 1}, which is not saved. Lower the "
                     "learning_rate, and check the labels and the closest atoms with `lazygraph inspect`."
                 )
-            is_best = self.history["val"][-1][0] < min(earlier, default=math.inf) or not len(
-                self.run.sets["val"]
-            )
             if self.member.writes:
+                is_best = self.best_epoch == epoch + 1
                 self._save(passes, is_best)
-                summary = "  ".join(
-                    self._describe(name, each.errors) for name, each in passes.items() if each.results
+                parts = [
+                    self._describe(name, errors) for name, (errors, results) in passes.items() if results
+                ]
+                print(
+                    title,
+                    *parts,
+                    f"{time.monotonic() - start:.1f} s",
+                    *["best"] * is_best,
+                    sep="  ",
+                    flush=True,
                 )
-                print(f"{title}  {summary}  {time.monotonic() - start:.1f} s{'  best' * is_best}", flush=True)
+
+    @property
+    def best_epoch(self) -> int:
+        """Counted from 1. Without a validation set it is the last."""
+        losses = [row[0] for row in self.history["val"]]
+        return losses.index(min(losses)) + 1 if len(self.run.sets["val"]) else len(losses)
 
     def _pass(self, batches: Batches, title: str, is_training: bool) -> Pass:
         objective, device = self.objective.train(is_training), self.member.device
         # DGL has no kernels for bfloat16 on the CPU.
         is_mixed = self.run.config.use_amp and (device.type == "cuda" or self.collate.backend == "torch")
-        sums = torch.zeros(
-            len(objective.terms) + objective.is_classifier + 1, dtype=torch.float64, device=device
-        )
-        results = []
+        num_errors = len(objective.terms) + objective.is_classifier
+        sums, results = torch.zeros(num_errors + 1, dtype=torch.float64, device=device), []
         loader = Loader(self.run.structures, self.collate, batch_sampler=batches)
-        with progress_bar(
-            title, sum(map(len, batches)), self.member.writes and self.run.config.progress
-        ) as bar:
+        is_shown = self.member.writes and self.run.config.progress
+        with progress_bar(title, sum(map(len, batches)), is_shown) as bar:
             for batch, rows in zip(loader, batches, strict=True):
                 with (
                     torch.set_grad_enabled(is_training or objective.fits_forces),
@@ -163,23 +175,21 @@ class Loop:
         }
         write_tensors(self.run.folder / STATE, state)
 
-    @contextmanager
-    def _repeatable(self) -> Iterator[None]:
-        """On a CPU it costs next to nothing to sum in a fixed order. On a GPU the config must ask for it."""
-        is_strict = self.run.config.deterministic
-        with ExitStack() as restoring:
-            if (
-                is_strict or self.member.device.type == "cpu"
-            ) and not torch.are_deterministic_algorithms_enabled():
-                os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-                settings: Any = torch.utils.deterministic
-                restoring.callback(
-                    setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory
-                )
-                restoring.callback(torch.use_deterministic_algorithms, False)
-                settings.fill_uninitialized_memory = False
-                torch.use_deterministic_algorithms(True, warn_only=not is_strict)
-            yield
+
+@contextmanager
+def _repeatably(is_asked: bool) -> Iterator[None]:
+    if not is_asked or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    settings: Any = torch.utils.deterministic
+    fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        settings.fill_uninitialized_memory = fills
 
 
 def _to_host(pair: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -123,17 +123,11 @@ class Network(nn.Module):
     def mixes_structures(self, with_forces: bool) -> bool:
         """Tell whether a structure's outputs would depend on its batch, however this is called."""
         get: Any = self.settings.get
-        if (
-            with_forces
-            and self.backend == "dgl"
-            and get("stresswise_weight")
-            and not get("batch_stress", True)
-        ):
+        has_one_stress = self.backend == "dgl" and get("stresswise_weight") and not get("batch_stress", True)
+        if (with_forces and has_one_stress) or what_needs_one_output(self.settings):
             return True
         if self._is_separable:
             return False
-        if what_needs_one_output(self.settings):
-            return True
         if self.backend == "torch":
             return with_forces and get("force_mult_natoms")
         return with_forces or bool(get("use_penalty") and not get("energy_mult_natoms"))

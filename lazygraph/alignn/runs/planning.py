@@ -67,9 +67,8 @@ def plan_run(request: Request, member: Member) -> Run:
         config = settings.with_model_of(earlier, config)
     settings.check_model(config, member.device)
 
-    asked = (earlier.reading if earlier else Reading("lazygraph", True)).chosen(
-        request.reader, request.primitive
-    )
+    usual = earlier.reading if earlier else Reading("lazygraph", primitive=True)
+    asked = usual.chosen(request.reader, request.primitive)
     keys = replace(request.keys, split=request.division.tag)
     structures, reading, targets = read_training_data(
         request.root_dir, config, asked, keys, **request.reading_options
@@ -83,21 +82,20 @@ def plan_run(request: Request, member: Member) -> Run:
     labels = Labels(**label_options(config))
     rows = labelled_rows(structures, labels)
     labels.scale(structures.properties[TARGET])  # Refuses a factor or a threshold on several targets now.
-    if earlier and not resumes:
-        settings.warn_of_another_scale(earlier, config, targets)
+    if restart := None if resumes else earlier:
+        settings.warn_of_another_scale(restart, config, targets)
     width = math.prod(structures.properties[TARGET].shape[1:])
-    restart = None if resumes else earlier
+    if len(targets) != width:
+        targets = tuple(f"target_{column}" for column in range(width))
+    tie_tolerance = _tolerance(request, config, reading, earlier)
     named = [request.config_name, request.division.file, request.reading_options["targets"]]
     run = Run(
         config=config,
         structures=structures,
-        target_names=targets
-        if len(targets) == width
-        else tuple(f"target_{column}" for column in range(width)),
+        target_names=targets,
         sets=request.division.divide(structures, rows, config),
         reading=reading,
-        graph_options=configs.graph_options(config)
-        | {"tie_tolerance": _tolerance(request, config, reading, earlier)},
+        graph_options=configs.graph_options(config) | {"tie_tolerance": tie_tolerance},
         budget=_budget(request),
         freeze=request.freeze,
         fuse=request.fuse,

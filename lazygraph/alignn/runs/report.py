@@ -32,7 +32,7 @@ from lazygraph.convert.frames import TARGET
 
 
 def write_report(
-    run: Run, last: Network, device: torch.device, history: Mapping[str, list[list[float]]]
+    run: Run, last: Network, device: torch.device, history: Mapping[str, list[list[float]]], best_epoch: int
 ) -> None:
     weights, best = last.weights(), read_weights(run.folder / BEST_WEIGHTS)
     write_tensors(run.folder / LAST_WEIGHTS, weights)
@@ -51,11 +51,6 @@ def write_report(
     found = {name: found.get(name) or _evaluate(run, network, device, name) for name in filled}
     metrics = {name: _measure(run, found[name]) if name in found else {"count": 0} for name in SETS}
     metrics = {name: dict.fromkeys(metrics["train"]) | each for name, each in metrics.items()}
-    best_epoch = (
-        int(np.argmin([losses[0] for losses in history["val"]])) + 1
-        if "val" in found
-        else len(history["val"])
-    )
     _write_predictions(run, found)
     write_json(run.folder / "metrics.json", metrics, indent=4)
     figures.draw_learning_curve(run, history, best_epoch)

@@ -54,7 +54,7 @@ def _train_rank(run: Run, member: Member) -> None:
         _prepare_folder(run, member)
     loop.fit()
     if member.writes:
-        write_report(run, network, member.device, loop.history)
+        write_report(run, network, member.device, loop.history, loop.best_epoch)
         loop.save_state(is_finished=True)
 
 
