@@ -15,20 +15,20 @@ class Fused(nn.Module):
 
 
 @cache
-def subclass(mixin: type[Fused], plain: type) -> Any:
+def subclass(mixin: type, plain: type) -> Any:
     return type(plain.__name__, (mixin, plain), {"__module__": __name__})
 
 
-def new_module(mixin: type[Fused], plain: type) -> nn.Module:
+def new_module(mixin: type, plain: type) -> nn.Module:
     """Pickles name this function and the mixins."""
     return object.__new__(subclass(mixin, plain))
 
 
-def plain_class(module: nn.Module) -> type[Any]:
+def plain_class(module: nn.Module) -> Any:
     kind = type(module)
     return kind.__bases__[1] if kind.__module__ == __name__ else kind
 
 
-def mix_in(module: nn.Module, mixin: type[Fused]) -> None:
+def mix_in(module: nn.Module, mixin: type) -> None:
     if not isinstance(module, Fused):
-        module.__class__ = subclass(mixin, type(module))
+        module.__class__ = subclass(mixin, plain_class(module))

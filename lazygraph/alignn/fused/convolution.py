@@ -20,6 +20,8 @@ from lazygraph.alignn.fused.rowwise import map_rows
 
 # ALIGNN adds this to the sum of a node's gates, which is zero for a node without edges.
 _GATES_FLOOR = 1e-6
+# The operator's inputs are x, y, and a weight and a bias for each of the first five parts of `Weights`.
+_NUM_INPUTS, _EDGE_WEIGHT = 12, 8
 
 
 class Weights(NamedTuple):
@@ -118,35 +120,30 @@ class _Products:
     def new_sums(self, out: Tensor | None) -> Sums:
         return Sums(self.zeros(*self.x.shape), self.zeros(*self.x.shape), out)
 
-    def gradients(self, wanted: Sequence[bool], dnodes: Tensor, *of_edges: Any) -> list[Any]:
-        """Return those of all inputs, once the edges are done."""
-        dy, dweight, dnorm = of_edges
+    def gradients(
+        self, wanted: Sequence[bool], dnodes: Tensor, dy: Tensor | None, dweight: Tensor | None, dnorm: Any
+    ) -> list[Any]:
+        """Return those of all inputs, given what the edges have summed."""
         del self.nodes
-        dbiases, dnodes = dnodes.sum(1) if any(wanted[3:10:2]) else [None] * 3, dnodes.to(self.dtype)
         dx = self.x.new_empty(self.x.shape, dtype=self.wide) if wanted[0] else None
-        found = [dx, dy]
+        found: list[Any] = [dx, dy]
         for k, weight in enumerate(self.node_weights):
-            if wanted[0]:
-                multiply(dnodes[k], weight, dx if k > 0 else None, dx)
-            found += [self.zeros(*weight.shape), dbiases[k]]
-            if wanted[2 + 2 * k]:
-                add_outer(found[-2], dnodes[k], self.x)
-        # Two parameters must not share the memory of a gradient.
-        found += [
-            dweight,
-            dbiases[1].clone() if wanted[9] else None,
-            *([None] * 2 if dnorm is None else dnorm),
-        ]
-        return [gradient if is_wanted else None for gradient, is_wanted in zip(found, wanted, strict=False)]
+            slope, (wants_weight, wants_bias) = dnodes[k].to(self.dtype), wanted[2 + 2 * k : 4 + 2 * k]
+            if dx is not None:
+                multiply(slope, weight, dx if k > 0 else None, dx)
+            found.append(add_outer(self.zeros(*weight.shape), slope, self.x) if wants_weight else None)
+            found.append(dnodes[k].sum(0) if wants_bias else None)
+        found += [dweight, dnodes[1].sum(0) if wanted[_EDGE_WEIGHT + 1] else None]
+        return found + _only([None, None] if dnorm is None else dnorm, wanted[_EDGE_WEIGHT + 2 : _NUM_INPUTS])
+
+
+def _only(gradients: Tensors, wanted: Sequence[bool]) -> list[Any]:
+    return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted, strict=True)]
 
 
 def _contiguous(slopes: Tensors) -> Sums:
     total, gates, out = slopes
     return Sums(total.contiguous(), gates.contiguous(), None if out is None else out.contiguous())
-
-
-# The inputs are x, y, and a weight and a bias for each of the first five parts of `Weights`.
-_NUM_INPUTS, _EDGE_WEIGHT = 12, 8
 
 
 class _Forward(Operator):
@@ -189,7 +186,7 @@ class _Backward(Operator):
                     multiply(dm, work.edge_weight, slopes.of(rows).out, dy[rows])
                 if dweight is not None:
                     add_outer(dweight, dm, y)
-            del gating
+            del gating, y
             return work.gradients(wanted, dnodes, dy, dweight, dnorm)
 
     def derivative(self, wanted: Sequence[bool], slopes: Tensors) -> Operator:
@@ -243,7 +240,4 @@ class _Curvature(Operator):
             for dweight, dnode in zip(found[2:8:2], dnodes, strict=True):
                 if dweight is not None:
                     add_outer(dweight, dnode.to(work.dtype), tx)
-            return found + [
-                tangent if is_wanted else None
-                for tangent, is_wanted in zip(tsums, wanted[_NUM_INPUTS:], strict=True)
-            ]
+            return found + _only(tsums, wanted[_NUM_INPUTS:])

@@ -3,7 +3,7 @@
 Classes are told by name, so that nothing here imports ALIGNN, and through it DGL.
 """
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from lazygraph.alignn.fused.classes import plain_class
@@ -63,8 +63,10 @@ def embedding_obstacle(embedding: nn.Module) -> str | None:
     mlp = [_MLP, *map(name_of, (nn.Sequential, nn.Linear, nn.LayerNorm, nn.SiLU))]
     kinds = [_RBF, *mlp, *mlp]
     parts = list(embedding.named_modules(remove_duplicate=False))[1:]
-    obstacle = _first_obstacle([(*part, kind) for part, kind in zip(parts, kinds, strict=False)])
-    return obstacle or (None if len(parts) == len(kinds) else "its layers are not ALIGNN's three")
+    obstacle = _first_obstacle([(name, part, kind) for (name, part), kind in zip(parts, kinds, strict=False)])
+    if obstacle or len(parts) != len(kinds):
+        return obstacle or "its layers are not ALIGNN's three"
+    return "the width of its basis is a tensor" if isinstance(parts[0][1].gamma, Tensor) else None
 
 
 def _first_obstacle(parts: list[tuple[str, nn.Module, str]]) -> str | None:

@@ -27,10 +27,11 @@ def multiply(rows: Tensor, weight: Tensor, base: Tensor | None = None, out: Tens
     return out
 
 
-def add_outer(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add `left.T @ right` to the gradient of a weight."""
+def add_outer(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Add `left.T @ right` to the gradient of a weight, and return that."""
     for part, is_onednn in _parts(left):
         _multiply(left[part].T, right[part], total, total, is_onednn)
+    return total
 
 
 def _parts(rows: Tensor) -> list[tuple[slice, bool]]:

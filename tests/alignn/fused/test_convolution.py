@@ -104,12 +104,13 @@ def test_wide_enough_for_either_library(onednn, monkeypatch):
     ("width", "precision", "is_read", "num_edges"),
     [
         (13, torch.float32, True, 14),
-        pytest.param(13, torch.float32, True, 0, marks=pytest.mark.slow),
-        pytest.param(1, torch.float32, True, 14, marks=pytest.mark.slow),
-        pytest.param(256, torch.float32, False, 14, marks=pytest.mark.slow),
-        pytest.param(300, torch.bfloat16, True, 14, marks=pytest.mark.slow),
+        (13, torch.float32, True, 0),
+        (1, torch.float32, True, 14),
+        (256, torch.float32, False, 14),
+        (300, torch.bfloat16, True, 14),
     ],
 )
+@pytest.mark.slow
 def test_interpreted(width, precision, is_read, num_edges, interpreter, monkeypatch):
     from lazygraph.alignn.fused import kernels
 
@@ -173,7 +174,9 @@ def test_nothing_of_the_edges_is_kept_but_the_input():
 
 def test_forces_compute_no_gradient_of_a_weight(monkeypatch):
     (edges, tensors), calls = sample(13), []
-    monkeypatch.setattr("lazygraph.alignn.fused.convolution.add_outer", lambda *_: calls.append(1))
+    monkeypatch.setattr(
+        "lazygraph.alignn.fused.convolution.add_outer", lambda total, *_: calls.append(1) or total
+    )
     energy = weighted_sum(fused(edges, *tensors))
     torch.autograd.grad(energy, tensors[1], create_graph=True)
     assert not calls

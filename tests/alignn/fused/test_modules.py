@@ -140,12 +140,14 @@ class Doubled(nn.Linear):
         ("gcn_layers.1", "edge_gate", Doubled(12, 12), "its edge_gate is a Doubled"),
         ("gcn_layers.0", "src_gate", nn.Linear(12, 12, bias=False), "its src_gate lacks a weight or a bias"),
         ("alignn_layers.1.node_update", "residual", False, "it has no residual connection"),
+        ("angle_embedding", "0.gamma", nn.Parameter(torch.ones(())), "the width of its basis is a tensor"),
         ("angle_embedding", "3", nn.Tanh(), "its layers are not ALIGNN's three"),
     ],
 )
 def test_an_unknown_layer_stays_and_is_named(kind, layer, part, replacement, reason):
     plain = plain_model(kind, calculate_gradient=False)
-    setattr(plain.get_submodule(layer), part, replacement)
+    owner, _, name = f"{layer}.{part}".rpartition(".")
+    setattr(plain.get_submodule(owner), name, replacement)
     with pytest.warns(UserWarning, match=rf"{layer} \({reason}\)"):
         fused = fuse(copy.deepcopy(plain.double()))
     assert len(fused_names(fused)) == 7
