@@ -1,10 +1,22 @@
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lazygraph.engine.job import Capacity
 from lazygraph.engine.limits import Limits
 from lazygraph.engine.plan import Plan
 
 def simd_levels() -> list[str]: ...
+def deal(
+    sizes: NDArray[np.int64],
+    budgets: NDArray[np.int64],
+    weights: NDArray[np.float32],
+    waiting: NDArray[np.int64],
+    num_batches: int,
+    owners: NDArray[np.int64],
+    /,
+) -> bool: ...
 def build(
     addresses: list[int],
     num_structures: int,

@@ -10,6 +10,7 @@
 #include <stdexcept>
 
 #include "binding.hpp"
+#include "cpu/dealing.hpp"
 #include "cpu/fill.hpp"
 #include "geometry/padding.hpp"
 
@@ -209,6 +210,17 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
     throw nb::python_error();  // what the handler raised
 }
 
+template <class T, int kRank = 1>
+using Array = nb::ndarray<T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
+
+bool deal_arrays(Array<const int64_t, 2> sizes, Array<const int64_t> budgets, Array<const float> weights,
+                 Array<int64_t> waiting, int64_t num_batches, Array<int64_t> owners) {
+    const nb::gil_scoped_release unlocked;
+    return deal({int64_t(sizes.shape(0)), int64_t(sizes.shape(1)), sizes.data(), budgets.data(),
+                 weights.data(), waiting.data()},
+                num_batches, owners.data());
+}
+
 }  // namespace
 }  // namespace lazygraph::cpu
 
@@ -216,5 +228,6 @@ NB_MODULE(_cpu, module) {
     using nanobind::arg;
     module.def("build", lazygraph::cpu::build, arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg(),
                arg(), arg(), arg());
+    module.def("deal", lazygraph::cpu::deal_arrays);
     module.def("simd_levels", lazygraph::cpu::simd_levels);
 }

@@ -11,13 +11,12 @@ from bisect import bisect_left
 import numpy as np
 from numpy.typing import NDArray
 
+from lazygraph import _cpu
 from lazygraph.structures.ragged import Integers
 
 _INDEX_BITS = 32
 # Each structure weighs this share of the mean at least, so that those without edges are spread out too.
 _LEAST_WEIGHT = 1 / 8
-# A deal takes about a round for each structure in a batch. One that takes this many times more is stuck.
-_PATIENCE = 32
 
 
 def deal(sizes: Integers, budgets: Integers, num_batches: int, rng: np.random.Generator) -> Integers | None:
@@ -33,28 +32,7 @@ def deal(sizes: Integers, budgets: Integers, num_batches: int, rng: np.random.Ge
     weights += weigh(sizes.sum(axis=1, keepdims=True), budgets)[0] * _LEAST_WEIGHT / len(weights) or 1
     waiting = argsort(1 / (weights * (1 + rng.random(len(weights), np.float32))))
     owners = np.empty(len(waiting), dtype=np.int64)
-    room, loads = budgets[:, None].repeat(num_batches, axis=1), np.zeros(num_batches, np.float32)
-
-    for _ in range(_PATIENCE * (len(waiting) // num_batches + 2)):
-        first = waiting[0]
-        batches = np.flatnonzero((room >= sizes[:, first, None]).all(axis=0))
-        if len(batches) == 0:
-            return None
-        # A batch sits out while the lightest would still be lighter after its turn.
-        their_loads = loads[batches]
-        batches = batches[their_loads <= their_loads.min() + weights[first] / 2]
-        batches = batches[argsort(loads[batches])][: len(waiting)]
-        hand = waiting[: len(batches)]
-        left = room.take(batches, axis=1) - sizes.take(hand, axis=1)
-        fits = (left >= 0).all(axis=0)
-        dealt, batches, returned = hand[fits], batches[fits], hand[~fits]
-        owners[dealt], room[:, batches] = batches, left.compress(fits, axis=1)
-        loads[batches] += weights[dealt]
-        waiting = waiting[len(dealt) :]
-        waiting[: len(returned)] = returned
-        if len(waiting) == 0:
-            return owners
-    return None
+    return owners if _cpu.deal(sizes, budgets, weights, waiting, num_batches, owners) else None
 
 
 def cut_in_order(sizes: Integers, budgets: Integers, multiple_of: int) -> Integers:
