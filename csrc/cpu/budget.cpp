@@ -9,7 +9,7 @@ namespace {
 
 // Some 50 MB and 30 ms of search. Ordinary batches end before it, and never pay for a survey.
 constexpr int64_t kEdgesBeforeSurvey = 1 << 21;
-// A survey that leaves doubt is repeated, with more atoms, when the stored edges have doubled.
+// A survey that leaves doubt is repeated, with more atoms, when the effort has doubled.
 constexpr int32_t kFirstSample = 128, kSampleGrowth = 8, kLargestSample = 8192;
 // A survey refuses only what is clearly too large: this many standard errors below its estimate must still
 // exceed the limit by this factor. The exact count decides the rest.
@@ -39,6 +39,7 @@ std::vector<Degrees> sample_degrees(const Problem& problem, int32_t count) {
         const auto end = std::lower_bound(begin, atoms.end(), problem.batch.ptr[structure + 1]);
         workspace.centres.assign(begin, end);
         search_structure(problem, structure, &workspace, 1, [&](const Selection& selection, int) {
+            if (!selection.is_complete) return;
             const double short_edges = selection.num_short;
             sample.push_back({double(selection.count), short_edges * (short_edges - 1), structure});
         });
@@ -67,16 +68,16 @@ Estimate estimate(const std::vector<Degrees>& sample, double Degrees::* quantity
 Budget::Budget(const Problem& problem, const Limits& limits)
     : problem_(problem), limits_(limits), next_survey_(kEdgesBeforeSurvey), sample_size_(kFirstSample) {}
 
-void Budget::spend(int64_t edges) {
-    const int64_t total = edges_ += edges;
-    if (total < kEdgesBeforeSurvey) return;
+void Budget::spend(int64_t edges, int64_t effort) {
+    const int64_t total = edges_ += edges, total_effort = effort_ += effort;
+    if (total_effort < kEdgesBeforeSurvey) return;
     const std::lock_guard lock(mutex_);
-    if (total >= next_survey_ && !is_hopeless_) survey(total);
+    if (total_effort >= next_survey_ && !is_hopeless_) survey(total, total_effort);
     forecast_.edges = std::max(forecast_.edges, double(total));
     if (is_hopeless_ || !limits_.admit(double(total), 0)) throw forecast_;
 }
 
-void Budget::survey(int64_t stored_edges) {
+void Budget::survey(int64_t stored_edges, int64_t effort) {
     const std::vector<Degrees> sample = sample_degrees(problem_, sample_size_);
     const Estimate edges = estimate(sample, &Degrees::edges, problem_.batch.num_atoms);
     const Estimate triplets = estimate(sample, &Degrees::triplets, problem_.batch.num_atoms);
@@ -88,7 +89,7 @@ void Budget::survey(int64_t stored_edges) {
     // An estimate below what is already stored has missed a few crowded atoms.
     const bool leaves_doubt = edges.total < double(stored_edges) || edges.error > edges.total / 10;
     sample_size_ *= kSampleGrowth;
-    next_survey_ = leaves_doubt && sample_size_ <= kLargestSample ? 2 * stored_edges : INT64_MAX;
+    next_survey_ = leaves_doubt && sample_size_ <= kLargestSample ? 2 * effort : INT64_MAX;
 }
 
 }  // namespace lazygraph::cpu

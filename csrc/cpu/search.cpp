@@ -11,7 +11,7 @@ constexpr double kImagesWorthATrial = 1 << 21;
 }  // namespace
 
 void search_structure(const Problem& problem, int32_t structure, Workspace* workspaces, int num_workspaces,
-                      const std::function<void(const Selection&, int)>& keep) {
+                      const std::function<void(const Selection&, int)>& report) {
     const Layout& layout = problem.layouts[structure];
     const double limit = final_radius(layout, problem.rule);
     Buffer<int32_t>& centres = workspaces[0].centres;
@@ -30,10 +30,10 @@ void search_structure(const Problem& problem, int32_t structure, Workspace* work
                       [&](int32_t begin, int32_t end, int worker) {
                           for (int32_t at = begin; at < end; ++at) {
                               Selection selection;
-                              if (select(round, centres[at], workspaces[worker], selection))
-                                  keep(selection, worker);
-                              else
+                              select(round, centres[at], workspaces[worker], selection);
+                              if (!selection.is_complete)
                                   workspaces[worker].unfinished.push_back(centres[at]);
+                              report(selection, worker);
                           }
                       });
         // The order of the centres does not reach the output, so it may depend on the threads.

@@ -8,8 +8,8 @@
 namespace lazygraph::cpu {
 
 // Reports the selection of each atom in workspaces[0].centres, all of one structure, as
-// keep(selection, worker). Uses a thread for each workspace.
+// report(selection, worker), in every round until it is complete. Uses a thread for each workspace.
 void search_structure(const Problem& problem, int32_t structure, Workspace* workspaces, int num_workspaces,
-                      const std::function<void(const Selection&, int)>& keep);
+                      const std::function<void(const Selection&, int)>& report);
 
 }  // namespace lazygraph::cpu

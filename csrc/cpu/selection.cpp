@@ -95,7 +95,7 @@ double measure(const Round& round, Workspace& workspace, Selection& selection) {
         return neighbor.distance > rule.min_distance && neighbor.distance <= rule.cutoff &&
                !(rule.skip_own_images && neighbor.atom == selection.centre);
     });
-    if (too_close > kMaxNeighbors) throw Refusal{Fault::too_many_neighbors, round.structure};
+    refuse_if(check_too_close(too_close, rule.min_distance), round.structure);
     return farthest;
 }
 
@@ -188,13 +188,13 @@ Round::Round(const Problem& problem, const ImageCloud& cloud, int32_t structure,
     tie_allowance = float(lesser(doubt * (2 * reach + doubt), kLargestSquare));
 }
 
-bool select(const Round& round, int32_t centre, Workspace& workspace, Selection& selection) {
+void select(const Round& round, int32_t centre, Workspace& workspace, Selection& selection) {
     const Rule& rule = round.rule;
     selection.centre = centre;
     selection.last.distance = rule.cutoff;
     const Hits hits = screen(round, centre, workspace);
     if (rule.is_nearest()) {
-        if (!select_nearest(round, hits, workspace, selection)) return false;
+        if (!select_nearest(round, hits, workspace, selection)) return;
     } else if (!select_if_sure(round, hits, workspace, selection)) {
         look_up(round, hits, workspace, selection);
         measure(round, workspace, selection);
@@ -203,7 +203,7 @@ bool select(const Round& round, int32_t centre, Workspace& workspace, Selection&
     if (selection.distances && rule.has_line_graph())
         selection.num_short =
             rule.has_long_edges() ? put_short_first(rule, workspace, selection) : selection.count;
-    return true;
+    selection.is_complete = true;
 }
 
 }  // namespace lazygraph::cpu

@@ -13,6 +13,7 @@ struct Selection {
     double* distances = nullptr;  // always there under Nearest
     int32_t count = 0, num_short = 0;
     Neighbor last = everything_within(0);
+    bool is_complete = false;  // or else the centre needs a wider search
 
     Neighbor neighbor(int32_t at) const { return {distances[at], ends[at].atom, ends[at].shift}; }
 };
@@ -46,7 +47,7 @@ struct Round {
     float tie_allowance;
 };
 
-// Fills a fresh `selection`. Returns false if the centre needs a wider search.
-bool select(const Round& round, int32_t centre, Workspace& workspace, Selection& selection);
+// Fills a fresh `selection`.
+void select(const Round& round, int32_t centre, Workspace& workspace, Selection& selection);
 
 }  // namespace lazygraph::cpu

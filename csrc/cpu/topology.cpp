@@ -69,8 +69,11 @@ void Topology::connect(int32_t structure, int first_worker, int num_workers) {
 }
 
 void Topology::keep(const Selection& selection, int worker) {
-    int64_t& unspent_edges = shares_[worker].unspent_edges;
-    if ((unspent_edges += selection.count) >= kEdgesPerLot) budget_.spend(std::exchange(unspent_edges, 0));
+    Share& share = shares_[worker];
+    if (selection.is_complete) share.unspent_edges += selection.count;
+    if ((share.unspent_effort += selection.count) >= kEdgesPerLot)
+        budget_.spend(std::exchange(share.unspent_edges, 0), std::exchange(share.unspent_effort, 0));
+    if (!selection.is_complete) return;
     workspaces_[worker].ends.keep(selection.count);
     atoms[selection.centre] = {selection.ends, selection.count, selection.count, selection.num_short};
     if (!problem_.rule.is_nearest()) return;

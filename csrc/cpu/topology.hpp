@@ -38,7 +38,7 @@ private:
 
     // One thread's scratch memory. Aligned so that threads share no cache line.
     struct alignas(64) Share {
-        int64_t unspent_edges = 0;
+        int64_t unspent_edges = 0, unspent_effort = 0;
         Buffer<Addition> additions;
         Buffer<Cursors> cursors;
     };

@@ -36,10 +36,15 @@ enum class Fault : int32_t {
     too_many_neighbors,
     too_many_bytes,
     over_capacity,
+    coincident_atoms,
 };
 
 // More than this for one atom is nearly always a cell in the wrong unit.
 constexpr int32_t kMaxNeighbors = 100000;
+// Atoms on top of each other have no edges, so no limit on the output bounds the time that their pairs take.
+constexpr int32_t kMaxCoincident = 10000;
+// In Å. A min_distance beyond this is meant to leave out real neighbors, of which there may be many.
+constexpr double kCoincidentWithin = 1;
 // In Å. Squares of distances up to a million times this still fit in float32.
 constexpr double kMaxCoordinate = 1e12;
 // A shift is the sum of three terms, each at most this, so it fits in int32.
@@ -51,6 +56,12 @@ LG_INLINE Fault check_coordinates(Vec3d point) {
         return Fault::none;
     const bool finite = size[0] < infinity() && size[1] < infinity() && size[2] < infinity();
     return finite ? Fault::huge_coordinate : Fault::not_finite;
+}
+
+// For the number of atoms within `min_distance` of one, which includes itself.
+LG_INLINE Fault check_too_close(int64_t count, double min_distance) {
+    if (count > kMaxCoincident && min_distance <= kCoincidentWithin) return Fault::coincident_atoms;
+    return count > kMaxNeighbors ? Fault::too_many_neighbors : Fault::none;
 }
 
 LG_INLINE bool has_sound_ptr(const Batch& batch, int32_t structure) {

@@ -13,6 +13,7 @@ from lazygraph.structures import Structures
 
 # As in csrc/geometry/batch.hpp.
 MAX_NEIGHBORS = 100_000
+MAX_COINCIDENT = 10_000
 MAX_COORDINATE = 1e12
 
 
@@ -28,6 +29,7 @@ class Fault(IntEnum):
     TOO_MANY_NEIGHBORS = 6
     TOO_MANY_BYTES = 7
     OVER_CAPACITY = 8
+    COINCIDENT_ATOMS = 9
 
 
 class Verdict(NamedTuple):
@@ -86,6 +88,11 @@ def explain(verdict: Verdict, limits: Limits, structures: Structures, job: Job) 
         return StructureError(
             f"{name} ({shape}): its shifts would not fit in 32 bits. "
             "Wrap the atoms into the cell, reduce the cell, and check that both are in Å."
+        )
+    if fault == Fault.COINCIDENT_ATOMS:
+        return GraphTooLargeError(
+            f"{name} ({shape}): more than {MAX_COINCIDENT:,} atoms lie within {job.plan.min_distance:g} Å of "
+            "one. Check that the positions are filled in, and are in Å."
         )
     reach = f"tied with the {job.plan.k} nearest" if job.plan.k else f"within {job.plan.cutoff:g} Å"
     return GraphTooLargeError(

@@ -55,6 +55,35 @@ def test_broken_structure_is_named(backend, kind, rule):
     assert_identical(build(copper()), before)
 
 
+@pytest.mark.parametrize("rule", [Radius(3.0), Nearest(4)], ids=["radius", "nearest"])
+@pytest.mark.parametrize("cell", [None, 10 * BOX], ids=["open", "periodic"])
+@pytest.mark.parametrize(
+    ("spread", "message"),
+    [
+        (0, "10,000 atoms lie within 1e-08 Å"),
+        pytest.param(1e-9, "10,000 atoms lie within 1e-08 Å", marks=pytest.mark.slow),
+        pytest.param(1e-6, "over the limit", marks=pytest.mark.slow),
+    ],
+)
+def test_a_pile_of_atoms_is_refused(rule, cell, spread, message):
+    pile = single(spread * np.random.default_rng(0).random((100_000, 3)), cell).replace(ids=["pile"])
+    build = GraphBuilder(rule, device="cpu")
+    for call in (build, build.count):
+        with pytest.raises(GraphTooLargeError, match=f"'pile'.*{message}"):
+            call(copper() + pile)
+
+
+@pytest.mark.parametrize(("min_distance", "is_refused"), [(1.0, True), (1.1, False)])
+def test_only_a_small_min_distance_means_coincidence(backend, min_distance, is_refused):
+    chain = single([[0, 0, 0]], 1e-4 * np.eye(3), [True, False, False])
+    count = backend.builder(Radius(min_distance + 1.5e-4, min_distance=min_distance - 5e-5)).count
+    if is_refused:
+        with pytest.raises(GraphTooLargeError, match="10,000 atoms lie within"):
+            count(chain)
+    else:
+        assert int(count(chain).num_edges) == 4
+
+
 def test_limit_on_neighbors_is_exact(backend):
     chain = single([[0, 0, 0]], np.eye(3), [True, False, False])
     assert int(backend.builder(Radius(50_000)).count(chain).num_edges) == 100_000

@@ -38,7 +38,9 @@ extern "C" __global__ void count_edges(Search search) {
     selected = warp_sum(selected), too_close = warp_sum(too_close);
     short_edges = warp_sum(short_edges), lost_triplets = warp_sum(lost_triplets);
     if (lane() != 0) return;
-    if (greater(selected, too_close) > kMaxNeighbors) return surroundings.refuse(Fault::too_many_neighbors);
+    if (const Fault fault = check_too_close(too_close, rule.min_distance); fault != Fault::none)
+        return surroundings.refuse(fault);
+    if (selected > kMaxNeighbors) return surroundings.refuse(Fault::too_many_neighbors);
     if (selected >= kCrowded &&
         double(atomicAdd(&search.totals->crowded_edges, static_cast<unsigned long long>(selected)) +
                selected) > search.max_edges)
