@@ -3,13 +3,26 @@
 
 #include <nanobind/nanobind.h>
 
+#include <unordered_map>
+
 #include "geometry/outputs.hpp"
 
 namespace lazygraph {
 
 namespace nb = nanobind;
 
-template <class T> T field(nb::handle record, const char* name) { return nb::cast<T>(record.attr(name)); }
+// A string literal as a Python string, made once: a small build would spend a tenth of its time making them.
+// Needs the GIL.
+inline nb::handle interned(const char* literal) {
+    static std::unordered_map<const char*, PyObject*> strings;
+    PyObject*& string = strings[literal];
+    if (!string && !(string = PyUnicode_InternFromString(literal))) throw nb::python_error();
+    return string;
+}
+
+template <class T> T field(nb::handle record, const char* literal) {
+    return nb::cast<T>(record.attr(interned(literal)));
+}
 
 template <class T> T* as_pointer(nb::handle address) {
     return reinterpret_cast<T*>(nb::cast<uintptr_t>(address));

@@ -8,6 +8,10 @@ from lazygraph.engine.limits import Limits
 from lazygraph.engine.plan import Plan
 
 def simd_levels() -> list[str]: ...
+def multiply_rows(rows: int, columns: int, ptr: int, num_structures: int, num_atoms: int, /) -> Any: ...
+def forward_shifts(
+    shifts: int, edge_index: int, added: int, by_atom: bool, num_edges: int, float64: bool, /
+) -> Any: ...
 def deal(
     sizes: NDArray[np.int64],
     budgets: NDArray[np.int64],

@@ -12,6 +12,8 @@
 #include "binding.hpp"
 #include "cpu/dealing.hpp"
 #include "cpu/fill.hpp"
+#include "cpu/rows.hpp"
+#include "cpu/tensors.hpp"
 #include "geometry/padding.hpp"
 
 namespace lazygraph::cpu {
@@ -38,41 +40,25 @@ const Kernels& kernels_named(const std::string& name) {
     throw std::invalid_argument("This processor cannot run the SIMD level " + name);
 }
 
-// Arrays that are allocated without the GIL, and handed to torch through DLPack. Each has its own memory, so
-// keeping one tensor of a batch does not keep the others.
+// A graph's tensors, under their names.
 class Outputs {
 public:
-    Outputs() { arrays_.reserve(kMostArrays); }
+    Outputs() { tensors_.reserve(kMostTensors); }
 
     template <class T> T* add(const char* name, std::initializer_list<size_t> shape) {
-        size_t bytes = sizeof(T);
-        for (const size_t size : shape)
-            if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
-        arrays_.push_back({name, {acquire(bytes), release}, {}, shape.size(), nb::dtype<T>()});
-        std::copy(shape.begin(), shape.end(), arrays_.back().shape);
-        return static_cast<T*>(arrays_.back().memory.get());
+        return tensors_.emplace_back(name, Tensor::of<T>(shape)).second.template data<T>();
     }
 
     nb::dict to_python() {
         nb::dict result;
-        for (Array& array : arrays_) {
-            const nb::capsule owner(array.memory.get(), release);
-            result[array.name] = nb::ndarray<>(array.memory.release(), array.rank, array.shape, owner,
-                                               nullptr, array.dtype, nb::device::cpu::value);
-        }
+        for (auto& [name, tensor] : tensors_) result[interned(name)] = tensor.to_capsule();
         return result;
     }
 
 private:
-    static constexpr size_t kMostArrays = 17;
+    static constexpr size_t kMostTensors = 17;
 
-    struct Array {
-        const char* name;
-        std::unique_ptr<void, void (*)(void*)> memory;
-        size_t shape[3], rank;
-        nb::dlpack::dtype dtype;
-    };
-    std::vector<Array> arrays_;
+    std::vector<std::pair<const char*, Tensor>> tensors_;
 };
 
 // Mirrored by Stage in lazygraph/engine/job.py.
@@ -210,6 +196,28 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
     throw nb::python_error();  // what the handler raised
 }
 
+// The next two take the addresses of tensors that lazygraph/alignn has checked.
+nb::object multiply_rows_at(nb::handle rows, nb::handle columns, nb::handle ptr, int64_t num_structures,
+                            int64_t num_atoms) {
+    Tensor products = Tensor::of<double>({size_t(num_atoms), 3});
+    multiply_rows(as_pointer<Vec3d>(rows), as_pointer<Rows<double>>(columns), as_pointer<int64_t>(ptr),
+                  num_structures, num_atoms, products.data<Vec3d>());
+    return products.to_capsule();
+}
+
+nb::object forward_shifts_at(nb::handle shifts, nb::handle edge_index, nb::handle added, bool by_atom,
+                             int64_t num_edges, bool float64) {
+    const auto write = [&](auto real) {
+        using Real = decltype(real);
+        Tensor out = Tensor::of<Real>({size_t(num_edges), 3});
+        const int64_t* centres = as_pointer<int64_t>(edge_index);
+        forward_shifts(as_pointer<Shift>(shifts), centres, centres + num_edges, as_pointer<bool>(added),
+                       by_atom, num_edges, out.data<Vec3<Real>>());
+        return out.to_capsule();
+    };
+    return float64 ? write(double{}) : write(float{});
+}
+
 template <class T, int kRank = 1>
 using Array = nb::ndarray<T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
 
@@ -228,6 +236,8 @@ NB_MODULE(_cpu, module) {
     using nanobind::arg;
     module.def("build", lazygraph::cpu::build, arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg(),
                arg(), arg(), arg());
+    module.def("multiply_rows", lazygraph::cpu::multiply_rows_at);
+    module.def("forward_shifts", lazygraph::cpu::forward_shifts_at);
     module.def("deal", lazygraph::cpu::deal_arrays);
     module.def("simd_levels", lazygraph::cpu::simd_levels);
 }

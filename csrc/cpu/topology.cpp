@@ -59,7 +59,7 @@ void Topology::connect(int32_t structure, int first_worker, int num_workers) {
         });
     };
     if (problem_.rule.adds_edges()) {
-        in_parts([&](Range part, Share& share) { list_missing_reverses(structure, part, share.additions); });
+        in_parts([&](Range part, Share& share) { list_missing_reverses(structure, part, share); });
         Buffer<Addition>& all = shares_[first_worker].additions;
         for (int worker = first_worker + 1; worker < first_worker + num_workers; ++worker)
             all.insert(all.end(), shares_[worker].additions.begin(), shares_[worker].additions.end());
@@ -81,26 +81,35 @@ void Topology::keep(const Selection& selection, int worker) {
     reaches_[selection.centre] = {selection.last, selection.distances};
 }
 
-void Topology::list_missing_reverses(int32_t structure, Range part, Buffer<Addition>& additions) const {
+// Which edges are mutual is as good as random, so each is written down, and then kept or not.
+void Topology::list_missing_reverses(int32_t structure, Range part, Share& share) const {
     const Rule rule = problem_.rule;
-    const Rows<double>& cell = problem_.batch.cells[structure];
     const Reach* reaches = reaches_.data();
-    // Then a pair is equally long from both ends, and one that is mutual adds nothing.
-    const bool is_plain = !rule.shift_first && rule.repeats == Repeats::never;
-    additions.clear();
+    share.additions.clear();
     for (int32_t atom = part.begin; atom < part.end; ++atom) {
         prefetch_edges_ahead(atoms.data(), atom, part.end);
         const AtomEdges edges = atoms[atom];
         const double* distances = reaches[atom].distances;
-        for (int64_t at = 0; at < edges.count; ++at) {
+        if (rule.shift_first) {
+            double* reverses = room_for(share.reverse_distances, size_t(edges.count) + kPadding);
+            problem_.kernels.measure_reverses(rule, problem_.batch.positions, problem_.batch.cells[structure],
+                                              atom, edges.ends, edges.count, reverses);
+            distances = reverses;
+        }
+        int32_t* places = room_for(share.places, size_t(edges.count));
+        int32_t count = 0;
+        for (int32_t at = 0; at < edges.count; ++at) {
             const Image& end = edges.ends[at];
             const Neighbor& last = reaches[end.atom].last;
-            if (distances[at] < last.distance && is_plain) continue;
-            const Neighbor reverse =
-                reverse_of(rule, problem_.batch.positions, cell, atom, {distances[at], end.atom, end.shift});
-            if (adds_reverse(rule, end.atom == atom, selects(rule, last, reverse)))
-                additions.push_back({end.atom, rule.is_short(reverse.distance), {atom, reverse.shift}});
+            const bool is_mutual =
+                rule.cut_ties ? selects(rule, last, {distances[at], atom, -end.shift})
+                              : (distances[at] > rule.min_distance) & (distances[at] <= last.distance);
+            places[count] = at;
+            count += adds_reverse(rule, end.atom == atom, is_mutual);
         }
+        for (const int32_t* at = places; at < places + count; ++at)
+            share.additions.push_back(
+                {edges.ends[*at].atom, rule.is_short(distances[*at]), {atom, -edges.ends[*at].shift}});
     }
 }
 
@@ -134,22 +143,19 @@ void Topology::add_listed_edges(const Layout& layout, int worker) {
     }
 }
 
-// How many of an atom's short edges lose a successor to the line graph's exclusion.
-int32_t Topology::count_lost_successors(int32_t structure, int32_t atom) const {
+// How many of an atom's short edges have a reverse.
+int32_t Topology::count_reverses(int32_t structure, int32_t atom) const {
     const Rule& rule = problem_.rule;
     const AtomEdges& edges = atoms[atom];
-    if (rule.symmetric && rule.exclude == Exclude::reverse) return edges.num_short;
-    int32_t lost = 0;
+    if (rule.symmetric) return edges.num_short;
+    int32_t count = 0;
     for (int32_t at = 0; at < edges.num_short; ++at) {
         const Image& end = edges.ends[at];
-        const bool has_reverse =
-            rule.symmetric ||
-            selects(rule, reaches_[end.atom].last,
-                    reverse_of(rule, problem_.batch.positions, problem_.batch.cells[structure], atom,
-                               {reaches_[atom].distances[at], end.atom, end.shift}));
-        lost += loses_successor(rule, end.atom == atom, has_reverse);
+        count += selects(rule, reaches_[end.atom].last,
+                         reverse_of(rule, problem_.batch.positions, problem_.batch.cells[structure], atom,
+                                    {reaches_[atom].distances[at], end.atom, end.shift}));
     }
-    return lost;
+    return count;
 }
 
 // Leaves each atom's counts one place on in edge_ptr and triplet_ptr, ready to be summed.
@@ -159,8 +165,11 @@ void Topology::count(int32_t structure, Range part) {
     for (int32_t atom = part.begin; atom < part.end; ++atom) {
         prefetch_edges_ahead(atoms.data(), atom, part.end);
         const AtomEdges edges = atoms[atom];
-        int64_t triplets = -count_lost_successors(structure, atom);
-        for (int32_t at = 0; at < edges.num_short; ++at) triplets += atoms[edges.ends[at].atom].num_short;
+        int64_t triplets = 0, own_images = 0;
+        for (const Image* end = edges.ends; end < edges.ends + edges.num_short; ++end)
+            triplets += atoms[end->atom].num_short, own_images += end->atom == atom;
+        if (problem_.rule.exclude == Exclude::same) triplets -= own_images;
+        if (problem_.rule.exclude == Exclude::reverse) triplets -= count_reverses(structure, atom);
         triplet_ptr[atom + 1] = triplets;
     }
 }

@@ -41,13 +41,15 @@ private:
         int64_t unspent_edges = 0, unspent_effort = 0;
         Buffer<Addition> additions;
         Buffer<Cursors> cursors;
+        Buffer<double> reverse_distances;
+        Buffer<int32_t> places;
     };
 
     void connect(int32_t structure, int first_worker, int num_workers);
     void keep(const Selection& selection, int worker);
-    void list_missing_reverses(int32_t structure, Range part, Buffer<Addition>& additions) const;
+    void list_missing_reverses(int32_t structure, Range part, Share& share) const;
     void add_listed_edges(const Layout& layout, int worker);
-    int32_t count_lost_successors(int32_t structure, int32_t atom) const;
+    int32_t count_reverses(int32_t structure, int32_t atom) const;
     void count(int32_t structure, Range part);
     void check_size(const Limits& limits) const;
 

@@ -88,20 +88,35 @@ def make_batch(
         ndata: at least one tensor with a row for each node.
         edata: tensors with a row for each edge.
     """
-    dgl = import_dgl()
+    dgl = _imported_dgl()
     if not runs_on(index.device):
         raise LazygraphError(f"The graph is on {index.device}, but {WITHOUT_CUDA}, or build on the CPU.")
-    size = len(next(iter(ndata.values())))
+    size = next(iter(ndata.values())).shape[0]
     # `dgl.graph` would read all of `index` to find its largest entry, and wait for the GPU to do so.
-    batch = dgl.convert.create_from_edges("coo", tuple(index), "_N", "_E", "_N", size, size, row_sorted=True)
-    batch.set_batch_num_nodes(num_nodes.to(index.dtype))
-    batch.set_batch_num_edges(num_edges.to(index.dtype))
+    edges = dgl.heterograph_index.create_unitgraph_from_coo(
+        1, size, size, *index.unbind(), _all_formats(), row_sorted=True
+    )
+    # As `dgl.batch` does: assigning to `ndata` and `edata` takes several times as long.
+    batch = dgl.DGLGraph(
+        edges, ["_N"], ["_E"], [dgl.frame.Frame(ndata, size)], [dgl.frame.Frame(edata, index.shape[1])]
+    )
+    if index.dtype is not num_nodes.dtype:
+        num_nodes, num_edges = num_nodes.to(index.dtype), num_edges.to(index.dtype)
+    batch.set_batch_num_nodes(num_nodes)
+    batch.set_batch_num_edges(num_edges)
     if index.is_cuda:
         # DGL keeps it out of Python's sight, but `Loader` must tell the allocator which streams use it.
         batch._lazygraph_index = index
-    batch.ndata.update(ndata)
-    batch.edata.update(edata)
     return batch
+
+
+_imported_dgl = cache(import_dgl)
+
+
+@cache
+def _all_formats() -> object:
+    """DGL would convert this list for each graph, which takes longer than making the graph."""
+    return import_dgl()._ffi.object_generic.convert_to_object(["coo", "csr", "csc"])
 
 
 def _edge_fields(graph: Graph) -> dict[str, Tensor]:

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lazygraph import _cpu
 from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.strategies import Strategy
+from lazygraph.engine.cpu import as_tensor
 from lazygraph.graph import Graph
 from lazygraph.structures.mixtures import MAIN_OCCUPANT, is_mixed, is_occupant
 
@@ -49,11 +51,9 @@ def fields_of(graph: Graph, strategy: Strategy, atom_features: Tensor) -> Fields
     atoms = {"atom_features": atom_features}
     atoms |= {name: values for name, values in graph.atom_properties.items() if not is_occupant(name)}
     atoms |= {name: values.index_select(0, graph.batch) for name, values in graph.properties.items()}
-    edges = {"r": graph.vectors, "images": graph.shifts.to(graph.vectors.dtype)}
+    edges = {"r": graph.vectors, "images": _images(graph, strategy)}
     fields = Fields(atoms, edges, {} if graph.cosines is None else {"h": graph.cosines})
     match strategy.neighbor_strategy:
-        case "k-nearest":
-            edges["images"] *= _image_signs(graph, strategy.use_canonize)
         case "radius_graph_jarvis":
             _follow_jarvis(graph, fields)
         case "pure_torch":
@@ -64,14 +64,19 @@ def fields_of(graph: Graph, strategy: Strategy, atom_features: Tensor) -> Fields
     return fields
 
 
-def _image_signs(graph: Graph, use_canonize: bool) -> Tensor:
-    """Return (E, 1): -1 for the edges that ALIGNN adds as reverses, which repeat their forward's image."""
-    centres, neighbors = graph.edge_index
-    is_reverse = graph._added
-    assert is_reverse is not None
-    if use_canonize:
-        is_reverse = (centres > neighbors) | ((centres == neighbors) & is_reverse)
-    return (1 - 2 * is_reverse.to(graph.vectors.dtype)).unsqueeze(1)
+def _images(graph: Graph, strategy: Strategy) -> Tensor:
+    """Return the (E, 3) shifts as floats. An edge that "k-nearest" adds as a reverse repeats its forward's."""
+    shifts, index, added, dtype = graph.shifts, graph.edge_index, graph._added, graph.vectors.dtype
+    if added is None:
+        return shifts.to(dtype)
+    if shifts.is_cpu:
+        addresses = shifts.data_ptr(), index.data_ptr(), added.data_ptr()
+        images = _cpu.forward_shifts(*addresses, strategy.use_canonize, len(added), dtype is torch.float64)
+        return as_tensor(images).to(dtype)
+    # A canonical edge leads to the higher atom, and one to an atom's own image is the one that it selected.
+    is_reverse = index[0] + added > index[1] if strategy.use_canonize else added
+    images = shifts.to(dtype)
+    return torch.where(is_reverse.unsqueeze(1), -images, images)
 
 
 def _follow_jarvis(graph: Graph, fields: Fields) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from lazygraph.alignn.growth import build_with_growth, count_with_growth
@@ -57,16 +58,14 @@ class Strategy:
 
     def build(self, structures: Structures, **placement: Any) -> Graph:
         """`placement` goes to `GraphBuilder`."""
-        line_graph = self.line_graph_rule()
         if rule := self._growing_rule():
-            return build_with_growth(structures, rule, line_graph, self.cutoff_extra, placement)
-        return GraphBuilder(self._neighbor_rule(), line_graph, **placement)(structures)
+            return build_with_growth(structures, rule, self.line_graph_rule(), self.cutoff_extra, placement)
+        return _builder(self, **placement)(structures)
 
     def count(self, structures: Structures, **placement: Any) -> Counts:
-        line_graph = self.line_graph_rule()
         if rule := self._growing_rule():
-            return count_with_growth(structures, rule, line_graph, self.cutoff_extra, placement)
-        return GraphBuilder(self._neighbor_rule(), line_graph, **placement).count(structures)
+            return count_with_growth(structures, rule, self.line_graph_rule(), self.cutoff_extra, placement)
+        return _builder(self, **placement).count(structures)
 
     def _growing_rule(self) -> Radius | None:
         kind = {"radius_graph": Radius, "radius_graph_jarvis": RadiusBetweenAtoms}.get(self.neighbor_strategy)
@@ -94,3 +93,9 @@ class Strategy:
         if self.neighbor_strategy == "pure_torch":
             return LineGraph(self.three_body_cutoff, exclude=None)
         return LineGraph(exclude="same")
+
+
+@lru_cache(maxsize=64)
+def _builder(strategy: Strategy, **placement: Any) -> GraphBuilder:
+    """Checking a builder's rules and options takes as long as building several crystals."""
+    return GraphBuilder(strategy._neighbor_rule(), strategy.line_graph_rule(), **placement)

@@ -9,6 +9,9 @@ from lazygraph.engine.limits import counting_limits, output_limits
 from lazygraph.engine.links import add_triplets, expand_links
 from lazygraph.engine.refusals import RefusedError, Verdict
 
+# For the capsules that the native code returns. `torch.from_dlpack` takes half as long again to get here.
+as_tensor = torch._C._from_dlpack
+
 
 class CpuEngine:
     """With `triton`, only edges and links are moved to the device, and the triplets are written there."""
@@ -41,7 +44,7 @@ class CpuEngine:
         )
         if not isinstance(result, dict):
             raise RefusedError(Verdict(*result), limits)
-        fields = dict(zip(result, map(torch.from_dlpack, result.values()), strict=True))
+        fields = dict(zip(result, map(as_tensor, result.values()), strict=True))
         num_triplets = int(fields["num_triplets"].sum()) if leaves_links else 0
         if job.device != CPU and stage is not Stage.COUNT:
             fields = {name: tensor.to(job.device) for name, tensor in fields.items()}

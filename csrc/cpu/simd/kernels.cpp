@@ -20,7 +20,8 @@ constexpr Kernels make_kernels(const char* name) {
             kth_smallest,
             kth_smallest,
             look_up,
-            measure};
+            measure<false>,
+            measure<true>};
 }
 
 }  // namespace

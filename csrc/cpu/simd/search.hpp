@@ -77,6 +77,7 @@ void look_up(const Image* images, int32_t* hits, int32_t count, Shift home, Imag
 }
 
 // The shared pair decision, with a pair in each lane.
+template <bool kReversed>
 Interval<double> measure(const Rule& shared_rule, const Vec3d* positions, const Rows<double>& shared_cell,
                          int32_t atom, const Image* ends, int32_t count, double* distances) {
     const Rule rule = shared_rule;  // copies, which the stores below cannot alias
@@ -84,9 +85,11 @@ Interval<double> measure(const Rule& shared_rule, const Vec3d* positions, const 
     const Rows<Column<double>> cell = in_every_lane(shared_cell);
     Column<double> least = splat(infinity()), greatest{};
     for (int64_t at = 0; at < count; at += kColumnLanes) {
+        const Vec3<Column<double>> end = positions_of(positions, ends + at);
+        const Vec3<Column<double>> shift = to_doubles(load_columns(ends + at).shifts);
         const Column<double> column =
-            square_roots(squared_distance(rule, centre, positions_of(positions, ends + at),
-                                          to_doubles(load_columns(ends + at).shifts), cell));
+            square_roots(kReversed ? squared_distance(rule, end, centre, -shift, cell)
+                                   : squared_distance(rule, centre, end, shift, cell));
         store(distances + at, column);
         least = least < column ? least : column;
         greatest = greatest > column ? greatest : column;
