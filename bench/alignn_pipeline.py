@@ -32,7 +32,9 @@ TARGET = "formation_energy_per_atom"
 BATCH_SIZE = 64
 # Every eighth crystal, as many as ALIGNN builds in some seconds.
 SAMPLE = slice(0, 2048, 8)
-ROUNDS, REPEATS = 3, 10
+ROUNDS, REPEATS = 5, 25
+# How many times as long as lazygraph from Structures these should take.
+TARGETS = {"ALIGNN's graphs in RAM": 1.5, "ALIGNN's builder": 1000}
 EPOCH_SIZE = 28_000
 
 
@@ -97,7 +99,9 @@ def measure_speed(crystals: lazygraph.Structures) -> None:
     medians = {name: statistics.median(times[name] for times in rounds) for name in ways}
     print(f"CPU time for each of {len(sample)} crystals, the median of {ROUNDS} interleaved rounds")
     for name, median in medians.items():
-        print(f"  {name:28}{median:10,.1f} µs{median / medians['lazygraph, from Structures']:9,.2f} times")
+        ratio, target = median / medians["lazygraph, from Structures"], TARGETS.get(name)
+        verdict = f"  (target {target:,}: {'met' if ratio >= target else 'missed'})" if target else ""
+        print(f"  {name:28}{median:10,.1f} µs{ratio:9,.2f} times{verdict}")
 
 
 def memory_of_an_epoch(path: Path) -> tuple[float, int]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from ase.build import bulk
 
 from bench.real_data import DATA
 from bench.workloads import (
@@ -91,7 +92,7 @@ def against_alignn() -> Iterator[Row]:
     times = nearest_times()
     work, ours = f"{NEAREST_NAME}, crystals", times["lazygraph"]
     yield Row(work, "ALIGNN's `k-nearest` builder", ours, times[KNearest.name], "µs", 1000)
-    yield Row(work, "`dgl.batch` from a cache in RAM", ours, times[CacheInRam.name], "µs", 2)
+    yield Row(work, "`dgl.batch` from a cache in RAM", ours, times[CacheInRam.name], "µs", 2.5)
 
 
 def against_best_peer(name: str, cutoff: float, target: float) -> Iterator[Row]:
@@ -122,16 +123,24 @@ def scaling() -> Iterator[Row]:
 
 
 def one_at_a_time() -> Iterator[Row]:
+    """In dynamics the call's fixed cost matters, and most of all for the smallest and emptiest cell."""
     crystals, build = read("crystals"), radius_builder(5)
-    vesin, frames = Vesin(build.neighbors, None, threads=1), crystals.to_ase()
-    list(prepare_checked(vesin, build, crystals))
-    work = {
-        "lazygraph": one_pass(build, frames),
-        "vesin": one_pass(lambda atoms: vesin.search(atoms.positions, atoms.cell.array, atoms.pbc), frames),
-    }
-    times = time_each(work, len(frames))
-    name = "`Radius(5)`, one crystal at a time from ASE `Atoms`"
-    yield Row(name, "vesin", times["lazygraph"], times["vesin"], "µs", 1)
+    vesin = Vesin(build.neighbors, None, threads=1)
+    silicon = bulk("Si", cubic=True)
+    for name, frames, target in (
+        ("one ASE `Atoms` of 8 atoms, silicon", [silicon] * BATCH_SIZE, 1),
+        ("one ASE `Atoms` of 8 atoms, crystals", crystals[crystals.num_atoms == 8].to_ase(), 1),
+        ("one ASE crystal at a time", crystals.to_ase(), 1.3),
+    ):
+        list(prepare_checked(vesin, build, Structures.from_objects(frames)))
+        work = {
+            "lazygraph": one_pass(build, frames),
+            "vesin": one_pass(
+                lambda atoms: vesin.search(atoms.positions, atoms.cell.array, atoms.pbc), frames
+            ),
+        }
+        times = time_each(work, len(frames))
+        yield Row(f"`Radius(5)`, {name}", "vesin", times["lazygraph"], times["vesin"], "µs", target)
 
 
 def on_cores(cores: set[int], work: Work) -> Work:

@@ -75,8 +75,25 @@ def planning(name: str, structures: Structures) -> None:
     )
 
 
+def large_batches(structures: Structures) -> None:
+    """A deal takes a round for each structure in a batch, so these have the most rounds."""
+    drawn = np.random.default_rng(0).integers(len(structures), size=MILLION)
+    known, million = Known(Counts(*(counts[drawn] for counts in BUILD.count(structures)))), structures[drawn]
+    for size in (1_000, 83_000):
+        start = time.process_time()
+        sampler = BudgetSampler(
+            million, known, max_triplets=size * float(known.counts.num_triplets.double().mean())
+        )
+        steps = sum(1 for _ in sampler)
+        print(
+            f"a million in {steps:,} batches, with a budget of {size:,} average ones: "
+            f"choosing the length and planning an epoch {time.process_time() - start:.2f} s"
+        )
+
+
 if __name__ == "__main__":
     crystals, mofs = read_data("crystals"), read_data("mofs")
     fill_and_balance("10,000 crystals and 600 MOFs", crystals + mofs)
     fill_and_balance("600 crystals and 600 MOFs", crystals[:600] + mofs)
     planning("crystals", crystals)
+    large_batches(crystals)

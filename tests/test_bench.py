@@ -138,6 +138,20 @@ class TestPeers:
             pytest.importorskip(package)
         result = compare_with(peer, workload(load_prototypes()[:3], Nearest(12), line_graph))
         assert (result.status, result.reason, result.structures) == ("timed", None, 3)
+        ratio = result.peer_seconds_per_structure / result.finished_seconds_per_structure
+        assert result.finished_speedup == pytest.approx(ratio)
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("peer_type", ALIGNN_PEERS)
+    def test_the_finished_batch_is_the_peers(self, peer_type):
+        for package in ("alignn", "dgl", "matscipy", "pymatgen"):
+            pytest.importorskip(package)
+        peer, crystals = peer_type(Nearest(12), LineGraph(), threads=1), load_prototypes()[:3]
+        theirs = peer.build([peer.prepare(crystal) for crystal in crystals])
+        ours = peer.collate(torch.device("cpu"), threads=1)(crystals)
+        assert list(map(type, ours[:2])) == list(map(type, theirs))
+        assert ours[0].edata["r"].shape == theirs[0].edata["r"].shape
+        assert torch.equal(ours[0].ndata["atom_features"], theirs[0].ndata["atom_features"])
 
     @pytest.mark.parametrize(
         "spoil",
@@ -241,18 +255,24 @@ def test_every_peer_is_accounted_for_and_none_spoils_the_output(store, monkeypat
             print("chatter")
             raise OSError("[/bold] \x1b[2J")
 
-    monkeypatch.setattr(survey, "PEERS", (Broken, Vesin, KNearest, Twin))
+    class Finishing(Twin):
+        def collate(self, device, threads):
+            return GraphBuilder(self.neighbors, device=device)
+
+    monkeypatch.setattr(survey, "PEERS", (Broken, Vesin, KNearest, Finishing, Twin))
     monkeypatch.setitem(sys.modules, "vesin", None)
     monkeypatch.setenv("COLUMNS", "300")
     options = (store, "--compare", "--radius", "3")
     peers = json.loads(bench(*options, "--json").stdout)["results"][0]["peers"]
-    assert [peer["status"] for peer in peers] == ["failed", "not_installed", "unsuitable", "timed"]
+    assert [peer["status"] for peer in peers] == ["failed", "not_installed", "unsuitable", "timed", "timed"]
+    assert [peer["finished_speedup"] is None for peer in peers[3:]] == [False, True]
     output = bench(*options).stdout
     assert "[red]copper: 10 structures" in output
     assert "broken: failed with OSError: [/bold] \\x1b[2J" in output
     assert "vesin: vesin is not installed" in output
     assert "ALIGNN k-nearest: only for --nearest" in output
     assert "twin" in output
+    assert output.count("to the finished batch") == 1
 
 
 @pytest.mark.parametrize(

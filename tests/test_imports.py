@@ -32,7 +32,7 @@ USES = {
     "io": IO | DATA,
     "adapters": BUILDER,
     "training": {"engine", *BUILDER},
-    "benchmark": {"engine", *BUILDER},
+    "benchmark": {"alignn", "adapters", "engine", *BUILDER},
     "alignn": {"adapters", "training", "engine", *BUILDER, *IO},
     "alignn.runs": {"alignn", "adapters", "training", "engine", *BUILDER, *IO},
     "cli": {"alignn", "alignn.runs", "benchmark", "engine", *BUILDER, *IO},

@@ -65,7 +65,7 @@ def fields_of(graph: Graph, strategy: Strategy, atom_features: Tensor) -> Fields
 
 
 def _images(graph: Graph, strategy: Strategy) -> Tensor:
-    """Return the (E, 3) shifts as floats. An edge that "k-nearest" adds as a reverse repeats its forward's."""
+    """Return the (E, 3) shifts as floats. In "k-nearest" a reverse edge repeats its forward's."""
     shifts, index, added, dtype = graph.shifts, graph.edge_index, graph._added, graph.vectors.dtype
     if added is None:
         return shifts.to(dtype)

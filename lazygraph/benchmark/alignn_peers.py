@@ -1,7 +1,7 @@
 """ALIGNN's own graph builders, and the caches that it trains from.
 
 Each is timed up to a batch, like lazygraph. They look up the lightest atom feature there is, the atomic
-number, as that is all that a plain `Graph` carries.
+number, as that is all that a plain `Graph` carries. So does the `Collate` that finishes lazygraph's batch.
 """
 
 import pickle
@@ -9,7 +9,11 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 
+from lazygraph.adapters.dgl import runs_on
+from lazygraph.alignn.backends import Backend
+from lazygraph.alignn.collate import Collate
 from lazygraph.benchmark.peer import Edges, Peer, UnsuitableError
 from lazygraph.engine.plan import RepeatingNearest
 from lazygraph.rules import LineGraph, Nearest, Radius
@@ -23,6 +27,8 @@ _MIN_DISTANCE = 0.15
 
 class _AlignnPeer(Peer):
     package = "alignn"
+    strategy: ClassVar[str]
+    backend: ClassVar[Backend] = "dgl"
 
     def __init__(self, neighbors: Radius | Nearest, line_graph: LineGraph | None, threads: int) -> None:
         if not isinstance(neighbors, Nearest):
@@ -39,10 +45,20 @@ class _AlignnPeer(Peer):
         elements = [SYMBOLS[number] for number in structure.numbers.tolist()]
         return Atoms(structure.cell[0].numpy(), structure.positions.numpy(), elements, cartesian=True)
 
+    def collate(self, device: torch.device, threads: int) -> Collate:
+        return Collate(
+            neighbor_strategy=self.strategy,
+            cutoff=_CUTOFF,
+            max_neighbors=self.k,
+            atom_features="atomic_number",
+            line_graph=self.line_graph is not None,
+            backend=self.backend,
+            device=device if self.backend == "torch" or runs_on(device) else "cpu",
+            threads=threads,
+        )
+
 
 class _DglPeer(_AlignnPeer):
-    strategy: ClassVar[str]
-
     def __init__(self, neighbors: Radius | Nearest, line_graph: LineGraph | None, threads: int) -> None:
         super().__init__(neighbors, line_graph, threads)
         import dgl
@@ -121,6 +137,8 @@ class FastGraph(_DglPeer):
 
 class PureTorch(_AlignnPeer):
     name = "ALIGNN pure_torch"
+    strategy = "pure_torch"
+    backend = "torch"
     breaks_ties_freely = True
 
     def __init__(self, neighbors: Radius | Nearest, line_graph: LineGraph | None, threads: int) -> None:

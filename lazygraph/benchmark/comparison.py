@@ -24,7 +24,10 @@ _PATIENCE = 10
 
 @dataclass(frozen=True)
 class Comparison:
-    """A peer's time and ours on a sample of `structures`, or else the `reason` why there are none."""
+    """A peer's time and ours on a sample of `structures`, or else the `reason` why there are none.
+
+    Ours is the time to a `Graph`. The `finished` one is to the batch that the peer's models take, if any.
+    """
 
     peer: str
     version: str | None
@@ -34,6 +37,8 @@ class Comparison:
     peer_seconds_per_structure: float | None = None
     lazygraph_seconds_per_structure: float | None = None
     speedup: float | None = None
+    finished_seconds_per_structure: float | None = None
+    finished_speedup: float | None = None
 
 
 def compare_with(peer_type: type[Peer], workload: Workload) -> Comparison:
@@ -42,7 +47,7 @@ def compare_with(peer_type: type[Peer], workload: Workload) -> Comparison:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # a peer's deprecations are nothing that our user can act on
             peer = peer_type(workload.neighbors, workload.line_graph, workload.threads)
-            count, theirs, ours = _time_both(peer, workload)
+            count, times = _time_all(peer, workload)
     except UnsuitableError as error:
         return Comparison(name, version, "unsuitable", str(error))
     except OtherEdgesError as error:
@@ -51,20 +56,32 @@ def compare_with(peer_type: type[Peer], workload: Workload) -> Comparison:
         return Comparison(name, version, "not_installed", f"{error.name} is not installed")
     except Exception as error:  # whatever breaks in one peer must not cost the figures of the others
         return Comparison(name, version, "failed", f"failed with {type(error).__name__}: {error}")
-    return Comparison(name, version, "timed", None, count, theirs / count, ours / count, theirs / ours)
+    theirs, ours, finished = times["peer"], times["graph"], times.get("finished")
+    return Comparison(
+        name,
+        version,
+        "timed",
+        None,
+        count,
+        theirs,
+        ours,
+        theirs / ours,
+        finished,
+        finished and theirs / finished,
+    )
 
 
-def _time_both(peer: Peer, workload: Workload) -> tuple[int, float, float]:
-    """Return the size of the sample, and the seconds that the peer and lazygraph take for it."""
+def _time_all(peer: Peer, workload: Workload) -> tuple[int, dict[str, float]]:
+    """Return the size of the sample, and the seconds that each side takes for one of its structures."""
     build = GraphBuilder(peer.neighbors, peer.line_graph, device=workload.device, threads=workload.threads)
     prepared = _prepare_sample(peer, build, workload.batches, workload.seconds)
     batches = [batch[: len(items)] for batch, items in zip(workload.batches, prepared, strict=False)]
-    timings = time_interleaved(
-        {"peer": one_pass(peer.build, prepared), "lazygraph": one_pass(build, batches)},
-        seconds=workload.seconds,
-        synchronize=workload.synchronize,
-    )
-    return sum(map(len, batches)), timings["peer"].median, timings["lazygraph"].median
+    work = {"peer": one_pass(peer.build, prepared), "graph": one_pass(build, batches)}
+    if collate := peer.collate(workload.device, workload.threads):
+        work["finished"] = one_pass(collate, batches)
+    timings = time_interleaved(work, seconds=workload.seconds, synchronize=workload.synchronize)
+    count = sum(map(len, batches))
+    return count, {side: timing.median / count for side, timing in timings.items()}
 
 
 def _prepare_sample(

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Column, Table
 
+from lazygraph.benchmark.comparison import Comparison
 from lazygraph.benchmark.survey import Result, Survey
 from lazygraph.common.printable import format_bytes, printable
 
@@ -59,24 +60,28 @@ def _own_figures(survey: Survey, result: Result) -> dict[str, str]:
 
 
 def _comparisons(survey: Survey) -> Iterator[RenderableType]:
-    rows = [
-        [
-            peer.peer,
-            result.rule,
-            f"{peer.structures:,}",
-            format_number(1e6 * peer.peer_seconds_per_structure),
-            format_number(1e6 * peer.lazygraph_seconds_per_structure),
-            f"{format_number(peer.speedup)}×",
-        ]
-        for result in survey.results
-        for peer in result.peers
-        if peer.peer_seconds_per_structure and peer.lazygraph_seconds_per_structure and peer.speedup
-    ]
+    rows = [row for result in survey.results for peer in result.peers for row in _rows(peer, result.rule)]
     if rows:
         yield "Microseconds a structure. Both sides were checked to find the same edges."
         if survey.machine.device != "cpu":
             yield "The peers run on the CPU, and their times include no upload."
         yield _table(["", "Rule", "Sample", "Peer", "lazygraph", "Speedup"], rows)
+
+
+def _rows(peer: Comparison, rule: str) -> Iterator[list[str]]:
+    if not (theirs := peer.peer_seconds_per_structure):
+        return
+    for labels, ours in (
+        ([peer.peer, rule, f"{peer.structures:,}"], peer.lazygraph_seconds_per_structure),
+        (["  to the finished batch", "", ""], peer.finished_seconds_per_structure),
+    ):
+        if ours:
+            yield [
+                *labels,
+                format_number(1e6 * theirs),
+                format_number(1e6 * ours),
+                f"{format_number(theirs / ours)}×",
+            ]
 
 
 def _left_out(survey: Survey) -> Iterator[str]:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from lazygraph.builder import Collate
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 
@@ -57,3 +59,7 @@ class Peer(ABC):
     @abstractmethod
     def read_edges(self, built: Any) -> Edges:
         """Return the edges in what `build` gave for a batch of one."""
+
+    def collate(self, device: torch.device, threads: int) -> Collate | None:
+        """Return what makes lazygraph's batch in the peer's own form, if a model takes that form."""
+        return None
