@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <ctime>
 #include <thread>
 
 namespace lazygraph::cpu {
@@ -24,9 +25,9 @@ public:
     bool has_happened() const { return has_happened_; }
 
     void ask_if_due() {
-        if (std::this_thread::get_id() != owner_ || has_happened_ || Clock::now() < due_) return;
+        if (std::this_thread::get_id() != owner_ || has_happened_ || now() < due_) return;
         has_happened_ = is_interrupted_();
-        due_ = Clock::now() + kInterval;
+        due_ = now() + kInterval;
     }
 
     void poll() {
@@ -35,12 +36,21 @@ public:
     }
 
 private:
-    using Clock = std::chrono::steady_clock;
+    // Read before every task, so it is the one that Linux only updates every few milliseconds.
+    static std::chrono::nanoseconds now() {
+#ifdef CLOCK_MONOTONIC_COARSE
+        timespec time;
+        clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+        return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+#else
+        return std::chrono::steady_clock::now().time_since_epoch();
+#endif
+    }
 
     bool (*const is_interrupted_)();
     Interruption* const outer_ = current;  // a signal handler may build too
     const std::thread::id owner_ = std::this_thread::get_id();
-    Clock::time_point due_ = Clock::now() + kInterval;
+    std::chrono::nanoseconds due_ = now() + kInterval;
     std::atomic<bool> has_happened_{false};
 };
 

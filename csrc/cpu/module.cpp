@@ -12,7 +12,8 @@
 #include "binding.hpp"
 #include "cpu/dealing.hpp"
 #include "cpu/fill.hpp"
-#include "cpu/rows.hpp"
+#include "cpu/fractions.hpp"
+#include "cpu/shifts.hpp"
 #include "cpu/tensors.hpp"
 #include "geometry/padding.hpp"
 
@@ -196,15 +197,16 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
     throw nb::python_error();  // what the handler raised
 }
 
-// The next two take the addresses of tensors that lazygraph/alignn has checked.
-nb::object multiply_rows_at(nb::handle rows, nb::handle columns, nb::handle ptr, int64_t num_structures,
-                            int64_t num_atoms) {
-    Tensor products = Tensor::of<double>({size_t(num_atoms), 3});
-    multiply_rows(as_pointer<Vec3d>(rows), as_pointer<Rows<double>>(columns), as_pointer<int64_t>(ptr),
-                  num_structures, num_atoms, products.data<Vec3d>());
-    return products.to_capsule();
+nb::tuple fractions_at(const std::array<uintptr_t, 5>& addresses, int32_t num_structures, int32_t num_atoms,
+                       double steps_per_unit) {
+    Tensor fractions = Tensor::of<double>({size_t(num_atoms), 3});
+    Tensor volumes = Tensor::of<double>({size_t(num_structures)});
+    write_fractions(make_batch(addresses.data(), num_structures, num_atoms), steps_per_unit,
+                    fractions.data<Vec3d>(), volumes.data<double>());
+    return nb::make_tuple(fractions.to_capsule(), volumes.to_capsule());
 }
 
+// For the addresses of a graph's tensors, with an edge_index of int64.
 nb::object forward_shifts_at(nb::handle shifts, nb::handle edge_index, nb::handle added, bool by_atom,
                              int64_t num_edges, bool float64) {
     const auto write = [&](auto real) {
@@ -236,7 +238,7 @@ NB_MODULE(_cpu, module) {
     using nanobind::arg;
     module.def("build", lazygraph::cpu::build, arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg(),
                arg(), arg(), arg());
-    module.def("multiply_rows", lazygraph::cpu::multiply_rows_at);
+    module.def("fractions", lazygraph::cpu::fractions_at);
     module.def("forward_shifts", lazygraph::cpu::forward_shifts_at);
     module.def("deal", lazygraph::cpu::deal_arrays);
     module.def("simd_levels", lazygraph::cpu::simd_levels);

@@ -81,35 +81,41 @@ void Topology::keep(const Selection& selection, int worker) {
     reaches_[selection.centre] = {selection.last, selection.distances};
 }
 
-// Which edges are mutual is as good as random, so each is written down, and then kept or not.
 void Topology::list_missing_reverses(int32_t structure, Range part, Share& share) const {
     const Rule rule = problem_.rule;
     const Reach* reaches = reaches_.data();
+    // An edge that is repeated adds its reverse even if it is mutual.
+    const double shortest = rule.repeats == Repeats::always ? infinity() : rule.min_distance;
     share.additions.clear();
     for (int32_t atom = part.begin; atom < part.end; ++atom) {
         prefetch_edges_ahead(atoms.data(), atom, part.end);
         const AtomEdges edges = atoms[atom];
-        const double* distances = reaches[atom].distances;
+        const int32_t repeated = rule.repeats == Repeats::own_images ? atom : -1;
+        const double* distances = reaches[atom].distances;  // of the reverses
         if (rule.shift_first) {
             double* reverses = room_for(share.reverse_distances, size_t(edges.count) + kPadding);
             problem_.kernels.measure_reverses(rule, problem_.batch.positions, problem_.batch.cells[structure],
                                               atom, edges.ends, edges.count, reverses);
             distances = reverses;
         }
-        int32_t* places = room_for(share.places, size_t(edges.count));
-        int32_t count = 0;
-        for (int32_t at = 0; at < edges.count; ++at) {
-            const Image& end = edges.ends[at];
-            const Neighbor& last = reaches[end.atom].last;
-            const bool is_mutual =
-                rule.cut_ties ? selects(rule, last, {distances[at], atom, -end.shift})
-                              : (distances[at] > rule.min_distance) & (distances[at] <= last.distance);
-            places[count] = at;
-            count += adds_reverse(rule, end.atom == atom, is_mutual);
+        // Which edges are mutual is as good as random, so those that may not be are marked without a branch.
+        for (int32_t begin = 0; begin < edges.count; begin += 64) {
+            uint64_t marks = 0;
+            for (int32_t at = lesser(begin + 64, edges.count); at-- > begin;) {
+                const int32_t neighbor = edges.ends[at].atom;
+                const double distance = distances[at], last = reaches[neighbor].last.distance;
+                const bool is_within = rule.cut_ties ? distance < last : distance <= last;
+                marks = 2 * marks + !(is_within & (distance > shortest) & (neighbor != repeated));
+            }
+            for (; marks; marks &= marks - 1) {
+                const int32_t at = begin + __builtin_ctzll(marks);
+                const Image& end = edges.ends[at];
+                const Neighbor reverse{distances[at], atom, -end.shift};
+                if (adds_reverse(rule, end.atom == atom, selects(rule, reaches[end.atom].last, reverse)))
+                    share.additions.push_back(
+                        {end.atom, rule.is_short(reverse.distance), {atom, reverse.shift}});
+            }
         }
-        for (const int32_t* at = places; at < places + count; ++at)
-            share.additions.push_back(
-                {edges.ends[*at].atom, rule.is_short(distances[*at]), {atom, -edges.ends[*at].shift}});
     }
 }
 

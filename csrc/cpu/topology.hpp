@@ -42,7 +42,6 @@ private:
         Buffer<Addition> additions;
         Buffer<Cursors> cursors;
         Buffer<double> reverse_distances;
-        Buffer<int32_t> places;
     };
 
     void connect(int32_t structure, int first_worker, int num_workers);

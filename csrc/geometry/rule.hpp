@@ -93,8 +93,8 @@ LG_INLINE Neighbor reverse_of(const Rule& rule, const Vec3d* positions, const Ro
 // Whether a selected edge adds its reverse, given whether the other end selects that reverse itself.
 LG_INLINE bool adds_reverse(const Rule& rule, bool own_image, bool mutual) {
     const bool repeated =
-        (rule.repeats == Repeats::always) | ((rule.repeats == Repeats::own_images) & own_image);
-    return rule.adds_edges() & (repeated | !mutual);
+        rule.repeats == Repeats::always || (rule.repeats == Repeats::own_images && own_image);
+    return rule.adds_edges() && (repeated || !mutual);
 }
 
 // Whether a short edge loses one of its successors to the line graph's exclusion.

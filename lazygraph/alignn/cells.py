@@ -6,24 +6,21 @@ from torch import Tensor
 from lazygraph import _cpu
 from lazygraph.convert.toolkits import JARVIS_DECIMALS
 from lazygraph.engine.cpu import as_tensor
-from lazygraph.engine.inputs import has_derivatives, search_inputs
+from lazygraph.engine.inputs import geometry_of, has_derivatives, search_inputs
 from lazygraph.engine.job import CPU
 from lazygraph.structures import Structures
-from lazygraph.structures.cells import fractions_in
+from lazygraph.structures.cells import fractions_in, volumes
 
 
-def fractional_coordinates(structures: Structures, cell: Tensor) -> Tensor:
-    """Return (N, 3), not wrapped, in JARVIS's rounded lattice."""
-    cell = cell.round(decimals=JARVIS_DECIMALS)
+def fractions_and_volumes(structures: Structures) -> tuple[Tensor, Tensor]:
+    """Return (N, 3) coordinates in JARVIS's rounded lattice, not wrapped, and (B,) volumes in Å³."""
+    cell = structures.cell
     if not cell.is_cpu or has_derivatives(cell) or has_derivatives(structures.positions):
-        return fractions_in(structures, cell)
-    numbers, positions, cell, _, ptr = search_inputs(
-        [structures.numbers, structures.positions, cell, structures.pbc, structures.ptr], CPU
-    )
-    # A singular cell is left for the builder to refuse, which names the structure.
-    columns = torch.linalg.inv_ex(cell).inverse.mT.contiguous()
-    addresses = positions.data_ptr(), columns.data_ptr(), ptr.data_ptr()
-    return as_tensor(_cpu.multiply_rows(*addresses, cell.shape[0], numbers.shape[0]))
+        return fractions_in(structures, cell.round(decimals=JARVIS_DECIMALS)), volumes(cell)
+    geometry = search_inputs(geometry_of(structures), CPU)
+    addresses = [tensor.data_ptr() for tensor in geometry]
+    found = _cpu.fractions(addresses, geometry[2].shape[0], geometry[0].shape[0], 10.0**JARVIS_DECIMALS)
+    return as_tensor(found[0]), as_tensor(found[1])
 
 
 def lengths_and_angles(cell: Tensor) -> Tensor:

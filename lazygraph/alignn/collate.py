@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -26,7 +25,8 @@ from lazygraph.convert.datasets import gather_in_chunks
 from lazygraph.engine.choice import CPU, parse_device
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
-from lazygraph.structures.cells import complete_cells, volumes
+from lazygraph.structures.cells import complete_cells
+from lazygraph.structures.core import unchecked
 from lazygraph.structures.mixtures import has_mixed_site, occupant_columns, refuse_mixed
 
 if TYPE_CHECKING:
@@ -202,10 +202,10 @@ class Collate:
 
     def _inputs(self, structures: Structures) -> Structures:
         """Return the structures with just the properties that the batch needs, which share one upload."""
-        inputs = copy.copy(structures)
+        inputs = unchecked(**vars(structures))
         inputs.cell = complete_cells(structures)
         inputs.properties, inputs.atom_properties = geometry_inputs(
-            self._strategy, cells.fractional_coordinates(structures, inputs.cell), volumes(inputs.cell)
+            self._strategy, *cells.fractions_and_volumes(inputs)
         )
         if self._use_lattice_prop:
             inputs.properties[EXTRA_FEATURES] = cells.lengths_and_angles(inputs.cell)

@@ -44,12 +44,11 @@ def features_of(graph: Graph, features: FeatureSet) -> Tensor:
 
 def check_elements(structures: Structures) -> None:
     is_listed = MAIN_OCCUPANT in structures.atom_properties
-    numbers = (occupants(structures)[0] if is_listed else structures.numbers[:, None]).numpy(force=True)
-    unknown = (numbers < 1) | (numbers > _LAST_ELEMENT)
-    if unknown.any():
-        atom, rank = divmod(int(unknown.argmax()), numbers.shape[1])
+    numbers = (occupants(structures)[0] if is_listed else structures.numbers).numpy(force=True)
+    if numbers.size and (numbers.min() < 1 or numbers.max() > _LAST_ELEMENT):
+        place = tuple(np.argwhere((numbers < 1) | (numbers > _LAST_ELEMENT))[0].tolist())
         raise StructureError(
-            f"Structure {owner_of(structures, atom)} has an atom of number {numbers[atom, rank]}, "
+            f"Structure {owner_of(structures, place[0])} has an atom of number {numbers[place]}, "
             f"but ALIGNN has features only for 1 to {_LAST_ELEMENT}. "
             "Give the atom its element, or leave the structure out."
         )

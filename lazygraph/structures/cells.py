@@ -13,9 +13,9 @@ _LEAST_VOLUME = 1e-6
 
 def complete_cells(structures: Structures, length: float = BOX_LENGTH) -> Tensor:
     """Return (B, 3, 3) cells that span space: open axes that do not become normals of `length` Å."""
+    if structures.pbc.numpy(force=True).all():
+        return structures.cell
     cell, periodic = structures.cell, structures.pbc.unsqueeze(2)
-    if periodic.all():
-        return cell
     # The last right singular vectors are normal to the periodic vectors.
     normals = torch.linalg.svd((cell.detach() * periodic).nan_to_num(0, 0, 0)).Vh
     normals = normals.gather(1, (3 - (~periodic).cumsum(1)).clamp(max=2).expand(-1, 3, 3))
