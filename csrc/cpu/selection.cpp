@@ -127,7 +127,7 @@ bool select_nearest(const Round& round, Hits hits, Workspace& workspace, Selecti
     if (selection.count > rule.k) {
         const Neighbor last = selection.last =
             last_selected(rule, kth_neighbor(round.problem, selection, workspace));
-        if (farthest >= last.distance)
+        if (farthest > last.distance || rule.cut_ties)
             keep_if(selection, [&](const Neighbor& neighbor) { return !(last < neighbor); });
     }
     return selection.last.distance <= round.radius || round.is_final;

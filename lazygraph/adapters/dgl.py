@@ -88,7 +88,7 @@ def make_batch(
         ndata: at least one tensor with a row for each node.
         edata: tensors with a row for each edge.
     """
-    dgl = _imported_dgl()
+    dgl = import_dgl()
     if not runs_on(index.device):
         raise LazygraphError(f"The graph is on {index.device}, but {WITHOUT_CUDA}, or build on the CPU.")
     size = next(iter(ndata.values())).shape[0]
@@ -108,9 +108,6 @@ def make_batch(
         # DGL keeps it out of Python's sight, but `Loader` must tell the allocator which streams use it.
         batch._lazygraph_index = index
     return batch
-
-
-_imported_dgl = cache(import_dgl)
 
 
 @cache

@@ -24,7 +24,6 @@ __attribute__((noinline)) void write_one_edge(const AtomRun<Real, Index>& run, i
     run.out.shifts[edge] = end.shift;
     run.out.vectors[edge] = vector.as<Real>();
     run.out.distances[edge] = Real(distance);
-    if (run.out.added) run.out.added[edge] = false;
     if (!run.rule.has_line_graph()) return;
     for (int axis = 0; axis < 3; ++axis) run.directions[axis][edge] = Real(1 / distance * vector[axis]);
     run.tags[edge] = tag_of(uint32_t(end.atom), end.shift.as<uint32_t>());
@@ -68,9 +67,12 @@ void write_edges_of(const AtomRun<Real, Index>& shared_run, Range atoms, const R
 
 // A rule that repeats edges has no long ones beside short ones, so an atom's added edges are its last.
 template <class Real, class Index> void flag_added_edges(const AtomRun<Real, Index>& run) {
+    bool* const added = run.out.added;
+    const int64_t* const edge_ptr = run.edge_ptr;
+    memset(added + edge_ptr[run.atoms.begin], false, edge_ptr[run.atoms.end] - edge_ptr[run.atoms.begin]);
     for (int32_t atom = run.atoms.begin; atom < run.atoms.end; ++atom)
-        for (int32_t at = 0; at < run.edges[atom].count; ++at)
-            run.out.added[run.edge_ptr[atom] + at] = at >= run.edges[atom].num_selected;
+        for (int64_t edge = edge_ptr[atom] + run.edges[atom].num_selected; edge < edge_ptr[atom + 1]; ++edge)
+            added[edge] = true;
 }
 
 template <class Real, class Index> void write_edges(const AtomRun<Real, Index>& run) {

@@ -95,7 +95,7 @@ template <class Index> struct SkippingRows {
 template <class Index> alignas(64) constexpr SkippingRows<Index> kSkipping;
 
 // Fills kSlots triplets, whatever the link's count.
-template <class Real, class Index>
+template <bool kMaySkip, class Real, class Index>
 LG_INLINE void write_slots(const AtomRun<Real, Index>& run, int64_t triplet, int64_t edge, int64_t successor,
                            int32_t skip) {
     using Slot = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
@@ -109,6 +109,7 @@ LG_INLINE void write_slots(const AtomRun<Real, Index>& run, int64_t triplet, int
     for (int at = 0; at < kSlots; at += kLanes<Real>) {
         const Mask<Real> is_before = Mask<Real>(lane_numbers<Slot>() + at < skip);
         const auto onward = [&](const Real* axis) {
+            if (!kMaySkip) return load(axis + successor + at);
             return is_before ? load(axis + successor + at) : load(axis + successor + at + 1);
         };
         store(run.out.cosines + triplet + at,
@@ -141,11 +142,15 @@ void write_triplets(const AtomRun<Real, Index>& shared_run) {
         for_each_link<kExclude>(run, atom, [&](Link link) __attribute__((always_inline)) {
             if (__builtin_expect(triplet + link.count > vectors_end, 0)) {
                 write_one_by_one(shared_run, triplet, link);
-            } else {
-                write_slots(run, triplet, link.edge, link.first_successor, lesser(link.skip, kSlots));
+            } else if (kExclude != Exclude::reverse && link.skip == kNoSkip) {
+                write_slots<false>(run, triplet, link.edge, link.first_successor, kSlots);
                 for (int32_t done = kSlots; __builtin_expect(done < link.count, 0); done += kSlots)
-                    write_slots(run, triplet + done, link.edge, link.first_successor + done,
-                                greater(0, lesser(link.skip - done, kSlots)));
+                    write_slots<false>(run, triplet + done, link.edge, link.first_successor + done, kSlots);
+            } else {
+                write_slots<true>(run, triplet, link.edge, link.first_successor, lesser(link.skip, kSlots));
+                for (int32_t done = kSlots; __builtin_expect(done < link.count, 0); done += kSlots)
+                    write_slots<true>(run, triplet + done, link.edge, link.first_successor + done,
+                                      greater(0, lesser(link.skip - done, kSlots)));
             }
             triplet += link.count;
         });
