@@ -1,7 +1,6 @@
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lazygraph.engine.job import Capacity
 from lazygraph.engine.limits import Limits
@@ -9,11 +8,11 @@ from lazygraph.engine.plan import Plan
 
 def simd_levels() -> list[str]: ...
 def fractions(
-    addresses: list[int], num_structures: int, num_atoms: int, steps_per_unit: float, /
-) -> tuple[Any, Any]: ...
+    addresses: tuple[int, ...], num_structures: int, num_atoms: int, steps_per_unit: float, /
+) -> tuple[Tensor, Tensor]: ...
 def forward_shifts(
     shifts: int, edge_index: int, added: int, by_atom: bool, num_edges: int, float64: bool, /
-) -> Any: ...
+) -> Tensor: ...
 def deal(
     sizes: NDArray[np.int64],
     budgets: NDArray[np.int64],
@@ -24,7 +23,7 @@ def deal(
     /,
 ) -> bool: ...
 def build(
-    addresses: list[int],
+    addresses: tuple[int, ...],
     num_structures: int,
     num_atoms: int,
     plan: Plan,
@@ -36,4 +35,4 @@ def build(
     simd: str,
     threads: int,
     /,
-) -> dict[str, Any] | tuple[int, int, int, int]: ...
+) -> dict[str, Tensor] | tuple[int, int, int, int]: ...

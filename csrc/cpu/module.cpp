@@ -52,7 +52,7 @@ public:
 
     nb::dict to_python() {
         nb::dict result;
-        for (auto& [name, tensor] : tensors_) result[interned(name)] = tensor.to_capsule();
+        for (auto& [name, tensor] : tensors_) result[interned(name)] = tensor.to_torch();
         return result;
     }
 
@@ -139,8 +139,7 @@ bool run_signal_handlers() {
 // An estimate may be past any whole number.
 int64_t as_count(double estimate) { return int64_t(lesser(estimate, 0x1p62)); }
 
-// Returns the arrays by name, or the Verdict of a refusal. With a `capacity` that verdict is one of the
-// arrays.
+// Returns the tensors by name, or the Verdict of a refusal. With a `capacity` that verdict is one of them.
 nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structures, int32_t num_atoms,
                  nb::handle plan, nb::handle limits, int stage, nb::handle capacity, bool float64, bool int64,
                  const std::string& simd, int threads) {
@@ -203,7 +202,7 @@ nb::tuple fractions_at(const std::array<uintptr_t, 5>& addresses, int32_t num_st
     Tensor volumes = Tensor::of<double>({size_t(num_structures)});
     write_fractions(make_batch(addresses.data(), num_structures, num_atoms), steps_per_unit,
                     fractions.data<Vec3d>(), volumes.data<double>());
-    return nb::make_tuple(fractions.to_capsule(), volumes.to_capsule());
+    return nb::make_tuple(fractions.to_torch(), volumes.to_torch());
 }
 
 // For the addresses of a graph's tensors, with an edge_index of int64.
@@ -215,7 +214,7 @@ nb::object forward_shifts_at(nb::handle shifts, nb::handle edge_index, nb::handl
         const int64_t* centres = as_pointer<int64_t>(edge_index);
         forward_shifts(as_pointer<Shift>(shifts), centres, centres + num_edges, as_pointer<bool>(added),
                        by_atom, num_edges, out.data<Vec3<Real>>());
-        return out.to_capsule();
+        return out.to_torch();
     };
     return float64 ? write(double{}) : write(float{});
 }
@@ -236,6 +235,7 @@ bool deal_arrays(Array<const int64_t, 2> sizes, Array<const int64_t> budgets, Ar
 
 NB_MODULE(_cpu, module) {
     using nanobind::arg;
+    lazygraph::cpu::Tensor::find_torch();
     module.def("build", lazygraph::cpu::build, arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg(),
                arg(), arg(), arg());
     module.def("fractions", lazygraph::cpu::fractions_at);

@@ -23,14 +23,19 @@ public:
 
     template <class T> T* data() const { return static_cast<T*>(header_->array.data); }
 
-    // The capsule takes over the memory.
-    nb::object to_capsule() {
-        PyObject* capsule = PyCapsule_New(header_.get(), kUnclaimed, [](PyObject* self) {
+    // The torch tensor takes over the memory.
+    nb::object to_torch() {
+        const nb::object capsule = nb::steal(PyCapsule_New(header_.get(), kUnclaimed, [](PyObject* self) {
             if (PyCapsule_IsValid(self, kUnclaimed)) release(PyCapsule_GetPointer(self, kUnclaimed));
-        });
-        if (!capsule) throw nb::python_error();
+        }));
+        if (!capsule.is_valid()) throw nb::python_error();
         header_.release();
-        return nb::steal(capsule);
+        return from_dlpack_(capsule);
+    }
+
+    // Called as the module loads. `torch.from_dlpack` takes half as long again to reach this function.
+    static void find_torch() {
+        from_dlpack_ = nb::object(nb::module_::import_("torch._C").attr("_from_dlpack")).release();
     }
 
 private:
@@ -61,6 +66,7 @@ private:
             header.shape[axis] = int64_t(shape.begin()[axis]), header.strides[axis] = stride;
     }
 
+    static inline nb::handle from_dlpack_;
     std::unique_ptr<Header, void (*)(void*)> header_;
 };
 

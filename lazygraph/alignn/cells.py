@@ -5,8 +5,7 @@ from torch import Tensor
 
 from lazygraph import _cpu
 from lazygraph.convert.toolkits import JARVIS_DECIMALS
-from lazygraph.engine.cpu import as_tensor
-from lazygraph.engine.inputs import geometry_of, has_derivatives, search_inputs
+from lazygraph.engine.inputs import addresses_of, geometry_of, has_derivatives, search_inputs
 from lazygraph.engine.job import CPU
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import fractions_in, volumes
@@ -18,9 +17,9 @@ def fractions_and_volumes(structures: Structures) -> tuple[Tensor, Tensor]:
     if not cell.is_cpu or has_derivatives(cell) or has_derivatives(structures.positions):
         return fractions_in(structures, cell.round(decimals=JARVIS_DECIMALS)), volumes(cell)
     geometry = search_inputs(geometry_of(structures), CPU)
-    addresses = [tensor.data_ptr() for tensor in geometry]
-    found = _cpu.fractions(addresses, geometry[2].shape[0], geometry[0].shape[0], 10.0**JARVIS_DECIMALS)
-    return as_tensor(found[0]), as_tensor(found[1])
+    return _cpu.fractions(
+        addresses_of(geometry), geometry[2].shape[0], geometry[0].shape[0], 10.0**JARVIS_DECIMALS
+    )
 
 
 def lengths_and_angles(cell: Tensor) -> Tensor:

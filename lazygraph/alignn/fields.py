@@ -8,7 +8,6 @@ from torch import Tensor
 from lazygraph import _cpu
 from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.strategies import Strategy
-from lazygraph.engine.cpu import as_tensor
 from lazygraph.graph import Graph
 from lazygraph.structures.mixtures import MAIN_OCCUPANT, is_mixed, is_occupant
 
@@ -66,17 +65,27 @@ def fields_of(graph: Graph, strategy: Strategy, atom_features: Tensor) -> Fields
 
 def _images(graph: Graph, strategy: Strategy) -> Tensor:
     """Return the (E, 3) shifts as floats. In "k-nearest" a reverse edge repeats its forward's."""
-    shifts, index, added, dtype = graph.shifts, graph.edge_index, graph._added, graph.vectors.dtype
-    if added is None:
-        return shifts.to(dtype)
-    if shifts.is_cpu:
-        addresses = shifts.data_ptr(), index.data_ptr(), added.data_ptr()
-        images = _cpu.forward_shifts(*addresses, strategy.use_canonize, len(added), dtype is torch.float64)
-        return as_tensor(images).to(dtype)
-    # A canonical edge leads to the higher atom, and one to an atom's own image is the one that it selected.
-    is_reverse = index[0] + added > index[1] if strategy.use_canonize else added
-    images = shifts.to(dtype)
+    if graph._added is None:
+        return graph.shifts.to(graph.vectors.dtype)
+    orient = _orient_natively if graph.shifts.is_cpu else _orient
+    return orient(graph, graph._added, strategy.use_canonize)
+
+
+def _orient(graph: Graph, added: Tensor, use_canonize: bool) -> Tensor:
+    # A canonical edge leads to the higher atom. To an atom's own image, it is the one that was selected.
+    is_reverse = graph.edge_index[0] + added > graph.edge_index[1] if use_canonize else added
+    images = graph.shifts.to(graph.vectors.dtype)
     return torch.where(is_reverse.unsqueeze(1), -images, images)
+
+
+def _orient_natively(graph: Graph, added: Tensor, use_canonize: bool) -> Tensor:
+    addresses, dtype = (
+        (graph.shifts.data_ptr(), graph.edge_index.data_ptr(), added.data_ptr()),
+        graph.vectors.dtype,
+    )
+    return _cpu.forward_shifts(*addresses, bool(use_canonize), added.shape[0], dtype is torch.float64).to(
+        dtype
+    )
 
 
 def _follow_jarvis(graph: Graph, fields: Fields) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import from_numpy
 
 from lazygraph.errors import StructureError
 from lazygraph.report import Remark, Report
@@ -25,6 +26,9 @@ TARGET = "target"
 PERIODIC = np.ones(3, dtype=bool)
 OPEN = np.zeros(3, dtype=bool)
 NO_CELL = np.zeros((3, 3))
+_INT64, _FLOAT64, _BOOL = np.dtype(np.int64), np.dtype(np.float64), np.dtype(bool)
+# That of a single object without one of its own.
+_FIRST_ID = Ids.from_text("0")
 
 
 @dataclass(slots=True)
@@ -53,9 +57,31 @@ class Frame:
             tags=dict(self.tags),
         )
 
+    def to_structures(self) -> Structures:
+        """Copy it. Dynamics builds one structure at each step, where `stack` would outlast the search."""
+        structures = unchecked()
+        structures.numbers = from_numpy(self.numbers.astype(_INT64, "C", "same_kind"))
+        structures.positions = from_numpy(self.positions.astype(_FLOAT64, "C", "same_kind"))
+        structures.cell = from_numpy(self.cell[None].astype(_FLOAT64, "C"))
+        structures.pbc = from_numpy(self.pbc[None].astype(_BOOL))
+        structures.ptr = from_numpy(np.array((0, len(self.numbers)), _INT64))
+        structures.ids = _FIRST_ID if self.id == "0" else Ids.from_text(str(self.id))
+        structures.properties, structures.atom_properties, structures.tags = {}, {}, {}
+        # Unlike a copy, joining gives the byte order that torch needs.
+        for name, row in self.properties.items():
+            structures.properties[name] = from_numpy(np.concatenate([row[None]]))
+        for name, rows in self.atom_properties.items():
+            structures.atom_properties[name] = from_numpy(np.concatenate([rows]))
+        for name, text in self.tags.items():
+            structures.tags[name] = Ids.from_text(str(text))
+        structures.report = Report()
+        if self.converted:
+            structures.report.converted += dict.fromkeys(self.converted)
+        return structures
+
     def occupants(self) -> tuple[Integers, Floats]:
         """Return the (N, K) elements and shares of a frame that has occupant columns."""
-        elements, shares = occupants(_stack_one(self).to_structures(Report()))
+        elements, shares = occupants(self.to_structures())
         return elements.numpy(), shares.numpy()
 
 
@@ -76,14 +102,14 @@ class Block(NamedTuple):
 
     def to_structures(self, report: Report) -> Structures:
         return unchecked(
-            numbers=torch.from_numpy(self.numbers),
-            positions=torch.from_numpy(self.positions),
-            cell=torch.from_numpy(self.cell),
-            pbc=torch.from_numpy(self.pbc),
-            ptr=torch.from_numpy(self.ptr),
+            numbers=from_numpy(self.numbers),
+            positions=from_numpy(self.positions),
+            cell=from_numpy(self.cell),
+            pbc=from_numpy(self.pbc),
+            ptr=from_numpy(self.ptr),
             ids=self.ids,
-            properties={name: torch.from_numpy(values) for name, values in self.properties.items()},
-            atom_properties={name: torch.from_numpy(values) for name, values in self.atom_properties.items()},
+            properties={name: from_numpy(values) for name, values in self.properties.items()},
+            atom_properties={name: from_numpy(values) for name, values in self.atom_properties.items()},
             report=report,
             tags=self.tags,
             _origins=self.origins,
@@ -159,8 +185,6 @@ def numeric_items(values: Mapping[str, Any], without: Sequence[str] = ()) -> Col
 
 def stack(frames: Sequence[Frame], report: Report) -> Block:
     """Copy `frames` into flat arrays. A property that only some have is NaN for the rest."""
-    if len(frames) == 1:
-        return _stack_one(frames[0])
     sizes = [len(frame.numbers) for frame in frames]
     rows = [{name: row[None] for name, row in frame.properties.items()} for frame in frames]
     return Block(
@@ -177,23 +201,6 @@ def stack(frames: Sequence[Frame], report: Report) -> Block:
             for name in {name: None for frame in frames for name in frame.tags}
         },
         converted=tuple({remark: None for frame in frames for remark in frame.converted}),
-    )
-
-
-def _stack_one(frame: Frame) -> Block:
-    """Dynamics builds one structure at each step, where joining would take longer than the search."""
-    return Block(
-        frame.numbers.astype(np.int64, casting="same_kind"),
-        frame.positions.astype(np.float64, order="C", casting="same_kind"),
-        np.array(frame.cell, np.float64, order="C", ndmin=3),
-        np.array(frame.pbc, bool, ndmin=2),
-        np.array((0, len(frame.numbers)), np.int64),
-        Ids.from_text(str(frame.id)),
-        # Unlike a copy, joining gives the byte order that torch needs.
-        {name: np.concatenate([row[None]]) for name, row in frame.properties.items()},
-        {name: np.concatenate([rows]) for name, rows in frame.atom_properties.items()},
-        {name: Ids.from_text(str(text)) for name, text in frame.tags.items()},
-        tuple(dict.fromkeys(frame.converted)),
     )
 
 

@@ -31,7 +31,7 @@ def gather_objects(items: Any, positions: Iterable[int] | None = None) -> Struct
     if isinstance(items, Structures):
         return items
     if positions is None and (converter := converter_for(items)):
-        return _from_frames([_to_frame(converter, items, 0)])
+        return _to_frame(converter, items, 0).to_structures()
     if (
         is_structure(items)
         or is_pair(items)
@@ -113,6 +113,8 @@ def with_target(structure: Converted, target: Any) -> Converted:
 
 
 def _from_frames(frames: list[Frame]) -> Structures:
+    if len(frames) == 1:
+        return frames[0].to_structures()
     report = Report()
     block = stack(frames, report)
     for remark in report.warnings:

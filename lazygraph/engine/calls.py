@@ -18,12 +18,13 @@ def build(structures: Structures, job: Job) -> Graph:
     if has_derivatives(structures.positions) or has_derivatives(structures.cell):
         for name in ("positions", "cell"):
             fields[name] = job.copy(getattr(structures, name), job.working_dtype())
-    copies = iter(labels)
     graph = Graph()
     vars(graph).update(fields)  # Passing them by keyword would copy them twice more.
     graph.ids, graph.tags = structures.ids, structures.tags.copy()
-    graph.properties = {name: next(copies) for name in properties}
-    graph.atom_properties = {name: next(copies) for name in atom_properties}
+    graph.properties, graph.atom_properties = {}, {}
+    if labels:
+        graph.properties.update(zip(properties, labels, strict=False))
+        graph.atom_properties.update(zip(atom_properties, labels[len(properties) :], strict=True))
     return graph
 
 

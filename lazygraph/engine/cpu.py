@@ -4,13 +4,11 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cpu
+from lazygraph.engine.inputs import addresses_of
 from lazygraph.engine.job import CPU, Fields, Job, Stage
 from lazygraph.engine.limits import counting_limits, output_limits
 from lazygraph.engine.links import add_triplets, expand_links
 from lazygraph.engine.refusals import RefusedError, Verdict
-
-# For the capsules that the native code returns. `torch.from_dlpack` takes half as long again to get here.
-as_tensor = torch._C._from_dlpack
 
 
 class CpuEngine:
@@ -26,29 +24,31 @@ class CpuEngine:
     def run(
         self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
     ) -> tuple[Fields, list[Tensor]]:
-        geometry = [tensor if tensor.is_cpu else tensor.cpu() for tensor in geometry]
-        limits = counting_limits(job) if stage is Stage.COUNT else output_limits(job)
-        leaves_links = self.triton and stage is Stage.EXPAND and job.plan.has_line_graph and not job.capacity
-        result = _cpu.build(
-            [tensor.data_ptr() for tensor in geometry],
+        plan, device, capacity = job.plan, job.device, job.capacity
+        if is_moved := device != CPU:
+            geometry = [tensor.cpu() for tensor in geometry]
+        is_count = stage is Stage.COUNT
+        limits = counting_limits(job) if is_count else output_limits(job)
+        leaves_links = self.triton and stage is Stage.EXPAND and plan.has_line_graph and not capacity
+        fields = _cpu.build(
+            addresses_of(geometry),
             geometry[2].shape[0],
             geometry[0].shape[0],
-            job.plan,
+            plan,
             limits,
             Stage.FILL if leaves_links else stage,
-            job.capacity,
+            capacity,
             job.dtype is torch.float64,
             job.index_dtype is torch.int64,
             self.simd,
             job.threads,
         )
-        if not isinstance(result, dict):
-            raise RefusedError(Verdict(*result), limits)
-        fields = dict(zip(result, map(as_tensor, result.values()), strict=True))
+        if not isinstance(fields, dict):
+            raise RefusedError(Verdict(*fields), limits)
         num_triplets = int(fields["num_triplets"].sum()) if leaves_links else 0
-        if job.device != CPU and stage is not Stage.COUNT:
-            fields = {name: tensor.to(job.device) for name, tensor in fields.items()}
+        if is_moved and not is_count:
+            fields = {name: tensor.to(device) for name, tensor in fields.items()}
         if leaves_links:
-            add_triplets(fields, num_triplets, job.working_dtype(), job.index_dtype, job.device)
-            expand_links(fields, job.device)
-        return fields, [job.copy(label) for label in labels]
+            add_triplets(fields, num_triplets, job.working_dtype(), job.index_dtype, device)
+            expand_links(fields, device)
+        return fields, list(map(job.copy, labels))

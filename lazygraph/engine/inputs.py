@@ -45,6 +45,11 @@ def geometry_of(structures: Structures) -> list[Tensor]:
     return [structures.numbers, structures.positions, structures.cell, structures.pbc, structures.ptr]
 
 
+def addresses_of(inputs: list[Tensor]) -> tuple[int, ...]:
+    numbers, positions, cell, pbc, ptr = inputs
+    return numbers.data_ptr(), positions.data_ptr(), cell.data_ptr(), pbc.data_ptr(), ptr.data_ptr()
+
+
 def requires_gradients(structures: Structures) -> bool:
     """Safe to ask before `search_inputs` has found that the fields are tensors."""
     positions, cell = structures.positions, structures.cell

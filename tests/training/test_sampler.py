@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset
 
 from lazygraph import BudgetSampler, GraphBuilder, GraphTooLargeError, LineGraph, Loader, Nearest, Radius
-from lazygraph.training import schedule
+from lazygraph.training import packing, schedule
 from tests.samples import real_geometry
 from tests.training.helpers import builder, labelled, with_counts
 
@@ -120,6 +120,14 @@ def test_seed_and_epoch_decide_the_batches():
 
     assert plan(1, 2) == plan(1, 2)
     assert len({str(plan(*key)) for key in [(1, 2), (2, 1), (1, 3), (2, 2), (-1, 2)]}) == 5
+
+
+def test_a_deal_is_that_of_earlier_releases():
+    """A run that resumes after an update must meet the batches that it planned."""
+    sizes = np.stack([np.arange(1, 25) ** 2 % 37, np.arange(24) % 5])
+    owners = packing.deal(sizes, np.array([121, 17]), 4, np.random.default_rng(0))
+    assert owners.tolist() == [2, 1, 2, 0, 2, 1, 0, 0, 3, 1, 3, 2, 3, 2, 1, 1, 0, 3, 3, 0, 2, 0, 1, 3]
+    assert packing.deal(sizes, np.array([120, 16]), 4, np.random.default_rng(0)) is None
 
 
 def test_an_epoch_whose_deals_all_fail_keeps_its_length(monkeypatch):
