@@ -51,5 +51,5 @@ def check_elements(structures: Structures) -> None:
             f"Structure {owner_of(structures, place[0])} has an atom of number {numbers[place]}, "
             f"but ALIGNN has features only for 1 to {_LAST_ELEMENT}. "
             "Give the atom its element, or leave the structure out.",
-            index=int((structures.ptr <= atom).sum()) - 1,
+            index=int((structures.ptr <= place[0]).sum()) - 1,
         )
