@@ -25,8 +25,10 @@ void fill_graph(const Problem& problem, const Topology& topology, const GraphArr
     whole.edge_ptr = topology.edge_ptr.data();
     whole.triplet_ptr = topology.triplet_ptr.data();
     whole.out = arrays;
+    // The last edges and triplets of a run are written one by one, so a thread alone takes longer runs.
+    const int32_t atoms_per_run = problem.threads > 1 ? kAtomsPerTask : 8 * kAtomsPerTask;
     const auto over_atoms = [&](void (*write)(const AtomRun<Real, Index>&)) {
-        parallel_runs(problem.threads, problem.batch.num_atoms, kAtomsPerTask,
+        parallel_runs(problem.threads, problem.batch.num_atoms, atoms_per_run,
                       [&](int32_t begin, int32_t end, int) {
                           AtomRun<Real, Index> run = whole;
                           run.atoms = {begin, end};

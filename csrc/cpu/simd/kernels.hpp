@@ -94,7 +94,7 @@ struct Kernels : Writers<float, int32_t>,
     // Writes the distances that decide, and returns the least and the greatest.
     Interval<double> (*measure)(const Rule& rule, const Vec3d* positions, const Rows<double>& cell,
                                 int32_t centre, const Image* ends, int32_t count, double* distances);
-    // The same for the reverses of these edges.
+    // Writes those of the edges' reverses, and returns nothing of use.
     decltype(measure) measure_reverses;
 };
 

@@ -91,6 +91,7 @@ Interval<double> measure(const Rule& shared_rule, const Vec3d* positions, const 
             square_roots(kReversed ? squared_distance(rule, end, centre, -shift, cell)
                                    : squared_distance(rule, centre, end, shift, cell));
         store(distances + at, column);
+        if (kReversed) continue;
         least = least < column ? least : column;
         greatest = greatest > column ? greatest : column;
     }
