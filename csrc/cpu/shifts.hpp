@@ -1,6 +1,8 @@
 // Shifts with one sign for both edges of a pair. Torch's loops over rows of three take ten times as long.
 #pragma once
 
+#include <cstring>
+
 #include "geometry/vec3.hpp"
 
 namespace lazygraph::cpu {
@@ -10,11 +12,20 @@ namespace lazygraph::cpu {
 template <class Real>
 void forward_shifts(const Shift* shifts, const int64_t* centres, const int64_t* neighbors, const bool* added,
                     bool by_atom, int64_t num_edges, Vec3<Real>* out) {
-    static constexpr Real kSigns[] = {1, -1};  // a branch would be mispredicted for every other edge
-    for (int64_t edge = 0; edge < num_edges; ++edge) {
+    typedef int32_t Wholes __attribute__((vector_size(4 * sizeof(int32_t))));
+    typedef Real Reals __attribute__((vector_size(4 * sizeof(Real))));
+    static constexpr Reals kSigns[] = {{1, 1, 1, 1},
+                                       {-1, -1, -1, -1}};  // a branch would often be mispredicted
+    const auto write = [&](int64_t edge, size_t lanes) {
         const bool is_reverse = by_atom ? centres[edge] + added[edge] > neighbors[edge] : added[edge];
-        out[edge] = kSigns[is_reverse] * shifts[edge].as<Real>();
-    }
+        Wholes shift{};
+        memcpy(&shift, shifts + edge, lanes * sizeof(int32_t));
+        const Reals row = kSigns[is_reverse] * __builtin_convertvector(shift, Reals);
+        memcpy(out + edge, &row, lanes * sizeof(Real));
+    };
+    // A fourth lane is free, and the next edge writes over it.
+    for (int64_t edge = 0; edge + 1 < num_edges; ++edge) write(edge, 4);
+    if (num_edges > 0) write(num_edges - 1, 3);
 }
 
 }  // namespace lazygraph::cpu
