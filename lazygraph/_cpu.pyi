@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
@@ -22,6 +24,17 @@ def deal(
     owners: NDArray[np.int64],
     /,
 ) -> bool: ...
+def expand(
+    name: str,
+    size: int,
+    constants: tuple[float, ...],
+    address: int,
+    rows: int,
+    float64: bool,
+    simd: str,
+    threads: int,
+    /,
+) -> Any: ...
 def build(
     addresses: tuple[int, ...],
     num_structures: int,

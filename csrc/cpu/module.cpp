@@ -11,6 +11,7 @@
 
 #include "binding.hpp"
 #include "cpu/dealing.hpp"
+#include "cpu/expand.hpp"
 #include "cpu/fill.hpp"
 #include "cpu/fractions.hpp"
 #include "cpu/shifts.hpp"
@@ -242,4 +243,5 @@ NB_MODULE(_cpu, module) {
     module.def("forward_shifts", lazygraph::cpu::forward_shifts_at);
     module.def("deal", lazygraph::cpu::deal_arrays);
     module.def("simd_levels", lazygraph::cpu::simd_levels);
+    lazygraph::cpu::define_expand(module);
 }

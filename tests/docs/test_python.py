@@ -12,6 +12,8 @@ import pytest
 import torch
 
 import lazygraph
+from tests.adapters.packages import RECIPES
+from tests.alignn.commands import FORCE_FIELD, untrained_folder
 from tests.docs.conftest import ALIGNN_MODEL
 from tests.docs.manual import PAGES, anchor_of, parts_of, typed_lines
 from tests.native import ROOT
@@ -23,6 +25,8 @@ GIVEN = {
     "alignn.md#moving-from-alignn": "alignn_model",
     "loading.md#loading-in-parallel": "dask_cluster",
     "memory.md#choosing-a-budget": "step_on_a_mock_gpu",
+    "predict.md#force-fields": "trained_folders",
+    "predict.md#predictor": "trained_folders",
     "training.md#training": "mean_distance_model",
 }
 
@@ -89,6 +93,14 @@ def alignn_model():
 
 
 @pytest.fixture
+def trained_folders():
+    pytest.importorskip("alignn")
+    Path(untrained_folder()).rename("run")
+    Path(untrained_folder(FORCE_FIELD)).rename("force_field")
+    return {}
+
+
+@pytest.fixture
 def mean_distance_model():
     def model(graph):
         return torch.stack([part.mean() for part in graph.distances.split(graph.num_edges.tolist())])
@@ -143,7 +155,11 @@ def step_on_a_mock_gpu(gpu):
     return {"structures": lazygraph.load("cifs.store"), "build": build, "train_step": gpu.train_step}
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.place)
+@pytest.mark.parametrize(
+    "example",
+    [example for example in EXAMPLES if example.place not in RECIPES],
+    ids=lambda example: example.place,
+)
 def test_example_runs(example, run):
     run(example)
 
