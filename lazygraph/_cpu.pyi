@@ -1,10 +1,29 @@
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
 from lazygraph.engine.job import Capacity
 from lazygraph.engine.limits import Limits
 from lazygraph.engine.plan import Plan
 
 def simd_levels() -> list[str]: ...
+def fractions(
+    addresses: tuple[int, ...], num_structures: int, num_atoms: int, steps_per_unit: float, /
+) -> tuple[Tensor, Tensor]: ...
+def forward_shifts(
+    shifts: int, edge_index: int, added: int, by_atom: bool, num_edges: int, float64: bool, /
+) -> Tensor: ...
+def deal(
+    sizes: NDArray[np.int64],
+    budgets: NDArray[np.int64],
+    weights: NDArray[np.float32],
+    waiting: NDArray[np.int64],
+    num_batches: int,
+    owners: NDArray[np.int64],
+    /,
+) -> bool: ...
 def expand(
     name: str,
     size: int,
@@ -17,7 +36,7 @@ def expand(
     /,
 ) -> Any: ...
 def build(
-    addresses: list[int],
+    addresses: tuple[int, ...],
     num_structures: int,
     num_atoms: int,
     plan: Plan,
@@ -29,4 +48,4 @@ def build(
     simd: str,
     threads: int,
     /,
-) -> dict[str, Any] | tuple[int, int, int, int]: ...
+) -> dict[str, Tensor] | tuple[int, int, int, int]: ...

@@ -33,7 +33,7 @@ USES = {
     "io": IO | DATA,
     "adapters": {"features", *BUILDER},
     "training": {"engine", *BUILDER},
-    "benchmark": {"engine", *BUILDER},
+    "benchmark": {"alignn", "adapters", "engine", *BUILDER},
     "alignn.fused": {"engine"},
     "alignn": {"adapters", "training", "engine", *BUILDER, *IO},
     "alignn.__init__": {"alignn", "alignn.fused", "alignn.runs"},

@@ -10,8 +10,12 @@
 #include <stdexcept>
 
 #include "binding.hpp"
+#include "cpu/dealing.hpp"
 #include "cpu/expand.hpp"
 #include "cpu/fill.hpp"
+#include "cpu/fractions.hpp"
+#include "cpu/shifts.hpp"
+#include "cpu/tensors.hpp"
 #include "geometry/padding.hpp"
 
 namespace lazygraph::cpu {
@@ -38,41 +42,25 @@ const Kernels& kernels_named(const std::string& name) {
     throw std::invalid_argument("This processor cannot run the SIMD level " + name);
 }
 
-// Arrays that are allocated without the GIL, and handed to torch through DLPack. Each has its own memory, so
-// keeping one tensor of a batch does not keep the others.
+// A graph's tensors, under their names.
 class Outputs {
 public:
-    Outputs() { arrays_.reserve(kMostArrays); }
+    Outputs() { tensors_.reserve(kMostTensors); }
 
     template <class T> T* add(const char* name, std::initializer_list<size_t> shape) {
-        size_t bytes = sizeof(T);
-        for (const size_t size : shape)
-            if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
-        arrays_.push_back({name, {acquire(bytes), release}, {}, shape.size(), nb::dtype<T>()});
-        std::copy(shape.begin(), shape.end(), arrays_.back().shape);
-        return static_cast<T*>(arrays_.back().memory.get());
+        return tensors_.emplace_back(name, Tensor::of<T>(shape)).second.template data<T>();
     }
 
     nb::dict to_python() {
         nb::dict result;
-        for (Array& array : arrays_) {
-            const nb::capsule owner(array.memory.get(), release);
-            result[array.name] = nb::ndarray<>(array.memory.release(), array.rank, array.shape, owner,
-                                               nullptr, array.dtype, nb::device::cpu::value);
-        }
+        for (auto& [name, tensor] : tensors_) result[interned(name)] = tensor.to_torch();
         return result;
     }
 
 private:
-    static constexpr size_t kMostArrays = 17;
+    static constexpr size_t kMostTensors = 17;
 
-    struct Array {
-        const char* name;
-        std::unique_ptr<void, void (*)(void*)> memory;
-        size_t shape[3], rank;
-        nb::dlpack::dtype dtype;
-    };
-    std::vector<Array> arrays_;
+    std::vector<std::pair<const char*, Tensor>> tensors_;
 };
 
 // Mirrored by Stage in lazygraph/engine/job.py.
@@ -152,8 +140,7 @@ bool run_signal_handlers() {
 // An estimate may be past any whole number.
 int64_t as_count(double estimate) { return int64_t(lesser(estimate, 0x1p62)); }
 
-// Returns the arrays by name, or the Verdict of a refusal. With a `capacity` that verdict is one of the
-// arrays.
+// Returns the tensors by name, or the Verdict of a refusal. With a `capacity` that verdict is one of them.
 nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structures, int32_t num_atoms,
                  nb::handle plan, nb::handle limits, int stage, nb::handle capacity, bool float64, bool int64,
                  const std::string& simd, int threads) {
@@ -210,13 +197,51 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
     throw nb::python_error();  // what the handler raised
 }
 
+nb::tuple fractions_at(const std::array<uintptr_t, 5>& addresses, int32_t num_structures, int32_t num_atoms,
+                       double steps_per_unit) {
+    Tensor fractions = Tensor::of<double>({size_t(num_atoms), 3});
+    Tensor volumes = Tensor::of<double>({size_t(num_structures)});
+    write_fractions(make_batch(addresses.data(), num_structures, num_atoms), steps_per_unit,
+                    fractions.data<Vec3d>(), volumes.data<double>());
+    return nb::make_tuple(fractions.to_torch(), volumes.to_torch());
+}
+
+// For the addresses of a graph's tensors, with an edge_index of int64.
+nb::object forward_shifts_at(nb::handle shifts, nb::handle edge_index, nb::handle added, bool by_atom,
+                             int64_t num_edges, bool float64) {
+    const auto write = [&](auto real) {
+        using Real = decltype(real);
+        Tensor out = Tensor::of<Real>({size_t(num_edges), 3});
+        const int64_t* centres = as_pointer<int64_t>(edge_index);
+        forward_shifts(as_pointer<Shift>(shifts), centres, centres + num_edges, as_pointer<bool>(added),
+                       by_atom, num_edges, out.data<Vec3<Real>>());
+        return out.to_torch();
+    };
+    return float64 ? write(double{}) : write(float{});
+}
+
+template <class T, int kRank = 1>
+using Array = nb::ndarray<T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
+
+bool deal_arrays(Array<const int64_t, 2> sizes, Array<const int64_t> budgets, Array<const float> weights,
+                 Array<int64_t> waiting, int64_t num_batches, Array<int64_t> owners) {
+    const nb::gil_scoped_release unlocked;
+    return deal({int64_t(sizes.shape(0)), int64_t(sizes.shape(1)), sizes.data(), budgets.data(),
+                 weights.data(), waiting.data()},
+                num_batches, owners.data());
+}
+
 }  // namespace
 }  // namespace lazygraph::cpu
 
 NB_MODULE(_cpu, module) {
     using nanobind::arg;
+    lazygraph::cpu::Tensor::find_torch();
     module.def("build", lazygraph::cpu::build, arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg(),
                arg(), arg(), arg());
+    module.def("fractions", lazygraph::cpu::fractions_at);
+    module.def("forward_shifts", lazygraph::cpu::forward_shifts_at);
+    module.def("deal", lazygraph::cpu::deal_arrays);
     module.def("simd_levels", lazygraph::cpu::simd_levels);
     lazygraph::cpu::define_expand(module);
 }

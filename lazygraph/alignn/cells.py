@@ -3,14 +3,23 @@
 import torch
 from torch import Tensor
 
+from lazygraph import _cpu
 from lazygraph.convert.toolkits import JARVIS_DECIMALS
+from lazygraph.engine.inputs import addresses_of, geometry_of, has_derivatives, search_inputs
+from lazygraph.engine.job import CPU
 from lazygraph.structures import Structures
-from lazygraph.structures.cells import fractions_in
+from lazygraph.structures.cells import fractions_in, volumes
 
 
-def fractional_coordinates(structures: Structures, cell: Tensor) -> Tensor:
-    """Return (N, 3), not wrapped, in JARVIS's rounded lattice."""
-    return fractions_in(structures, cell.round(decimals=JARVIS_DECIMALS))
+def fractions_and_volumes(structures: Structures) -> tuple[Tensor, Tensor]:
+    """Return (N, 3) coordinates in JARVIS's rounded lattice, not wrapped, and (B,) volumes in Å³."""
+    cell = structures.cell
+    if not cell.is_cpu or has_derivatives(cell) or has_derivatives(structures.positions):
+        return fractions_in(structures, cell.round(decimals=JARVIS_DECIMALS)), volumes(cell)
+    geometry = search_inputs(geometry_of(structures), CPU)
+    return _cpu.fractions(
+        addresses_of(geometry), geometry[2].shape[0], geometry[0].shape[0], 10.0**JARVIS_DECIMALS
+    )
 
 
 def lengths_and_angles(cell: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lazygraph import _cpu
 from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.graph import Graph
@@ -49,11 +50,9 @@ def fields_of(graph: Graph, strategy: Strategy, atom_features: Tensor) -> Fields
     atoms = {"atom_features": atom_features}
     atoms |= {name: values for name, values in graph.atom_properties.items() if not is_occupant(name)}
     atoms |= {name: values.index_select(0, graph.batch) for name, values in graph.properties.items()}
-    edges = {"r": graph.vectors, "images": graph.shifts.to(graph.vectors.dtype)}
+    edges = {"r": graph.vectors, "images": _images(graph, strategy)}
     fields = Fields(atoms, edges, {} if graph.cosines is None else {"h": graph.cosines})
     match strategy.neighbor_strategy:
-        case "k-nearest":
-            edges["images"] *= _image_signs(graph, strategy.use_canonize)
         case "radius_graph_jarvis":
             _follow_jarvis(graph, fields)
         case "pure_torch":
@@ -64,14 +63,29 @@ def fields_of(graph: Graph, strategy: Strategy, atom_features: Tensor) -> Fields
     return fields
 
 
-def _image_signs(graph: Graph, use_canonize: bool) -> Tensor:
-    """Return (E, 1): -1 for the edges that ALIGNN adds as reverses, which repeat their forward's image."""
-    centres, neighbors = graph.edge_index
-    is_reverse = graph._added
-    assert is_reverse is not None
-    if use_canonize:
-        is_reverse = (centres > neighbors) | ((centres == neighbors) & is_reverse)
-    return (1 - 2 * is_reverse.to(graph.vectors.dtype)).unsqueeze(1)
+def _images(graph: Graph, strategy: Strategy) -> Tensor:
+    """Return the (E, 3) shifts as floats. In "k-nearest" a reverse edge repeats its forward's."""
+    if graph._added is None:
+        return graph.shifts.to(graph.vectors.dtype)
+    orient = _orient_natively if graph.shifts.is_cpu else _orient
+    return orient(graph, graph._added, strategy.use_canonize)
+
+
+def _orient(graph: Graph, added: Tensor, use_canonize: bool) -> Tensor:
+    # A canonical edge leads to the higher atom. To an atom's own image, it is the one that was selected.
+    is_reverse = graph.edge_index[0] + added > graph.edge_index[1] if use_canonize else added
+    images = graph.shifts.to(graph.vectors.dtype)
+    return torch.where(is_reverse.unsqueeze(1), -images, images)
+
+
+def _orient_natively(graph: Graph, added: Tensor, use_canonize: bool) -> Tensor:
+    addresses, dtype = (
+        (graph.shifts.data_ptr(), graph.edge_index.data_ptr(), added.data_ptr()),
+        graph.vectors.dtype,
+    )
+    return _cpu.forward_shifts(*addresses, bool(use_canonize), added.shape[0], dtype is torch.float64).to(
+        dtype
+    )
 
 
 def _follow_jarvis(graph: Graph, fields: Fields) -> None:
