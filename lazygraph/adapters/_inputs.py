@@ -12,7 +12,7 @@ from torch import Tensor
 from lazygraph.adapters.force_labels import OTHER_NAMES, find_label, warn_of_lookalikes
 from lazygraph.convert.toolkits import likely_targets
 from lazygraph.errors import StructureError
-from lazygraph.structures import Structures, owner_of
+from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells, fractions_in
 from lazygraph.structures.elements import SYMBOLS
 from lazygraph.structures.mixtures import refuse_mixed
@@ -36,19 +36,25 @@ def read_structures(items: Any, elements: Collection[int], model: str) -> Struct
     refuse_mixed(structures, "this model")
     sizes, numbers = structures.num_atoms.numpy(force=True), structures.numbers.numpy(force=True)
     if not sizes.all():
+        index = int(sizes.argmin())
         raise StructureError(
-            f"Structure {structures.ids[int(sizes.argmin())]} has no atoms, which {model} cannot take. "
-            "Leave it out."
+            f"Structure {structures.ids[index]} has no atoms, which {model} cannot take. Leave it out.",
+            index=index,
         )
     if not (known := np.isin(numbers, list(elements))).all():
         atom = int(known.argmin())
-        number = int(numbers[atom])
+        number, index = int(numbers[atom]), place_of_owner(structures, atom)
         element = SYMBOLS[number] if 0 < number < len(SYMBOLS) else f"an atom of number {number}"
         raise StructureError(
-            f"Structure {owner_of(structures, atom)} has {element}, which is not among the "
-            f"{len(elements)} elements of {model}. Leave the structure out, or use a model that has it."
+            f"Structure {structures.ids[index]} has {element}, which is not among the "
+            f"{len(elements)} elements of {model}. Leave the structure out, or use a model that has it.",
+            index=index,
         )
     return structures
+
+
+def place_of_owner(structures: Structures, atom: int) -> int:
+    return int((structures.ptr <= atom).sum()) - 1
 
 
 def builder_inputs(

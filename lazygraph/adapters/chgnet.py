@@ -16,14 +16,20 @@ from torch import Tensor
 from lazygraph.adapters._bonds import bond_tables
 from lazygraph.adapters._collate import BuilderCollate
 from lazygraph.adapters._extras import importing
-from lazygraph.adapters._inputs import builder_inputs, read_label, read_structures, read_target
+from lazygraph.adapters._inputs import (
+    builder_inputs,
+    place_of_owner,
+    read_label,
+    read_structures,
+    read_target,
+)
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
 from lazygraph.common.arguments import check_choice, check_length
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
-from lazygraph.structures import Structures, owner_of
+from lazygraph.structures import Structures
 from lazygraph.structures.elements import SYMBOLS
 
 with importing("chgnet"):
@@ -131,13 +137,14 @@ class Collate(BuilderCollate):
         degrees = graph.edge_index[0].bincount(minlength=len(graph.numbers))
         if degrees.all():
             return
+        index = place_of_owner(structures, int(degrees.argmin()))
         message = (
-            f"Structure {owner_of(structures, int(degrees.argmin()))} has an isolated atom, with no neighbor "
+            f"Structure {structures.ids[index]} has an isolated atom, with no neighbor "
             f"within {self._cutoffs['atom_graph_cutoff']} Å, on which CHGNet predicts no force. "
             'Leave the structure out, or pass on_isolated_atoms="ignore".'
         )
         if response == "error":
-            raise StructureError(message)
+            raise StructureError(message, index=index)
         warnings.warn(message, stacklevel=4)
 
 

@@ -109,7 +109,8 @@ class Collate(PotentialCollate):
                 cause = f"the head {name!r}" if name else 'no tag "head"'
                 raise StructureError(
                     f"Structure {structures.ids[index]} has {cause}, but the heads are {self._heads}. "
-                    "Tag it with one of those, or pass head= for all."
+                    "Tag it with one of those, or pass head= for all.",
+                    index=index,
                 )
         return [self._heads.index(name or default) for name in names]
 

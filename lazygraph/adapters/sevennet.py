@@ -96,9 +96,11 @@ class Collate(PotentialCollate):
             return {_MODALITY: [self._modal] * len(structures)}
         names = list(structures.tags.get(_MODALITY, ()))
         if any(names) and not all(names):
+            index = names.index("")
             raise StructureError(
-                f"Structure {structures.ids[names.index('')]} has no tag {_MODALITY!r}, though others in its "
-                "batch do. Tag it, or pass modal= for all."
+                f"Structure {structures.ids[index]} has no tag {_MODALITY!r}, though others in its "
+                "batch do. Tag it, or pass modal= for all.",
+                index=index,
             )
         return {_MODALITY: names} if any(names) else {}
 

@@ -175,8 +175,9 @@ def test_labels_can_be_left_out_but_not_misspelt_or_misshapen():
 
 def test_isolated_atoms_are_refused_by_default(pretrained):
     structures = made_up_crystals((2,)) + single([0, 0, 0], 7 * np.eye(3), ids=["lonely"])
-    with pytest.raises(StructureError, match="lonely has an isolated atom"):
+    with pytest.raises(StructureError, match="lonely has an isolated atom") as caught:
         Collate()(structures)
+    assert caught.value.index == 1
     with pytest.warns(UserWarning, match="lonely has an isolated atom"):
         Collate(on_isolated_atoms="warn")(structures)
     theirs = list(map(CrystalGraphConverter(on_isolated_atoms="ignore"), to_pymatgen(structures)))

@@ -113,6 +113,16 @@ def test_what_the_model_cannot_take_is_refused_by_name(collate):
             collate(structures.replace(pbc=[periodic] * 2))
 
 
+@pytest.mark.parametrize("collate", NEWER, indirect=True)
+def test_a_refusal_has_the_index_of_its_structure(collate):
+    structures = made_up_crystals((1, 2, 1))
+    unknown = [structures.replace(numbers=[8, 8, number, 8]) for number in (118, 500, -1)]
+    for refused in (*unknown, made_up_crystals((2, 0, 1))):
+        with pytest.raises(StructureError, match="made-up-1") as caught:
+            collate(refused)
+        assert caught.value.index == 1
+
+
 @pytest.mark.parametrize("collate", POTENTIALS, indirect=True)
 def test_labels_under_other_names_are_not_left_out_in_silence(collate):
     structures = made_up_crystals()

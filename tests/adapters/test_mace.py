@@ -183,8 +183,9 @@ def test_no_structure_goes_to_a_wrong_head_in_silence():
     assert Collate(ELEMENTS, CUTOFF, heads=HEADS)(structures).head.tolist() == [1, 0, 2]
     collate = pickle.loads(pickle.dumps(Collate(ELEMENTS, CUTOFF, heads=HEADS, head="scan")))
     assert collate(structures).head.tolist() == [1, 1, 1]
-    with pytest.raises(StructureError, match='made-up-2 has no tag "head"'):
+    with pytest.raises(StructureError, match='made-up-2 has no tag "head"') as caught:
         Collate(ELEMENTS, CUTOFF, heads=HEADS[:2])(structures)
+    assert caught.value.index == 2
     with pytest.raises(StructureError, match="made-up-0 has the head 'scan'"):
         Collate(ELEMENTS, CUTOFF, heads=["pbe"])(structures)
     with pytest.warns(UserWarning, match="all go to the first"):

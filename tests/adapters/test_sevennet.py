@@ -72,5 +72,6 @@ def test_results_and_losses_are_those_of_sevennets_path(weights, source):
 def test_every_structure_needs_a_modality_if_one_has_it():
     structures = Structures.from_objects(varied_atoms()[:2]).replace(tags={"data_modality": ["PBE", ""]})
     assert Collate(5.0, modal="R2SCAN")(structures).data_modality == ["R2SCAN"] * 2
-    with pytest.raises(StructureError, match="made-up-1 has no tag 'data_modality'"):
+    with pytest.raises(StructureError, match="made-up-1 has no tag 'data_modality'") as caught:
         Collate(5.0)(structures)
+    assert caught.value.index == 1
