@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ _LAYOUTS = {
 }
 
 
-def read_structures(items: Any, elements: Collection[int], model: str) -> Structures:
+def read_structures(items: Any, elements: tuple[int, ...] | range, model: str) -> Structures:
     """Gather `items`, and refuse those that a model with the given atomic numbers cannot take."""
     structures = items if isinstance(items, Structures) else Structures.from_objects(items)
     refuse_mixed(structures, "this model")
@@ -41,7 +41,7 @@ def read_structures(items: Any, elements: Collection[int], model: str) -> Struct
             f"Structure {structures.ids[index]} has no atoms, which {model} cannot take. Leave it out.",
             index=index,
         )
-    if not (known := np.isin(numbers, list(elements))).all():
+    if not (known := _admitted(elements).take(numbers + 1, mode="clip")).all():
         atom = int(known.argmin())
         number, index = int(numbers[atom]), place_of_owner(structures, atom)
         element = SYMBOLS[number] if 0 < number < len(SYMBOLS) else f"an atom of number {number}"
@@ -51,6 +51,12 @@ def read_structures(items: Any, elements: Collection[int], model: str) -> Struct
             index=index,
         )
     return structures
+
+
+@cache
+def _admitted(elements: tuple[int, ...] | range) -> np.ndarray:
+    """Return a flag at each atomic number plus one. The two ends stand for the numbers of no element."""
+    return np.isin(np.arange(-1, len(SYMBOLS) + 1), elements)
 
 
 def place_of_owner(structures: Structures, atom: int) -> int:

@@ -22,6 +22,7 @@ from lazygraph.common.arguments import check_length
 from lazygraph.features import ElementTable
 from lazygraph.features.radial import DEEPEST
 from lazygraph.graph import Graph
+from lazygraph.graph.host_numbers import remember_on_host
 from lazygraph.rules import Nearest
 from lazygraph.structures.elements import SYMBOLS
 
@@ -68,9 +69,9 @@ class Collate(BuilderCollate):
         check_length("radius - dmin", radius - dmin)
         self._width, self._radius, self._target = max_num_nbr, radius, target
         self._centres, self._step = torch.from_numpy(np.arange(dmin, radius + step, step)).double(), step
+        self._table = ElementTable.cgcnn() if atom_init is None else _read_table(atom_init)
         self.builder = GraphBuilder(
             Nearest(max_num_nbr, cutoff=radius, ties="cut", symmetric=False),
-            atom_features={"rows": ElementTable.cgcnn() if atom_init is None else _read_table(atom_init)},
             device=device,
             dtype=torch.float64,
             threads=threads,
@@ -89,14 +90,20 @@ class Collate(BuilderCollate):
             graph = self.builder(structures)
         neighbors, distances = self._padded_neighbors(graph)
         atoms = torch.arange(len(graph.numbers), device=graph.device).split(structures.num_atoms.tolist())
-        inputs = graph.atom_features["rows"].float(), self._expand(distances), neighbors, list(atoms)
+        # The table takes its dtype from the vectors, and checks the numbers where they were given.
+        graph.vectors = graph.vectors.new_empty(0, dtype=torch.float32)
+        remember_on_host(graph.numbers, structures.numbers)
+        inputs = self._table(graph), self._expand(distances), neighbors, list(atoms)
         return pinnable((inputs, graph.properties["target"].float(), list(structures.ids)), graph.device)
 
     def _expand(self, distances: Tensor) -> Tensor:
         """The exponents are float64, as in CGCNN. With `GaussianBasis` in float32, 2e-6 would be lost."""
         centres = self._centres.to(distances.device)
-        expanded = distances.new_empty((*distances.shape, len(centres)), dtype=torch.float32)
-        rows = _ROWS_IN_CACHE if distances.is_cpu else len(distances)
+        shape = *distances.shape, len(centres)
+        if distances.is_cpu:  # NumPy asks for huge pages, which spares most of the page faults.
+            expanded, rows = torch.from_numpy(np.empty(shape, np.float32)), _ROWS_IN_CACHE
+        else:
+            expanded, rows = distances.new_empty(shape, dtype=torch.float32), len(distances)
         for part, out in zip(distances.split(rows), expanded.split(rows), strict=True):
             out.copy_((part.unsqueeze(2) - centres).square_().mul_(-_LOG2_E / self._step**2))
             threshold(out, -DEEPEST * _LOG2_E, -math.inf, inplace=True).exp2_()

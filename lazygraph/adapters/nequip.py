@@ -104,6 +104,7 @@ class Collate(PotentialCollate):
             "batch": graph.batch,
             "num_atoms": graph.num_atoms,
             "edge_index": graph.edge_index,
-            "edge_cell_shift": graph.shifts.to(graph.cell.dtype),
+            # NequIP has no use for the vectors, and their memory is recycled, where fresh pages are slow.
+            "edge_cell_shift": graph.vectors.copy_(graph.shifts),
         }
         return pinnable(data | graph.properties | graph.atom_properties, graph.device)
