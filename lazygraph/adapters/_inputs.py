@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from lazygraph.adapters.force_labels import OTHER_NAMES, find_label, warn_of_lookalikes
 from lazygraph.convert.toolkits import likely_targets
 from lazygraph.errors import StructureError
-from lazygraph.structures import Structures, owner_of
+from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells, fractions_in
 from lazygraph.structures.elements import SYMBOLS
 from lazygraph.structures.mixtures import refuse_mixed
@@ -30,25 +30,37 @@ _LAYOUTS = {
 }
 
 
-def read_structures(items: Any, elements: Collection[int], model: str) -> Structures:
+def read_structures(items: Any, elements: tuple[int, ...] | range, model: str) -> Structures:
     """Gather `items`, and refuse those that a model with the given atomic numbers cannot take."""
     structures = items if isinstance(items, Structures) else Structures.from_objects(items)
     refuse_mixed(structures, "this model")
     sizes, numbers = structures.num_atoms.numpy(force=True), structures.numbers.numpy(force=True)
     if not sizes.all():
+        index = int(sizes.argmin())
         raise StructureError(
-            f"Structure {structures.ids[int(sizes.argmin())]} has no atoms, which {model} cannot take. "
-            "Leave it out."
+            f"Structure {structures.ids[index]} has no atoms, which {model} cannot take. Leave it out.",
+            index=index,
         )
-    if not (known := np.isin(numbers, list(elements))).all():
+    if not (known := _admitted(elements).take(numbers + 1, mode="clip")).all():
         atom = int(known.argmin())
-        number = int(numbers[atom])
+        number, index = int(numbers[atom]), place_of_owner(structures, atom)
         element = SYMBOLS[number] if 0 < number < len(SYMBOLS) else f"an atom of number {number}"
         raise StructureError(
-            f"Structure {owner_of(structures, atom)} has {element}, which is not among the "
-            f"{len(elements)} elements of {model}. Leave the structure out, or use a model that has it."
+            f"Structure {structures.ids[index]} has {element}, which is not among the "
+            f"{len(elements)} elements of {model}. Leave the structure out, or use a model that has it.",
+            index=index,
         )
     return structures
+
+
+@cache
+def _admitted(elements: tuple[int, ...] | range) -> np.ndarray:
+    """Return a flag at each atomic number plus one. The two ends stand for the numbers of no element."""
+    return np.isin(np.arange(-1, len(SYMBOLS) + 1), elements)
+
+
+def place_of_owner(structures: Structures, atom: int) -> int:
+    return int((structures.ptr <= atom).sum()) - 1
 
 
 def builder_inputs(
