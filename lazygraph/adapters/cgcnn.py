@@ -22,7 +22,6 @@ from lazygraph.common.arguments import check_length
 from lazygraph.features import ElementTable
 from lazygraph.features.radial import DEEPEST
 from lazygraph.graph import Graph
-from lazygraph.graph.host_numbers import remember_on_host
 from lazygraph.rules import Nearest
 from lazygraph.structures.elements import SYMBOLS
 
@@ -69,9 +68,9 @@ class Collate(BuilderCollate):
         check_length("radius - dmin", radius - dmin)
         self._width, self._radius, self._target = max_num_nbr, radius, target
         self._centres, self._step = torch.from_numpy(np.arange(dmin, radius + step, step)).double(), step
-        self._table = ElementTable.cgcnn() if atom_init is None else _read_table(atom_init)
         self.builder = GraphBuilder(
             Nearest(max_num_nbr, cutoff=radius, ties="cut", symmetric=False),
+            atom_features={"rows": ElementTable.cgcnn() if atom_init is None else _read_table(atom_init)},
             device=device,
             dtype=torch.float64,
             threads=threads,
@@ -90,10 +89,7 @@ class Collate(BuilderCollate):
             graph = self.builder(structures)
         neighbors, distances = self._padded_neighbors(graph)
         atoms = torch.arange(len(graph.numbers), device=graph.device).split(structures.num_atoms.tolist())
-        # The table takes its dtype from the vectors, and checks the numbers where they were given.
-        graph.vectors = graph.vectors.new_empty(0, dtype=torch.float32)
-        remember_on_host(graph.numbers, structures.numbers)
-        inputs = self._table(graph), self._expand(distances), neighbors, list(atoms)
+        inputs = graph.atom_features["rows"].float(), self._expand(distances), neighbors, list(atoms)
         return pinnable((inputs, graph.properties["target"].float(), list(structures.ids)), graph.device)
 
     def _expand(self, distances: Tensor) -> Tensor:
