@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from torch.utils.data import get_worker_info
 
@@ -24,6 +25,10 @@ class LazygraphError(Exception):
         if index is None and args and (sent := _SENT_INDEX.match(str(args[0]))):
             index = int(sent[1])
         self.index = index
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # Without one, dask's tblib rebuilds an error through `__new__`, which a MemoryError refuses.
+        return super().__reduce__()
 
     def __str__(self) -> str:
         is_sent = self.index is not None and get_worker_info() is not None

@@ -184,6 +184,15 @@ def test_a_refusal_has_the_index_of_its_structure(backend, cause):
         assert (caught.value.index, copy.index, str(copy)) == (2, 2, str(caught.value))
 
 
+@pytest.mark.parametrize("kind", [StructureError, GraphTooLargeError])
+def test_the_index_survives_the_pickling_that_dask_installs(kind):
+    rebuild, arguments, state = pytest.importorskip("tblib.pickling_support").pickle_exception(
+        kind("text", index=2)
+    )
+    copy = rebuild(*arguments)
+    assert (type(copy), str(copy), state) == (kind, "text", {"index": 2})
+
+
 def test_the_index_counts_through_all_chunks(monkeypatch):
     monkeypatch.setattr(CpuEngine, "atoms_counted_at_once", 8)
     monkeypatch.setattr("lazygraph.convert.datasets._GATHERED_AT_ONCE", 4)
