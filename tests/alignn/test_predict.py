@@ -327,4 +327,4 @@ def test_the_frames_read_back_with_their_ids(name):
     lazygraph.Structures.from_objects(compounds()).replace(ids=ids).save("store")
     run("predict", untrained_folder(FORCE_FIELD), "store", "--forces", name, "--batch_size", 3)
     assert [atoms.info["id"] for atoms in read(name, ":")] == ids
-    assert list(lazygraph.load(name).ids)[:3] == ids[:3]
+    assert list(lazygraph.load(name).ids) == ids

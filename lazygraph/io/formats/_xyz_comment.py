@@ -61,7 +61,7 @@ def parse_comment(line: str) -> Comment:
     for key, written, rest in pairs:
         text = _unquote(written)
         if key in ID_KEYS:
-            comment.values[key] = text.replace('\\"', '"')
+            comment.values[key] = _unescape(text)
         elif key.lower() in _LAYOUT_KEYS and _is_layout(key.lower(), written, rest, keys):
             flags = " ".join([text, *rest]) if key.lower() == "pbc" else text
             comment.layout[key.lower()] = text if key.lower() == "properties" else _parse_value(flags)
@@ -118,7 +118,7 @@ def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]
         return
     value = _parse_value(text)
     if isinstance(value, str):
-        comment.tags[key] = re.sub(r'\\(["\\])', r"\1", value)
+        comment.tags[key] = _unescape(value)
         if is_label and ("_" not in key or not is_quoted):
             comment.notes += (f"{key} is {excerpt(text)}, which is no number, so it is kept as a tag.",)
         return
@@ -143,6 +143,10 @@ def _lift(nested: dict[str, Any], values: dict[str, Any]) -> None:
 
 def _unquote(text: str) -> str:
     return text[1:-1] if text[:1] in ("'", '"') and text[-1] == text[0] else text
+
+
+def _unescape(text: str) -> str:
+    return re.sub(r'\\(["\\])', r"\1", text) if "\\" in text else text
 
 
 def _parse_value(text: str) -> Any:
