@@ -15,6 +15,16 @@ def fractions(
 def forward_shifts(
     shifts: int, edge_index: int, added: int, by_atom: bool, num_edges: int, float64: bool, /
 ) -> Tensor: ...
+def cartesian_shifts(
+    shifts: int,
+    cell: int,
+    edges_of_each: int,
+    out: int,
+    num_structures: int,
+    num_edges: int,
+    float64: bool,
+    /,
+) -> Tensor: ...
 def deal(
     sizes: NDArray[np.int64],
     budgets: NDArray[np.int64],

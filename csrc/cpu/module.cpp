@@ -220,6 +220,20 @@ nb::object forward_shifts_at(nb::handle shifts, nb::handle edge_index, nb::handl
     return float64 ? write(double{}) : write(float{});
 }
 
+// For the addresses of a graph's tensors. The Cartesian shifts go to `out`, and the others are returned.
+nb::object cartesian_shifts_at(nb::handle shifts, nb::handle cell, nb::handle edges_of_each, nb::handle out,
+                               int64_t num_structures, int64_t num_edges, bool float64) {
+    const auto write = [&](auto real) {
+        using Real = decltype(real);
+        Tensor units = Tensor::of<Real>({size_t(num_edges), 3});
+        cartesian_shifts(as_pointer<Shift>(shifts), as_pointer<Rows<Real>>(cell),
+                         as_pointer<int64_t>(edges_of_each), num_structures, units.data<Vec3<Real>>(),
+                         as_pointer<Vec3<Real>>(out));
+        return units.to_torch();
+    };
+    return float64 ? write(double{}) : write(float{});
+}
+
 template <class T, int kRank = 1>
 using Array = nb::ndarray<T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
 
@@ -241,6 +255,7 @@ NB_MODULE(_cpu, module) {
                arg(), arg(), arg());
     module.def("fractions", lazygraph::cpu::fractions_at);
     module.def("forward_shifts", lazygraph::cpu::forward_shifts_at);
+    module.def("cartesian_shifts", lazygraph::cpu::cartesian_shifts_at);
     module.def("deal", lazygraph::cpu::deal_arrays);
     module.def("simd_levels", lazygraph::cpu::simd_levels);
     lazygraph::cpu::define_expand(module);

@@ -1,4 +1,4 @@
-// Shifts with one sign for both edges of a pair. Torch's loops over rows of three take ten times as long.
+// Shifts in the forms that models take. Torch's loops over rows of three take ten times as long.
 #pragma once
 
 #include <cstring>
@@ -26,6 +26,20 @@ void forward_shifts(const Shift* shifts, const int64_t* centres, const int64_t* 
     // A fourth lane is free, and the next edge writes over it.
     for (int64_t edge = 0; edge + 1 < num_edges; ++edge) write(edge, 4);
     if (num_edges > 0) write(num_edges - 1, 3);
+}
+
+// Writes the shifts as floats, and each one times the cell of its structure.
+template <class Real>
+void cartesian_shifts(const Shift* shifts, const Rows<Real>* cells, const int64_t* num_edges,
+                      int64_t num_structures, Vec3<Real>* units, Vec3<Real>* cartesian) {
+    for (int64_t structure = 0, edge = 0; structure < num_structures; ++structure) {
+        const Rows<Real> cell = cells[structure];
+        for (const int64_t end = edge + num_edges[structure]; edge < end; ++edge) {
+            const Vec3<Real> unit = shifts[edge].as<Real>();
+            units[edge] = unit;
+            cartesian[edge] = combine(unit, cell);
+        }
+    }
 }
 
 }  // namespace lazygraph::cpu

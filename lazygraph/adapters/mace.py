@@ -6,13 +6,14 @@ import copy
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lazygraph import _cpu
 from lazygraph.adapters._extras import importing
 from lazygraph.adapters._mace_cells import padded_cells
 from lazygraph.adapters._mace_fields import add_defaults, read_fields
@@ -157,23 +158,28 @@ def _batch_for(calculator: Any, collate: Collate, atoms: Any) -> Any:
     return batch
 
 
-def _cartesian(unit_shifts: Tensor, cell: Tensor, num_edges: list[int], shifts: Tensor) -> Tensor:
-    """Fill `shifts`. A product for each structure costs far less than gathering a cell for each edge."""
-    # NumPy takes half of torch's time over so narrow a product.
-    library: Any = np if shifts.is_cpu else torch
-    units, cells, out = (each.numpy() if each.is_cpu else each for each in (unit_shifts, cell, shifts))
-    for index, (begin, end) in enumerate(pairwise(accumulate(num_edges, initial=0))):
-        library.matmul(units[begin:end], cells[index], out=out[begin:end])
-    return shifts
+def _shifts(graph: Graph) -> tuple[Tensor, Tensor]:
+    """Return the (E, 3) shifts as floats: in cells, and in Å."""
+    units = graph.shifts.to(graph.cell.dtype)
+    cells = graph.cell[graph.batch[graph.edge_index[0]]]
+    return units, (units.unsqueeze(2) * cells).sum(1)  # A matrix product could be in TF32.
+
+
+def _shifts_natively(graph: Graph) -> tuple[Tensor, Tensor]:
+    # MACE has no use for the vectors, so their memory takes the result.
+    tensors = graph.shifts, graph.cell.contiguous(), graph.num_edges, graph.vectors
+    shifts, cell, num_edges, out = (tensor.data_ptr() for tensor in tensors)
+    sizes = graph.num_structures, len(graph.shifts)
+    units = _cpu.cartesian_shifts(shifts, cell, num_edges, out, *sizes, graph.cell.dtype is torch.float64)
+    return units, graph.vectors
 
 
 def _as_batch(graph: Graph, types: Tensor, num_types: int) -> Any:
     """Return what `Batch.from_data_list` would, without making the single graphs."""
     count = graph.num_structures
     num_atoms, num_edges = torch.stack([graph.num_atoms, graph.num_edges]).tolist()
-    unit_shifts = graph.shifts.to(graph.cell.dtype)
-    # MACE has no use for the vectors, and their memory is recycled, where fresh pages would be slow.
-    shifts = _cartesian(unit_shifts, graph.cell, num_edges, graph.vectors)
+    is_native = graph.shifts.is_cpu and graph.vectors.dtype in (torch.float32, torch.float64)
+    unit_shifts, shifts = _shifts_natively(graph) if is_native else _shifts(graph)
     of_atoms = graph.atom_properties | {
         "positions": graph.positions,
         "atomic_numbers": graph.numbers,

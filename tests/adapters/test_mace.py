@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lazygraph import Loader, StructureError, Structures
+from lazygraph.adapters import mace
 from lazygraph.adapters.mace import Collate, attach
 from tests.adapters.inputs import assert_within, elements_of, real_frames, rows_of, varied_atoms
 from tests.adapters.packages import need
@@ -201,3 +202,14 @@ def test_one_missing_force_takes_the_weight_of_its_structure():
     assert batch.forces_weight.tolist() == [1, 0, 1]
     assert batch.forces.isfinite().all()
     assert {values.dtype for _, values in batch if values.is_floating_point()} == {torch.float32}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_torch_gives_the_shifts_that_the_native_code_does(monkeypatch, dtype):
+    collate = Collate(ELEMENTS, CUTOFF, dtype=dtype, device="cpu")
+    native = collate(varied_atoms())
+    monkeypatch.setattr(mace, "_shifts_natively", mace._shifts)
+    by_torch = collate(varied_atoms())
+    assert native.shifts.abs().max() > 1
+    for name in ("shifts", "unit_shifts"):
+        torch.testing.assert_close(native[name], by_torch[name])
