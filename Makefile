@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# The set-up compiles no bytecode. Where containers forbid writing it, every process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/emulation/*pp)
 INSTALLED := $(VENV)/lazygraph-installed
