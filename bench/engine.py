@@ -65,10 +65,15 @@ class Row(NamedTuple):
         ]
 
 
-def race(build: GraphBuilder, peer_types: Sequence[type[Peer]], structures: Structures) -> dict[str, float]:
+def race(
+    build: GraphBuilder,
+    peer_types: Sequence[type[Peer]],
+    structures: Structures,
+    **also: Callable[..., object],
+) -> dict[str, float]:
     """Time `build` and the peers in turns, after checking each peer's edges under its own conventions."""
     batches = split_batches(structures, BATCH_SIZE)
-    work = {"lazygraph": one_pass(build, batches)}
+    work = {name: one_pass(ours, batches) for name, ours in {"lazygraph": build, **also}.items()}
     for peer_type in peer_types:
         peer = peer_type(build.neighbors, build.line_graph, threads=1)
         alike = GraphBuilder(peer.neighbors, device="cpu")
@@ -80,7 +85,11 @@ def race(build: GraphBuilder, peer_types: Sequence[type[Peer]], structures: Stru
 
 @cache
 def nearest_times() -> dict[str, float]:
-    return race(NEAREST, [KNearest, PureTorch, PickledCache, CacheInRam], read("crystals")[:ALIGNN_CRYSTALS])
+    collate = KNearest(NEAREST.neighbors, NEAREST.line_graph, threads=1).collate(
+        torch.device("cpu"), threads=1
+    )
+    peers = [KNearest, PureTorch, PickledCache, CacheInRam]
+    return race(NEAREST, peers, read("crystals")[:ALIGNN_CRYSTALS], finished=collate)
 
 
 @cache
@@ -186,8 +195,11 @@ GROUPS: dict[str, Callable[[], Iterator[Row]]] = {
 def draw_chart(path: Path) -> None:
     from bench.chart import draw
 
+    # ALIGNN's ways end in its model's batch, so ours must too.
+    to_batch = dict(nearest_times())
+    to_batch["lazygraph"] = to_batch.pop("finished")
     panels = {
-        "Crystals a second on one CPU thread: 12 nearest, line graph and cosines": nearest_times(),
+        "Crystals a second on one CPU thread: the batch that ALIGNN's model takes": to_batch,
         "Crystals a second on one CPU thread: all pairs within 5 Å": radius_times("crystals", 5),
     }
     draw(panels, path)
