@@ -73,7 +73,8 @@ def race(
 ) -> dict[str, float]:
     """Time `build` and the peers in turns, after checking each peer's edges under its own conventions."""
     batches = split_batches(structures, BATCH_SIZE)
-    work = {name: one_pass(ours, batches) for name, ours in {"lazygraph": build, **also}.items()}
+    work = {"lazygraph": one_pass(build, batches)}
+    work |= {name: one_pass(other, batches) for name, other in also.items()}
     for peer_type in peer_types:
         peer = peer_type(build.neighbors, build.line_graph, threads=1)
         alike = GraphBuilder(peer.neighbors, device="cpu")
