@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-# Unlike `is_compiling`, this is false in an export that runs Python itself. Torch 2.2 has only the old name.
-is_dynamo = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
+from lazygraph.common.tracing import is_dynamo
 
 
 def is_stand_in(tensor: Tensor) -> bool:
