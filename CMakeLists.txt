@@ -42,7 +42,7 @@ target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 # Only the inner loops are compiled for AVX2, and they run only where the processor has it.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_library(avx2_kernels OBJECT csrc/cpu/simd/kernels.cpp csrc/cpu/simd/expansions.cpp)
+  add_library(avx2_kernels OBJECT csrc/cpu/simd/kernels.cpp csrc/cpu/simd/expansions.cpp csrc/cpu/simd/gates.cpp)
   configure_native(avx2_kernels)
   target_compile_options(avx2_kernels PRIVATE -mavx2 -mfma -mpopcnt)
   target_compile_definitions(avx2_kernels PUBLIC LG_HAS_AVX2)

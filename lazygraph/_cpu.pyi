@@ -45,6 +45,10 @@ def expand(
     threads: int,
     /,
 ) -> Any: ...
+def gate_forward(gating: tuple[Any, ...], y: int, sums: list[int], simd: str, /) -> None: ...
+def gate_backward(
+    gating: tuple[Any, ...], slopes: list[int], dnodes: int, dnorm: int, simd: str, /
+) -> None: ...
 def build(
     addresses: tuple[int, ...],
     num_structures: int,

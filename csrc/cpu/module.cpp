@@ -14,6 +14,7 @@
 #include "cpu/expand.hpp"
 #include "cpu/fill.hpp"
 #include "cpu/fractions.hpp"
+#include "cpu/gate.hpp"
 #include "cpu/shifts.hpp"
 #include "cpu/tensors.hpp"
 #include "geometry/padding.hpp"
@@ -259,4 +260,5 @@ NB_MODULE(_cpu, module) {
     module.def("deal", lazygraph::cpu::deal_arrays);
     module.def("simd_levels", lazygraph::cpu::simd_levels);
     lazygraph::cpu::define_expand(module);
+    lazygraph::cpu::define_gate(module);
 }

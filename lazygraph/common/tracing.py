@@ -1,11 +1,12 @@
-"""Whether a compiler or a tracer is reading the code, which then must not look at values."""
+"""Whether a compiler or a tracer follows the code. Then nothing may read values behind torch's back."""
 
 import torch
+from torch import Tensor
+from torch.autograd import forward_ad
 
-# Torch 2.2 cannot tell.
-is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
-# Unlike `is_compiling`, this is false in an export that runs Python itself. Torch 2.2 has only the old name.
+# Unlike `is_compiling`, this is false in an export that runs Python itself. Torch 2.2 has only its old name.
 is_dynamo = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
+is_compiling = getattr(torch.compiler, "is_compiling", is_dynamo)
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 _MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
@@ -15,3 +16,34 @@ def is_recording() -> bool:
     if is_dynamo():
         return _is_exporting()
     return any(torch._C._get_dispatch_mode(mode) is not None for mode in _MODES)
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether it is of a subclass, such as the fake tensors that `torch.export` runs Python on."""
+    return not is_dynamo() and type(tensor) is not Tensor
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether the operations are being recorded, to run later on other values."""
+    return (
+        is_dynamo()
+        or is_stand_in(tensor)
+        or torch.jit.is_tracing()
+        # The two ways of make_fx.
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel may take its address: no derivative is wanted, and nothing watches the operations."""
+    return not (
+        is_traced(tensor)
+        or (tensor.requires_grad and torch.is_grad_enabled())
+        or torch._C._are_functorch_transforms_active()
+        or torch._is_functional_tensor(tensor)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or tensor.layout is not torch.strided
+        or tensor.is_nested
+        or forward_ad.unpack_dual(tensor).tangent is not None
+    )

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lazygraph import _cpu
-from lazygraph.common.tracing import is_dynamo
+from lazygraph.common.tracing import is_dynamo, is_plain
 from lazygraph.engine.choice import place_work, simd_level, triton_problem
-from lazygraph.features._tracing import is_plain
 from lazygraph.graph import Graph
 from lazygraph.graph.featurizer import FeatureError
 

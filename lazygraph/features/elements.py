@@ -13,8 +13,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from lazygraph.common.tracing import is_stand_in, is_traced
 from lazygraph.errors import StructureError
-from lazygraph.features._tracing import is_stand_in, is_traced
 from lazygraph.graph import Graph
 from lazygraph.graph.host_numbers import on_host
 from lazygraph.structures.elements import SYMBOLS, atomic_numbers

@@ -1,5 +1,5 @@
 // Vectors of the width that this file is compiled for: AVX2, or else the 16 bytes of SSE2 and NEON.
-// For kernels.cpp alone. The unnamed namespace keeps each SIMD level's copy apart.
+// For the sources in this folder alone. The unnamed namespace keeps each SIMD level's copy apart.
 #pragma once
 
 #include <stddef.h>

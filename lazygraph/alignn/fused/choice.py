@@ -1,4 +1,4 @@
-"""Which back end runs the gating: Triton where it agrees with torch on the GPU at hand, and else torch."""
+"""Which back end runs the gating: C++ on the CPU, Triton on a GPU where it agrees with torch, or torch."""
 
 import importlib
 import warnings
@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from lazygraph.alignn.fused import chunked
+from lazygraph.alignn.fused import chunked, native
 from lazygraph.alignn.fused.edges import Edges
 from lazygraph.alignn.fused.gating import Gating, Sums, Tangents
 from lazygraph.errors import LazygraphError
@@ -21,9 +21,10 @@ _NUM_NODES, _NUM_EDGES = 5, 11
 def choose_backend(
     device: torch.device, width: int, features: torch.dtype, products: torch.dtype
 ) -> ModuleType:
-    if not runs_triton(device) or features == torch.float64:  # the kernels compute in float32
-        return chunked
-    return checked_backend(device, width, features, products)
+    if runs_triton(device) and features != torch.float64:  # the kernels compute in float32
+        return checked_backend(device, width, features, products)
+    is_native = device.type == "cpu" and features == products == torch.float32
+    return native if is_native and width % native.WIDTH_STEP == 0 else chunked
 
 
 def runs_triton(device: torch.device) -> bool:

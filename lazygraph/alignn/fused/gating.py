@@ -9,7 +9,7 @@ For an edge e from s to t, with C columns throughout:
 
 A name that starts with `d` is a gradient, and one that starts with `t` a tangent: the rate at which the
 value changes as the inputs move in some direction. Tensors are contiguous. A back end may overwrite the
-products. Sums must be zero on entry, or for `chunked` hold those of the earlier chunks.
+products. Sums must be zero on entry, or hold those of a back end's earlier blocks.
 """
 
 from typing import NamedTuple

@@ -19,7 +19,7 @@ from lazygraph.alignn.fused.classes import Fused, plain_class
 from lazygraph.alignn.fused.convolution import Weights, convolve
 from lazygraph.alignn.fused.edges import Edges
 from lazygraph.alignn.fused.rowwise import map_rows
-from lazygraph.common.tracing import is_compiling, is_dynamo
+from lazygraph.common.tracing import is_compiling
 
 
 @dataclass
@@ -36,10 +36,6 @@ class _Pass:
 
 
 _current: ContextVar[_Pass] = ContextVar("the pass of a fused model")
-
-
-def _is_traced() -> bool:
-    return is_compiling() or is_dynamo()  # Torch 2.2 knows only the second.
 
 
 def layers_of(model: Any) -> tuple[list[Any], list[Any]]:
@@ -73,7 +69,7 @@ class Model(Fused):
 
     def _in_one_pass(self, method: str, *arguments: Any, **options: Any) -> Any:
         run = getattr(super(), method)
-        if _is_traced():
+        if is_compiling():
             return run(*arguments, **options)
         token = _current.set(_plan(self, method))
         try:
@@ -95,7 +91,7 @@ class PureModel(Model):
 
 
 def _stays_plain(module: nn.Module, find_obstacle: Callable[[nn.Module], str | None]) -> bool:
-    if _is_traced():  # A compiler fuses the plain formula in its own way.
+    if is_compiling():  # A compiler fuses the plain formula in its own way.
         return True
     if obstacle := find_obstacle(module):
         warnings.warn(f"A fused {type(module).__name__} runs as ALIGNN's own, as {obstacle}.", stacklevel=1)

@@ -155,8 +155,9 @@ def check_in_place(device, width):
     assert_close(found, expected, TOLERANCES[torch.float32])
 
 
-def test_only_spare_features_without_gradients_are_overwritten():
-    check_in_place(CPU, 13)
+@pytest.mark.parametrize("width", [13, 16])
+def test_only_spare_features_without_gradients_are_overwritten(width):
+    check_in_place(CPU, width)
 
 
 def test_in_place_on_the_gpu(gpu):

@@ -1,0 +1,10 @@
+// lazygraph._cpu.gate_forward and gate_backward: the gating of ALIGNN's convolution, for a chunk of edges.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace lazygraph::cpu {
+
+void define_gate(nanobind::module_& module);
+
+}  // namespace lazygraph::cpu

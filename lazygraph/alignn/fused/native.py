@@ -1,0 +1,54 @@
+"""The gating in C++, for float32 on the CPU. It does in one pass over a chunk what takes torch a dozen."""
+
+from torch import Tensor
+
+from lazygraph import _cpu
+from lazygraph.alignn.fused import chunked
+from lazygraph.alignn.fused.gating import Gating, Sums
+from lazygraph.common.tracing import is_plain
+from lazygraph.engine.choice import simd_level
+
+# A row must be whole vectors. This is kWidthStep in gates.hpp.
+WIDTH_STEP = 8
+
+blocks, curvature = chunked.blocks, chunked.curvature
+
+
+def forward(gating: Gating, y: Tensor, sums: Sums) -> None:
+    if _are_readable(gating.product, gating.nodes, y):
+        _cpu.gate_forward(_describe(gating), y.data_ptr(), _addresses(*sums), simd_level())
+    else:
+        chunked.forward(gating, y, sums)
+
+
+def backward(gating: Gating, slopes: Sums, dnodes: Tensor, dnorm: Tensor | None) -> Tensor:
+    if not _are_readable(gating.product, gating.nodes, *slopes):
+        return chunked.backward(gating, slopes, dnodes, dnorm)
+    # Summing each chunk from zero keeps a sum over millions of edges accurate.
+    of_chunk = gating.gain.new_zeros(2, len(gating.gain))
+    _cpu.gate_backward(
+        _describe(gating), _addresses(*slopes), dnodes.data_ptr(), of_chunk.data_ptr(), simd_level()
+    )
+    if dnorm is not None:
+        dnorm += of_chunk
+    return gating.product
+
+
+def _are_readable(*tensors: Tensor | None) -> bool:
+    """Autograd has zeros without memory, whose address is 0."""
+    return all(tensor is None or (is_plain(tensor) and tensor.data_ptr()) for tensor in tensors)
+
+
+def _describe(gating: Gating) -> tuple[int, int, int, float, list[int]]:
+    edges, *tensors, eps = gating
+    return (
+        len(edges),
+        edges.num_nodes,
+        len(gating.gain),
+        eps,
+        _addresses(edges.sources, edges.targets, *tensors),
+    )
+
+
+def _addresses(*tensors: Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
