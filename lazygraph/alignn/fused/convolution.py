@@ -16,7 +16,8 @@ from lazygraph.alignn.fused.gating import Gating, Sums, Tangents
 from lazygraph.alignn.fused.operators import Operator, Tensors, differentiate
 from lazygraph.alignn.fused.precision import autocast, autocast_dtype, wide
 from lazygraph.alignn.fused.products import add_outer, multiply
-from lazygraph.alignn.fused.rowwise import map_rows
+from lazygraph.alignn.fused.repeats import Repeats
+from lazygraph.alignn.fused.rowwise import chunks, map_rows
 
 # ALIGNN adds this to the sum of a node's gates, which is zero for a node without edges.
 _GATES_FLOOR = 1e-6
@@ -39,11 +40,19 @@ class Weights(NamedTuple):
 
 
 def convolve(
-    edges: Edges, x: Tensor, y: Tensor, weights: Weights, *, is_read: bool = True, is_spare: bool = False
+    edges: Edges,
+    x: Tensor,
+    y: Tensor,
+    weights: Weights,
+    *,
+    is_read: bool = True,
+    is_spare: bool = False,
+    repeats: Repeats | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """Return the new features of the nodes and edges, given the old ones: `x` (N, C) and `y` (E, C).
 
     Unless `is_read`, those of the edges are None. If `y` is spare and no gradient is needed, they replace it.
+    Rows of `y` that `repeats` says are the same share one product.
     """
     width = len(weights.edge_gate[0])
     if x.shape != (edges.num_nodes, width) or y.shape != (len(edges), width):
@@ -56,7 +65,9 @@ def convolve(
     # DDP looks for unused parameters in the autograd graph.
     inputs += weights.bn_edges if is_read else [tensor.detach() for tensor in weights.bn_edges]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    setup = _Setup(edges, weights.edge_eps, autocast_dtype(y), is_read, is_spare and not needs_gradient)
+    setup = _Setup(
+        edges, weights.edge_eps, autocast_dtype(y), is_read, is_spare and not needs_gradient, repeats
+    )
     total, gates, y = _Forward(setup)(*inputs)
     update = partial(_update_nodes, weights.node_eps)
     return map_rows(update, [x, total, gates], [*weights.src_update, *weights.bn_nodes], width), y
@@ -75,6 +86,7 @@ class _Setup(NamedTuple):
     autocast: torch.dtype | None
     is_read: bool
     is_in_place: bool
+    repeats: Repeats | None
 
     def formula(self, x: Tensor, y: Tensor, *parameters: Tensor) -> Tensors:
         sources, targets, (gain, shift) = self.edges.sources, self.edges.targets, parameters[8:]
@@ -109,9 +121,14 @@ class _Products:
         return nodes
 
     def blocks(self) -> Iterator[tuple[slice, Tensor, Gating]]:
+        repeats, weight = self.setup.repeats, self.edge_weight.T
+        if repeats:
+            shared = self.y.index_select(0, repeats.examples)
+            for rows in chunks(len(shared), len(weight), shared.device):
+                shared[rows] = multiply(shared[rows], weight)
         for rows in self.backend.blocks(self.y):
             y, (gain, shift) = self.y[rows].to(self.dtype), self.norm
-            product = multiply(y, self.edge_weight.T)
+            product = shared.index_select(0, repeats.kinds[rows]) if repeats else multiply(y, weight)
             yield rows, y, Gating(self.setup.edges[rows], product, self.nodes, gain, shift, self.setup.eps)
 
     def zeros(self, *shape: int) -> Tensor:

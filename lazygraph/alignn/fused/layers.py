@@ -18,6 +18,8 @@ from lazygraph.alignn.fused import known
 from lazygraph.alignn.fused.classes import Fused, plain_class
 from lazygraph.alignn.fused.convolution import Weights, convolve
 from lazygraph.alignn.fused.edges import Edges
+from lazygraph.alignn.fused.operators import Formula
+from lazygraph.alignn.fused.repeats import Repeats, find_repeats
 from lazygraph.alignn.fused.rowwise import map_rows
 from lazygraph.common.tracing import is_compiling
 
@@ -106,9 +108,18 @@ class AngleEmbedding(Fused):
         parts = [part for layer in layers for part in layer.layer[:2]]
         parameters = [tensor for part in parts for tensor in (part.weight, part.bias)]
         formula = partial(_embed, basis.gamma, [norm.eps for norm in parts[1::2]])
-        embed = partial(map_rows, formula, [input], [basis.centers, *parameters], len(parameters[-1]))
+        embed = partial(_embed_each_once, formula, input, [basis.centers, *parameters])
         # The first layer calls it, because the model for DGL also embeds angles that it then throws away.
-        return embed if self in _current.get(_Pass()).private else embed()
+        return embed if self in _current.get(_Pass()).private else embed()[0]
+
+
+def _embed_each_once(
+    formula: Formula, cosines: Tensor, parameters: list[Tensor]
+) -> tuple[Tensor, Repeats | None]:
+    embed = partial(map_rows, formula, parameters=parameters, width=len(parameters[-1]))
+    if (repeats := find_repeats(cosines)) is None:
+        return embed([cosines]), None
+    return embed([cosines[repeats.examples]]).index_select(0, repeats.kinds), repeats
 
 
 def _embed(gamma: float, epsilons: list[float], cosines: Tensor, centers: Tensor, *parameters: Tensor) -> Any:
@@ -128,9 +139,9 @@ class _Convolution(Fused):
         x: Any,
         y: Any,
     ) -> Any:
-        is_deferred = isinstance(y, partial)
+        y, repeats = y() if isinstance(y, partial) else (y, None)
         if _stays_plain(self, known.convolution_obstacle):
-            return plain(x, y() if is_deferred else y)
+            return plain(x, y)
         shared, key = _current.get(_Pass()), tuple(map(id, graph))
         if self in shared.idle:
             return None, None
@@ -140,10 +151,11 @@ class _Convolution(Fused):
         return convolve(
             shared.graphs[key][0],
             x,
-            y() if is_deferred else y,
+            y,
             Weights._make([*parts, self.bn_edges.eps, self.bn_nodes.eps]),
             is_read=self not in shared.unread,
             is_spare=self in shared.private,
+            repeats=repeats,
         )
 
 

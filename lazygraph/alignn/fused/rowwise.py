@@ -12,7 +12,7 @@ from lazygraph.alignn.fused.operators import Formula, Operator, Tensors, differe
 from lazygraph.alignn.fused.precision import autocast, autocast_dtype, wide
 
 # Numbers in a chunk. On a CPU its temporaries should stay in cache. On a GPU it must outlast its launches.
-CPU_CHUNK, GPU_CHUNK = 2**17, 2**24
+CPU_CHUNK, GPU_CHUNK = 2**18, 2**24
 
 
 def chunks(num_rows: int, width: int, device: torch.device) -> list[slice]:
