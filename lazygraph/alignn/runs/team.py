@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,9 @@ class Member:
     world_size: int
     device: torch.device
     launcher: str | None = None
+    # These outlive the group. Were gloo's thread the last to hold one, it would need the GIL to free the
+    # tensor, and older releases of torch keep the GIL while they wait for that thread to end.
+    _reductions: list[dist.Work] = field(default_factory=list, compare=False, repr=False)
 
     @staticmethod
     def find(device: str | None) -> Member:
@@ -68,7 +71,9 @@ class Member:
     def total(self, values: Tensor) -> Tensor:
         """Return the sum over all ranks on the CPU, which each rank waits for."""
         if self.world_size > 1:
-            dist.all_reduce(values := values.to(self.device, copy=True))
+            values = values.to(self.device, copy=True)
+            self._reductions.append(dist.all_reduce(values, async_op=True))
+            self._reductions[-1].wait()
         return values.cpu()
 
     def _on_gpu(self, rank: int, work: Callable[[Member], None], meeting: str) -> None:
