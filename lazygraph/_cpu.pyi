@@ -49,6 +49,7 @@ def gate_forward(gating: tuple[Any, ...], y: int, sums: list[int], simd: str, /)
 def gate_backward(
     gating: tuple[Any, ...], slopes: list[int], dnodes: int, dnorm: int, simd: str, /
 ) -> None: ...
+def find_repeats(rows: int, num_rows: int, row_bytes: int, kinds: int, examples: int, /) -> int: ...
 def build(
     addresses: tuple[int, ...],
     num_structures: int,

@@ -1,4 +1,4 @@
-// lazygraph._cpu.gate_forward and gate_backward: the gating of ALIGNN's convolution, for a chunk of edges.
+// lazygraph._cpu.gate_forward and gate_backward: the gating of ALIGNN's convolution, for a block of edges.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -15,6 +15,7 @@
 #include "cpu/fill.hpp"
 #include "cpu/fractions.hpp"
 #include "cpu/gate.hpp"
+#include "cpu/repeats.hpp"
 #include "cpu/shifts.hpp"
 #include "cpu/tensors.hpp"
 #include "geometry/padding.hpp"
@@ -261,4 +262,6 @@ NB_MODULE(_cpu, module) {
     module.def("simd_levels", lazygraph::cpu::simd_levels);
     lazygraph::cpu::define_expand(module);
     lazygraph::cpu::define_gate(module);
+    module.def("find_repeats", lazygraph::cpu::find_repeats,
+               nanobind::call_guard<nanobind::gil_scoped_release>());
 }

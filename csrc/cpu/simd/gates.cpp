@@ -75,13 +75,12 @@ void forward(Gating gating, const float* y, Sums<float> sums) {
         const Row row(gating, edge);
         for (int64_t c = 0; c < gating.width; c += kFloatLanes) {
             const Floats gate = sigmoid(load(row.m + c));
+            if (sums.out) {
+                const Floats normed = fused(row.unit(c), load(gating.gain + c), load(gating.shift + c));
+                store(sums.out + row.own + c, fused(normed, sigmoid(normed), load(y + row.own + c)));
+            }
             add_to(sums.gates + row.target + c, gate);
             add_to(sums.total + row.target + c, gate * load(sent + row.source + c));
-        }
-        if (!sums.out) continue;
-        for (int64_t c = 0; c < gating.width; c += kFloatLanes) {
-            const Floats normed = fused(row.unit(c), load(gating.gain + c), load(gating.shift + c));
-            store(sums.out + row.own + c, fused(normed, sigmoid(normed), load(y + row.own + c)));
         }
     }
 }

@@ -16,8 +16,8 @@ from lazygraph.alignn.fused.gating import Gating, Sums, Tangents
 from lazygraph.alignn.fused.operators import Operator, Tensors, differentiate
 from lazygraph.alignn.fused.precision import autocast, autocast_dtype, wide
 from lazygraph.alignn.fused.products import add_outer, multiply
-from lazygraph.alignn.fused.repeats import Repeats
-from lazygraph.alignn.fused.rowwise import chunks, map_rows
+from lazygraph.alignn.fused.repeats import map_distinct
+from lazygraph.alignn.fused.rowwise import map_rows
 
 # ALIGNN adds this to the sum of a node's gates, which is zero for a node without edges.
 _GATES_FLOOR = 1e-6
@@ -40,19 +40,11 @@ class Weights(NamedTuple):
 
 
 def convolve(
-    edges: Edges,
-    x: Tensor,
-    y: Tensor,
-    weights: Weights,
-    *,
-    is_read: bool = True,
-    is_spare: bool = False,
-    repeats: Repeats | None = None,
+    edges: Edges, x: Tensor, y: Tensor, weights: Weights, *, is_read: bool = True, is_spare: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """Return the new features of the nodes and edges, given the old ones: `x` (N, C) and `y` (E, C).
 
     Unless `is_read`, those of the edges are None. If `y` is spare and no gradient is needed, they replace it.
-    Rows of `y` that `repeats` says are the same share one product.
     """
     width = len(weights.edge_gate[0])
     if x.shape != (edges.num_nodes, width) or y.shape != (len(edges), width):
@@ -65,9 +57,7 @@ def convolve(
     # DDP looks for unused parameters in the autograd graph.
     inputs += weights.bn_edges if is_read else [tensor.detach() for tensor in weights.bn_edges]
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    setup = _Setup(
-        edges, weights.edge_eps, autocast_dtype(y), is_read, is_spare and not needs_gradient, repeats
-    )
+    setup = _Setup(edges, weights.edge_eps, autocast_dtype(y), is_read, is_spare and not needs_gradient)
     total, gates, y = _Forward(setup)(*inputs)
     update = partial(_update_nodes, weights.node_eps)
     return map_rows(update, [x, total, gates], [*weights.src_update, *weights.bn_nodes], width), y
@@ -86,7 +76,6 @@ class _Setup(NamedTuple):
     autocast: torch.dtype | None
     is_read: bool
     is_in_place: bool
-    repeats: Repeats | None
 
     def formula(self, x: Tensor, y: Tensor, *parameters: Tensor) -> Tensors:
         sources, targets, (gain, shift) = self.edges.sources, self.edges.targets, parameters[8:]
@@ -111,7 +100,7 @@ class _Products:
         *self.node_weights, self.edge_weight = (weight.to(self.dtype) for weight in parameters[0:8:2])
         self.norm = [tensor.to(self.wide).contiguous() for tensor in parameters[8:]]
         a, b, v, edge_bias = parameters[1:8:2]
-        self.nodes = self.project(self.x, [a, b + edge_bias, v])
+        self.nodes = map_distinct(partial(self.project, biases=[a, b + edge_bias, v]), self.x)
         self.backend = choice.choose_backend(y.device, y.shape[1], y.dtype, self.dtype)
 
     def project(self, x: Tensor, biases: Tensors = (None,) * 3) -> Tensor:
@@ -121,14 +110,9 @@ class _Products:
         return nodes
 
     def blocks(self) -> Iterator[tuple[slice, Tensor, Gating]]:
-        repeats, weight = self.setup.repeats, self.edge_weight.T
-        if repeats:
-            shared = self.y.index_select(0, repeats.examples)
-            for rows in chunks(len(shared), len(weight), shared.device):
-                shared[rows] = multiply(shared[rows], weight)
         for rows in self.backend.blocks(self.y):
             y, (gain, shift) = self.y[rows].to(self.dtype), self.norm
-            product = shared.index_select(0, repeats.kinds[rows]) if repeats else multiply(y, weight)
+            product = map_distinct(partial(multiply, weight=self.edge_weight.T), y)
             yield rows, y, Gating(self.setup.edges[rows], product, self.nodes, gain, shift, self.setup.eps)
 
     def zeros(self, *shape: int) -> Tensor:
@@ -226,6 +210,7 @@ class _Curvature(Operator):
     def run(self, *inputs: Any) -> Tensors:
         with autocast(inputs[1], None):
             work, wanted = _Products(self.setup, *inputs[:_NUM_INPUTS]), self.wanted
+            work.backend = choice.with_curvature(work.backend)
             *given, tx, ty = inputs[_NUM_INPUTS : _NUM_INPUTS + 5]
             slopes, width = _contiguous(given), work.y.shape[1]
             tx = torch.zeros_like(work.x) if tx is None else tx.to(work.dtype).contiguous()

@@ -18,8 +18,7 @@ from lazygraph.alignn.fused import known
 from lazygraph.alignn.fused.classes import Fused, plain_class
 from lazygraph.alignn.fused.convolution import Weights, convolve
 from lazygraph.alignn.fused.edges import Edges
-from lazygraph.alignn.fused.operators import Formula
-from lazygraph.alignn.fused.repeats import Repeats, find_repeats
+from lazygraph.alignn.fused.repeats import map_distinct
 from lazygraph.alignn.fused.rowwise import map_rows
 from lazygraph.common.tracing import is_compiling
 
@@ -108,18 +107,13 @@ class AngleEmbedding(Fused):
         parts = [part for layer in layers for part in layer.layer[:2]]
         parameters = [tensor for part in parts for tensor in (part.weight, part.bias)]
         formula = partial(_embed, basis.gamma, [norm.eps for norm in parts[1::2]])
-        embed = partial(_embed_each_once, formula, input, [basis.centers, *parameters])
+
+        def embed_all(cosines: Tensor) -> Tensor:
+            return map_rows(formula, [cosines], [basis.centers, *parameters], len(parameters[-1]))
+
+        embed = partial(map_distinct, embed_all, input)
         # The first layer calls it, because the model for DGL also embeds angles that it then throws away.
-        return embed if self in _current.get(_Pass()).private else embed()[0]
-
-
-def _embed_each_once(
-    formula: Formula, cosines: Tensor, parameters: list[Tensor]
-) -> tuple[Tensor, Repeats | None]:
-    embed = partial(map_rows, formula, parameters=parameters, width=len(parameters[-1]))
-    if (repeats := find_repeats(cosines)) is None:
-        return embed([cosines]), None
-    return embed([cosines[repeats.examples]]).index_select(0, repeats.kinds), repeats
+        return embed if self in _current.get(_Pass()).private else embed()
 
 
 def _embed(gamma: float, epsilons: list[float], cosines: Tensor, centers: Tensor, *parameters: Tensor) -> Any:
@@ -139,9 +133,9 @@ class _Convolution(Fused):
         x: Any,
         y: Any,
     ) -> Any:
-        y, repeats = y() if isinstance(y, partial) else (y, None)
+        is_deferred = isinstance(y, partial)
         if _stays_plain(self, known.convolution_obstacle):
-            return plain(x, y)
+            return plain(x, y() if is_deferred else y)
         shared, key = _current.get(_Pass()), tuple(map(id, graph))
         if self in shared.idle:
             return None, None
@@ -151,11 +145,10 @@ class _Convolution(Fused):
         return convolve(
             shared.graphs[key][0],
             x,
-            y,
+            y() if is_deferred else y,
             Weights._make([*parts, self.bn_edges.eps, self.bn_nodes.eps]),
             is_read=self not in shared.unread,
             is_spare=self in shared.private,
-            repeats=repeats,
         )
 
 

@@ -1,17 +1,22 @@
-"""The gating in C++, for float32 on the CPU. It does in one pass over a chunk what takes torch a dozen."""
+"""The gating in C++, for float32 on the CPU. It does in one pass over the edges what takes torch a dozen."""
 
 from torch import Tensor
 
 from lazygraph import _cpu
 from lazygraph.alignn.fused import chunked
 from lazygraph.alignn.fused.gating import Gating, Sums
+from lazygraph.alignn.fused.rowwise import chunks
 from lazygraph.common.tracing import is_plain
 from lazygraph.engine.choice import simd_level
 
 # A row must be whole vectors. This is kWidthStep in gates.hpp.
 WIDTH_STEP = 8
+# It needs no temporaries, so a block can be several of torch's chunks. More of its rows then repeat.
+_CHUNKS_A_BLOCK = 4
 
-blocks, curvature = chunked.blocks, chunked.curvature
+
+def blocks(y: Tensor) -> list[slice]:
+    return chunks(len(y), y.shape[1] // _CHUNKS_A_BLOCK, y.device)
 
 
 def forward(gating: Gating, y: Tensor, sums: Sums) -> None:
@@ -24,13 +29,13 @@ def forward(gating: Gating, y: Tensor, sums: Sums) -> None:
 def backward(gating: Gating, slopes: Sums, dnodes: Tensor, dnorm: Tensor | None) -> Tensor:
     if not _are_readable(gating.product, gating.nodes, *slopes):
         return chunked.backward(gating, slopes, dnodes, dnorm)
-    # Summing each chunk from zero keeps a sum over millions of edges accurate.
-    of_chunk = gating.gain.new_zeros(2, len(gating.gain))
+    # Summing each block from zero keeps a sum over millions of edges accurate.
+    of_block = gating.gain.new_zeros(2, len(gating.gain))
     _cpu.gate_backward(
-        _describe(gating), _addresses(*slopes), dnodes.data_ptr(), of_chunk.data_ptr(), simd_level()
+        _describe(gating), _addresses(*slopes), dnodes.data_ptr(), of_block.data_ptr(), simd_level()
     )
     if dnorm is not None:
-        dnorm += of_chunk
+        dnorm += of_block
     return gating.product
 
 

@@ -1,32 +1,30 @@
-"""A crystal's symmetry repeats its angles, so what depends on an angle alone is computed once for each."""
+"""A crystal's symmetry repeats its angles, and with them many rows of features in the first two layers."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from lazygraph import _cpu
 from lazygraph.alignn.fused.precision import autocast_dtype, wide
 from lazygraph.common.tracing import is_plain
 
-# Each distinct angle takes a row of memory, which is worth it only where they are few.
-_LARGEST_SHARE = 1 / 3
+# With more distinct rows than this, copying them costs about what sharing saves.
+_LARGEST_SHARE = 2 / 3
 
 
-class Repeats(NamedTuple):
-    """Row t is the same as row `examples[kinds[t]]`, bit for bit."""
-
-    kinds: Tensor
-    examples: Tensor
-
-
-def find_repeats(cosines: Tensor) -> Repeats | None:
-    """Return None where each cosine needs its own gradient, or where sharing would not pay."""
-    # On a GPU the count would make the host wait. In half precision, the sums of gradients would be poor.
-    is_full_precision = cosines.dtype == wide(cosines.dtype) and autocast_dtype(cosines) is None
-    if not (cosines.is_cpu and is_full_precision and is_plain(cosines)):
-        return None
-    distinct, kinds = cosines.unique(return_inverse=True)
-    if len(distinct) >= _LARGEST_SHARE * len(cosines):
-        return None
-    rows = torch.arange(len(kinds), device=kinds.device)
-    return Repeats(kinds, kinds.new_empty(len(distinct)).scatter_(0, kinds, rows))
+def map_distinct(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """Return `function(rows)`, (..., R, C), for a function that treats each row alone."""
+    # In half precision, the sums of the repeats' gradients would be poor.
+    is_full_precision = rows.dtype == wide(rows.dtype) and autocast_dtype(rows) is None
+    if not (
+        rows.is_cpu and is_full_precision and is_plain(rows) and rows.is_contiguous() and rows.data_ptr()
+    ):
+        return function(rows)
+    kinds, examples = (rows.new_empty(len(rows), dtype=torch.int64) for _ in range(2))
+    count = _cpu.find_repeats(
+        rows.data_ptr(), len(rows), rows[0].nbytes, kinds.data_ptr(), examples.data_ptr()
+    )
+    if count > _LARGEST_SHARE * len(rows):
+        return function(rows)
+    return function(rows.index_select(0, examples[:count])).index_select(-2, kinds)

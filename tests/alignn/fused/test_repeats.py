@@ -1,70 +1,113 @@
-"""Equal angles share their embedding and its first product, and the results are the plain model's."""
+"""Rows that repeat are computed once, and the results are the plain model's."""
 
 from functools import partial
 
 import pytest
 import torch
 
-from lazygraph.alignn.fused import layers
-from lazygraph.alignn.fused.repeats import find_repeats
+from lazygraph.alignn.fused import convolution, layers
+from lazygraph.alignn.fused.repeats import map_distinct
 from lazygraph.benchmark.prototypes import load_prototypes
 from tests.alignn import reference
-from tests.alignn.fused.models import KINDS, assert_same, both_models, compare, compounds, make_batch
+from tests.alignn.fused.models import KINDS, assert_same, both_models, compare, make_batch
 
-pytestmark = [
-    reference.QUIET,
-    pytest.mark.filterwarnings("error:.*fuse", "ignore:The structures have no"),
-    pytest.mark.usefixtures("small_chunks"),
-]
-SHAPE = {"calculate_gradient": False, "hidden_features": 16}
+pytestmark = [reference.QUIET, pytest.mark.filterwarnings("error:.*fuse", "ignore:The structures have no")]
 
 
 def symmetric():
     return load_prototypes()[2:6]
 
 
+def models(kind, dtype=torch.float64, forces=False):
+    return both_models(kind, dtype, calculate_gradient=forces, hidden_features=16)
+
+
 @pytest.fixture
-def is_shared(monkeypatch):
-    """Whether each call of a model has found repeats."""
-    seen = []
+def sharers(monkeypatch, small_chunks):
+    """The functions in a fused model that were spared some rows."""
+    names = set()
 
-    def noting(cosines):
-        repeats = find_repeats(cosines)
-        seen.append(repeats is not None)
-        return repeats
+    def noting(function, rows):
+        def noted(distinct):
+            if len(distinct) < len(rows):
+                names.add(getattr(function, "func", function).__name__)
+            return function(distinct)
 
-    monkeypatch.setattr(layers, "find_repeats", noting)
-    return seen
+        return map_distinct(noted, rows)
+
+    for module in (layers, convolution):
+        monkeypatch.setattr(module, "map_distinct", noting)
+    return names
 
 
-def test_only_equal_numbers_are_repeats():
-    half = torch.tensor(0.5)
-    cosines = torch.tensor([0.5, -1, half.nextafter(half + 1)] * 9 + [torch.nan])
-    kinds, examples = find_repeats(cosines)
-    assert len(examples) == 4
-    torch.testing.assert_close(cosines[examples[kinds]], cosines, rtol=0, atol=0, equal_nan=True)
+def count_computed(rows):
+    """Return how many of the rows are computed, having checked that each gets its own result."""
+    counts = []
+    found = map_distinct(lambda it: counts.append(len(it)) or torch.stack([it, -it]), rows)
+    torch.testing.assert_close(found, torch.stack([rows, -rows]), rtol=0, atol=0, equal_nan=True)
+    return sum(counts)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [1, 13, 256])
+def test_nearly_all_repeats_are_found(width, dtype):
+    torch.manual_seed(0)
+    rows = torch.randn(100, width, dtype=dtype)[torch.randperm(1000) % 100]
+    assert 100 <= count_computed(rows) < 130
+
+
+@pytest.mark.parametrize("column", [0, 255])
+def test_one_bit_tells_rows_apart(column):
+    rows = torch.ones(40, 256)
+    rows[10:20, column], rows[30:, column] = 1 + torch.finfo().eps, torch.nan
+    assert count_computed(rows) <= 4
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        torch.ones(0, 8),
+        torch.arange(80.0).view(10, 8),
+        torch.arange(10.0).repeat(8, 1).T,
+        torch.ones(10, 8, requires_grad=True),
+        torch.ones(10, 8, dtype=torch.bfloat16),
+    ],
+    ids=["empty", "distinct", "strided", "each with its own gradient", "bfloat16"],
+)
+def test_where_all_rows_are_computed(rows):
+    assert count_computed(rows) == len(rows)
+
+
+def test_all_rows_are_computed_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert count_computed(torch.ones(10, 8)) == 10
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
-def test_training_and_prediction(kind, dtype, is_shared):
-    plain, fused = both_models(kind, dtype, **SHAPE)
+def test_training_and_prediction(kind, dtype, sharers):
+    plain, fused = models(kind, dtype)
     new_batch = partial(make_batch, kind, symmetric(), dtype)
     expected = compare(plain, fused, new_batch)
     with torch.inference_mode():
         assert_same({"out": fused(new_batch())["out"]}, {"out": expected["out"]})
-    assert is_shared == [True, True]
+    assert sharers == {"embed_all", "multiply", "project"}
 
 
-def test_a_hook_sees_a_row_for_every_angle_and_may_change_each(is_shared):
-    models = both_models("torch", **SHAPE)
-    for model in models:
+def test_forces_share_products_but_no_angle(sharers):
+    compare(*models("torch", forces=True), partial(make_batch, "torch", symmetric()))
+    assert sharers == {"multiply", "project"}
+
+
+def test_a_hook_sees_a_row_for_every_angle_and_may_change_each(sharers):
+    both = models("torch")
+    for model in both:
         model.angle_embedding.register_forward_hook(lambda _, __, z: z + torch.arange(len(z))[:, None].sin())
-    compare(*models, partial(make_batch, "torch", symmetric()))
-    assert is_shared == [True]
+    compare(*both, partial(make_batch, "torch", symmetric()))
+    assert "embed_all" in sharers
 
 
-def test_a_loss_on_the_gradients_of_the_weights(is_shared):
+def test_a_loss_on_the_gradients_of_the_weights(sharers):
     def second_gradients(model):
         weights = dict(model.angle_embedding.named_parameters())
         out = model(make_batch("torch", symmetric()))["out"]
@@ -72,16 +115,6 @@ def test_a_loss_on_the_gradients_of_the_weights(is_shared):
         second = torch.autograd.grad(sum(it.square().sum() for it in first), list(weights.values()))
         return dict(zip(weights, second, strict=True))
 
-    expected, found = map(second_gradients, both_models("torch", **SHAPE))
+    expected, found = map(second_gradients, models("torch"))
     assert_same(found, expected)
-    assert is_shared == [True]
-
-
-@pytest.mark.parametrize("case", ["forces", "autocast", "bfloat16", "displaced"])
-def test_where_nothing_is_shared(case, is_shared):
-    dtype = torch.bfloat16 if case == "bfloat16" else torch.float32
-    fused = both_models("torch", dtype, **SHAPE | {"calculate_gradient": case == "forces"})[1]
-    batch = make_batch("torch", compounds() if case == "displaced" else symmetric(), dtype)
-    with torch.autocast("cpu", torch.bfloat16, enabled=case == "autocast"):
-        fused(batch)
-    assert is_shared == [False]
+    assert "embed_all" in sharers
