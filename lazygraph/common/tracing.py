@@ -45,5 +45,6 @@ def is_plain(tensor: Tensor) -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or tensor.layout is not torch.strided
         or tensor.is_nested
+        or tensor._is_zerotensor()  # autograd's zeros, which have no memory
         or forward_ad.unpack_dual(tensor).tangent is not None
     )

@@ -77,7 +77,7 @@ def _run_on_cpu(kernel: Kernel, values: Tensor) -> Tensor | None:
         if shape[-1:] != (3,):
             return None
         shape = shape[:-1]
-    if not (address := values.data_ptr()):  # It is empty, or autograd's zeros without memory.
+    if not (address := values.data_ptr()):  # It is empty.
         return None
     _, threads = place_work(values.device, None)
     rows = _cpu.expand(*kernel, address, shape.numel(), values.dtype is torch.float64, simd_level(), threads)

@@ -53,6 +53,14 @@ def convolve(
             f"{edges.num_nodes} nodes and {len(edges)} edges, and the layer is {width} wide. "
             "Pass a graph and a line graph of the same batch."
         )
+    # The kernels are given bare addresses.
+    ends = edges.sources, edges.targets
+    if any(nodes.shape != (len(y),) or nodes.device != y.device for nodes in ends):
+        raise ValueError(f"The graph must have one source and one target for each edge, on {y.device}.")
+    if any(tensor.shape != (width,) or tensor.device != y.device for tensor in weights.bn_edges):
+        raise ValueError(
+            f"The layer's bn_edges must be {width} wide, as its edge_gate is, and on {y.device}."
+        )
     inputs = [x, y, *weights.src_gate, *weights.dst_gate, *weights.dst_update, *weights.edge_gate]
     # DDP looks for unused parameters in the autograd graph.
     inputs += weights.bn_edges if is_read else [tensor.detach() for tensor in weights.bn_edges]
@@ -100,7 +108,7 @@ class _Products:
         *self.node_weights, self.edge_weight = (weight.to(self.dtype) for weight in parameters[0:8:2])
         self.norm = [tensor.to(self.wide).contiguous() for tensor in parameters[8:]]
         a, b, v, edge_bias = parameters[1:8:2]
-        self.nodes = map_distinct(partial(self.project, biases=[a, b + edge_bias, v]), self.x)
+        self.nodes = map_distinct(partial(self.project, biases=[a, b + edge_bias, v]), self.x, dim=1)
         self.backend = choice.choose_backend(y.device, y.shape[1], y.dtype, self.dtype)
 
     def project(self, x: Tensor, biases: Tensors = (None,) * 3) -> Tensor:

@@ -20,14 +20,14 @@ def blocks(y: Tensor) -> list[slice]:
 
 
 def forward(gating: Gating, y: Tensor, sums: Sums) -> None:
-    if _are_readable(gating.product, gating.nodes, y):
+    if _are_readable(gating, y):
         _cpu.gate_forward(_describe(gating), y.data_ptr(), _addresses(*sums), simd_level())
     else:
         chunked.forward(gating, y, sums)
 
 
 def backward(gating: Gating, slopes: Sums, dnodes: Tensor, dnorm: Tensor | None) -> Tensor:
-    if not _are_readable(gating.product, gating.nodes, *slopes):
+    if not _are_readable(gating, *slopes):
         return chunked.backward(gating, slopes, dnodes, dnorm)
     # Summing each block from zero keeps a sum over millions of edges accurate.
     of_block = gating.gain.new_zeros(2, len(gating.gain))
@@ -39,9 +39,9 @@ def backward(gating: Gating, slopes: Sums, dnodes: Tensor, dnorm: Tensor | None)
     return gating.product
 
 
-def _are_readable(*tensors: Tensor | None) -> bool:
-    """Autograd has zeros without memory, whose address is 0."""
-    return all(tensor is None or (is_plain(tensor) and tensor.data_ptr()) for tensor in tensors)
+def _are_readable(gating: Gating, *others: Tensor | None) -> bool:
+    tensors = gating.edges.sources, gating.edges.targets, gating.product, gating.nodes, *others
+    return all(tensor is None or is_plain(tensor) for tensor in tensors)
 
 
 def _describe(gating: Gating) -> tuple[int, int, int, float, list[int]]:

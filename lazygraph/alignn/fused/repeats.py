@@ -13,13 +13,11 @@ from lazygraph.common.tracing import is_plain
 _LARGEST_SHARE = 2 / 3
 
 
-def map_distinct(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    """Return `function(rows)`, (..., R, C), for a function that treats each row alone."""
+def map_distinct(function: Callable[[Tensor], Tensor], rows: Tensor, dim: int = 0) -> Tensor:
+    """Return `function(rows)`, for a function that treats each row alone and has its results along `dim`."""
     # In half precision, the sums of the repeats' gradients would be poor.
     is_full_precision = rows.dtype == wide(rows.dtype) and autocast_dtype(rows) is None
-    if not (
-        rows.is_cpu and is_full_precision and is_plain(rows) and rows.is_contiguous() and rows.data_ptr()
-    ):
+    if not (rows.is_cpu and is_full_precision and is_plain(rows) and rows.is_contiguous() and len(rows)):
         return function(rows)
     kinds, examples = (rows.new_empty(len(rows), dtype=torch.int64) for _ in range(2))
     count = _cpu.find_repeats(
@@ -27,4 +25,4 @@ def map_distinct(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
     )
     if count > _LARGEST_SHARE * len(rows):
         return function(rows)
-    return function(rows.index_select(0, examples[:count])).index_select(-2, kinds)
+    return function(rows.index_select(0, examples[:count])).index_select(dim, kinds)

@@ -101,6 +101,27 @@ def test_an_edge_to_no_node_is_refused(end, node, calls):
         fused(edges, *tensors)
 
 
+@pytest.mark.parametrize("end", [0, 1])
+@pytest.mark.parametrize(
+    "change", [lambda it: it[1:], lambda it: it.repeat(2), lambda it: it[:, None], lambda it: it.to("meta")]
+)
+def test_ends_that_do_not_pair_up_are_refused(end, change):
+    edges, tensors = sample(16, dtype=torch.float32)
+    ends = [edges.sources, edges.targets]
+    ends[end] = change(ends[end])
+    with pytest.raises(ValueError, match="graph"):
+        fused(Edges(*ends, edges.num_nodes), *tensors)
+
+
+@pytest.mark.parametrize("place", [10, 11], ids=["gain", "shift"])
+@pytest.mark.parametrize("other", [torch.ones(8), torch.ones(32), torch.ones(16, device="meta")])
+def test_a_norm_that_does_not_fit_is_refused(place, other):
+    edges, tensors = sample(16, dtype=torch.float32)
+    tensors[place] = other
+    with pytest.raises(ValueError, match="bn_edges"):
+        fused(edges, *tensors)
+
+
 def test_strided_features_and_slopes(calls):
     edges, (x, y, *parameters) = sample(16, dtype=torch.float32)
     tensors = [x.T.contiguous().T, y.T.contiguous().T, *parameters]
@@ -112,9 +133,9 @@ def test_strided_features_and_slopes(calls):
 
 
 @pytest.mark.parametrize("flat", [0, 1], ids=["nodes", "edges"])
-def test_slopes_that_are_zeros_without_memory(flat, calls):
+def test_slopes_that_are_zeros_without_memory(flat, calls, small_chunks):
     def gradients(function):
-        edges, tensors = sample(16, dtype=torch.float32)
+        edges, tensors = sample(16, 200, 400, dtype=torch.float32)
         outputs = function(edges, *tensors)
         return torch.autograd.grad(outputs[flat].sgn().sum() + outputs[1 - flat].sum(), tensors[:2])
 

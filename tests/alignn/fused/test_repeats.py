@@ -27,13 +27,13 @@ def sharers(monkeypatch, small_chunks):
     """The functions in a fused model that were spared some rows."""
     names = set()
 
-    def noting(function, rows):
+    def noting(function, rows, dim=0):
         def noted(distinct):
             if len(distinct) < len(rows):
                 names.add(getattr(function, "func", function).__name__)
             return function(distinct)
 
-        return map_distinct(noted, rows)
+        return map_distinct(noted, rows, dim)
 
     for module in (layers, convolution):
         monkeypatch.setattr(module, "map_distinct", noting)
@@ -43,7 +43,7 @@ def sharers(monkeypatch, small_chunks):
 def count_computed(rows):
     """Return how many of the rows are computed, having checked that each gets its own result."""
     counts = []
-    found = map_distinct(lambda it: counts.append(len(it)) or torch.stack([it, -it]), rows)
+    found = map_distinct(lambda it: counts.append(len(it)) or torch.stack([it, -it]), rows, dim=1)
     torch.testing.assert_close(found, torch.stack([rows, -rows]), rtol=0, atol=0, equal_nan=True)
     return sum(counts)
 
@@ -105,6 +105,11 @@ def test_a_hook_sees_a_row_for_every_angle_and_may_change_each(sharers):
         model.angle_embedding.register_forward_hook(lambda _, __, z: z + torch.arange(len(z))[:, None].sin())
     compare(*both, partial(make_batch, "torch", symmetric()))
     assert "embed_all" in sharers
+
+
+def test_the_embedding_alone_takes_a_column_of_cosines():
+    expected, found = (model.angle_embedding(torch.ones(9, 1).double()) for model in models("torch"))
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_loss_on_the_gradients_of_the_weights(sharers):
