@@ -89,14 +89,17 @@ def predict_with(checkout: Path) -> tuple[float, list[float]]:
     ]
 
 
-def compare_predictions(crystals: Structures, older: Path) -> None:
+def compare_predictions(crystals: Structures, older: Path, displacement: float) -> None:
     import ase.io
 
     config = TrainingConfig(**PUBLISHED)
     Path("run").mkdir()
     Path("run/config.json").write_text(config.model_dump_json())
     torch.save(ALIGNNAtomWise(config.model).state_dict(), "run/best_model.pt")
-    ase.io.write("crystals.extxyz", crystals.to_ase())
+    frames = crystals.to_ase()
+    for seed, atoms in enumerate(frames):
+        atoms.rattle(displacement, seed)
+    ase.io.write("crystals.extxyz", frames)
     (slow, expected), (fast, found) = map(predict_with, (older, Path(__file__).resolve().parents[1]))
     row = {"Older": f"{slow:.0f} s", "Now": f"{fast:.0f} s", "Ratio": f"{slow / fast:.2f}", "Target": "2"}
     difference = np.abs(np.subtract(found, expected)).max()
@@ -108,6 +111,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="of the epochs; 0 leaves them out")
     parser.add_argument("--older", type=Path, help="a built checkout of another commit, to predict with")
     parser.add_argument("--crystals", type=int, default=2000, help="to predict")
+    parser.add_argument("--displace", type=float, default=0, help="Å for each atom, to break the symmetry")
     options = parser.parse_args()
     torch.set_num_threads(1)
     crystals, older, home = read_data("crystals"), options.older and options.older.resolve(), Path.cwd()
@@ -116,7 +120,7 @@ def main() -> None:
         if options.rounds:
             compare_epochs(crystals, options.rounds)
         if older:
-            compare_predictions(crystals[: options.crystals], older)
+            compare_predictions(crystals[: options.crystals], older, options.displace)
         os.chdir(home)
 
 

@@ -44,7 +44,7 @@ Gating checked(const Described& described) {
 }
 
 void gate_forward(const Described& gating, uintptr_t y, Addresses sums, const std::string& simd) {
-    gates_for(simd).forward(checked(gating), at(y), {at(sums[0]), at(sums[1]), at(sums[2])});
+    gates_for(simd).forward(checked(gating), at(y), {at<double>(sums[0]), at<double>(sums[1]), at(sums[2])});
 }
 
 void gate_backward(const Described& described, Addresses slopes, uintptr_t dnodes, uintptr_t dnorm,

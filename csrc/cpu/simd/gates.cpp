@@ -36,6 +36,15 @@ LG_INLINE Floats sigmoid(Floats x) {
 
 LG_INLINE void add_to(float* sum, Floats values) { store(sum, load(sum) + values); }
 
+LG_INLINE void add_to(double* sum, Floats values) {
+#ifdef __AVX2__
+    store(sum, load(sum) + _mm256_cvtps_pd(_mm256_castps256_ps128(values)));
+    store(sum + 4, load(sum + 4) + _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1)));
+#else
+    for (int lane = 0; lane < kFloatLanes; ++lane) sum[lane] += values[lane];
+#endif
+}
+
 LG_INLINE float mean_of(Floats sums, int64_t count) {
     float sum = 0;
     for (int lane = 0; lane < kFloatLanes; ++lane) sum += sums[lane];
@@ -69,7 +78,7 @@ struct Row {
     float mean, scale;
 };
 
-void forward(Gating gating, const float* y, Sums<float> sums) {
+void forward(Gating gating, const float* y, Sums sums) {
     const float* sent = gating.nodes + 2 * gating.num_nodes * gating.width;
     for (int64_t edge = 0; edge < gating.num_edges; ++edge) {
         const Row row(gating, edge);
@@ -103,7 +112,7 @@ LG_INLINE void pull_through_norm(const Gating& gating, const Row& row, const flo
         store(dm + c, (load(dm + c) - mean - row.unit(c) * along) * row.scale);
 }
 
-void backward(Gating gating, Sums<const float> slopes, float* dnodes, float* dnorm, float* spare_row) {
+void backward(Gating gating, Slopes slopes, float* dnodes, float* dnorm, float* spare_row) {
     const int64_t plane = gating.num_nodes * gating.width;
     for (int64_t edge = 0; edge < gating.num_edges; ++edge) {
         const Row row(gating, edge);

@@ -17,15 +17,20 @@ struct Gating {
     float eps;
 };
 
-template <class Number> struct Sums {
-    Number *total, *gates, *out;  // `out` is null where nothing reads it
+// In both, `out` is null where nothing reads it.
+struct Sums {
+    double *total, *gates;
+    float* out;
+};
+struct Slopes {
+    const float *total, *gates, *out;
 };
 
 struct Gates {
     // `sums.out` may be `y` itself.
-    void (*forward)(Gating, const float* y, Sums<float> sums);
+    void (*forward)(Gating, const float* y, Sums sums);
     // The product becomes its own gradient. `spare_row` must hold zeros.
-    void (*backward)(Gating, Sums<const float> slopes, float* dnodes, float* dnorm, float* spare_row);
+    void (*backward)(Gating, Slopes slopes, float* dnodes, float* dnorm, float* spare_row);
 };
 
 extern const Gates portable_gates;

@@ -27,11 +27,6 @@ def choose_backend(
     return native if is_native and width % native.WIDTH_STEP == 0 else chunked
 
 
-def with_curvature(backend: ModuleType) -> ModuleType:
-    """C++ has no second derivatives."""
-    return chunked if backend is native else backend
-
-
 def runs_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 

@@ -103,7 +103,7 @@ def _scatter(gating: Gating, dnodes: Tensor, dm: Tensor, dsent: Tensor) -> None:
 
 
 def _add(sums: Tensor, nodes: Tensor, rows: Tensor) -> None:
-    sums.index_add_(0, nodes, rows)
+    sums.index_add_(0, nodes, rows.to(sums.dtype))
 
 
 def _normalize(gating: Gating, m: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,19 +10,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear, silu
 
-from lazygraph.alignn.fused import choice
+from lazygraph.alignn.fused import choice, native
 from lazygraph.alignn.fused.edges import Edges
 from lazygraph.alignn.fused.gating import Gating, Sums, Tangents
 from lazygraph.alignn.fused.operators import Operator, Tensors, differentiate
 from lazygraph.alignn.fused.precision import autocast, autocast_dtype, wide
 from lazygraph.alignn.fused.products import add_outer, multiply
-from lazygraph.alignn.fused.repeats import map_distinct
+from lazygraph.alignn.fused.repeats import find_repeats, map_distinct
 from lazygraph.alignn.fused.rowwise import map_rows
 
 # ALIGNN adds this to the sum of a node's gates, which is zero for a node without edges.
 _GATES_FLOOR = 1e-6
 # The operator's inputs are x, y, and a weight and a bias for each of the first five parts of `Weights`.
 _NUM_INPUTS, _EDGE_WEIGHT = 12, 8
+# Equal rows in this many blocks share one product. More would find few more repeats, and take more memory.
+_BLOCKS_THAT_SHARE = 4
 
 
 class Weights(NamedTuple):
@@ -118,16 +120,29 @@ class _Products:
         return nodes
 
     def blocks(self) -> Iterator[tuple[slice, Tensor, Gating]]:
-        for rows in self.backend.blocks(self.y):
-            y, (gain, shift) = self.y[rows].to(self.dtype), self.norm
-            product = map_distinct(partial(multiply, weight=self.edge_weight.T), y)
-            yield rows, y, Gating(self.setup.edges[rows], product, self.nodes, gain, shift, self.setup.eps)
+        blocks, weight, (gain, shift) = self.backend.blocks(self.y), self.edge_weight.T, self.norm
+        for first in range(0, len(blocks), _BLOCKS_THAT_SHARE):
+            span = blocks[first : first + _BLOCKS_THAT_SHARE]
+            shared, kinds = find_repeats(self.y[span[0].start : span[-1].stop])
+            if kinds is not None:
+                shared = multiply(shared.to(self.dtype), weight)
+            for rows in span:
+                y = self.y[rows].to(self.dtype)
+                if kinds is None:
+                    product = multiply(y, weight)
+                else:
+                    product, kinds = shared.index_select(0, kinds[: len(y)]), kinds[len(y) :]
+                yield (
+                    rows,
+                    y,
+                    Gating(self.setup.edges[rows], product, self.nodes, gain, shift, self.setup.eps),
+                )
 
     def zeros(self, *shape: int) -> Tensor:
         return self.y.new_zeros(shape, dtype=self.wide)
 
-    def new_sums(self, out: Tensor | None) -> Sums:
-        return Sums(self.zeros(*self.x.shape), self.zeros(*self.x.shape), out)
+    def new_sums(self, out: Tensor | None, dtype: torch.dtype) -> Sums:
+        return Sums(torch.zeros_like(self.x, dtype=dtype), torch.zeros_like(self.x, dtype=dtype), out)
 
     def gradients(
         self, wanted: Sequence[bool], dnodes: Tensor, dy: Tensor | None, dweight: Tensor | None, dnorm: Any
@@ -165,10 +180,11 @@ class _Forward(Operator):
             work, out = _Products(self.setup, *inputs), None
             if self.setup.is_read:
                 out = work.y if self.setup.is_in_place else torch.empty_like(work.y)
-            sums = work.new_sums(out)
+            sums = work.new_sums(out, native.SUMS if work.backend is native else work.wide)
             for rows, _, gating in work.blocks():
                 work.backend.forward(gating, work.y[rows], sums.of(rows))
-            return sums
+            del work.nodes, gating
+            return sums.total.to(work.wide), sums.gates.to(work.wide), out
 
     def derivative(self, wanted: Sequence[bool], slopes: Tensors) -> Operator:
         if slopes[0] is None or slopes[1] is None:  # a loss on the edges alone, which no model has
@@ -218,14 +234,13 @@ class _Curvature(Operator):
     def run(self, *inputs: Any) -> Tensors:
         with autocast(inputs[1], None):
             work, wanted = _Products(self.setup, *inputs[:_NUM_INPUTS]), self.wanted
-            work.backend = choice.with_curvature(work.backend)
             *given, tx, ty = inputs[_NUM_INPUTS : _NUM_INPUTS + 5]
             slopes, width = _contiguous(given), work.y.shape[1]
             tx = torch.zeros_like(work.x) if tx is None else tx.to(work.dtype).contiguous()
             ty = torch.zeros_like(work.y) if ty is None else ty.contiguous()
             tnodes, tsums = (
                 work.project(tx),
-                work.new_sums(None if slopes.out is None else torch.empty_like(ty)),
+                work.new_sums(None if slopes.out is None else torch.empty_like(ty), work.wide),
             )
             dnodes, tdnodes, tdnorm = (
                 work.zeros(*tnodes.shape),

@@ -1,22 +1,21 @@
 """The gating in C++, for float32 on the CPU. It does in one pass over the edges what takes torch a dozen."""
 
+import torch
 from torch import Tensor
 
 from lazygraph import _cpu
 from lazygraph.alignn.fused import chunked
 from lazygraph.alignn.fused.gating import Gating, Sums
-from lazygraph.alignn.fused.rowwise import chunks
 from lazygraph.common.tracing import is_plain
 from lazygraph.engine.choice import simd_level
 
 # A row must be whole vectors. This is kWidthStep in gates.hpp.
 WIDTH_STEP = 8
-# It needs no temporaries, so a block can be several of torch's chunks. More of its rows then repeat.
-_CHUNKS_A_BLOCK = 4
+# The type of the forward sums. Rounded to float32, they hardly ever depend on the order of the edges. So
+# atoms that are alike by symmetry keep equal features, and their rows repeat in every layer.
+SUMS = torch.float64
 
-
-def blocks(y: Tensor) -> list[slice]:
-    return chunks(len(y), y.shape[1] // _CHUNKS_A_BLOCK, y.device)
+blocks, curvature = chunked.blocks, chunked.curvature
 
 
 def forward(gating: Gating, y: Tensor, sums: Sums) -> None:

@@ -58,10 +58,10 @@ def gates_of(values):
     """Each edge has a node of its own, so the sums are the sigmoids themselves."""
     product = values.reshape(-1, 8).clone()
     ends, zeros = torch.arange(len(product)), torch.zeros(3, *product.shape)
-    sums = Sums(torch.zeros_like(product), torch.zeros_like(product), None)
+    sums = Sums(*torch.zeros(2, *product.shape, dtype=native.SUMS), None)
     gating = Gating(Edges(ends, ends, len(ends)), product, zeros, torch.ones(8), torch.zeros(8), 1e-5)
     native.forward(gating, product, sums)
-    return sums.gates.ravel()
+    return sums.gates.ravel().float()
 
 
 def test_the_sigmoid_is_off_by_no_more_than_rounding_its_argument(calls):
@@ -75,6 +75,14 @@ def test_the_sigmoid_saturates_and_keeps_nan(calls):
     values = torch.tensor([-torch.inf, -1e30, -200, 0, 200, 1e30, torch.inf, torch.nan])
     torch.testing.assert_close(gates_of(values), values.sigmoid(), rtol=0, atol=1e-25, equal_nan=True)
     assert calls
+
+
+def test_the_order_of_the_edges_changes_no_bit(calls):
+    edges, (x, y, *parameters) = sample(16, num_edges=96, dtype=torch.float32)
+    # Round numbers, so that the products are exact wherever a row lies.
+    y, parameters[6] = y.round(), (4 * parameters[6]).round() / 4
+    backwards = Edges(edges.sources.flip(0), edges.targets.flip(0), edges.num_nodes)
+    assert torch.equal(fused(edges, x, y, *parameters)[0], fused(backwards, x, y.flip(0), *parameters)[0])
 
 
 def test_features_far_from_zero_keep_their_variance(calls):

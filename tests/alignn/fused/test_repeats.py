@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from lazygraph.alignn.fused import convolution, layers
+from lazygraph.alignn.fused import convolution, repeats
 from lazygraph.alignn.fused.repeats import map_distinct
 from lazygraph.benchmark.prototypes import load_prototypes
 from tests.alignn import reference
@@ -24,19 +24,17 @@ def models(kind, dtype=torch.float64, forces=False):
 
 @pytest.fixture
 def sharers(monkeypatch, small_chunks):
-    """The functions in a fused model that were spared some rows."""
-    names = set()
+    """The parts of a fused model that were spared some rows."""
+    names, find = set(), repeats.find_repeats
 
-    def noting(function, rows, dim=0):
-        def noted(distinct):
-            if len(distinct) < len(rows):
-                names.add(getattr(function, "func", function).__name__)
-            return function(distinct)
+    def noting(name, rows):
+        distinct, kinds = find(rows)
+        if len(distinct) < len(rows):
+            names.add("angles" if rows.ndim == 1 else name)
+        return distinct, kinds
 
-        return map_distinct(noted, rows, dim)
-
-    for module in (layers, convolution):
-        monkeypatch.setattr(module, "map_distinct", noting)
+    monkeypatch.setattr(repeats, "find_repeats", partial(noting, "nodes"))
+    monkeypatch.setattr(convolution, "find_repeats", partial(noting, "edges"))
     return names
 
 
@@ -91,12 +89,12 @@ def test_training_and_prediction(kind, dtype, sharers):
     expected = compare(plain, fused, new_batch)
     with torch.inference_mode():
         assert_same({"out": fused(new_batch())["out"]}, {"out": expected["out"]})
-    assert sharers == {"embed_all", "multiply", "project"}
+    assert sharers == {"angles", "nodes", "edges"}
 
 
 def test_forces_share_products_but_no_angle(sharers):
     compare(*models("torch", forces=True), partial(make_batch, "torch", symmetric()))
-    assert sharers == {"multiply", "project"}
+    assert sharers == {"nodes", "edges"}
 
 
 def test_a_hook_sees_a_row_for_every_angle_and_may_change_each(sharers):
@@ -104,7 +102,7 @@ def test_a_hook_sees_a_row_for_every_angle_and_may_change_each(sharers):
     for model in both:
         model.angle_embedding.register_forward_hook(lambda _, __, z: z + torch.arange(len(z))[:, None].sin())
     compare(*both, partial(make_batch, "torch", symmetric()))
-    assert "embed_all" in sharers
+    assert "angles" in sharers
 
 
 def test_the_embedding_alone_takes_a_column_of_cosines():
@@ -122,4 +120,4 @@ def test_a_loss_on_the_gradients_of_the_weights(sharers):
 
     expected, found = map(second_gradients, models("torch"))
     assert_same(found, expected)
-    assert "embed_all" in sharers
+    assert "angles" in sharers
