@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lazygraph import _cpu
 from lazygraph.alignn.fused import native
@@ -151,8 +151,16 @@ def test_slopes_that_are_zeros_without_memory(flat, calls, small_chunks):
 
 
 def test_what_watches_torch_sees_all_operations(calls):
+    seen = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            seen.add(operator.overloadpacket.__name__)
+            return operator(*arguments, **(options or {}))
+
     edges, tensors = sample(16, dtype=torch.float32)
-    with FlopCounterMode(display=False):
+    with Watching():
         found = derivatives(fused, edges, tensors)
     assert_close(found, derivatives(written_out, edges, tensors), TOLERANCE)
     assert not calls
+    assert {"sigmoid_", "sigmoid_backward"} <= seen
