@@ -4,7 +4,7 @@ A reader cuts a file into its structures and yields for each a picklable call th
 process can stream a large file while others parse it, and a bad structure need not condemn its file.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 
 from lazygraph.errors import StructureError
@@ -68,7 +68,9 @@ def expansion_of(file: File, format: str | None) -> int:
     return _PACKING if format == "parquet" or (format == "json" and split_compression(file.name)[1]) else 1
 
 
-def split_file(file: File, format: str | None) -> Iterator[tuple[Parse, int]]:
+def split_file(
+    file: File, format: str | None, elements: Mapping[int, int] | None = None
+) -> Iterator[tuple[Parse, int]]:
     """Yield a call for each structure in `file`, at least one, and the bytes read since the last."""
     format = format or format_of(file.name)
     if format in _OWN_FORMATS:

@@ -19,15 +19,14 @@ from typing import IO, Any
 import numpy as np
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.text import decode, decoding, find_encoding
+from lazygraph.io.formats.text import decode
 
 # About four million atoms of XYZ. A file may hold any number of structures of this size.
 MAX_STRUCTURE_BYTES = 256 * 2**20
 MAX_STRUCTURE_LINES = 5_000_000
+# A larger file of many structures is read in pieces, and must be in UTF-8.
+MAX_DECODED_BYTES = 8 * 2**20
 _PIECE = 2**16
-_ENCODING_SAMPLE = 2**20
-# gzip unpacks to at most 1,032 times its size, so a smaller file is within the limit.
-_MEASURED_FROM_BYTES = MAX_STRUCTURE_BYTES // 1032
 
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
@@ -84,16 +83,16 @@ class File:
     @contextmanager
     def text(self) -> Iterator[io.TextIOWrapper]:
         with self._unpacked() as stream:
-            head = stream.read(_ENCODING_SAMPLE)
-            encoding, start = find_encoding(_whole_characters(head))
-            data = io.BufferedReader(_Metered(stream, self, head[start:]), buffer_size=_PIECE)
-            with decoding(encoding):
-                yield io.TextIOWrapper(data, encoding)
+            head = stream.read(MAX_DECODED_BYTES)
+            if len(head) < MAX_DECODED_BYTES:
+                head = decode(head).encode()
+            data = io.BufferedReader(_Metered(stream, self, head), buffer_size=_PIECE)
+            yield io.TextIOWrapper(data, "utf-8-sig")
 
     def head(self) -> bytes:
-        """Return the bytes that decide its encoding."""
+        """Return its first bytes, which may show its format."""
         with self._unpacked() as stream:
-            return _whole_characters(stream.read(_ENCODING_SAMPLE))
+            return stream.read(MAX_DECODED_BYTES)
 
     @contextmanager
     def plain_path(self, is_limited: bool = True) -> Iterator[str]:
@@ -108,19 +107,16 @@ class File:
             yield str(path)
 
     def read_text(self) -> str:
-        if split_compression(self.name)[1]:
-            if self.path is not None and self.size > _MEASURED_FROM_BYTES:
-                # Unpacking it without keeping it finds one too large several times sooner.
-                with self.binary() as data:
-                    while data.read(_PIECE):
-                        pass
-            with self.text() as stream:
-                return stream.read()
-        # Its size is known, so it needs no meter, which would take longer than the reading.
         if self.size > MAX_STRUCTURE_BYTES:
             raise _too_large()
-        with self.open_raw() as raw:
-            text = decode(raw.read())
+        if split_compression(self.name)[1] or self.size > MAX_STRUCTURE_LINES:
+            with self.binary() as stream:
+                data = b"".join(iter(partial(stream.read, _PIECE), b""))
+        else:
+            # It is within both limits, and the meter would take longer than the reading.
+            with self.open_raw() as raw:
+                data = raw.read()
+        text = decode(data)
         return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
     def sections(self, mark: str, is_end: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
@@ -148,13 +144,6 @@ def _too_large() -> StructureError:
         f"more than {MAX_STRUCTURE_BYTES // 2**20} MiB or {MAX_STRUCTURE_LINES:,} lines would have "
         "to be read at once, which is the limit. Unpack or split the file."
     )
-
-
-def _whole_characters(head: bytes) -> bytes:
-    """A sample that ends within a character would not pass for UTF-8 or UTF-16."""
-    if len(head) < _ENCODING_SAMPLE:
-        return head
-    return head[: next((end for end in range(len(head), 0, -4) if head[end - 4 : end].isascii()), None)]
 
 
 class _Metered(io.RawIOBase):

@@ -32,6 +32,10 @@ def as_structure_error() -> Iterator[None]:
         raise_if_of_machine(error, handled)
         if isinstance(error, StructureError):
             raise
+        if isinstance(error, UnicodeDecodeError):
+            raise StructureError(
+                f"the byte {error.object[error.start]:#04x} is not UTF-8. Save the file as UTF-8."
+            ) from error
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         raise StructureError(
             f"it cannot be read ({cause}). Check that it is whole, and its format."

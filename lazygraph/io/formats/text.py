@@ -1,9 +1,7 @@
 """Text from bytes, numbers as simulation codes print them, and words for text that is not as it should be."""
 
 import re
-from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,33 +22,13 @@ _NUMBER = re.compile(NUMBER)
 _GARBLED = re.compile(rf"{_SIGN}\d+,\d+(?:[eE]{_SIGN}\d+)?|[-\d.]*\*{{3}}[-*\d.]*")
 
 
-def find_encoding(data: bytes) -> tuple[str, int]:
-    """Return the encoding of `data`, and the length of its byte-order mark."""
+def decode(data: bytes) -> str:
+    """Return text in UTF-8, in Windows' code page as Excel saves it, or with a byte-order mark."""
     from bs4.dammit import UnicodeDammit
 
-    if data in (b"", BOM_UTF8):  # The library would log a complaint.
-        return "utf-8", len(data)
-    # A byte-order mark comes first. Excel's plain CSV has none, and is in the Windows code page.
-    found = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"])
-    encoding = found.detector.sniffed_encoding or found.original_encoding or "utf-8"
-    return encoding, len(data) - len(found.markup)
-
-
-def decode(data: bytes) -> str:
-    encoding, start = find_encoding(data)
-    with decoding(encoding):
-        return data[start:].decode(encoding)
-
-
-@contextmanager
-def decoding(encoding: str) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        raise StructureError(
-            f"the text begins as {encoding}, but the byte {error.object[error.start]:#04x} cannot be "
-            "decoded so. Save the whole file as UTF-8."
-        ) from error
+    if not data:  # Some releases of the library would return "b''".
+        return ""
+    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
 
 
 def is_number(text: str) -> bool:

@@ -3,7 +3,6 @@
 import io
 import os
 import shutil
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,7 +21,7 @@ from lazygraph.io.formats import gro, lammps, vasp_runs, xdatcar, xyz
 from lazygraph.io.formats._fields import flatten
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parse, parse_now
-from lazygraph.io.formats.text import decode, decoding, find_encoding
+from lazygraph.io.formats.text import decode
 
 # ASE alone would misread or refuse common files of these formats.
 _READERS = {
@@ -34,6 +33,7 @@ _READERS = {
     "vasp-xdatcar": xdatcar.split,
     "vasp-xml": vasp_runs.split_vasprun,
 }
+_HEADER_LENGTH = 2**16
 _XML_OPENING = 200
 _DATABASES = ("db", "json", "aselmdb")
 
@@ -55,8 +55,9 @@ def split(file: File, format: str | None) -> Iterator[Parse]:
 
 def _split(file: File, format: str, head: bytes) -> Iterator[Parse]:
     convert = lammps.from_binary_dump if format == "lammps-dump-binary" else from_ase
-    is_text = not ioformats[format].isbinary and _is_text(head)
-    with _as_utf8(file, head) if is_text else file.plain_path() as path:
+    text = decode(head)
+    is_readable = ioformats[format].isbinary or "\0" in text or text.encode() == head
+    with file.plain_path() if is_readable else _copy_in_utf8(file) as path:
         for atoms in _read(path, format):
             yield parse_now(convert, atoms)
 
@@ -89,14 +90,10 @@ class _WithinSize(io.BufferedReader):
         return super().read(size and min(size, os.fstat(self.fileno()).st_size))
 
 
-def _is_text(head: bytes) -> bool:
-    return b"\0" not in head or head.startswith((BOM_UTF16_LE, BOM_UTF16_BE))
-
-
 def _guess_format(name: str, head: bytes) -> str:
     """Some formats show in the name alone, as OUTCAR does, and others in the first bytes."""
-    if _is_text(head):
-        text = io.StringIO(decode(head), newline=None).read()
+    text = io.StringIO(decode(head[:_HEADER_LENGTH]), newline=None).read()
+    if "\0" not in text:
         if format := lammps.recognize(text):
             return format
         if "<modeling>" in text[:_XML_OPENING]:
@@ -113,12 +110,8 @@ def _guess_format(name: str, head: bytes) -> str:
 
 
 @contextmanager
-def _as_utf8(file: File, head: bytes) -> Iterator[str]:
-    """ASE opens by path, and expects UTF-8."""
-    if find_encoding(head) == ("utf-8", 0):
-        with file.plain_path() as path, decoding("utf-8"):
-            yield path
-        return
+def _copy_in_utf8(file: File) -> Iterator[str]:
+    """Yield the path of a copy, as ASE opens files by their path and expects UTF-8."""
     with TemporaryDirectory(prefix="lazygraph-") as scratch:
         copy = Path(scratch, "decoded")
         with file.text() as stream, copy.open("w", encoding="utf-8") as target:

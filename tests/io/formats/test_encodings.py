@@ -7,6 +7,7 @@ import pytest
 
 from lazygraph import StructureError
 from lazygraph.io.formats import files
+from lazygraph.io.formats.text import decode
 from tests.io.formats.samples import QUARTZ, read, sdf
 from tests.io.inputs import assert_same, frame
 
@@ -30,10 +31,15 @@ def test_text_keeps_its_letters(encoding, tmp_path):
     assert read(tmp_path, "a.xsf", "# in Å\nATOMS\n29 0 0 0\n".encode(encoding)).numbers.tolist() == [29]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("size", range(80, 100, 4))
-def test_the_sample_may_end_within_a_character(size, encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_ENCODING_SAMPLE", size)
+def test_no_byte_is_lost_before_a_letter_of_windows():
+    text = "12,3.6,Müller \N{EN DASH} \N{LEFT DOUBLE QUOTATION MARK}new\N{RIGHT DOUBLE QUOTATION MARK}\n"
+    assert [decode(text.encode(encoding)) for encoding in ("utf-8", "windows-1252")] == [text] * 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("size", range(80, 86))
+def test_a_large_file_is_read_in_pieces(size, encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_DECODED_BYTES", size)
     name = "é" + "\N{MATHEMATICAL BOLD SMALL ALPHA}€" * 20
     assert read(tmp_path, "a.xyz", frame(name).encode(encoding)).ids == [name]
 
@@ -42,14 +48,14 @@ def test_the_sample_may_end_within_a_character(size, encoding, tmp_path, monkeyp
     ("name", "text"),
     [("a.xyz", frame("a") * 9 + frame("Å")), ("a.xsf", "#\n" * 99 + "# Å\nATOMS\n29 0 0 0\n")],
 )
-def test_a_later_byte_of_another_encoding_is_an_error(name, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_ENCODING_SAMPLE", 64)
-    with pytest.raises(StructureError, match=r"begins as utf-8, but the byte 0xc5.*as UTF-8"):
+def test_a_large_file_must_be_in_utf8(name, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_DECODED_BYTES", 64)
+    with pytest.raises(StructureError, match=r"the byte 0xc5 is not UTF-8.*as UTF-8"):
         read(tmp_path, name, text.encode("windows-1252"))
 
 
 def test_an_empty_file_logs_nothing(tmp_path, caplog):
-    for content in (b"", "".encode("utf-8-sig")):
+    for name in ("a.cif", "a.xyz"):
         with pytest.raises(StructureError, match="empty"):
-            read(tmp_path, "a.cif", content)
+            read(tmp_path, name, b"")
     assert not caplog.records

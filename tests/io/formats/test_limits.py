@@ -20,16 +20,17 @@ def test_the_size_of_a_structure_is_limited(name, tmp_path, monkeypatch):
             load(path)
 
 
-def test_a_large_packed_file_is_measured_and_then_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_MEASURED_FROM_BYTES", 0)
-    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", len(poscar(29)))
-    assert load(write(tmp_path, {"a.vasp.gz": gzip.compress(poscar(29).encode())})).numbers.tolist() == [29]
+def test_a_packed_file_may_reach_the_limit(tmp_path, monkeypatch):
+    text = poscar(29) + "\n" * 1000
+    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", len(text))
+    assert load(write(tmp_path, {"a.vasp.gz": gzip.compress(text.encode())})).numbers.tolist() == [29]
 
 
-def test_the_lines_of_a_structure_are_limited(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["a.xyz", "a.cif", "a.vasp", "a.pdb", "a.sdf"])
+def test_the_lines_of_a_structure_are_limited(name, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_STRUCTURE_LINES", 100_000)
     with pytest.raises(StructureError, match="100,000 lines"):
-        load(write(tmp_path, {"a.xyz": "\n" * 200_000 + frame("a")}))
+        load(write(tmp_path, {name: "\n" * 200_000 + frame("a")}))
 
 
 def test_what_is_known_to_be_too_large_is_refused_unread(tmp_path, monkeypatch):
