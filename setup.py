@@ -18,7 +18,7 @@ from setuptools.errors import CompileError
 ROOT = Path(__file__).resolve().parent
 REMEDY = (
     "It needs a C++17 compiler and Python's headers: `apt install g++ python3-dev` on Debian or Ubuntu, "
-    "`xcode-select --install` on macOS. CXX names a compiler, and LAZYGRAPH_CUDA=OFF builds without nvcc."
+    "`xcode-select --install` on macOS. CXX names a compiler."
 )
 
 
@@ -29,11 +29,7 @@ def cmake(*arguments: str | Path) -> None:
 
 class BuildWithCMake(build_ext):
     def build_extensions(self) -> None:
-        options = [
-            f"-DPython_EXECUTABLE={sys.executable}",
-            f"-DLAZYGRAPH_CUDA={os.environ.get('LAZYGRAPH_CUDA') or 'AUTO'}",
-            *shlex.split(os.environ.get("CMAKE_ARGS", "")),
-        ]
+        options = [f"-DPython_EXECUTABLE={sys.executable}", *shlex.split(os.environ.get("CMAKE_ARGS", ""))]
         with TemporaryDirectory() as build_dir:
             cmake("-S", ROOT, "-B", build_dir, "-GNinja", *options)
             cmake("--build", build_dir)

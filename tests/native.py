@@ -29,7 +29,6 @@ def build(target):
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
     options = [
         f"-DPython_EXECUTABLE={sys.executable}",
-        "-DLAZYGRAPH_CUDA=OFF",
         f"-DLAZYGRAPH_CUDA_HEADERS={cuda_headers()}",
         f"-DLAZYGRAPH_SANITIZE={SANITIZE}",
     ]

@@ -79,7 +79,7 @@ def test_names_the_card_and_its_kernels(gpu):
     assert facts["search"] == {"code": "CUDA", "device": str(gpu)}
     assert facts["line_graph"] == {"code": "Triton", "device": str(gpu)}
     assert facts["self_check"].startswith("passed")
-    assert ("nvcc" if choice.is_built_with_nvcc() else "NVRTC") in facts["cuda_kernels"]
+    assert "NVRTC" in facts["cuda_kernels"]
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The body of `make install-check`: installs the last commit by each route, with and without nvcc."""
+"""The body of `make install-check`: installs the last commit by each route, and uses it."""
 
 import os
 import shutil
@@ -12,10 +12,10 @@ import contents
 
 ROOT = Path(__file__).resolve().parents[2]
 SITE_PACKAGES = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
-# These would let Python find another lazygraph, or decide on CUDA in the build's place.
-OVERRIDES = ("CMAKE_ARGS", "LAZYGRAPH_CUDA", "MYPYPATH", "PYTHONOPTIMIZE", "PYTHONPATH")
-# CMake and Ninja go too, which shows that the declared build requirements suffice.
-HIDDEN_PROGRAMS = ("nvcc", "cmake", "ninja")
+# These would let Python find another lazygraph, or change the build.
+OVERRIDES = ("CMAKE_ARGS", "MYPYPATH", "PYTHONOPTIMIZE", "PYTHONPATH")
+# Hiding them shows that the declared build requirements suffice.
+HIDDEN_PROGRAMS = ("cmake", "ninja")
 # A torch with CUDA brings it, and the one of development has none.
 NVRTC = ["nvidia-cuda-nvrtc"] if sys.platform == "linux" else []
 
@@ -26,7 +26,7 @@ def announce(step: str) -> None:
     print(f"== {step}", flush=True)
 
 
-def hide_nvcc(variables: Variables, shadows: Path) -> Variables:
+def hide_build_tools(variables: Variables, shadows: Path) -> Variables:
     """Replace each folder on the PATH that has a hidden program by links to its other programs."""
     folders = [Path(folder).absolute() for folder in variables["PATH"].split(os.pathsep)]
     for index, folder in enumerate(folders):
@@ -36,8 +36,7 @@ def hide_nvcc(variables: Variables, shadows: Path) -> Variables:
             for program in folder.iterdir():
                 if program.name not in HIDDEN_PROGRAMS:
                     (shadow / program.name).symlink_to(program)
-    kept = {name: value for name, value in variables.items() if not name.startswith(("CUDA", "NVCC"))}
-    return {**kept, "PATH": os.pathsep.join(map(str, folders))}
+    return {**variables, "PATH": os.pathsep.join(map(str, folders))}
 
 
 class Workshop:
@@ -82,7 +81,7 @@ class Workshop:
         self.pip(self.dependencies, "install", "--constraint", constraints, wheel, *NVRTC)
         self.pip(self.dependencies, "uninstall", "--yes", "lazygraph")
 
-    def check_route(self, source: str | Path, has_cuda: bool, with_types: bool) -> None:
+    def check_route(self, source: str | Path, with_types: bool) -> None:
         with TemporaryDirectory(dir=self.folder) as name:
             environment = Path(name)
             python, site_packages = environment / "bin/python", environment / SITE_PACKAGES
@@ -90,45 +89,35 @@ class Workshop:
             shutil.copytree(
                 self.dependencies / SITE_PACKAGES, site_packages, copy_function=os.link, dirs_exist_ok=True
             )
-            # pip would otherwise reuse the wheel that it built from this archive with nvcc.
+            # pip would otherwise reuse the wheel that it built in an earlier check.
             self.pip(environment, "install", "--no-cache-dir", source)
             contents.check_installed(site_packages, self.clone)
-            options = ["--cuda"] if has_cuda else ["--no-cuda", *(["--compile"] if NVRTC else [])]
-            self.run(python, self.clone / ".ci/install/use.py", *options)
+            self.run(python, self.clone / ".ci/install/use.py", *(["--compile"] if NVRTC else []))
             if with_types:
                 program = self.clone / ".ci/install/typed_program.py"
                 self.run(self.tools / "bin/mypy", "--strict", "--python-executable", python, program)
 
 
-def check_all(folder: Path, has_nvcc: bool) -> None:
+def check_all(folder: Path) -> None:
     variables = {name: value for name, value in os.environ.items() if name not in OVERRIDES}
     announce("Building the source archive")
-    workshop = Workshop(folder, variables)
+    workshop = Workshop(folder, hide_build_tools(variables, folder / "path"))
     archive = workshop.build_source_archive()
-    for has_cuda in (True, False) if has_nvcc else (False,):
-        case = "with nvcc" if has_cuda else "without nvcc"
-        workshop.variables = variables if has_cuda else hide_nvcc(variables, folder / "path")
-        announce(f"Building the wheel {case}")
-        wheel = workshop.build_wheel(folder / case)
-        if not workshop.dependencies.exists():
-            announce("Installing its dependencies")
-            workshop.install_dependencies(wheel)
-        for source in (wheel, archive, f"git+{workshop.clone.as_uri()}"):
-            announce(f"Installing and using {source}, {case}")
-            workshop.check_route(source, has_cuda, with_types=source == wheel and not has_cuda)
+    announce("Building the wheel")
+    wheel = workshop.build_wheel(folder / "wheel")
+    announce("Installing its dependencies")
+    workshop.install_dependencies(wheel)
+    for source in (wheel, archive, f"git+{workshop.clone.as_uri()}"):
+        announce(f"Installing and using {source}")
+        workshop.check_route(source, with_types=source == wheel)
 
 
 def main() -> None:
     if subprocess.run(["git", "diff", "--quiet", "HEAD"], cwd=ROOT).returncode:
         announce("Changes that are not committed are left out")
-    has_nvcc = bool(shutil.which(os.environ.get("CUDACXX", "nvcc")))
     with TemporaryDirectory(prefix="lazygraph-install-") as folder:
-        check_all(Path(folder).resolve(), has_nvcc)
-    if not has_nvcc:
-        sys.exit(
-            "INCOMPLETE: the three routes without nvcc passed, but there is NO NVCC to check the others."
-        )
-    announce("All three routes passed, with and without nvcc")
+        check_all(Path(folder).resolve())
+    announce("All three routes passed")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Uses the lazygraph that is installed beside this Python, as a newcomer would, from an empty folder."""
 
 import argparse
-import importlib
 import json
 import math
 import os
@@ -27,15 +26,14 @@ def output_of(*command: str | Path, folder: Path) -> str:
     return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def check_origin(has_cuda: bool) -> None:
+def check_origin() -> None:
     installed = Path(sysconfig.get_path("platlib"), "lazygraph").resolve()
     assert {Path(folder).resolve() for folder in lazygraph.__path__} == {installed}, lazygraph.__path__
-    assert hasattr(importlib.import_module("lazygraph._cuda"), "prebuilt_gpu") == has_cuda
 
 
-def check_info(has_cuda: bool, folder: Path) -> None:
+def check_info(folder: Path) -> None:
     info = " ".join(output_of(COMMAND, "info", folder=folder).split())
-    expected = ["CUDA kernels built by nvcc" if has_cuda else "NVRTC"]
+    expected = ["NVRTC"]
     if torch.cuda.is_available():
         expected += ["Search CUDA", "Self-check passed"]
     elif torch.backends.cuda.is_built():
@@ -86,16 +84,12 @@ def check_graph(cifs: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--cuda", action=argparse.BooleanOptionalAction, required=True, help="whether nvcc built it"
-    )
     parser.add_argument("--compile", action="store_true", help="also compile the kernels, which needs NVRTC")
     options = parser.parse_args()
-    has_cuda = options.cuda
-    check_origin(has_cuda)
+    check_origin()
     with TemporaryDirectory() as name:
         folder = Path(name)
-        check_info(has_cuda, folder)
+        check_info(folder)
         if options.compile:
             check_compile(folder)
         check_bench(folder)

@@ -16,7 +16,6 @@ from lazygraph.benchmark.machine import describe_machine, find_device, why_no_gp
 from lazygraph.common.printable import printable
 from lazygraph.engine import choice
 from lazygraph.engine.cubins import Cubin, cache_folder
-from lazygraph.engine.cuda import CudaEngine
 from lazygraph.engine.nvrtc import Nvrtc
 from lazygraph.errors import LazygraphError
 
@@ -63,8 +62,6 @@ def _gather_facts(asked_for: str | None) -> dict[str, Any]:
         kernels = f"compiled by NVRTC {nvrtc} when first needed, and kept in {cache_folder()}"
     except LazygraphError as error:
         nvrtc, kernels = None, str(error)
-    if choice.is_built_with_nvcc() and type(route.engine) is not CudaEngine:  # which is NVRTC's
-        kernels = "built by nvcc"
 
     def place(code: str) -> dict[str, str]:
         return {"code": code, "device": str(device) if code in ("CUDA", "Triton") else "cpu"}
@@ -76,7 +73,6 @@ def _gather_facts(asked_for: str | None) -> dict[str, Any]:
         "search_without_line_graph": place(choice.find_route(device, has_line_graph=False).search),
         "reason": route.reason or _explain_device(device, asked_for),
         "simd": choice.simd_level(),
-        "built_with_cuda": choice.is_built_with_nvcc(),
         "nvrtc": nvrtc,
         "cuda_kernels": kernels,
         "self_check": _self_check(device),

@@ -3,7 +3,6 @@
 import mmap
 import os
 import warnings
-from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -15,8 +14,7 @@ from lazygraph.common.pipes import pipe_small_tensors
 from lazygraph.engine import selfcheck
 from lazygraph.engine.cpu import CpuEngine
 from lazygraph.engine.cubins import Cubin
-from lazygraph.engine.cuda import DRIVER, CudaEngine, PrebuiltEngine
-from lazygraph.engine.devices import current_device
+from lazygraph.engine.cuda import DRIVER, CudaEngine
 from lazygraph.engine.job import CPU, Engine, Job
 from lazygraph.errors import LazygraphError
 
@@ -97,15 +95,8 @@ def simd_level() -> str:
     return level
 
 
-def is_built_with_nvcc() -> bool:
-    return hasattr(_cuda, "prebuilt_gpu")
-
-
 @cache
 def cuda_engine(device: torch.device) -> CudaEngine:
-    if is_built_with_nvcc():
-        with suppress(RuntimeError), current_device(device):  # an old driver, or a GPU that they are not for
-            return PrebuiltEngine(_cuda.prebuilt_gpu(device.index))
     major, minor = torch.cuda.get_device_capability(device)
     return CudaEngine(_cuda.Gpu(DRIVER, device.index, Cubin(10 * major + minor).load()))
 

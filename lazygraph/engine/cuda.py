@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cuda
-from lazygraph.engine.devices import allocate, allocator, current_device, current_stream
+from lazygraph.engine.devices import allocate, allocator, current_stream
 from lazygraph.engine.inputs import has_derivatives, plain
 from lazygraph.engine.job import Fields, Job, Stage
 from lazygraph.engine.limits import NO_LIMITS, Limits, output_limits
@@ -87,16 +87,6 @@ class CudaEngine:
         if expands:
             expand_links(fields, device)
         return fields, moved
-
-
-class PrebuiltEngine(CudaEngine):
-    """For the kernels that nvcc built in. They make their device current, so torch has to restore it."""
-
-    def run(
-        self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
-    ) -> tuple[Fields, list[Tensor]]:
-        with current_device(job.device):
-            return super().run(geometry, labels, job, stage)
 
 
 def _allocate_copy(label: Tensor, real: torch.dtype, device: torch.device) -> Tensor:

@@ -45,6 +45,7 @@ def test_other_device_gets_the_cpus_graph_and_one_warning():
 
 def test_cuda_without_a_gpu_is_an_error(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     with pytest.raises(LazygraphError, match=r"sees no GPU.*device='cpu'"):
         GraphBuilder(Nearest(3), device="cuda")(mixed_batch(0))
 
@@ -53,12 +54,6 @@ def test_cuda_without_a_gpu_is_an_error(monkeypatch):
 def test_cuda_module_fails_cleanly_without_that_driver_or_gpu(driver):
     with pytest.raises(RuntimeError, match="CUDA: "):
         _cuda.Gpu(driver, 999, b"")
-
-
-@pytest.mark.skipif(not choice.is_built_with_nvcc(), reason="built without nvcc")
-def test_prebuilt_kernels_fail_cleanly_without_that_gpu():
-    with pytest.raises(RuntimeError, match="CUDA: "):
-        _cuda.prebuilt_gpu(999)
 
 
 def test_simd_level_can_be_lowered(monkeypatch):

@@ -10,7 +10,6 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
 from lazygraph import GraphBuilder, GraphTooLargeError, LineGraph, Nearest, Radius
-from lazygraph.engine import choice
 from tests.engine.checks import assert_identical, edge_rows
 from tests.samples import copper, mixed_batch, random_structure
 
@@ -50,7 +49,7 @@ def test_one_upload_and_one_wait(gpu, on_device):
     assert sum("HtoD" in name for name in names) == (0 if on_device else 1)
     assert sum("DtoH" in name for name in names) == 1
     # The profiler sees the runtime's waits but not the driver's, which tests/test_gpu_host.py counts.
-    assert names.count("cudaStreamSynchronize") == choice.is_built_with_nvcc()
+    assert names.count("cudaStreamSynchronize") == 0
 
 
 def test_triton_does_not_compile_for_each_batch_size(gpu, monkeypatch):

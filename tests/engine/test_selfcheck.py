@@ -1,7 +1,5 @@
 """The first build on a GPU holds its kernels to the CPU's results, and falls back if they differ."""
 
-from unittest import mock
-
 import pytest
 import torch
 
@@ -80,30 +78,13 @@ def test_an_error_falls_back_with_the_cause(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr("lazygraph.engine.nvrtc.Nvrtc.find", find_none)
-    monkeypatch.delattr(_cuda, "prebuilt_gpu", raising=False)
     with pytest.warns(UserWarning, match="NVRTC is missing"):
         assert isinstance(choice._engine_for(GPU, False), CpuEngine)
-
-
-@pytest.mark.parametrize("loads", [True, False])
-def test_kernels_from_nvcc_are_preferred_where_they_load(monkeypatch, loads):
-    def prebuilt_gpu(ordinal):
-        if not loads:
-            raise RuntimeError("CUDA: the driver is too old")
-        return "from nvcc"
-
-    monkeypatch.setattr(_cuda, "prebuilt_gpu", prebuilt_gpu, raising=False)
-    monkeypatch.setattr(_cuda, "Gpu", lambda *arguments: "from NVRTC")
-    monkeypatch.setattr(choice, "Cubin", mock.Mock())
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    assert choice.cuda_engine(GPU).gpu == ("from nvcc" if loads else "from NVRTC")
 
 
 def test_a_wrong_source_falls_back_on_the_gpu(gpu, monkeypatch, tmp_path):
     sources, name = _cuda.kernel_sources(), "cuda/kernels/nearest.cu"
     wrong = sources[name].replace("missing = rule.k", "missing = rule.k + 1")
-    monkeypatch.delattr(_cuda, "prebuilt_gpu", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(_cuda, "kernel_sources", lambda: sources | {name: wrong})
     with pytest.warns(UserWarning, match="self-check.*differs"):

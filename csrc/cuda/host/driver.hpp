@@ -36,8 +36,6 @@ namespace lazygraph::cuda {
 struct Driver {
     // Throws if the library, or one of its calls, is missing.
     static Driver open(const char* library);
-    // Only in a build with nvcc.
-    static Driver prebuilt();
 
     void check(int result) const;
 

@@ -109,9 +109,6 @@ void define(nb::module_& module) {
                  new (gpu) Gpu(Driver::open(library), ordinal, cubin.data());
              })
         .def("start", start, nb::keep_alive<0, 1>());
-#ifdef LG_PREBUILT
-    module.def("prebuilt_gpu", [](int ordinal) { return new Gpu(Driver::prebuilt(), ordinal, nullptr); });
-#endif
     nb::class_<Steps>(module, "Steps")
         .def_prop_ro("bytes", &Steps::bytes)
         .def("count", count)
