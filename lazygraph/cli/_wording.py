@@ -23,17 +23,23 @@ _AS_OPTIONS = {
 
 @contextmanager
 def in_plain_words(*also: type[Exception], is_quiet: bool = False) -> Iterator[None]:
-    """Print each warning once, and make messages without tracebacks of lazygraph's errors and `also`."""
+    """Print each warning at once, but only once. Make plain messages of lazygraph's errors and of `also`."""
     expected: tuple[type[Exception], ...] = (LazygraphError, *also)
-    with warnings.catch_warnings(record=True) as caught:
+    printed = set()
+
+    def show(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+        text = _as_options(str(message))
+        if not is_quiet and category in (UserWarning, RuntimeWarning) and text not in printed:
+            printed.add(text)
+            typer.echo(printable(f"Warning: {text}"), err=True)
+
+    with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = show
         try:
             yield
         except expected as error:
             raise LazygraphError(_as_options(str(error))) from error
-    for_users = (str(item.message) for item in caught if item.category in (UserWarning, RuntimeWarning))
-    for message in () if is_quiet else dict.fromkeys(for_users):
-        typer.echo(printable(f"Warning: {_as_options(message)}"), err=True)
 
 
 def _as_options(message: str) -> str:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from lazygraph.alignn import Predictor, configs
+from lazygraph.alignn.runs.inference import describe_back_ends
 from lazygraph.alignn.runs.prediction_files import Destinations, write_predictions
 from lazygraph.alignn.runs.reading import listing
 from lazygraph.cli import _loading as loading
@@ -23,6 +24,15 @@ def predict(
     batch_size: Annotated[
         int | None,
         typer.Option("--batch_size", "--batch-size", min=1, help="The most structures in a batch."),
+    ] = None,
+    max_triplets: Annotated[
+        int | None,
+        typer.Option(
+            "--max_triplets",
+            "--max-triplets",
+            min=1,
+            help="The most in a batch. By default what fits the GPU.",
+        ),
     ] = None,
     device: Annotated[str | None, typer.Option(help="By default the GPU, where there is one.")] = None,
     file_format: FileFormat = None,
@@ -60,7 +70,10 @@ def predict(
                 f"{source} holds no structure that can be read. Check it with `lazygraph inspect`."
             )
     with in_plain_words(*COMPLAINTS):
-        write_predictions(predictor, structures, destinations, batch_size)
+        typer.echo(describe_back_ends(predictor._network, predictor._collate), err=True)
+        write_predictions(
+            predictor, structures, destinations, batch_size=batch_size, max_triplets=max_triplets
+        )
     typer.echo(f"Predicted {describe(structures)}.", err=True)
     if predictor._is_force_field and not forces:
         typer.echo("This is a force field: --forces FILE.extxyz writes its forces and stresses.", err=True)

@@ -1,19 +1,22 @@
 """`lazygraph train`, with the flags of ALIGNN's train_alignn.py."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from lazygraph.alignn.runs import training
+from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.planning import Request, plan_run
 from lazygraph.alignn.runs.reading import is_store
+from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.runs.sets import Division
-from lazygraph.alignn.runs.team import Member
 from lazygraph.alignn.runs.training_data import Keys
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Reader, describe
 from lazygraph.cli._wording import in_plain_words
+from lazygraph.common.printable import printable
 
 
 def _flag(name: str, help: str, **options: Any) -> Any:
@@ -78,6 +81,9 @@ def train(
     ] = False,
     freeze: Annotated[bool, _flag("freeze", "Train only the head of the restarted model.")] = False,
     fuse: Fuse = True,
+    tf32: Annotated[
+        bool, typer.Option(help="Train a property model with TF32 products, on a GPU that has them.")
+    ] = True,
 ) -> None:
     """Train one of ALIGNN's models, building each batch's graphs when they are needed."""
     overrides = {
@@ -91,31 +97,42 @@ def train(
     reading = {"targets": targets, "format": file_format, "disorder": disorder.value, "errors": errors.value}
     reading |= loading.label_options(labels, units, missing)
     with in_plain_words(*COMPLAINTS):
-        member = Member.find(device)
-    with in_plain_words(*COMPLAINTS, is_quiet=not member.writes):
-        request = Request(
-            root_dir=root_dir,
-            output_dir=output_dir,
-            config_name=config_name,
-            overrides={name: value for name, value in overrides.items() if value is not None},
-            keys=keys,
-            division=Division(split, folds, fold),
-            reading_options=reading,
-            reader=reader and reader.value,
-            primitive=primitive,
-            tie_tolerance=tie_tolerance,
-            restart_model_path=restart_model_path,
-            resume=resume,
-            freeze=freeze,
-            fuse=fuse,
-            max_triplets=max_triplets,
-        )
-        run = plan_run(request, member)
-    if member.writes:
-        typer.echo(f"Read {describe(run.structures)}.", err=True)
-        if run.structures.report.reduced and not is_store(root_dir):
-            typer.echo(
-                "Their labels are unchanged: pass --no-primitive if those grow with the cell.", err=True
+        rank = Rank.find(device)
+    with rank.in_job():
+        with in_plain_words(*COMPLAINTS, is_quiet=not rank.writes):
+            request = Request(
+                root_dir=root_dir,
+                output_dir=output_dir,
+                config_name=config_name,
+                overrides={name: value for name, value in overrides.items() if value is not None},
+                keys=keys,
+                division=Division(split, folds, fold),
+                reading_options=reading,
+                reader=reader and reader.value,
+                primitive=primitive,
+                tie_tolerance=tie_tolerance,
+                restart_model_path=restart_model_path,
+                resume=resume,
+                freeze=freeze,
+                fuse=fuse,
+                tf32=tf32,
+                max_triplets=max_triplets,
             )
-    with in_plain_words(*COMPLAINTS, is_quiet=not member.writes):
-        training.train(run, member)
+            run = plan_run(request, rank)
+        if rank.writes:
+            typer.echo(f"Read {describe(run.structures)}.", err=True)
+            if run.structures.report.reduced and not is_store(root_dir):
+                typer.echo(
+                    "Their labels are unchanged: pass --no-primitive if those grow with the cell.", err=True
+                )
+        if not run.is_finished:
+            rank.launch(partial(_train_rank, run))
+        elif rank.writes:
+            message = f"The run in {run.folder} has finished its {run.config.epochs} epochs."
+            typer.echo(printable(f"{message} Nothing is changed."), err=True)
+
+
+def _train_rank(run: Run, rank: Rank) -> None:
+    # No rank is quiet here, as a failed self-check concerns its GPU alone.
+    with in_plain_words(*COMPLAINTS):
+        training.train(run, rank)

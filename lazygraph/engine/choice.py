@@ -110,7 +110,8 @@ def cuda_problem(device: torch.device) -> str | None:
     try:
         selfcheck.check_search(cuda_engine(device), CpuEngine(simd_level()), device)
     except Exception as error:  # no NVRTC, an old driver, or kernels that are wrong on this GPU
-        return f"the CUDA kernels failed their self-check ({_cause(error)})"
+        selfcheck.raise_if_out_of_memory(error)
+        return f"the CUDA kernels failed their self-check ({selfcheck.describe_failure(error)})"
     return None
 
 
@@ -122,9 +123,9 @@ def triton_problem(device: torch.device) -> str | None:
     _refuse_during_capture()
     try:
         selfcheck.check_triplets(CpuEngine(simd_level(), triton=True), CpuEngine(simd_level()), device)
-    except Exception as error:  # no Triton, no C compiler for its launcher, or a GPU too old for it
-        remedy = "" if isinstance(error, LazygraphError) else ": install triton and a C compiler"
-        return f"Triton failed its self-check ({_cause(error)}){remedy}"
+    except Exception as error:  # no Triton, no C compiler for its launcher, or a GPU or driver too old
+        selfcheck.raise_if_out_of_memory(error)
+        return selfcheck.describe_triton_failure(error)
     return None
 
 
@@ -134,10 +135,6 @@ def _refuse_during_capture() -> None:
         raise RuntimeError(
             "The first build on a GPU cannot be captured. Call the builder once before the capture."
         )
-
-
-def _cause(error: Exception) -> str:
-    return str(error).rstrip(".") if isinstance(error, LazygraphError) else f"{type(error).__name__}: {error}"
 
 
 @cache

@@ -1,5 +1,7 @@
 """Small builds that hold the kernels to the CPU's results on the GPU at hand, which nobody may have tried."""
 
+from subprocess import CalledProcessError
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -33,6 +35,33 @@ def check_triplets(engine: Engine, reference: Engine, device: torch.device) -> N
     for geometry in (_sample(_SMALL), _sample(_SMALL + 1)):
         expected = _build(reference, geometry, job, Stage.EXPAND)
         _compare(_build(engine, geometry, job._replace(device=device), Stage.EXPAND), expected)
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Pass on a lack of memory, which says nothing about the kernels and must not be remembered."""
+    # The driver, Triton and torch's first call on a GPU each report it as a plain RuntimeError.
+    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError) or "out of memory" in str(error):
+        raise error
+
+
+def describe_failure(error: Exception) -> str:
+    return str(error).rstrip(".") if isinstance(error, LazygraphError) else f"{type(error).__name__}: {error}"
+
+
+def describe_triton_failure(error: Exception) -> str:
+    """Say why a Triton kernel failed its self-check, and what to do."""
+    failure = f"Triton failed its self-check ({describe_failure(error)})"
+    if isinstance(error, LazygraphError):
+        return failure
+    if isinstance(error, ModuleNotFoundError):
+        return f"{failure}: install triton"
+    # Triton compiles its launcher with the system's compiler.
+    if isinstance(error, CalledProcessError) or "C compiler" in str(error):
+        return f"{failure}: install a C compiler and Python's headers"
+    return (
+        f"{failure}: Triton may be too new for this GPU or its driver. "
+        "Update the driver, or install the release of triton that your torch requires"
+    )
 
 
 def _job(line_graph: LineGraph | None) -> Job:

@@ -178,7 +178,7 @@ def test_two_ranks_each_take_half_of_a_batch(launcher):
         flags = "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}"
         output = finish(start(*training(folder), before=COUNT_WRITES, launcher=flags))
     else:
-        slurm = {"SLURM_NTASKS": "2", "MASTER_PORT": free_port()}
+        slurm = {"SLURM_STEP_NUM_TASKS": "2", "MASTER_PORT": free_port()}
         tasks = [start(*training(folder), before=COUNT_WRITES, SLURM_PROCID=rank, **slurm) for rank in "01"]
         output = "".join(map(finish, tasks))
     assert output.count("Epoch 3/3") == output.count("Read 12 structures") == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,14 +11,45 @@ import torch
 from lazygraph.alignn.collate import Collate
 from lazygraph.alignn.labels import EXTRA_FEATURES
 from lazygraph.alignn.runs.network import Network, Outputs
+from lazygraph.common.tf32 import tf32_products
+from lazygraph.engine.choice import find_route
 from lazygraph.errors import StructureError
 from lazygraph.io.progress import progress_bar
 from lazygraph.structures import Structures
 from lazygraph.training import BudgetSampler, Loader
 
 # A GPU needs large batches to be busy, and a CPU is fastest on those that stay in its cache.
-_TRIPLETS = {"cuda": 400_000, "cpu": 40_000}
+_MOST_TRIPLETS_ON_GPU, _MOST_TRIPLETS_ON_CPU = 1_000_000, 40_000
 _TRIPLETS_AN_EDGE = 12
+# The rest is left for prefetched batches and for fragmentation.
+_SHARE_OF_FREE_MEMORY = 0.5
+# ALIGNN's own layer, which needs the most, holds about so many rows of features for each triplet.
+_ROWS_A_TRIPLET = 8
+
+
+def describe_back_ends(network: Network, collate: Collate) -> str:
+    """Say which code builds the graphs and runs the convolution. On a GPU, this runs their self-checks."""
+    assert collate.device is not None
+    route = find_route(collate.device, collate.line_graph is not None)
+    line_graph = "" if collate.line_graph is None else f" Line graph: {route.line_graph}."
+    return f"Search: {route.search}.{line_graph} Convolution: {network.convolution(collate.device)}."
+
+
+def triplets_that_fit(network: Network, device: torch.device, with_forces: bool) -> int:
+    """Return the budget of a batch for prediction."""
+    if device.type != "cuda":
+        return _MOST_TRIPLETS_ON_CPU
+    free, total = torch.cuda.mem_get_info(device)
+    # What torch has cached is free too. Older releases cannot tell a process's share.
+    share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(device)
+    usable = min(free + torch.cuda.memory_reserved(device), share * total)
+    usable -= torch.cuda.memory_allocated(device)
+    settings = network.settings
+    # For forces, autograd keeps the rows of every layer, and of the embedding.
+    layers = settings["alignn_layers"] + 2 if with_forces else 1
+    row_bytes = settings["hidden_features"] * next(network.parameters()).element_size()
+    fitting = _SHARE_OF_FREE_MEMORY * usable / (layers * _ROWS_A_TRIPLET * row_bytes)
+    return max(1, min(int(fitting), _MOST_TRIPLETS_ON_GPU))
 
 
 def run_in_batches(
@@ -26,15 +58,19 @@ def run_in_batches(
     structures: Structures,
     with_forces: bool,
     batch_size: int | None = None,
+    max_triplets: int | None = None,
 ) -> Iterator[Outputs]:
-    """Yield the outputs of each batch, in order, on the CPU. `batch_size` is the most structures in one."""
+    """Yield the outputs of each batch, in order, on the CPU.
+
+    `batch_size` is the most structures in a batch. `max_triplets` replaces the budget that suits the device.
+    """
     inputs = inputs_of(network, structures, with_forces)
     assert collate.device is not None
-    budget = _TRIPLETS.get(collate.device.type, _TRIPLETS["cpu"])
+    budget = max_triplets or triplets_that_fit(network, collate.device, with_forces)
     sampler = BudgetSampler(
         inputs,
         collate,
-        max_edges=budget // _TRIPLETS_AN_EDGE if collate.line_graph is None else budget,
+        max_edges=math.ceil(budget / _TRIPLETS_AN_EDGE) if collate.line_graph is None else budget,
         max_triplets=None if collate.line_graph is None else budget,
         max_structures=1 if network.mixes_structures(with_forces) else batch_size,
         oversize="alone",
@@ -48,7 +84,8 @@ def run_in_batches(
 
 
 def run_batch(network: Network, batch: Sequence[Any], with_forces: bool) -> Outputs:
-    with torch.set_grad_enabled(with_forces):  # A force field differentiates within its forward pass.
+    # A force field differentiates within its forward pass.
+    with torch.set_grad_enabled(with_forces), tf32_products(False):
         return {name: values.detach().cpu() for name, values in network(batch, with_forces).items()}
 
 

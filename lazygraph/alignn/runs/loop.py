@@ -1,4 +1,4 @@
-"""The training loop, which reads its losses from the GPU only at the end of a pass."""
+"""The training loop, whose steps do not wait for the GPU."""
 
 from __future__ import annotations
 
@@ -17,17 +17,21 @@ from torch.optim.lr_scheduler import OneCycleLR
 from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.runs import alignn_files
 from lazygraph.alignn.runs.batches import Batches, Plan
+from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.folder import BEST_WEIGHTS, CURRENT_WEIGHTS, STATE, write_json, write_tensors
 from lazygraph.alignn.runs.losses import TERMS, UNITS, Objective, Pairs
 from lazygraph.alignn.runs.network import Network
 from lazygraph.alignn.runs.run import Run
-from lazygraph.alignn.runs.team import Member
+from lazygraph.common.tf32 import tf32_products
+from lazygraph.engine.job import CPU
 from lazygraph.errors import LazygraphError
 from lazygraph.io.progress import progress_bar
 from lazygraph.training import Loader
 
 # The share of the steps over which ALIGNN raises the learning rate.
 _WARM_UP = 0.3
+# Labels and predictions leave the GPU after so many steps. Each time, the host waits for it.
+_STEPS_KEPT_ON_DEVICE = 256
 
 
 class Pass(NamedTuple):
@@ -40,14 +44,14 @@ class Pass(NamedTuple):
 class Loop:
     """Trains `network` for the epochs that are left. `random_state` decides the order of the structures."""
 
-    def __init__(self, run: Run, member: Member, network: Network, random_state: torch.Tensor) -> None:
-        self.run, self.member, config, state = run, member, run.config, run.state or {}
-        self.plan = Plan(run, member, state.get("random_state", random_state))
+    def __init__(self, run: Run, rank: Rank, network: Network, random_state: torch.Tensor) -> None:
+        self.run, self.rank, config, state = run, rank, run.config, run.state or {}
+        self.plan = Plan(run, rank, state.get("random_state", random_state))
         self.history: dict[str, list[list[float]]] = state.get("history", {"train": [], "val": []})
-        self.collate, self.identity = run.collate(member.device), run.identity()
-        self.objective = Objective(network.to(member.device), config)
+        self.collate, self.identity = run.collate(rank.device), run.identity()
+        self.objective = Objective(network.to(rank.device), config)
         self.shared: torch.nn.Module = self.objective
-        if member.world_size > 1:
+        if rank.world_size > 1:
             warnings.filterwarnings("ignore", "Grad strides do not match")  # It means a head of one row.
             # Some parameters are unused, as nothing reads what the last layers give their edges.
             self.shared = DistributedDataParallel(
@@ -73,11 +77,11 @@ class Loop:
         for epoch in range(len(self.history["train"]), config.epochs):
             start, title = time.monotonic(), f"Epoch {epoch + 1}/{config.epochs}"
             # On a CPU a fixed order of the sums costs next to nothing.
-            with _repeatably(config.deterministic or self.member.device.type == "cpu"):
-                passes = {
-                    "train": self._pass(self.plan.training(epoch), title, is_training=True),
-                    "val": self._pass(self.plan.validation, title, is_training=False),
-                }
+            with _repeatably(config.deterministic or self.rank.device.type == "cpu"):
+                with tf32_products(self.run.uses_tf32(self.rank.device)):
+                    passes = {"train": self._pass(self.plan.training(epoch), title, is_training=True)}
+                with tf32_products(False):
+                    passes["val"] = self._pass(self.plan.validation, title, is_training=False)
             for name, (errors, _) in passes.items():
                 self.history[name].append(self._losses(errors))
             if not all(math.isfinite(losses[-1][0]) for losses in self.history.values()):
@@ -85,7 +89,7 @@ class Loop:
                     f"The loss is not finite in epoch {epoch + 1}, which is not saved. Lower the "
                     "learning_rate, and check the labels and the closest atoms with `lazygraph inspect`."
                 )
-            if self.member.writes:
+            if self.rank.writes:
                 is_best = self.best_epoch == epoch + 1
                 self._save(passes, is_best)
                 parts = [
@@ -107,13 +111,14 @@ class Loop:
         return losses.index(min(losses)) + 1 if len(self.run.sets["val"]) else len(losses)
 
     def _pass(self, batches: Batches, title: str, is_training: bool) -> Pass:
-        objective, device = self.objective.train(is_training), self.member.device
+        objective, device = self.objective.train(is_training), self.rank.device
         # DGL has no kernels for bfloat16 on the CPU.
         is_mixed = self.run.config.use_amp and (device.type == "cuda" or self.collate.backend == "torch")
         num_errors = len(objective.terms) + objective.is_classifier
         sums, results = torch.zeros(num_errors + 1, dtype=torch.float64, device=device), []
+        on_host = 0
         loader = Loader(self.run.structures, self.collate, batch_sampler=batches)
-        is_shown = self.member.writes and self.run.config.progress
+        is_shown = self.rank.writes and self.run.config.progress
         with progress_bar(title, sum(map(len, batches)), is_shown) as bar:
             for batch, rows in zip(loader, batches, strict=True):
                 with (
@@ -130,9 +135,12 @@ class Loop:
                 del loss  # A force field's keeps all that its batch computed.
                 sums[:-1] += errors * len(rows)
                 sums[-1] += len(rows)
-                results.append((rows, {name: _to_host(pair) for name, pair in pairs.items()}))
+                results.append((rows, _copy_to(device, pairs)))
+                if len(results) - on_host == _STEPS_KEPT_ON_DEVICE or len(results) == len(batches):
+                    results[on_host:] = [(rows, _copy_to(CPU, pairs)) for rows, pairs in results[on_host:]]
+                    on_host = len(results)
                 bar.update(len(rows))
-        sums = self.member.total(sums)
+        sums = self.rank.total(sums)
         return Pass((sums[:-1] / sums[-1].clamp(min=1)).tolist(), results)
 
     def _losses(self, errors: list[float]) -> list[float]:
@@ -192,7 +200,9 @@ def _repeatably(is_asked: bool) -> Iterator[None]:
         settings.fill_uninitialized_memory = fills
 
 
-def _to_host(pair: tuple[torch.Tensor, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    """They have arrived when the pass's sums have. A copy lets go of the batch's memory."""
-    label, prediction = (values.to("cpu", non_blocking=True, copy=True) for values in pair)
-    return label, prediction
+def _copy_to(device: torch.device, pairs: Pairs) -> Pairs:
+    """Copy labels and predictions, which lets go of their batch's memory."""
+    return {
+        name: (label.to(device, copy=True), prediction.to(device, copy=True))
+        for name, (label, prediction) in pairs.items()
+    }

@@ -14,6 +14,7 @@ from lazygraph.adapters.dgl import import_dgl
 from lazygraph.alignn import configs
 from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.backends import Backend
+from lazygraph.alignn.fused.choice import choose_backend
 from lazygraph.alignn.fused.model import fuse
 from lazygraph.alignn.runs.repulsion import repulsion
 from lazygraph.alignn.runs.weights import Weights
@@ -96,8 +97,17 @@ class Network(nn.Module):
         with _default_dtype(torch.promote_types(configs.DTYPES[config.dtype], torch.float32)):
             self.model: Any = getattr(module, kind)(getattr(module, f"{kind}Config")(**running))
         self.model.to(configs.DTYPES[config.dtype])
-        if is_fused and name in (_DGL, _PURE):
+        self._is_fused = is_fused and name in (_DGL, _PURE)
+        if self._is_fused:
             fuse(self.model)
+
+    def convolution(self, device: torch.device) -> str:
+        """Name the code that runs the convolution on this device."""
+        if not self._is_fused:
+            return "ALIGNN's own"
+        dtype = next(self.parameters()).dtype
+        module = choose_backend(device, self.settings["hidden_features"], dtype, dtype).__name__
+        return {"kernels": "Triton", "native": "C++", "chunked": "torch"}[module.rpartition(".")[2]]
 
     def weights(self) -> Weights:
         """Return the state of the model that the config names, on the CPU."""

@@ -14,11 +14,11 @@ from lazygraph.alignn.datasets import labelled_rows
 from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.runs import settings
 from lazygraph.alignn.runs.checkpoints import Checkpoint
+from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.folder import CURRENT_WEIGHTS, LAST_WEIGHTS, STATE
 from lazygraph.alignn.runs.reading import Reading
 from lazygraph.alignn.runs.run import Run, identity_of, label_options
 from lazygraph.alignn.runs.sets import Division
-from lazygraph.alignn.runs.team import Member
 from lazygraph.alignn.runs.training_data import Keys, read_training_data
 from lazygraph.alignn.runs.weights import read_saved, read_weights
 from lazygraph.convert.frames import TARGET
@@ -49,10 +49,11 @@ class Request:
     resume: bool
     freeze: bool
     fuse: bool
+    tf32: bool
     max_triplets: int | None
 
 
-def plan_run(request: Request, member: Member) -> Run:
+def plan_run(request: Request, rank: Rank) -> Run:
     """Read and check everything, and write nothing."""
     folder = Path(request.output_dir).expanduser()
     given = configs.read_config(request.config_name) if request.config_name else None
@@ -65,7 +66,7 @@ def plan_run(request: Request, member: Member) -> Run:
     config = config.model_copy(update=request.overrides | {"output_dir": str(folder)}, deep=True)
     if earlier and request.restart_model_path:
         config = settings.with_model_of(earlier, config)
-    settings.check_model(config, member.device)
+    settings.check_model(config, rank.device)
 
     usual = earlier.reading if earlier else Reading("lazygraph", primitive=True)
     asked = usual.chosen(request.reader, request.primitive)
@@ -99,17 +100,18 @@ def plan_run(request: Request, member: Member) -> Run:
         budget=_budget(request),
         freeze=request.freeze,
         fuse=request.fuse,
+        tf32=request.tf32,
         restart=restart,
         start=read_weights(restart.weights) if restart else None,
         state=None,
         named=list(filter(None, [*named, Path(request.root_dir), restart.weights if restart else None])),
     )
     if not request.config_name and "batch_size" not in request.overrides and not resumes:
-        config.batch_size = max(1, min(config.batch_size, len(run.sets["train"]) // member.world_size))
-    _check_sizes(run, member, len(rows))
-    run.collate(member.device)  # Refuses bad options of the graphs now.
+        config.batch_size = max(1, min(config.batch_size, len(run.sets["train"]) // rank.world_size))
+    _check_sizes(run, rank, len(rows))
+    run.collate(rank.device)  # Refuses bad options of the graphs now.
     if resumes and earlier:
-        run.state = _read_state(run, earlier, member)
+        run.state = _read_state(run, earlier, rank)
     return run
 
 
@@ -132,14 +134,14 @@ def _budget(request: Request) -> dict[str, int]:
     return {"max_triplets": request.max_triplets} | most
 
 
-def _check_sizes(run: Run, member: Member, labelled: int) -> None:
+def _check_sizes(run: Run, rank: Rank, labelled: int) -> None:
     config, size = run.config, len(run.sets["train"])
     if not size:
         raise LazygraphError(
             f"The training set is empty, of {labelled:,} structures with a target. Enlarge it."
         )
-    if not run.budget and size < config.batch_size * member.world_size:
-        ranks = f" on each of {member.world_size} ranks" * (member.world_size > 1)
+    if not run.budget and size < config.batch_size * rank.world_size:
+        ranks = f" on each of {rank.world_size} ranks" * (rank.world_size > 1)
         raise LazygraphError(
             f"The {size} training structures fill no batch of {config.batch_size}{ranks}. Lower --batch_size."
         )
@@ -156,7 +158,7 @@ def _check_sizes(run: Run, member: Member, labelled: int) -> None:
         warnings.warn("The validation set is empty, so best_model.pt will be the last epoch's.", stacklevel=1)
 
 
-def _read_state(run: Run, saved: Checkpoint, member: Member) -> dict[str, Any]:
+def _read_state(run: Run, saved: Checkpoint, rank: Rank) -> dict[str, Any]:
     """ALIGNN, and lazygraph when it ran ALIGNN's trainer, keep part of the state in other files."""
     state = read_saved(run.folder / STATE)
     if "identity" not in state:
@@ -182,8 +184,8 @@ def _read_state(run: Run, saved: Checkpoint, member: Member) -> dict[str, Any]:
     if state["epoch"] >= run.config.epochs:
         run.config.epochs = state["epoch"]  # At most the report is left.
         return state
-    ranks = configs.read_record(run.folder, saved.config).get("world_size", member.world_size)
-    if ranks != member.world_size:
+    ranks = configs.read_record(run.folder, saved.config).get("world_size", rank.world_size)
+    if ranks != rank.world_size:
         warnings.warn(f"The run began on {ranks} ranks, so its batches change from here on.", stacklevel=1)
     spans = [config.lr_total_epochs or config.epochs for config in (saved.config, run.config)]
     if spans[0] != spans[1] and run.config.scheduler == "onecycle":

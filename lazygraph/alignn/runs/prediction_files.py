@@ -48,13 +48,14 @@ class Destinations(NamedTuple):
 
 
 def write_predictions(
-    predictor: Predictor, structures: Structures, paths: Destinations, batch_size: int | None
+    predictor: Predictor, structures: Structures, paths: Destinations, **limits: int | None
 ) -> None:
+    """Write the results as they come. `limits` are those of `run_in_batches`."""
     is_classifier = configs.is_classifier(predictor._checkpoint.config)
     with ExitStack() as files:
         table, frames, embeddings = (path and files.enter_context(_open(path)) for path in paths)
         done = 0
-        for outputs in predictor._batches(structures, bool(frames), batch_size):
+        for outputs in predictor._batches(structures, bool(frames), **limits):
             batch = structures[done : done + len(outputs["out"])]
             ids = {"id": batch.ids}
             write_rows(table or sys.stdout, ids | prediction_columns(outputs["out"], is_classifier), not done)

@@ -117,9 +117,9 @@ class Predictor:
         return torch.empty(shape, dtype=self._collate.dtype)
 
     def _batches(
-        self, structures: Structures, with_forces: bool = False, batch_size: int | None = None
+        self, structures: Structures, with_forces: bool = False, **limits: int | None
     ) -> Iterator[Outputs]:
-        return run_in_batches(self._network, self._collate, structures, with_forces, batch_size)
+        return run_in_batches(self._network, self._collate, structures, with_forces, **limits)
 
     @property
     def _is_force_field(self) -> bool:

@@ -68,7 +68,10 @@ def write_report(
 def _evaluate(run: Run, network: Network, device: torch.device, name: str) -> Pairs:
     structures, terms = run.structures[run.sets[name]], terms_of(run.config)
     collate = run.collate(device, with_labels=False)
-    batches = run_in_batches(network.eval(), collate, structures, configs.fits_forces(run.config))
+    with_forces = configs.fits_forces(run.config)
+    batches = run_in_batches(
+        network.eval(), collate, structures, with_forces, max_triplets=run.budget.get("max_triplets")
+    )
     outputs = join(batches, *(term.output for term in terms))
     labels = structures.properties | structures.atom_properties | {TARGET: run.labels.targets(structures)}
     return {term.output: (labels[term.label], outputs[term.output]) for term in terms}

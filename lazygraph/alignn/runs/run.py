@@ -17,6 +17,7 @@ from lazygraph.alignn.runs.network import backend_of
 from lazygraph.alignn.runs.reading import Reading
 from lazygraph.alignn.runs.sets import Sets
 from lazygraph.alignn.runs.weights import Weights
+from lazygraph.common.tf32 import has_tf32
 from lazygraph.convert.frames import TARGET
 from lazygraph.structures import Structures
 
@@ -46,6 +47,7 @@ class Run:
     budget: dict[str, Any]
     freeze: bool
     fuse: bool
+    tf32: bool
     restart: Checkpoint | None
     start: Weights | None
     state: dict[str, Any] | None
@@ -54,6 +56,17 @@ class Run:
     @property
     def folder(self) -> Path:
         return Path(self.config.output_dir)
+
+    @property
+    def is_finished(self) -> bool:
+        return (
+            self.state is not None and self.state["is_finished"] and self.state["epoch"] >= self.config.epochs
+        )
+
+    def uses_tf32(self, device: torch.device) -> bool:
+        """Tell whether the training steps multiply in TF32. Forces need all of float32's digits."""
+        is_suited = self.config.dtype == "float32" and not configs.fits_forces(self.config)
+        return self.tf32 and is_suited and has_tf32(device)
 
     @property
     def labels(self) -> Labels:
