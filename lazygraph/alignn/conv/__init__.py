@@ -1,0 +1,8 @@
+"""The layers of ALIGNN's network. They compute again in the backward pass what ALIGNN would keep.
+
+It may import `engine`. It imports Triton at the first use on a GPU, and never DGL or ALIGNN.
+"""
+
+from lazygraph.alignn.conv.layers import Dense, EdgeGatedConv, Edges, Embedding, backend_name
+
+__all__ = ["Dense", "EdgeGatedConv", "Edges", "Embedding", "backend_name"]
