@@ -10,7 +10,7 @@ from ase.io.gromacs import read_gromacs
 from lazygraph.convert.frames import Frame
 from lazygraph.convert.toolkits import from_ase
 from lazygraph.errors import StructureError
-from lazygraph.io.formats._atom_names import guess_elements
+from lazygraph.io.formats.atom_names import guess_elements
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
 from lazygraph.io.formats.text import excerpt, is_number, truncated

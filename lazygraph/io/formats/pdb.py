@@ -13,7 +13,7 @@ from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Frame
 from lazygraph.convert.toolkits import FULL
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame
-from lazygraph.io.formats._atom_names import guess_elements
+from lazygraph.io.formats.atom_names import guess_elements
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse, parse_now
 from lazygraph.io.formats.text import truncated

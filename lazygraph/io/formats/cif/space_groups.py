@@ -10,7 +10,7 @@ import numpy as np
 
 from lazygraph.convert.frames import Floats
 from lazygraph.errors import StructureError
-from lazygraph.io.formats._cif_block import CifBlock
+from lazygraph.io.formats.cif.block import CifBlock
 from lazygraph.io.formats.text import excerpt
 
 # About a degree in an angle, or a percent in a length.

@@ -9,7 +9,7 @@ import numpy as np
 
 from lazygraph.convert.frames import Floats
 from lazygraph.errors import StructureError
-from lazygraph.io.formats._cif_syntax import READ
+from lazygraph.io.formats.cif.syntax import READ
 from lazygraph.io.formats.text import excerpt
 
 _NULL = {"?", "."}

@@ -11,15 +11,15 @@ from lazygraph.convert.toolkits import FULL
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame
 from lazygraph.io.formats import pdb
-from lazygraph.io.formats._cif_block import CifBlock
-from lazygraph.io.formats._cif_moments import MOMENTS, is_magnetic, parse_magnetic
-from lazygraph.io.formats._cif_sites import Sites, read_sites
-from lazygraph.io.formats._cif_syntax import parse_document
-from lazygraph.io.formats._formula import formula_mismatch, parse_formula
-from lazygraph.io.formats._space_groups import possible_settings
-from lazygraph.io.formats._symmetry import Atoms, expand
+from lazygraph.io.formats.cif.block import CifBlock
+from lazygraph.io.formats.cif.formula import formula_mismatch, parse_formula
+from lazygraph.io.formats.cif.moments import MOMENTS, is_magnetic, parse_magnetic
+from lazygraph.io.formats.cif.sites import Sites, read_sites
+from lazygraph.io.formats.cif.space_groups import possible_settings
+from lazygraph.io.formats.cif.syntax import parse_document
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
+from lazygraph.io.formats.symmetry import Atoms, expand
 from lazygraph.io.formats.text import excerpt
 
 _COORDINATES = ("_atom_site_fract_x", "_atom_site_cartn_x")

@@ -8,9 +8,9 @@ import numpy as np
 from lazygraph.convert.frames import Frame
 from lazygraph.convert.toolkits import FULL
 from lazygraph.io.cleanup.disorder import SAME_SITE, Occupancy, PartialFrame, from_any_pymatgen
-from lazygraph.io.formats._cif_block import CifBlock
-from lazygraph.io.formats._space_groups import group_name, listed_triplets
-from lazygraph.io.formats._symmetry import first_within, wrap
+from lazygraph.io.formats.cif.block import CifBlock
+from lazygraph.io.formats.cif.space_groups import group_name, listed_triplets
+from lazygraph.io.formats.symmetry import first_within, wrap
 
 MOMENTS = "_atom_site_moment_crystalaxis_x"
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lazygraph.convert.frames import Floats
 from lazygraph.errors import StructureError
-from lazygraph.io.formats._cif_block import CifBlock
+from lazygraph.io.formats.cif.block import CifBlock
 from lazygraph.io.formats.text import excerpt
 from lazygraph.structures.elements import NUMBERS
 from lazygraph.structures.ragged import Integers
