@@ -1,4 +1,4 @@
-"""CIF and mmCIF: a structure for each data block that has a cell or atoms."""
+"""CIF and mmCIF: a structure for each data block with a cell or atoms. It may import what `formats` may."""
 
 from collections.abc import Iterator
 from functools import partial
