@@ -1,7 +1,5 @@
 """JARVIS's features of the elements, as tables indexed by atomic number."""
 
-import contextlib
-import io
 from functools import cache
 
 import numpy as np
@@ -10,6 +8,7 @@ from torch import Tensor
 
 from lazygraph.alignn._imports import import_extra
 from lazygraph.errors import StructureError
+from lazygraph.features import ElementTable
 from lazygraph.graph import Graph
 from lazygraph.structures import Structures, owner_of
 from lazygraph.structures.elements import SYMBOLS
@@ -17,20 +16,24 @@ from lazygraph.structures.mixtures import MAIN_OCCUPANT, occupants, weighted_row
 
 FeatureSet = str | tuple[str, ...]
 
-# Lawrencium, where JARVIS's data end.
-_LAST_ELEMENT = 103
+# JARVIS's data end at lawrencium. The last three elements borrow fermium's cgcnn features.
+_FERMIUM, _LAST_ELEMENT = 100, 103
 
 
 @cache
 def feature_table(features: FeatureSet, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Return (104, F). Row 0 is no element's."""
-    attributes_of = import_extra("jarvis.core.specie").get_node_attributes
-    try:
-        # JARVIS prints a warning for each of the last three elements, which borrow fermium's cgcnn features.
-        with contextlib.redirect_stdout(io.StringIO()):
-            rows = np.array([attributes_of(symbol, features) for symbol in SYMBOLS[1 : _LAST_ELEMENT + 1]])
-    except NotImplementedError as error:
-        raise ValueError(f"atom_features is {features!r}, which JARVIS refuses: {error}.") from error
+    """Return (104, F). Row 0 is no element's. "cgcnn" and "atomic_number" need no JARVIS."""
+    numbers = np.arange(1, _LAST_ELEMENT + 1)
+    if features == "cgcnn":
+        rows = ElementTable.cgcnn()._table[numbers.clip(max=_FERMIUM)]
+    elif features == "atomic_number":
+        rows = numbers[:, None]
+    else:
+        attributes_of = import_extra("jarvis.core.specie").get_node_attributes
+        try:
+            rows = np.array([attributes_of(SYMBOLS[number], features) for number in numbers])
+        except NotImplementedError as error:
+            raise ValueError(f"atom_features is {features!r}, which JARVIS refuses: {error}.") from error
     return torch.tensor(np.pad(rows, ((1, 0), (0, 0))), dtype=dtype, device=device)
 
 
