@@ -36,7 +36,7 @@ USES = {
     "benchmark": {"alignn", "adapters", "engine", *BUILDER},
     "alignn.fused": {"engine"},
     "alignn.conv": {"alignn.fused", "engine"},
-    "alignn": {"alignn.conv", "adapters", "training", "engine", *BUILDER, *IO},
+    "alignn": {"alignn.conv", "adapters", "features", "training", "engine", *BUILDER, *IO},
     "alignn.__init__": {"alignn", "alignn.conv", "alignn.fused", "alignn.runs"},
     "alignn.runs": {"alignn", "alignn.conv", "alignn.fused", "adapters", "training", "engine", *BUILDER, *IO},
     "cli": {"alignn", "alignn.__init__", "alignn.runs", "benchmark", "engine", *BUILDER, *IO},
