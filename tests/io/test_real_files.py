@@ -14,18 +14,35 @@ from lazygraph.io.formats.files import File
 from tests.io.inputs import assert_same, composition, load_checking_warnings, real_atoms, real_text
 from tests.shared import shared_cases, shared_path
 
+REFUSED = {
+    "cif/AlCl3.cif": "there are no atoms",
+    "cif/MgCO3-Magnesite.cif": "make C2 Mg2 O12, but the stated formula is C1 Mg1 O3",
+    "cif/Pb1Ti0.35Zr0.65O3-PZT-rhomb.cif": "make O18 Pb6 Ti3.9 Zr2.1, but",
+    "sdf/aspirin.sdf": "2D drawing",
+    "sdf/kinases.sdf": "2D drawing",
+}
+# The table counts a PDB file's atoms as they are listed. These are in general positions, so a cell has a
+# copy for each operation. MOF-5 has eight units of Zn4O(C8H4O4)3.
+COPIES = {"pdb/1CRN.pdb": 2, "pdb/1orc.pdb": 4}
+WHOLE_CELLS = {"pdb/MOF-5.pdb": {"n_atoms": "424", "formula": "C192 H96 O104 Zn32"}}
+
 
 def rows_that_are(disordered):
     return shared_cases(
         "data/files/expected.csv",
         lambda text: csv.DictReader(text.splitlines()),
         "file",
-        lambda row: row["disordered"] == disordered,
+        lambda row: row["disordered"] == disordered and row["file"] not in REFUSED,
     )
 
 
 def formula(row):
-    return {symbol: float(count) for symbol, count in re.findall(r"([A-Z][a-z]?)([\d.]+)", row["formula"])}
+    terms = re.findall(r"([A-Z][a-z]?)([\d.]+)", row["formula"])
+    return {symbol: float(count) * COPIES.get(row["file"], 1) for symbol, count in terms}
+
+
+def num_atoms(row):
+    return int(row["n_atoms"]) * COPIES.get(row["file"], 1)
 
 
 def check_cell(structures, row):
@@ -37,10 +54,11 @@ def check_cell(structures, row):
 
 @pytest.mark.parametrize("row", rows_that_are(disordered="false"))
 def test_ordered_file(row):
+    row = row | WHOLE_CELLS.get(row["file"], {})
     structures = load_checking_warnings(shared_path("data/files") / row["file"], primitive=False)
     check_cell(structures, row)
     if row["n_atoms"]:
-        assert structures.num_atoms[0] == int(row["n_atoms"])
+        assert structures.num_atoms[0] == num_atoms(row)
     if row["formula"]:
         assert composition(structures[0]) == formula(row)
 
@@ -61,20 +79,19 @@ def test_disordered_file(row):
     for number, share in zip(frame.numbers, frame.occupancy.shares, strict=True):
         found[chemical_symbols[number]] += share if is_weighted else 1
     assert found == pytest.approx(formula(row), abs=0.006)
-    assert len(set(frame.occupancy.sites) if is_weighted else frame.numbers) == int(row["n_atoms"])
+    assert len(set(frame.occupancy.sites) if is_weighted else frame.numbers) == num_atoms(row)
 
 
-def test_a_cif_without_atoms_is_refused():
-    with pytest.raises(StructureError, match=r"AlCl3\.cif: there are no atoms"):
-        load(shared_path("data/files/cif/AlCl3.cif"))
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_file_without_a_sound_structure_is_refused(name):
+    with pytest.raises(StructureError, match=REFUSED[name]):
+        load(shared_path("data/files") / name, disorder="mix")
 
 
-def test_only_the_inconsistent_cifs_are_reported():
+def test_only_the_cif_without_its_hydrogen_is_reported():
     folder = shared_path("data/files/cif")
     report = load_checking_warnings(folder, primitive=False, disorder="majority", errors="skip").report
     assert [remark.id for remark in report.warnings if "stated formula" in remark.reason] == [
-        "MgCO3-Magnesite.cif",
-        "Pb1Ti0.35Zr0.65O3-PZT-rhomb.cif",
         "cif_implicit_hydrogens_cod_1011130.cif",
     ]
 

@@ -46,7 +46,8 @@ def parse_poscar(text: str) -> Frame:
 
     cell, coordinates = lattice * scale, _triples(rows, start, sum(counts))
     positions = coordinates * scale if is_cartesian else coordinates @ cell
-    notes = _doubt_rest(rows[end:])
+    _check_rest(rows[end:])
+    notes: tuple[str, ...] = ()
     if species:
         numbers = atomic_numbers(map(_symbol, species)).repeat(counts)
     # VASP 4 has no line of species. A row of six ends with its constraints, where F is not fluorine.
@@ -56,21 +57,20 @@ def parse_poscar(text: str) -> Frame:
         numbers = _numbers_from_title(title, counts)
         notes += (f"there is no line of species, so they are taken from the title, {excerpt(title)}.",)
     if "X" in species:
-        notes += ("the species X is read as a placeholder. If VASP has cut it from Xe, correct it.",)
+        raise StructureError("the species X is no element. VASP cuts Xe to X. Write the symbol in full.")
     return Frame(numbers, positions, cell, PERIODIC, notes=notes)
 
 
-def _doubt_rest(rows: list[list[str]]) -> tuple[str, ...]:
-    """Return a note if a title and a scale, or species and counts, follow the atoms."""
+def _check_rest(rows: list[list[str]]) -> None:
+    """Refuse a title and a scale, or species and counts, after the atoms."""
     for words, numbers in pairwise(rows):
         is_text = words and words[0][0].isalpha() and words[0].lower() not in _BLOCKS
-        if (
-            is_text
-            and numbers
-            and (all(map(str.isdecimal, numbers)) or (len(numbers) == 1 and is_number(numbers[0])))
-        ):
-            return (f"another structure seems to begin at {excerpt(' '.join(words))}, and is left out.",)
-    return ()
+        is_scale = len(numbers) == 1 and is_number(numbers[0])
+        if is_text and numbers and (is_scale or all(map(str.isdecimal, numbers))):
+            raise StructureError(
+                f"another structure seems to begin at {excerpt(' '.join(words))}, but it cannot be read. "
+                "Give it a file of its own, or remove it."
+            )
 
 
 def _triples(rows: list[list[str]], start: int, count: int) -> Floats:

@@ -9,7 +9,7 @@ import gemmi
 
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.text import excerpt
-from lazygraph.structures.elements import NUMBERS, SYMBOLS
+from lazygraph.structures.elements import SYMBOLS
 
 _CHARMM_IONS = {
     "LIT": "Li",
@@ -25,58 +25,56 @@ _CHARMM_IONS = {
 _RESIDUES = "SOL WAT TIP TIP3 TIP4 SPC ACE NME HID HIE HIP HSD HSE HSP CYX CYM ASH GLH LYN".split()  # noqa: SIM905
 # The charges of four- and five-site water.
 _VIRTUAL = ("M", "MW", "EP", "EPW", "LP", "OM")
-_ORGANIC = "HCNOPS"
+_ORGANIC = ("H", "C", "N", "O", "P", "S")
 _SELDOM_ORGANIC = ("Cl", "Si", "Se", "Cu")
+# No force field gives these names to carbon, boron, fluorine or sulfur.
+_PLAIN_NAMES = ("CL", "BR", "FE", "SI")
 
 
-def guess_elements(
+def elements_of_names(
     names: Sequence[str], residues: Sequence[str], residue_ids: Sequence[object]
 ) -> tuple[list[str], tuple[str, ...]]:
-    """Return a symbol for each atom, or "" for a virtual site, and any doubts."""
+    """Return a symbol for each atom, or "" for a virtual site, and a note that counts those."""
     sizes = Counter(residue_ids)
-    guesses = [
-        _guess(name, residue, sizes[residue_id] == 1)
+    symbols = [
+        _element(name, residue, sizes[residue_id] == 1)
         for name, residue, residue_id in zip(names, residues, residue_ids, strict=True)
     ]
-    symbols = [symbol for symbol, _ in guesses]
-    notes: tuple[str, ...] = ()
-    if unsure := {
-        name: symbol for name, (symbol, is_sure) in zip(names, guesses, strict=True) if not is_sure
-    }:
-        examples = ", ".join(f"{name} as {symbol}" for name, symbol in list(unsure.items())[:5])
-        notes += (f"elements are guessed from the atoms' names: {examples}. Use a file that gives them.",)
     if "" in symbols:
-        notes += (f"{symbols.count('')} virtual sites are no atoms, and are left out.",)
-    return symbols, notes
+        return symbols, (f"{symbols.count('')} virtual sites are no atoms, and are left out.",)
+    return symbols, ()
 
 
 @lru_cache(maxsize=4096)
-def _guess(name: str, residue: str, is_alone: bool) -> tuple[str, bool]:
+def _element(name: str, residue: str, is_alone: bool) -> str:
     letters = re.split("[^A-Za-z]", name.lstrip("0123456789"))[0]
     short, long = (
         start if start in SYMBOLS[1:] else "" for start in (letters[:1].upper(), letters[:2].capitalize())
     )
     if letters in _VIRTUAL and not is_alone and (residue in _RESIDUES or residue == "HOH"):
-        return "", True
+        return ""
     if letters == long and long:
-        return long, True
+        return long
     known = gemmi.find_tabulated_residue(residue)
     is_biological = residue in _RESIDUES or (known and (known.is_standard() or known.is_water()))
-    if is_biological and (short in tuple(_ORGANIC) or letters[:1] == "D") and letters != "SE":
-        return short or "H", True
+    if is_biological and (short in _ORGANIC or letters[:1] == "D") and letters != "SE":
+        return short or "H"
     if is_alone and letters in _CHARMM_IONS:
-        return _CHARMM_IONS[letters], True
-    if known and known.is_amino_acid() and short in tuple(_ORGANIC) and long not in _SELDOM_ORGANIC:
-        return short, True
+        return _CHARMM_IONS[letters]
+    if known and known.is_amino_acid() and short in _ORGANIC and long not in _SELDOM_ORGANIC:
+        return short
     if long and len(letters) <= 2 and (is_alone or letters == residue.rstrip("+-0123456789")):
-        return long, True
-    if short and long and short != long:
-        is_long = len(letters) == 2 and (short not in _ORGANIC or long in _SELDOM_ORGANIC)
-        return long if is_long else short, False
-    if short or long:
-        return short or long, short in tuple(_ORGANIC) or len(letters) == len(short or long)
-    if letters[:1] == "D" and letters in NUMBERS:
-        return "H", True
+        return long
+    if letters in _PLAIN_NAMES:
+        return long
+    if short and (long == short or (short in _ORGANIC and not long)):
+        return short
+    if long and not short and len(letters) == 2:
+        return long
+    if letters == "D":
+        return "H"
+    fault = f"may be {short} or {long}" if short and long else "has no known element"
     raise StructureError(
-        f"atom {excerpt(name)} of residue {excerpt(residue)} has no known element. Give its symbol."
+        f"atom {excerpt(name)} of residue {excerpt(residue)} {fault}. "
+        "Spell its element as in 'Ca1' or 'C1', or use a PDB file with a column of elements."
     )

@@ -119,8 +119,8 @@ class File:
         text = decode(data)
         return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
-    def sections(self, mark: str, is_end: Callable[[str], bool]) -> Iterator[tuple[str, bool]]:
-        """Yield the text above each line that `is_end`, with True, and last what is left, with False.
+    def sections(self, mark: str, is_end: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
+        """Yield the text above each line that `is_end`, with that line, and last what is left, with "".
 
         Every such line must hold `mark`. Text without it is not cut into lines, which is most of the work.
         """
@@ -132,11 +132,11 @@ class File:
                     continue
                 for line in io.StringIO(text):
                     if is_end(line):
-                        yield "".join(pieces), True
+                        yield "".join(pieces), line
                         pieces = []
                     else:
                         pieces.append(line)
-        yield "".join(pieces), False
+        yield "".join(pieces), ""
 
 
 def _too_large() -> StructureError:

@@ -10,16 +10,16 @@ from ase.io.gromacs import read_gromacs
 from lazygraph.convert.frames import Frame
 from lazygraph.convert.toolkits import from_ase
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.atom_names import guess_elements
+from lazygraph.io.formats.atom_names import elements_of_names
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
-from lazygraph.io.formats.text import excerpt, is_number, truncated
+from lazygraph.io.formats.text import excerpt, is_number
 from lazygraph.structures.elements import atomic_numbers
 
 
 def split(file: File) -> Iterator[Parse]:
     with file.text() as stream:
-        for index, title in enumerate(stream):
+        for title in stream:
             count = next(stream, "").strip()
             if not count and not title.strip():
                 continue
@@ -29,10 +29,11 @@ def split(file: File) -> Iterator[Parse]:
                     "Check that the file is whole, and the count of the frame before."
                 )
             lines, box = list(islice(stream, int(count))), next(stream, "")
-            is_box = len(box.split()) in (3, 9) and all(map(is_number, box.split()))
-            # ASE writes no box for a molecule.
-            if len(lines) < int(count) or not (is_box or (not index and not box.strip())):
-                raise truncated(f"a frame of {count} atoms does not end with its box")
+            if len(box.split()) not in (3, 9) or not all(map(is_number, box.split())):
+                raise StructureError(
+                    f"a frame of {count} atoms does not end with its box. Check that the file is whole. "
+                    "A molecule has the box 0 0 0."
+                )
             yield partial(_parse_frame, lines, box.strip())
 
 
@@ -41,7 +42,7 @@ def _parse_frame(lines: list[str], box: str) -> Frame:
     if odd := next((line for line in lines if line[24:41:8] != "..."), None):
         raise StructureError(f"the line {excerpt(odd, 60)} is not in columns of 8. Write it with 3 decimals.")
     names, residues = [line[10:15].strip() for line in lines], [line[5:10].strip() for line in lines]
-    symbols, notes = guess_elements(names, residues, [line[:10] for line in lines])
+    symbols, notes = elements_of_names(names, residues, [line[:10] for line in lines])
     kept = (line.rstrip() + "\n" for line in compress(lines, symbols))
     atoms = read_gromacs(io.StringIO("\n\n" + "".join(kept) + f"{box}\n"))
     velocities = atoms.get_velocities()
@@ -49,5 +50,5 @@ def _parse_frame(lines: list[str], box: str) -> Frame:
     if atoms.has("momenta"):
         atoms.set_velocities(velocities)
     frame = from_ase(atoms)
-    frame.notes += notes + ("there is no box, so it is read as a molecule.",) * (not box)
+    frame.notes += notes
     return frame

@@ -9,6 +9,7 @@ from typing import Any
 from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
+from lazygraph.io.formats.text import excerpt
 from lazygraph.report import LabelNote
 
 Parse = Callable[[], Frame]
@@ -20,6 +21,15 @@ class NoStructureError(StructureError):
 
 class LabelFault(LabelNote):
     """Among a frame's notes, an error that is raised only if its label is chosen."""
+
+
+def garbled(name: str, text: str) -> LabelFault:
+    """Return the fault of a label that was meant to be a number."""
+    return LabelFault(
+        f"{name} is {excerpt(text)}, which is no number. Write it in full with a decimal point, "
+        "or choose the other labels with labels=.",
+        name,
+    )
 
 
 @contextmanager

@@ -1,6 +1,5 @@
-"""PDB and mmCIF, through gemmi: the atoms as listed, and a structure for each model."""
+"""PDB and mmCIF, through gemmi: a structure for each model, with its whole cell if it is a crystal."""
 
-import io
 import re
 from collections.abc import Iterator
 from functools import partial
@@ -9,19 +8,21 @@ from typing import Any
 import gemmi
 import numpy as np
 
-from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Frame
+from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame
 from lazygraph.convert.toolkits import FULL
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame
-from lazygraph.io.formats.atom_names import guess_elements
+from lazygraph.io.formats.atom_names import elements_of_names
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse, parse_now
-from lazygraph.io.formats.text import truncated
+from lazygraph.io.formats.symmetry import MAX_STRETCH, Atoms, expand, first_within, stretch
+from lazygraph.io.formats.text import excerpt, truncated
 
 # Until 1996 columns 73 to 80 held the entry's code and a line number, where the element now stands.
 _OLD_LAYOUT = re.compile(r"^(?:ATOM  |HETATM).{66}\w{4}[ \d]{3}\d$", re.MULTILINE)
 _OLD_WIDTH = 72
 _ATOM_LINES = ("ATOM", "HETATM")
+_CELL_LINES = ("CRYST1", "SCALE", "MTRIX")
 _SHORTEST_ATOM = 54
 # Not HG or HE, as many programs start every hydrogen's name there.
 _TWO_LETTERS = re.compile(r"[A-GI-Z].. ")
@@ -33,21 +34,30 @@ _MMCIF_COLUMNS = tuple(
 )
 # A record starts in the first column. Blanks, control characters or a terminal's colours before it hide it.
 _HIDDEN_ATOM = re.compile(r"^(?:\x1b\[[\d;]*m|[\x00\t \ufeff])+(?:ATOM  |HETATM)[ \d]{4}\d", re.MULTILINE)
+_CELL_LINE = re.compile(r"^CRYST1.*", re.MULTILINE)
+_FRAME_START = re.compile(r"^(?=MODEL|CRYST1)", re.MULTILINE)
+# Whole atoms that come this close, in Å, overlap: the shortest bond is 0.74.
+_OVERLAP = 0.7
+_USE_P1 = "If every atom of the cell is listed, name the group P 1."
 
 
 def split(file: File) -> Iterator[Parse]:
-    # A trajectory ends each frame with ENDMDL or END, and may give each a cell of its own.
-    cell_line = ""
-    for text, is_ended in file.sections("END", lambda line: line[:6].strip() in ("END", "ENDMDL")):
+    # A trajectory ends each frame with ENDMDL or END, or with neither, and may give each a cell of its own.
+    header: list[str] = []
+    for text, end in file.sections("END", lambda line: line[:6].strip() in ("END", "ENDMDL")):
         if hidden := _HIDDEN_ATOM.search(text):
             raise StructureError(f"the line {hidden[0]!r} has characters before its record. Remove them.")
-        lines = io.StringIO(text).readlines()
-        if not is_ended and any(line.startswith("MODEL") for line in lines):
+        if not end and "\nMODEL" in "\n" + text:
             raise truncated("the last MODEL lacks its ENDMDL")
-        cell_line = next((line for line in reversed(lines) if line.startswith("CRYST1")), cell_line)
-        if any(line.startswith(_ATOM_LINES) for line in lines):
-            kept = (line for line in lines if line.startswith((*_ATOM_LINES, "SCALE")))
-            yield partial(parse_pdb, cell_line + "".join(kept))
+        # Some programs write the cell below the atoms.
+        header = _CELL_LINE.findall(text)[:1] or header
+        for part in _FRAME_START.split(text):
+            lines = part.split("\n")
+            if part.startswith("CRYST1"):
+                header = [line for line in lines if line.startswith(_CELL_LINES)]
+            atoms = [line for line in lines if line.startswith(_ATOM_LINES)]
+            if atoms:
+                yield partial(parse_pdb, "\n".join([*header, *atoms]))
 
 
 def is_mmcif(block: Any) -> bool:
@@ -96,7 +106,7 @@ def _name_elements(lines: list[str]) -> tuple[list[str], tuple[str, ...]]:
     if any(name[0] == " " for name in names) and not any(map(_MISPLACED.match, names)):
         names = [name.capitalize() if _TWO_LETTERS.match(name) else name for name in names]
     residues = [line[17:21].strip() for line in bare.values()]
-    symbols, notes = guess_elements(
+    symbols, notes = elements_of_names(
         [name.strip() for name in names], residues, [line[17:27] for line in bare.values()]
     )
     for (row, line), symbol in zip(bare.items(), symbols, strict=True):
@@ -116,23 +126,49 @@ def from_model(structure: Any, model: Any) -> Frame:
         raise StructureError(f"atom {places[int(numbers.argmin())]} has no known element. Give its symbol.")
     positions = np.array([atom.pos.tolist() for atom in atoms]).reshape(-1, 3)
 
+    shares = np.array([atom.occ for atom in atoms], dtype=np.float64)
+    if not shares.any():  # Simulation codes write 0 for every atom.
+        shares += 1
+
     frame = Frame(numbers, positions, NO_CELL, OPEN)
+    rows = sites = np.arange(len(numbers))
     if structure.cell.is_crystal() and structure.cell.volume > 0:
         frame.cell, frame.pbc = np.array(structure.cell.orth.mat.tolist()).T, PERIODIC
         if structure.spacegroup_hm.replace(" ", "") not in ("", "P1"):
-            frame.notes = (
-                f"the atoms are as listed, not expanded by space group {structure.spacegroup_hm}.",
+            (rows, sites, fractions), shares = _fill_cell(structure, frame, shares)
+            frame.numbers, frame.positions = numbers[rows], fractions @ frame.cell
+        if not all(operation.given for operation in structure.ncs):
+            raise StructureError(
+                "the crystal has further copies of its atoms, which MTRIX records describe. "
+                "List them too, as `gemmi convert --expand-ncs=new` does."
             )
-
-    shares = np.array([atom.occ for atom in atoms], dtype=np.float64)
-    # Simulation codes write 0 for every atom.
-    if not shares.any() or (shares >= FULL).all():
+    if (shares >= FULL).all() and (sites == np.arange(len(sites))).all():
         return frame
+    # The alternate locations of an atom compete for one site, in each of its images.
     first_at: dict[Any, int] = {}
-    sites = [first_at.setdefault(_site_key(place, row), row) for row, place in enumerate(places)]
-    return PartialFrame.of(frame, Occupancy(np.array(sites), shares, [str(place) for place in places]))
+    sites, images = sites.copy(), np.arange(len(rows)) - rows.searchsorted(rows)
+    for index, (row, image) in enumerate(zip(rows, images, strict=True)):
+        place = places[row]
+        if place.atom.has_altloc():
+            key = (place.chain.name, str(place.residue.seqid), place.atom.name, image)
+            sites[index] = first_at.setdefault(key, sites[index])
+    return PartialFrame.of(frame, Occupancy(sites, shares, [str(places[row]) for row in rows]))
 
 
-def _site_key(place: Any, row: int) -> Any:
-    """The alternate locations of an atom compete for one site."""
-    return (place.chain.name, str(place.residue.seqid), place.atom.name) if place.atom.has_altloc() else row
+def _fill_cell(structure: Any, frame: Frame, shares: Floats) -> tuple[Atoms, Floats]:
+    """Apply the space group to the listed atoms, and return all atoms of the cell with their shares."""
+    name, group = excerpt(structure.spacegroup_hm), structure.find_spacegroup()
+    if group is None:
+        raise StructureError(f"space group {name} is unknown. Correct it. {_USE_P1}")
+    matrices = np.array([operation.float_seitz() for operation in group.operations()])
+    if stretch(matrices[:, :3, :3], frame.cell) > MAX_STRETCH:
+        raise StructureError(f"the cell does not fit space group {name}. Correct it. {_USE_P1}")
+    fractions = (frame.positions - structure.cell.orth.vec.tolist()) @ np.linalg.inv(frame.cell)
+    is_whole = shares >= FULL
+    atoms = expand(fractions, frame.numbers, is_whole, matrices[:, :3, :3], matrices[:, :3, 3], frame.cell)
+    whole = atoms.fractions[is_whole[atoms.rows]]
+    if (first_within(whole, frame.cell, _OVERLAP) != np.arange(len(whole))).any():
+        raise StructureError(f"space group {name} puts atoms on top of each other. {_USE_P1}")
+    # In this format an atom on a twofold axis has the occupancy 0.5, as each of its two images adds that.
+    coinciding = len(matrices) / np.bincount(atoms.rows)[atoms.rows]
+    return atoms, np.minimum(shares[atoms.rows] * coinciding, 1)

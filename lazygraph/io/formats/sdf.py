@@ -3,15 +3,13 @@
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 
-import numpy as np
-
-from lazygraph.convert.frames import NO_CELL, OPEN, Frame
+from lazygraph.convert.frames import NO_CELL, OPEN, Floats, Frame
 from lazygraph.convert.toolkits import ID_KEYS, charge_labels, find_id, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import Parse
+from lazygraph.io.formats.parsing import Parse, garbled
 from lazygraph.io.formats.text import excerpt, is_garbled, is_number, to_float, to_floats, truncated
 from lazygraph.structures.elements import atomic_numbers
 
@@ -21,7 +19,10 @@ _END = "$$$$"
 _ATOM_WIDTH, _BOND_WIDTH = 32, 9
 _NO_VALUE = ("n/a", "na", "nan", "none", "null", "-")
 _DATA_FIELD = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.+)(?:\n\s*$|\Z)", re.MULTILINE)
-_V3000_ATOMS = re.compile(r"^M  V30 BEGIN ATOM\s*\n(.*?)^M  V30 END ATOM", re.MULTILINE | re.DOTALL)
+_V2000_ATOM = re.compile(r"(?!M  |[>AGV] ).{31} ?[^\s\d]")
+_V3000_ATOMS = re.compile(
+    r"^M  V30 COUNTS +(\d+).*\n(?:.*\n)??M  V30 BEGIN ATOM\s*\n((?s:.*?))^M  V30 END ATOM", re.MULTILINE
+)
 _V3000_CHARGE = re.compile(r" CHG=([-+]?\d+)")
 _CHARGE_LINE = re.compile(r"^M  CHG(.*)", re.MULTILINE)
 # What the codes in a V2000 atom's line stand for.
@@ -37,9 +38,9 @@ def split(file: File) -> Iterator[Parse]:
 
 
 def _records(file: File) -> Iterator[str]:
-    for index, (record, is_ended) in enumerate(file.sections(_END, lambda line: line.startswith(_END))):
+    for index, (record, end) in enumerate(file.sections(_END, lambda line: line.startswith(_END))):
         # After other molecules, a missing end shows that more may be lost.
-        if is_ended or "\nM  END" in record or (not index and _is_complete(record)):
+        if end or "\nM  END" in record or (not index and _is_complete(record)):
             yield record
         elif record.strip():
             raise truncated('the last molecule lacks its "M  END"')
@@ -64,29 +65,26 @@ def parse_record(record: str, title_is_id: bool) -> Frame:
     lines = record.split("\n")
     counts = lines[_COUNTS_LINE] if len(lines) > _COUNTS_LINE else ""
     if "V3000" in counts and (block := _V3000_ATOMS.search(record.replace("-\nM  V30 ", ""))):
-        atoms = [line.split()[3:7] for line in block[1].splitlines()]
-        charges = _V3000_CHARGE.findall(block[1])
+        count, atoms = int(block[1]), [line.split()[3:7] for line in block[2].splitlines()]
+        charges = _V3000_CHARGE.findall(block[2])
     elif counts[:3].strip().isdecimal():
         # The columns are fixed, and large coordinates touch.
-        atom_lines = lines[_COUNTS_LINE + 1 :][: int(counts[:3])]
+        count, atom_lines = int(counts[:3]), list(takewhile(_V2000_ATOM.match, lines[_COUNTS_LINE + 1 :]))
         atoms = [[line[31:34].strip(), line[:10], line[10:20], line[20:30]] for line in atom_lines]
-        if (listed := sum(bool(atom[0]) for atom in atoms)) < int(counts[:3]):
-            raise StructureError(
-                f"the molecule counts {int(counts[:3])} atoms, but lists {listed}. Correct it."
-            )
         # Lines of charges, with a count and then pairs of atom and charge, supersede the codes.
         charges = [word for line in _CHARGE_LINE.findall(record) for word in line.split()[2::2]]
         charges = charges or [_CHARGE_CODES.get(line[36:39].strip(), 0) for line in atom_lines]
     else:
         raise StructureError(f"line 4 of the molecule is {excerpt(counts)}. It must count atoms and bonds.")
-    positions = to_floats([atom[1:] for atom in atoms]).reshape(len(atoms), 3)
+    if len(atoms) != count:
+        raise StructureError(f"the molecule counts {count} atoms, but lists {len(atoms)}. Correct it.")
+    positions = to_floats([atom[1:] for atom in atoms]).reshape(count, 3)
+    if _is_drawing(lines[1], positions):
+        raise StructureError(
+            "its coordinates are a 2D drawing, not a geometry. Use a 3D conformer or, if the molecule "
+            "really has these flat coordinates, write 3D in columns 21 and 22 of its second line."
+        )
     fields = {name: text.strip() for name, text in _DATA_FIELD.findall(record)}
-    is_drawing = lines[1][20:22] == "2D" and not np.any(positions[:, 2])
-    notes = ("the coordinates are a 2D drawing, not a geometry.",) * is_drawing + tuple(
-        f"{name} is {excerpt(text)}, which is no number, so it is kept as a tag."
-        for name, text in fields.items()
-        if is_garbled(text)
-    )
     return Frame(
         atomic_numbers(atom[0] for atom in atoms),
         positions,
@@ -95,10 +93,17 @@ def parse_record(record: str, title_is_id: bool) -> Frame:
         find_id(fields) or (lines[0].strip() if title_is_id else None) or None,
         charge_labels(sum(map(int, charges)))
         | structure_labels({name: to_float(text) for name, text in fields.items() if is_number(text)}),
-        notes=notes,
+        notes=tuple(garbled(name, text) for name, text in fields.items() if is_garbled(text)),
         tags={
             name: text
             for name, text in fields.items()
             if not is_number(text) and name not in ID_KEYS and text.lower() not in _NO_VALUE
         },
     )
+
+
+def _is_drawing(header: str, positions: Floats) -> bool:
+    """Tell a drawing from a flat molecule. Up to three atoms are flat in any geometry."""
+    if len(positions) < 2 or positions[:, 2].any():
+        return False
+    return "2D" in header or not positions.any() or ("3D" not in header and len(positions) > 3)

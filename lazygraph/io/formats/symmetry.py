@@ -1,4 +1,4 @@
-"""From the asymmetric unit of a CIF to every atom in its cell."""
+"""From the asymmetric unit of a crystal to every atom in its cell."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,6 +15,8 @@ from lazygraph.structures.ragged import Integers
 # Images of one whole atom that come this close, in Å, differ by rounding: half the shortest bond.
 SAME_ATOM = 0.37
 MAX_IMAGES = 5_000_000
+# How much an operation may stretch its cell: about a degree in an angle, or a percent in a length.
+MAX_STRETCH = 0.02
 # Up to here, trying every pair is quicker than building a tree.
 _FEW_POINTS = 80
 
@@ -25,6 +27,13 @@ class Atoms(NamedTuple):
     rows: Integers
     sites: Integers
     fractions: Floats
+
+
+def stretch(rotations: Floats, cell: Floats) -> float:
+    """Return the largest relative change that one of the rotations makes to the cell's metric."""
+    metric = cell @ cell.T
+    scale = np.sqrt(np.outer(metric.diagonal(), metric.diagonal()))
+    return (np.abs(rotations.transpose(0, 2, 1) @ metric @ rotations - metric) / scale).max()
 
 
 def expand(

@@ -51,12 +51,11 @@ def test_ions_water_and_proteins(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_guess_is_reported(name, tmp_path):
-    with pytest.warns(UserWarning, match="guessed from the atoms' names: CA as C, CL1 as Cl"):
-        structures = read(
-            tmp_path, name, WRITERS[name]([("LIG", atom) for atom in ("C1", "CA", "CL1", "ZN")])
-        )
-    assert structures.numbers.tolist() == [6, 6, 17, 30]
+def test_a_name_of_two_meanings_is_refused(name, tmp_path):
+    ligand = [("LIG", atom) for atom in ("C1", "OAB", "CL1", "ZN", "BR", "F2", "Ca")]
+    assert read(tmp_path, name, WRITERS[name](ligand)).numbers.tolist() == [6, 8, 17, 30, 35, 9, 20]
+    with pytest.raises(StructureError, match="'CA' of residue 'LIG' may be C or Ca"):
+        read(tmp_path, name, WRITERS[name]([*ligand, ("LIG", "CA")]))
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -71,9 +70,10 @@ def test_frames_end_to_end(tmp_path):
     assert structures.positions[:, 0].tolist() == [1, 2, 3] * 2
 
 
-def test_a_frame_without_a_box(tmp_path):
-    with pytest.warns(UserWarning, match="no box"):
-        structures = read(tmp_path, "a.gro", gro(WATER, box="").rstrip())
+def test_a_molecule_has_a_box_of_zeros(tmp_path):
+    with pytest.raises(StructureError, match="the box 0 0 0"):
+        read(tmp_path, "a.gro", gro(WATER, box="").rstrip())
+    structures = read(tmp_path, "a.gro", gro(WATER, box="0 0 0"))
     assert (structures.numbers.tolist(), structures.pbc.any()) == ([8, 1, 1], False)
 
 

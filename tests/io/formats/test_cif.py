@@ -9,7 +9,7 @@ from pymatgen.io.cif import CifWriter
 
 from lazygraph import StructureError, load
 from tests.io.formats.samples import QUARTZ, antiferromagnet, read
-from tests.io.inputs import assert_same_crystal, cif, load_checking_warnings, warns_if, write
+from tests.io.inputs import assert_same_crystal, cif, load_checking_warnings, write
 
 
 @pytest.mark.parametrize("group", [2, 14, 62, 88, 148, 166, 194, 205, 225, 227, 230])
@@ -38,10 +38,11 @@ def test_a_name_stands_in_for_operations(group, tmp_path):
     assert read(tmp_path, "a.cif", cif(["Cu1 Cu 0 0 0 1"], extra=group)).num_atoms.tolist() == [4]
 
 
-def test_an_origin_is_assumed_aloud(tmp_path):
+def test_an_origin_is_never_assumed(tmp_path):
     name = "_space_group_name_H-M_alt 'F d -3 m'\n"
-    with pytest.warns(UserWarning, match="two origins"):
-        read(tmp_path, "a.cif", cif(["Si1 Si 0 0 0 1"], 5.43, name))
+    for site in ("0 0 0", ".125 .125 .125"):
+        with pytest.raises(StructureError, match=r"two origins.*'F d -3 m :2'"):
+            read(tmp_path, "a.cif", cif([f"Si1 Si {site} 1"], 5.43, name + "_chemical_formula_sum Si"))
     second = cif(["Si1 Si .125 .125 .125 1"], 5.43, name + "_space_group.IT_coordinate_system_code 2")
     assert read(tmp_path, "a.cif", second).num_atoms.tolist() == [8]
 
@@ -66,21 +67,44 @@ def test_elements_from_labels(tmp_path):
     assert read(tmp_path, "a.cif", text).numbers.tolist() == [1, 8, 8, 6, 20, 7, 1, 17]
 
 
+def salt(formula, units="?", angle=90):
+    extra = f"_chemical_formula_sum '{formula}'\n_cell_formula_units_Z {units}"
+    return cif(["A Cs 0 0 0 1", "B Cl .5 .5 .5 1"], extra=extra).replace(" 90", f" {angle}")
+
+
 @pytest.mark.parametrize(
-    ("formula", "units", "fits"),
+    "text",
     [
-        ("Cs Cl", 1, True),
-        ("'(Cs Cl)2'", "?", True),
-        ("Cs Cl", 4, True),
-        ("Cs Cl2", 1, False),
-        ("Cs Br", 1, False),
+        salt("Cs Cl", 1),
+        salt("(Cs Cl)0.5", 2),
+        salt("Cs Cl", 4, 60),
+        salt("Cs4 Cl4", angle=60),
+        salt("CsCl.aq"),
     ],
+    ids=["plain", "bracket", "primitive", "primitive without Z", "no formula"],
 )
-def test_the_stated_formula(formula, units, fits, tmp_path):
-    extra = f'_chemical_formula_sum "{formula.strip(chr(39))}"\n_cell_formula_units_Z {units}'
-    with warns_if(not fits, "stated formula"):
-        report = read(tmp_path, "a.cif", cif(["A Cs 0 0 0 1", "B Cl .5 .5 .5 1"], extra=extra)).report
-    assert ["stated formula" in remark.reason for remark in report.warnings] == ([] if fits else [True])
+def test_atoms_that_fit_the_formula(text, tmp_path):
+    assert read(tmp_path, "a.cif", text).numbers.tolist() == [55, 17]
+
+
+@pytest.mark.parametrize(
+    ("formula", "units"), [("Cs Cl2", 1), ("Cs Br", "?"), ("Cs Cl", 4), ("Cs4 Cl4", "?"), ("Cs Cl H2 O", 1)]
+)
+def test_atoms_that_contradict_the_formula(formula, units, tmp_path):
+    with pytest.raises(StructureError, match=r"make Cl1 Cs1, but the stated formula.*_chemical_formula_sum"):
+        read(tmp_path, "a.cif", salt(formula, units))
+
+
+def test_missing_hydrogen_is_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="stated formula is Cl1 Cs1 H2"):
+        assert read(tmp_path, "a.cif", salt("Cs Cl H2", 1)).numbers.tolist() == [55, 17]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:pymatgen.*")
+def test_a_magnetic_cell_must_fit_its_formula(tmp_path):
+    text = cif(["Cr1 Cr 0 0 0 1"], 2.9, antiferromagnet("Cr1 0 0 2\n_chemical_formula_sum 'Cr O'"))
+    with pytest.raises(StructureError, match="make Cr2, but"):
+        read(tmp_path, "a.mcif", text)
 
 
 def test_blocks_and_dotted_tags(tmp_path):
@@ -107,9 +131,10 @@ def test_dummy_sites_are_no_atoms(tmp_path):
         assert read(tmp_path, "a.cif", text).numbers.tolist() == [8]
 
 
-def test_what_jarvis_writes(tmp_path):
+@pytest.mark.parametrize("names_group", [False, True])
+def test_what_jarvis_writes(names_group, tmp_path):
     jarvis = pytest.importorskip("jarvis.core.atoms")
-    jarvis.ase_to_atoms(QUARTZ).write_cif(str(tmp_path / "a.cif"), with_spg_info=False)
+    jarvis.ase_to_atoms(QUARTZ).write_cif(str(tmp_path / "a.cif"), with_spg_info=names_group)
     structures = load(tmp_path / "a.cif")
     assert_same_crystal(QUARTZ.cell.array, QUARTZ.numbers, QUARTZ.positions, structures, 1e-3)
     assert not structures.report.warnings
@@ -120,13 +145,6 @@ def test_a_title_may_precede_the_first_block_but_no_data(tmp_path):
     assert read(tmp_path, "a.cif", "Someone's copper\n\n" + text).numbers.tolist() == [29]
     with pytest.raises(StructureError, match="not valid CIF"):
         read(tmp_path, "a.cif", text.removeprefix("data_test") + text)
-
-
-@pytest.mark.parametrize(("count", "is_doubted"), [(7, True), (2, False), (1, False)])
-def test_less_than_the_formula_is_doubted_without_z(count, is_doubted, tmp_path):
-    text = cif(["A Cu 0 0 0 1"], 2.5, f"_chemical_formula_sum Cu{count}")
-    with warns_if(is_doubted, "stated formula"):
-        assert bool(read(tmp_path, "a.cif", text).report.warnings) == is_doubted
 
 
 @pytest.mark.filterwarnings("ignore:No magnetic symmetry:UserWarning:pymatgen.*")

@@ -13,6 +13,8 @@ NICKEL = cif(["A Ni 0 0 0 1"], 3.52, "_space_group_name_H-M_alt 'F m -3 m'")
 @pytest.mark.parametrize(
     ("clean", "sloppy"),
     [
+        ("data_test", "data_\N{GREEK SMALL LETTER ALPHA}-Ni"),
+        ("A Ni 0 0", "\N{GREEK SMALL LETTER BETA}1 Ni\N{NO-BREAK SPACE}\N{MINUS SIGN}0 0"),
         ("data_test", "data_nickel, run 2 (final)"),
         ("data_test", "data_test\n_journal_name_full 'Some Journal',\n_journal_year 1950"),
         ("data_test", "data_test\n_audit_creation_method by hand at 25°C"),
@@ -52,7 +54,17 @@ def test_a_block_without_coordinates_is_left_out(name, tmp_path):
         read(tmp_path, "a.cif", blank)
 
 
-@pytest.mark.parametrize("symbol", ["0.1Cu + 0.9Ni", "0.1Cu+0.9Ni", ".1Cu<sup>2+</sup> + .9Ni", "Cu0.1Ni0.9"])
+@pytest.mark.parametrize(
+    "symbol",
+    [
+        "0.1Cu + 0.9Ni",
+        "0.1Cu+0.9Ni",
+        ".1Cu<sup>2+</sup> + .9Ni",
+        "Cu0.1Ni0.9",
+        "0.10(2)Cu + 0.90(2)Ni",
+        "Cu0.1(1)Ni0.9(1)",
+    ],
+)
 def test_shares_in_a_type_symbol(symbol, tmp_path):
     text = NICKEL.replace("A Ni", f"M1 '{symbol}'")
     with pytest.raises(StructureError, match="M1 is 10% Cu and 90% Ni"):

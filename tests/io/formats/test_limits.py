@@ -47,7 +47,7 @@ def test_sections_do_not_depend_on_where_a_read_ends(piece, monkeypatch):
     data = b"a\r\nno END\r\nEND\r\nEND\r\nb\r\nc"
     file = files.File("a", "a", len(data), lambda: io.BytesIO(data))
     sections = file.sections("END", lambda line: line.startswith("END"))
-    assert list(sections) == [("a\nno END\n", True), ("", True), ("b\nc", False)]
+    assert list(sections) == [("a\nno END\n", "END\n"), ("", "END\n"), ("b\nc", "")]
 
 
 def test_a_file_of_many_structures_may_pass_the_limit(tmp_path, monkeypatch):

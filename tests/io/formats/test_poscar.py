@@ -58,10 +58,10 @@ def test_a_second_structure_is_never_lost_in_silence(tmp_path):
     with pytest.raises(StructureError, match="cut short"):
         read(tmp_path, "POSCAR", poscar(29) + poscar(47).removesuffix("0 0 0\n"))
     for second in (poscar(47)[:20], poscar(47).replace("\n1.0\n", "\n1 1 1\n")):
-        with pytest.warns(UserWarning, match="another structure seems to begin"):
+        with pytest.raises(StructureError, match="another structure seems to begin"):
             read(tmp_path, "POSCAR", poscar(29) + second)
 
 
 def test_a_species_that_vasp_may_have_cut(tmp_path):
-    with pytest.warns(UserWarning, match="cut it from Xe"):
+    with pytest.raises(StructureError, match="cuts Xe to X"):
         read(tmp_path, "CONTCAR", poscar(0))

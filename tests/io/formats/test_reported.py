@@ -15,7 +15,6 @@ LOADED = {
     "cif-block-name": (1, SALT, 68.92),
     "cif-full-symbol": (1, {"Cu": 4}, 47.24),
     "cif-icsd-suffix": (1, SPINEL, 528.3),
-    "cif-identity-only": (1, {"Cu": 1}, 47.24),
     "cif-origin-two": (1, SPINEL, 528.3),
     "cif-pauling-blocks": (2, SALT, 68.92),
     "cif-pauling-mixed": (1, {"Mo": 2}, 31.26),
@@ -37,11 +36,11 @@ LOADED = {
     "xyz-vec-lines": (1, SALT, 68.92),
 }
 DOUBTED = {
-    "cif-identity-only": "do not make space group 'F m -3 m'",
     "cif-pauling-mixed": "to Mo2",
     "mcif-disordered": "to Fe2",
 }
 REFUSED = {
+    "cif-identity-only": "do not make space group 'F m -3 m'",
     "cif-pauling-mixed": "70% Mo and 30% W",
     "lammps-data-types-as-elements": "no element or mass",
     "lammps-types-as-elements": "no element or mass",

@@ -36,9 +36,30 @@ def test_v3000(tmp_path):
     assert (structures.numbers.tolist(), structures.positions[0].tolist()) == ([17, 1], [0, 0, 1.27])
 
 
-def test_a_drawing_is_reported(tmp_path):
-    with pytest.warns(UserWarning, match="2D drawing"):
-        read(tmp_path, "a.sdf", sdf(dimension="2D"))
+def flat(dimension, count, spacing=1.2):
+    atoms = "".join(f"{spacing * index:10.4f}    0.0000    0.0000 C   0  0\n" for index in range(count))
+    return (
+        f"\n  program 0101011200{dimension}\n\n{count:3}  0  0  0  0  0  0  0  0  0999 V2000\n{atoms}M  END\n"
+    )
+
+
+@pytest.mark.parametrize("text", [flat("2D", 2), flat("", 4), flat("3D", 3, 0)])
+def test_a_drawing_is_refused(text, tmp_path):
+    with pytest.raises(StructureError, match="2D drawing"):
+        read(tmp_path, "a.sdf", text)
+
+
+@pytest.mark.parametrize(("dimension", "count"), [("2D", 1), ("", 3), ("3D", 4)])
+def test_a_flat_geometry_is_no_drawing(dimension, count, tmp_path):
+    assert read(tmp_path, "a.sdf", flat(dimension, count)).num_atoms.tolist() == [count]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("text", [V3000, flat("3D", 2)])
+def test_the_count_of_atoms_is_checked(text, count, tmp_path):
+    text = text.replace("COUNTS 2", f"COUNTS {count}").replace("\n  2  0", f"\n  {count}  0")
+    with pytest.raises(StructureError, match=f"counts {count} atoms, but lists 2"):
+        read(tmp_path, "a.sdf", text)
 
 
 def test_truncation(tmp_path):
@@ -63,7 +84,7 @@ def test_a_cut_molecule_without_an_end(text, tmp_path):
 def test_text_fields_are_tags(tmp_path):
     structures = read(tmp_path, "a.sdf", sdf().replace("$$$$", "> <smiles>\nO\n\n$$$$"))
     assert {name: list(texts) for name, texts in structures.tags.items()} == {"smiles": ["O"]}
-    with pytest.warns(UserWarning, match="gap is '7,5', which is no number"):
+    with pytest.raises(StructureError, match="gap is '7,5', which is no number"):
         read(tmp_path, "a.sdf", sdf(gap="7,5"))
 
 

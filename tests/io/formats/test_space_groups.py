@@ -115,10 +115,10 @@ def test_other_spellings(extra, hall, tmp_path):
     assert_orbit(read(tmp_path, "a.cif", general_position(spglib.get_spacegroup_type(hall), extra)), hall)
 
 
-def test_a_number_with_another_unique_axis_is_doubted(tmp_path):
+def test_a_number_with_another_unique_axis_leaves_the_glide_open(tmp_path):
     text = with_cell(["A Cu 0.07 0.19 0.36 1"], "_space_group_IT_number 14", (4, 4.2, 4.4), (90, 90, 100))
-    with pytest.warns(UserWarning, match="taken for P 1 1 21/a"):
-        assert_orbit(read(tmp_path, "a.cif", text), 84)
+    with pytest.raises(StructureError, match=r"not in the standard setting.*'P 1 1 21/a'"):
+        read(tmp_path, "a.cif", text)
 
 
 @pytest.mark.parametrize("origin", [1, 2])
@@ -127,13 +127,13 @@ def test_the_formula_chooses_the_origin(origin, tmp_path):
     assert composition(structures) == {"Zn": 8, "Fe": 16, "O": 32}
 
 
-@pytest.mark.parametrize(
-    ("name", "count", "doubt"), [("Oh^5", 4, "number 225 is used"), ("P 1", 1, "gives number 225")]
-)
-def test_a_name_beside_a_number(name, count, doubt, tmp_path):
-    text = cif(["A Cu 0 0 0 1"], 3.2, named(name) + "_space_group_IT_number 225")
-    with pytest.warns(UserWarning, match=doubt):
-        assert composition(read(tmp_path, "a.cif", text)) == {"Cu": count}
+@pytest.mark.parametrize(("name", "fault"), [("Oh^5", "is unknown"), ("P 1", "is not number 225")])
+def test_a_name_that_does_not_go_with_the_number(name, fault, tmp_path):
+    extra = named(name) + "_space_group_IT_number 225\n"
+    with pytest.raises(StructureError, match=fault):
+        read(tmp_path, "a.cif", cif(["A Cu 0 0 0 1"], 3.6, extra))
+    stated = cif(["A Cu 0 0 0 1"], 3.6, extra + "_chemical_formula_sum Cu\n_cell_formula_units_Z 4")
+    assert composition(read(tmp_path, "a.cif", stated)) == {"Cu": 4}
 
 
 def test_multiplicities_choose_the_origin(tmp_path):
@@ -142,11 +142,14 @@ def test_multiplicities_choose_the_origin(tmp_path):
     assert composition(read(tmp_path, "a.cif", text)) == {"Ge": 8}
 
 
-def test_operations_that_fall_short_of_the_name(tmp_path):
-    extra = named("I m -3 m") + "_symmetry_equiv_pos_as_xyz x,y,z\n"
+@pytest.mark.parametrize(
+    "group", [named("I m -3 m"), "_space_group_IT_number 229\n", "_space_group_name_Hall '-I 4 2 3'\n"]
+)
+def test_operations_that_fall_short_of_the_name(group, tmp_path):
+    extra = group + "_symmetry_equiv_pos_as_xyz x,y,z\n"
     corner, centre = "A Fe 0 0 0 1", "B Fe .5 .5 .5 1"
-    with pytest.warns(UserWarning, match="do not make space group 'I m -3 m'"):
-        assert composition(read(tmp_path, "a.cif", cif([corner], 2.87, extra))) == {"Fe": 1}
+    with pytest.raises(StructureError, match="do not make space group"):
+        read(tmp_path, "a.cif", cif([corner], 2.87, extra + "_chemical_formula_sum Fe"))
     stated = extra + "_chemical_formula_sum Fe\n_cell_formula_units_Z 2"
     for text in (cif([corner, centre], 2.87, extra), cif([corner], 2.87, stated)):
         assert composition(read(tmp_path, "a.cif", text)) == {"Fe": 2}

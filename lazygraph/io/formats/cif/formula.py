@@ -3,10 +3,12 @@
 import re
 from collections import defaultdict
 from math import isclose
+from typing import NamedTuple
 
 import numpy as np
 
 from lazygraph.convert.frames import Floats
+from lazygraph.errors import StructureError
 from lazygraph.structures.elements import NUMBERS, SYMBOLS
 from lazygraph.structures.ragged import Integers
 
@@ -15,13 +17,49 @@ _TERM = re.compile(r"([A-Z][a-z]?|\(|\))(\d+\.?\d*|\.\d+)?")
 _ROUNDING = 0.02
 # A primitive cell holds a half, a third or a quarter of the Z formula units of a centred one.
 _CENTRINGS = (1, 2, 3, 4)
+_HYDROGEN = 1
+
+Counts = dict[int, float]  # By atomic number.
 
 
-def parse_formula(text: str) -> dict[int, float]:
-    """Return atomic number -> count, or nothing for a text that is no plain formula."""
+class Formula(NamedTuple):
+    counts: Counts  # Empty if the file states no plain formula.
+    units: float  # Z, or 0.
+
+    def fits(self, found: Counts, may_be_primitive: bool = False) -> bool:
+        """Tell whether the atoms of a cell, hydrogen aside, make the stated number of formula units."""
+        stated = _without_hydrogen(self.counts)
+        if not stated:
+            return True
+        multiple = _multiple(_without_hydrogen(found), stated)
+        # Without Z a cell may hold any number of formula units, but less than one shows missing atoms.
+        if not self.units and multiple >= 1:
+            return True
+        expected = [(self.units or 1) / centring for centring in (_CENTRINGS if may_be_primitive else (1,))]
+        # pymatgen and JARVIS state the whole cell's formula, and Z is then a factor of its counts.
+        if self.units and all(round(count, 2) % self.units == 0 for count in stated.values()):
+            expected.append(1)
+        return any(isclose(multiple, units, rel_tol=_ROUNDING) for units in expected)
+
+    def check(self, found: Counts, may_be_primitive: bool) -> tuple[str, ...]:
+        """Refuse atoms that contradict it. X-rays often miss hydrogen, so that gives only a note."""
+        fits = self.fits(found, may_be_primitive)
+        if fits and (not self.counts or _multiple(found, self.counts)):
+            return ()
+        units = f" with Z = {self.units:g}" if self.units else ""
+        mismatch = f"the atoms make {_spell(found)}, but the stated formula is {_spell(self.counts)}{units}."
+        if not fits:
+            raise StructureError(
+                f"{mismatch} Correct the sites or, if they are right, _chemical_formula_sum."
+            )
+        return (mismatch,)
+
+
+def parse_formula(text: str) -> Counts:
+    """Return the counts, or none for a text that is no plain formula."""
     if _TERM.sub("", text).strip():
         return {}
-    counts: dict[int, float] = defaultdict(float)
+    counts: Counts = defaultdict(float)
     factors = [1.0]
     # From the right, as a bracket's multiplier follows it.
     for symbol, count in reversed(_TERM.findall(text)):
@@ -37,37 +75,23 @@ def parse_formula(text: str) -> dict[int, float]:
     return {number: count for number, count in reversed(counts.items()) if count}
 
 
-def formula_mismatch(
-    stated: dict[int, float], formula_units: float, numbers: Integers, shares: Floats, is_strict: bool = False
-) -> tuple[str, ...]:
-    """Return a note unless the atoms, weighted by their `shares`, are a fitting multiple of `stated`.
+def count_elements(numbers: Integers, shares: Floats | None = None) -> Counts:
+    return {number: count for number, count in enumerate(np.bincount(numbers, shares).tolist()) if count}
 
-    With `is_strict`, a cell must hold exactly the stated number of formula units.
-    """
-    if not stated:
-        return ()
-    found = {number: count for number, count in enumerate(np.bincount(numbers, shares).tolist()) if count}
+
+def _without_hydrogen(counts: Counts) -> Counts:
+    return {number: count for number, count in counts.items() if number != _HYDROGEN}
+
+
+def _multiple(found: Counts, stated: Counts) -> float:
+    """Return how many times `found` holds `stated`, or 0 if their proportions differ."""
     multiple = sum(found.values()) / sum(stated.values())
-    fits = all(
-        isclose(
-            found.get(number, 0),
-            multiple * stated.get(number, 0),
-            rel_tol=_ROUNDING,
-            abs_tol=_ROUNDING * multiple,
-        )
-        for number in found.keys() | stated.keys()
-    )
-    # Without Z a cell may hold any number of formula units, but less than one shows that atoms are missing.
-    if fits and (formula_units or multiple < 1):
-        # pymatgen states the whole cell's formula, whatever Z is.
-        expected = [1.0, *((formula_units or 1) / centring for centring in _CENTRINGS)]
-        expected = [formula_units or 1] if is_strict else expected
-        fits = any(isclose(multiple, units, rel_tol=_ROUNDING) for units in expected)
-    if fits:
-        return ()
-    units = f" with Z = {formula_units:g}" if formula_units else ""
-    return (f"the atoms make {_spell(found)}, but the stated formula is {_spell(stated)}{units}.",)
+    for number in found.keys() | stated.keys():
+        expected = multiple * stated.get(number, 0)
+        if not isclose(found.get(number, 0), expected, rel_tol=_ROUNDING, abs_tol=_ROUNDING * multiple):
+            return 0
+    return multiple
 
 
-def _spell(counts: dict[int, float]) -> str:
+def _spell(counts: Counts) -> str:
     return " ".join(sorted(f"{SYMBOLS[number]}{round(count, 3):g}" for number, count in counts.items()))

@@ -17,6 +17,7 @@ _LAST_IN_CRYSTALS = NUMBERS["Bk"]
 # The Pauling File writes a shared site as "0.7Mo + 0.3W", and others as Mo0.7W0.3.
 _SHARE_FIRST = re.compile(r"(?:^|\+)\s*(?P<share>\d*\.\d+)\s*(?P<name>[A-Z][A-Za-z]*)")
 _SHARE_LAST = re.compile(r"(?P<name>[A-Z][a-z]?)(?P<share>0?\.\d+)(?=\s*[A-Z]|$)")
+_UNCERTAINTY = re.compile(r"(?<=\d)\(\d+\)")
 _NO_SHARES = re.compile(r"[A-Z][a-z]?\s*[/,+]\s*[A-Z]")
 
 
@@ -59,7 +60,8 @@ def read_sites(block: CifBlock, in_formula: frozenset[int]) -> Sites:
 @lru_cache(maxsize=4096)
 def _occupants(symbol: str) -> list[tuple[int, float]]:
     """Return each element of a type symbol, with its part of the site."""
-    terms = list(_SHARE_FIRST.finditer(symbol)) or list(_SHARE_LAST.finditer(symbol))
+    plain = _UNCERTAINTY.sub("", symbol)
+    terms = list(_SHARE_FIRST.finditer(plain)) or list(_SHARE_LAST.finditer(plain))
     if terms and not terms[0].start() and (len(terms) > 1 or not symbol[0].isalpha()):
         return [(_element(term["name"]), float(term["share"])) for term in terms]
     if _NO_SHARES.match(symbol):

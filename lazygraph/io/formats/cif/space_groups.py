@@ -11,10 +11,9 @@ import numpy as np
 from lazygraph.convert.frames import Floats
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.cif.block import CifBlock
+from lazygraph.io.formats.symmetry import MAX_STRETCH, stretch
 from lazygraph.io.formats.text import excerpt
 
-# About a degree in an angle, or a percent in a length.
-_MISFIT = 0.02
 _SHIFT = re.compile(r"(?:^|[-+])(?:\d*\.\d+|\d+(?:/[1-9]\d*)?)(?=[-+]|$)")
 # What follows a name: ":2", the S, Z, H and R of ICSD, the O2 of the Pauling File, or words.
 _SUFFIX = re.compile(r"(?:: ?(\S+)|\(?(?:o|origin(?: choice)? ?)([12])\)?|([szhr]))$")
@@ -24,6 +23,8 @@ _NUMBER_AFTER_NAME = re.compile(r" (?:\((?:no\.? ?|#)?\d+\)|#\d+)$")
 _IMPLIED_AXES = re.compile(r"(?<=[a-z])21?/|4[12]?/(?=[a-z]-?3)|(?<=3)2/|(?<=31)2/")
 # A code of International Tables: an origin, then a unique axis and a cell choice, or an order of axes.
 _CODE = re.compile(r"([12hr]?)(?:(-?)([abc])([123]?)|((?:-?[abc]){3}))?")
+_NAME_TAGS = ("_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m", "_space_group_name_h-m_full")
+_HALL_TAGS = ("_space_group_name_hall", "_symmetry_space_group_name_hall")
 _NUMBER_TAGS = ("_space_group_it_number", "_symmetry_int_tables_number")
 _SWAPS = {"a": "-acb", "b": "c-ba", "c": "ba-c"}
 
@@ -33,69 +34,74 @@ class Setting(NamedTuple):
 
     rotations: Floats
     translations: Floats
-    group: Any = None  # The `gemmi.SpaceGroup`, unless the file itself gives the operations.
+    name: str = ""  # That of its space group, unless the file itself gives the operations.
+    number: int = 0
 
 
 def listed_triplets(block: CifBlock) -> tuple[str, ...]:
-    if triplets := block.texts("_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz"):
-        return tuple(triplets)
-    hall = block.text("_space_group_name_hall", "_symmetry_space_group_name_hall")
-    return _triplets(gemmi.symops_from_hall(hall)) if hall else ()
+    return tuple(block.texts("_space_group_symop_operation_xyz", "_symmetry_equiv_pos_as_xyz"))
 
 
 def group_name(block: CifBlock) -> str:
-    """Return the space group's name, or else its number."""
-    name = block.text(
-        "_space_group_name_h-m_alt", "_symmetry_space_group_name_h-m", "_space_group_name_h-m_full"
-    )
-    return name or block.text(*_NUMBER_TAGS, "_space_group_name_h-m_ref")
+    """Return the space group's name, or else its number, or else its Hall symbol."""
+    return block.text(*_NAME_TAGS) or block.text(*_NUMBER_TAGS, "_space_group_name_h-m_ref", *_HALL_TAGS)
 
 
 def possible_settings(block: CifBlock, cell: Floats) -> tuple[list[Setting], str]:
-    """Return what the file may mean, the likeliest first, and the doubt that remains if that one is taken."""
+    """Return what the file may mean, and the error to give if nothing else in it tells which."""
     triplets, name = listed_triplets(block), group_name(block)
     code = block.text("_space_group_it_coordinate_system_code", "_symmetry_space_group_setting")
     # A name settles all but the origin, so a code that means nothing does no harm beside it.
     code = code if name.isdecimal() or _CODE.fullmatch(code.lower()) else ""
-    named = _named_settings(name, code) if name else []
+    hall = _hall_settings(block.text(*_HALL_TAGS))
+    named = hall or _named_settings(name, code)
     if triplets or not name:
-        listed = Setting(*_matrices(triplets or ("x,y,z",)))
-        if not _best_fits([listed], cell):
-            raise _contradiction("the symmetry operations", block)
-        if all(len(triplets) >= len(setting.rotations) for setting in named):
-            return [listed], ""
-        fitting = _best_fits(named, cell)
-        # The operations of a primitive cell lack the centring that the name has.
-        if len(triplets) >= len(fitting[0].rotations if fitting else named[0].group.operations().sym_ops):
-            return [listed], ""
-        return [listed, *fitting], (
-            f"the {len(triplets)} symmetry operations listed do not make space group {excerpt(name)}, and "
-            "only they are applied. If atoms are missing, list all operations, or none."
-        )
-    number, doubt = block.text(*_NUMBER_TAGS), ""
-    if not named and number.isdecimal() and (named := _named_settings(number, code)):
-        doubt = f"space group {excerpt(name)} is unknown, so number {number} is used. Check its setting."
-    elif named and number.isdecimal() and int(number) != named[0].group.number:
-        doubt = (
-            f"space group {excerpt(name)} is used, but the file gives number {number}. Correct one of them."
-        )
+        return _listed_settings(block, cell, triplets or ("x,y,z",), named)
+
+    number = "" if hall else block.text(*_NUMBER_TAGS)
+    if number.isdecimal() and number != name and not (named and named[0].number == int(number)):
+        fault = f"is not number {number}, which the file gives too" if named else "is unknown"
+        settings = _best_fits(named + _all_settings(number), cell)
+        return settings, f"space group {excerpt(name)} {fault}. Correct its name, or list its operations."
     if not named:
         setting = f" in the setting {excerpt(code)}" if code else ""
         raise StructureError(f"space group {excerpt(name)}{setting} is unknown. List its operations.")
-    if not (fitting := _best_fits(named, cell)):
+    fitting = _best_fits(named, cell)
+    if not fitting:
         raise _contradiction(f"space group {excerpt(name)}", block)
-    first = fitting[0].group
-    origins = [setting for setting in fitting if setting.group.hm == first.hm]
-    if doubt:
-        return origins, doubt
+    first = fitting[0]
+    origins = [setting for setting in fitting if setting.name == first.name]
     if len(origins) > 1:
-        return (
-            origins,
-            f"{first.hm} has two origins, and the first is assumed. List the operations to be sure.",
+        return origins, (
+            f"space group {first.name} has two origins, and the file does not say which it uses. "
+            f"Name it '{first.name} :1' or '{first.name} :2', or list its operations."
         )
-    if name.isdecimal() and not code and first.qualifier[1:] and first is not named[0].group:
-        return origins, f"space group {name} is taken for {first.hm}. Name its setting to be sure."
+    if name.isdecimal() and not code and first.name != named[0].name:
+        return _best_fits(_all_settings(name), cell), (
+            f"the cell is not in the standard setting of space group {name}. "
+            f"Name the group in full, as in '{first.name}', or list its operations."
+        )
     return origins, ""
+
+
+def _listed_settings(
+    block: CifBlock, cell: Floats, triplets: tuple[str, ...], named: list[Setting]
+) -> tuple[list[Setting], str]:
+    """Return the listed operations and, if they are too few for the group that is named, its settings."""
+    listed = Setting(*_matrices(triplets))
+    if not _best_fits([listed], cell):
+        raise _contradiction("the symmetry operations", block)
+    if all(len(triplets) >= len(setting.rotations) for setting in named):
+        return [listed], ""
+    fitting = _best_fits(named, cell)
+    # The operations of a primitive cell lack the centring that the name has.
+    needed = fitting[0].rotations if fitting else np.unique(named[0].rotations, axis=0)
+    if len(triplets) >= len(needed):
+        return [listed], ""
+    return [listed, *fitting], (
+        f"the {len(triplets)} symmetry operations listed do not make space group "
+        f"{excerpt(group_name(block))}. Remove them or, if every atom is listed, name the group 'P 1'."
+    )
 
 
 def _contradiction(symmetry: str, block: CifBlock) -> StructureError:
@@ -110,14 +116,21 @@ def _best_fits(settings: list[Setting], cell: Floats) -> list[Setting]:
     """Return the settings whose operations stretch the cell least, unless all stretch it."""
     if all(len(setting.rotations) == 1 for setting in settings):
         return settings
-    metric = cell @ cell.T
-    scale = np.sqrt(np.outer(metric.diagonal(), metric.diagonal()))
-    misfits = [
-        (np.abs(rotations.transpose(0, 2, 1) @ metric @ rotations - metric) / scale).max()
-        for rotations, _, _ in settings
-    ]
-    limit = min(min(misfits) + 1e-9, _MISFIT)
+    misfits = [stretch(setting.rotations, cell) for setting in settings]
+    limit = min(min(misfits) + 1e-9, MAX_STRETCH)
     return [setting for setting, misfit in zip(settings, misfits, strict=True) if misfit <= limit]
+
+
+@lru_cache(maxsize=512)
+def _hall_settings(symbol: str) -> list[Setting]:
+    try:
+        return [Setting(*_matrices(_triplets(gemmi.symops_from_hall(symbol))))] if symbol else []
+    except RuntimeError:
+        return []
+
+
+def _all_settings(number: str) -> list[Setting]:
+    return [_setting(group, "abc") for group in _groups_called(number)]
 
 
 @lru_cache(maxsize=512)
@@ -185,7 +198,7 @@ def _setting(group: Any, axes: str) -> Setting:
     basis = np.zeros((3, 3))
     for row, (sign, axis) in enumerate(re.findall("(-?)([abc])", axes)):
         basis[row, "abc".index(axis)] = -1 if sign else 1
-    return Setting(basis @ rotations @ basis.T, translations @ basis.T, group)
+    return Setting(basis @ rotations @ basis.T, translations @ basis.T, group.hm, group.number)
 
 
 def _triplets(operations: Any) -> tuple[str, ...]:

@@ -6,12 +6,14 @@ from typing import Any
 import gemmi
 
 from lazygraph.errors import StructureError
+from lazygraph.io.formats.text import MINUS_SIGNS
 
 # Loops of reflections, bonds and the like can be far larger than the structure.
 READ = re.compile(r"_(?:atom_site(?![._]aniso)|symmetry|space_group|cell|chemical_formula)", re.IGNORECASE)
 _TEXT_FIELD = re.compile(r"^;(.*?)^;", re.MULTILINE | re.DOTALL)
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _HEAD = re.compile(r"(^[ \t]*data_.*|(?<!\S)loop_(?:\s+_\S+)+|(?<!\S)_\S+)", re.MULTILINE | re.IGNORECASE)
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _COORDINATES = re.compile(r"\n.*?(?:[ \t]-?[\d.][\d.()]*){3}")
 
 
@@ -32,6 +34,8 @@ def _mend(text: str) -> str:
 
     pymatgen's parser takes such files too, but keeps only the first word of `P 21/c`.
     """
+    # gemmi takes other characters only between quotes. No element or number has them.
+    text = _NOT_ASCII.sub(lambda found: " " if found[0].isspace() else "~", text.translate(MINUS_SIGNS))
     flat = _TEXT_FIELD.sub(lambda field: _in_place(gemmi.cif.quote(_one_line(field[1])), field[0]), text)
     title, *parts = _HEAD.split(_COMMENT.sub("", flat))
     if not parts or "\n;" in flat:
