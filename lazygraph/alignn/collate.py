@@ -7,13 +7,15 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch.utils.data import Dataset
 
 from lazygraph.adapters.pinning import pinnable
-from lazygraph.alignn import backends, cells, configs
+from lazygraph.alignn import backends, cells
+from lazygraph.alignn.config import CONFIG_NAME, DTYPES, RECORD_NAME, read_config, read_run
 from lazygraph.alignn.elements import check_elements, feature_table, features_of
 from lazygraph.alignn.fields import check_label_names, fields_of, geometry_inputs
 from lazygraph.alignn.labels import EXTRA_FEATURES, Labels
@@ -122,10 +124,10 @@ class Collate:
         self._atom_features = atom_features if isinstance(atom_features, str) else tuple(atom_features)
         feature_table(self._atom_features, CPU, torch.float32)  # Refuses an unknown set now, not in a worker.
         self._use_lattice_prop = use_lattice_prop
-        check_choice("dtype", dtype, (None, *configs.DTYPES, *configs.DTYPES.values()))
+        check_choice("dtype", dtype, (None, *DTYPES, *DTYPES.values()))
         self._limits: dict[str, Any] = {"threads": threads, "max_bytes": max_bytes}
         GraphBuilder(Radius(cutoff), **self._limits)  # Refuses bad limits now.
-        self.dtype = configs.DTYPES[dtype] if isinstance(dtype, str) else dtype
+        self.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype
         self.backend = backends.choose_backend(backend)
         self.device = None if device is None else parse_device(device)
         _warn_of_surprises(self._strategy)
@@ -136,21 +138,25 @@ class Collate:
     ) -> Collate:
         """Return the collate function for ALIGNN's config, given as an object, a dict or a file.
 
-        Given a run's folder, it makes the graphs on which that run was trained.
+        Given a run's folder, or the config in it, it makes the graphs on which that run was trained.
 
         What the config leaves out takes the default of ALIGNN's config, such as a cutoff of 5 Å. The labels
         in the model's loss are attached where the structures have them.
         """
-        config, tie_tolerance = configs.read_config_or_run(config)
-        if "neighbor_strategy" in overrides:  # It decides whether the config's three_body_cutoff applies.
-            config = config.model_copy(update={"neighbor_strategy": overrides["neighbor_strategy"]})
-        labels: dict[str, Any] = configs.label_options(config) | {"target": config.target}
-        options: dict[str, Any] = configs.graph_options(config) | {
-            "tie_tolerance": tie_tolerance if config.neighbor_strategy == "k-nearest" else 0.0,
-            "classification_threshold": config.classification_threshold,
-            "target_multiplication_factor": config.target_multiplication_factor,
-            "dtype": config.dtype,
-            "backend": "torch" if configs.is_pure_torch(config) else "auto",
+        path = Path(config) if isinstance(config, str | os.PathLike) else None
+        if path and path.name == CONFIG_NAME and path.with_name(RECORD_NAME).exists():
+            path = path.parent
+        settings = read_run(path)[0] if path and path.is_dir() else read_config(config)
+        # The strategy decides whether the three_body_cutoff and the tie_tolerance apply.
+        settings.neighbor_strategy = overrides.get("neighbor_strategy", settings.neighbor_strategy)
+        if settings.neighbor_strategy != "k-nearest":
+            settings.tie_tolerance = 0.0
+        labels: dict[str, Any] = settings.label_options() | {"target": settings.target}
+        options: dict[str, Any] = settings.graph_options() | {
+            "classification_threshold": settings.classification_threshold,
+            "target_multiplication_factor": settings.target_multiplication_factor,
+            "dtype": settings.dtype,
+            "backend": "torch" if settings.model.is_pure else "auto",
         }
         collate = cls(**options | labels | overrides)
         optional = frozenset(name for option, name in labels.items() if option not in overrides)

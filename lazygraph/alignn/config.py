@@ -117,6 +117,10 @@ class ModelConfig:
         return self.calculate_gradient and self.gradwise_weight != 0
 
     @property
+    def fits_stress(self) -> bool:
+        return self.fits_forces and self.stresswise_weight != 0
+
+    @property
     def is_pure(self) -> bool:
         """Whether ALIGNN's class is one of those that need no DGL."""
         return self.name in (PURE, SMOOTH)
@@ -274,7 +278,7 @@ class Config:
         in_loss = {
             "target_atomwise": model.atomwise_weight,
             "target_grad": model.fits_forces,
-            "target_stress": model.fits_forces and model.stresswise_weight,
+            "target_stress": model.fits_stress,
             "target_additional_output": model.additional_output_features and model.additional_output_weight,
         }
         return {option: TRAINER_NAMES[option] for option, weight in in_loss.items() if weight}
@@ -282,6 +286,12 @@ class Config:
     @property
     def fits_energy_per_atom(self) -> bool:
         return self.model.fits_forces and (self.energy_per_atom or self.model.force_multipliers > 0)
+
+    @property
+    def has_stress(self) -> bool:
+        """Whether a force field can give one. ALIGNN defines none for these two settings."""
+        is_by_positions = self.model.name == ATOMWISE and self.model.include_pos_deriv
+        return self.neighbor_strategy != "radius_graph_jarvis" and not is_by_positions
 
     @property
     def uses_zbl(self) -> bool:

@@ -14,7 +14,7 @@ from lazygraph.cli.info import info
 from lazygraph.cli.inspect import inspect
 from lazygraph.cli.pack import pack
 from lazygraph.cli.predict import predict
-from lazygraph.cli.train import train
+from lazygraph.cli.train import CommandWithShortFlags, train
 from lazygraph.common.printable import printable
 from lazygraph.errors import LazygraphError
 
@@ -26,7 +26,7 @@ app = typer.Typer(
 )
 
 
-def _register(command: Callable[..., None]) -> None:
+def _register(command: Callable[..., None], **settings: Any) -> None:
     @functools.wraps(command)
     def run(**options: Any) -> None:
         try:
@@ -35,12 +35,12 @@ def _register(command: Callable[..., None]) -> None:
             typer.echo(f"Error: {printable(str(error))}", err=True)
             raise typer.Exit(1) from error
 
-    app.command()(run)
+    app.command(**settings)(run)
 
 
 _register(bench)
 _register(info)
 _register(pack)
 _register(inspect)
-_register(train)
+_register(train, cls=CommandWithShortFlags)
 _register(predict)

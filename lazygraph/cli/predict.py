@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from lazygraph.alignn import Predictor, configs
+from lazygraph.alignn import Predictor
+from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME
 from lazygraph.alignn.runs.inference import describe_back_ends
 from lazygraph.alignn.runs.prediction_files import Destinations, write_predictions
 from lazygraph.alignn.runs.reading import listing
@@ -16,7 +17,7 @@ from lazygraph.cli._wording import in_plain_words
 
 
 def predict(
-    model: Annotated[Path, typer.Argument(help="A trained folder, or one of the files of weights in it.")],
+    model: Annotated[Path, typer.Argument(help="A trained folder, a file of weights in it, or a zip.")],
     source: loading.Source,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", dir_okay=False, help="The CSV. By default it is printed.")
@@ -61,7 +62,7 @@ def predict(
     destinations = Destinations(output, forces, embeddings)
     with in_plain_words(*COMPLAINTS):
         predictor = Predictor(model, device=device, fuse=fuse)
-        destinations.check(_inputs(predictor._checkpoint.weights, source, file_format))
+        destinations.check(_inputs(predictor._path, source, file_format))
         if forces:
             predictor._check_force_field("Leave out --forces.")
         structures = predictor.load(source, reader=reader and reader.value, primitive=primitive, **options)
@@ -70,7 +71,7 @@ def predict(
                 f"{source} holds no structure that can be read. Check it with `lazygraph inspect`."
             )
     with in_plain_words(*COMPLAINTS):
-        typer.echo(describe_back_ends(predictor._network, predictor._collate), err=True)
+        typer.echo(describe_back_ends(predictor._network, predictor._graphs), err=True)
         write_predictions(
             predictor, structures, destinations, batch_size=batch_size, max_triplets=max_triplets
         )
@@ -80,6 +81,6 @@ def predict(
 
 
 def _inputs(weights: Path, source: str, format: str | None) -> Iterator[Path]:
-    yield from (weights, weights.with_name(configs.CONFIG_NAME), weights.with_name(configs.RECORD_NAME))
+    yield from (weights, weights.with_name(CONFIG_NAME), weights.with_name(RECORD_NAME))
     with listing(source, format=format) as listed:
         yield from map(Path, listed.files())

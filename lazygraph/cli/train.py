@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from lazygraph.alignn.runs import training
 from lazygraph.alignn.runs.distributed import Rank
@@ -17,6 +18,34 @@ from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Reader, describe
 from lazygraph.cli._wording import in_plain_words
 from lazygraph.common.printable import printable
+
+# Those of train_alignn.py. A start that only one of them has means that one, whatever other flags we add.
+_ALIGNNS_FLAGS = (
+    *("--root_dir", "--config_name", "--output_dir", "--file_format", "--epochs", "--batch_size", "--device"),
+    *("--classification_threshold", "--restart_model_path", "--target_key", "--id_key", "--force_key"),
+    *("--atomwise_key", "--stresswise_key", "--additional_output_key"),
+)
+
+
+class CommandWithShortFlags(TyperCommand):
+    """Takes any unambiguous start of a flag for the flag, as argparse does."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = {
+            flag: option for option in self.get_params(ctx) for flag in option.opts + option.secondary_opts
+        }
+        words, is_value = [], False
+        for word in args:
+            flag, equals, value = word.partition("=")
+            if not is_value and flag.startswith("--") and flag != "--" and flag not in options:
+                meant = [each for each in _ALIGNNS_FLAGS if each.startswith(flag)]
+                meant = meant or [each for each in options if each.startswith(flag)]
+                if len(meant) > 1:
+                    ctx.fail(printable(f"{flag} could be {' or '.join(meant)}. Spell it out."))
+                flag = meant[0] if meant else flag
+            words.append(flag + equals + value)
+            is_value = not is_value and not equals and not getattr(options.get(flag), "is_flag", True)
+        return super().parse_args(ctx, words)
 
 
 def _flag(name: str, help: str, **options: Any) -> Any:

@@ -1,9 +1,11 @@
 """Running `lazygraph train` and `lazygraph predict`, and ALIGNN's own in their place."""
 
 import csv
+import importlib
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +34,13 @@ DGL_FORCE_FIELD = FORCE_FIELD | {"name": "alignn_atomwise"}
 SMALL_MODEL = {"alignn_layers": 1, "gcn_layers": 1, "atom_input_features": 92, "hidden_features": 8}
 # To this model an atom's own image is 1 Å away, where rounding would decide the penalty.
 E_FORCE_FIELD = SMALL_MODEL | {"name": "ealignn_atomwise", "use_penalty": False}
+CLASSES = {
+    "alignn": "ALIGNN",
+    "alignn_atomwise": "ALIGNNAtomWise",
+    "alignn_atomwise_pure": "ALIGNNAtomWisePure",
+    "alignn_atomwise_pure_smooth": "ALIGNNAtomWisePureSmooth",
+    "ealignn_atomwise": "eALIGNNAtomWise",
+}
 CONFIG = {
     "epochs": 3,
     "batch_size": 2,
@@ -65,6 +74,17 @@ def train_with_alignn(source, **options):
     from alignn.train_alignn import train_for_folder
 
     train_for_folder(root_dir=str(source), config_name="config.json", output_dir="theirs", **options)
+
+
+def train_with_both(source, model, *flags, theirs=None, **options):
+    """Train from the same weights, with one batch an epoch, so that the shuffles do not matter."""
+    options |= dict.fromkeys(("batch_size", "n_train", "n_val", "n_test"), 4)
+    start = f"{untrained_folder(model, **options)}/best_model.pt"
+    shutil.copy(start, "model/current_model.pt")
+    write_config(model, **options)
+    train_with_alignn(source, restart_model_path="model/current_model.pt", **theirs or {})
+    train(source, "--restart_model_path", start, *flags)
+    reference.assert_same_training(Path("ours"), Path("theirs"))
 
 
 def predict(*arguments):
@@ -102,20 +122,10 @@ def read_with_jarvis(folder, rows, format):
 
 
 def alignns_model(config):
-    from alignn.models.alignn import ALIGNN
-    from alignn.models.alignn_atomwise import ALIGNNAtomWise
-    from alignn.models.alignn_atomwise_pure import ALIGNNAtomWisePure
-    from alignn.models.alignn_atomwise_pure_smooth import ALIGNNAtomWisePureSmooth
-    from alignn.models.ealignn_atomwise import eALIGNNAtomWise
-
-    kinds = {
-        "alignn": ALIGNN,
-        "alignn_atomwise": ALIGNNAtomWise,
-        "alignn_atomwise_pure": ALIGNNAtomWisePure,
-        "alignn_atomwise_pure_smooth": ALIGNNAtomWisePureSmooth,
-        "ealignn_atomwise": eALIGNNAtomWise,
-    }
-    return kinds[config.model.name](config.model)
+    """`config` is ALIGNN's or ours."""
+    settings = config.model.to_dict() if hasattr(config.model, "to_dict") else dict(config.model)
+    module, name = importlib.import_module(f"alignn.models.{config.model.name}"), CLASSES[config.model.name]
+    return getattr(module, name)(getattr(module, f"{name}Config")(**settings))
 
 
 def untrained_folder(model=PROPERTY_MODEL, **options):

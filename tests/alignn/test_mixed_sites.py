@@ -8,7 +8,7 @@ import torch
 
 from lazygraph import StructureError
 from lazygraph.alignn import get_train_val_loaders
-from lazygraph.alignn.configs import read_config
+from lazygraph.alignn.config import read_config
 from lazygraph.alignn.runs.reading import Reading
 from lazygraph.alignn.runs.training_data import Keys, read_training_data
 from lazygraph.structures import concatenate

@@ -1,7 +1,5 @@
 """Our network and the wrapper on a batch, beside ALIGNN's own classes on one structure at a time."""
 
-import importlib
-
 import numpy as np
 import pytest
 import torch
@@ -14,18 +12,11 @@ from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import Alignn
 from lazygraph.alignn.wrapper import Wrapper
 from tests.alignn import reference
-from tests.alignn.commands import compounds
+from tests.alignn.commands import MARKS, alignns_model, compounds
 
-pytestmark = reference.QUIET
+pytestmark = MARKS
 
 CPU = torch.device("cpu")
-CLASSES = {
-    "alignn": "ALIGNN",
-    "alignn_atomwise": "ALIGNNAtomWise",
-    "alignn_atomwise_pure": "ALIGNNAtomWisePure",
-    "alignn_atomwise_pure_smooth": "ALIGNNAtomWisePureSmooth",
-    "ealignn_atomwise": "eALIGNNAtomWise",
-}
 CLASSIC = {"name": "alignn", **reference.TINY_MODEL}
 ATOMWISE = CLASSIC | {"name": "alignn_atomwise", "stresswise_weight": 0.1}
 PURE = ATOMWISE | {"name": "alignn_atomwise_pure"}
@@ -43,13 +34,6 @@ def crystals():
     structures = Structures.from_objects(compounds())
     structures.properties["extra_features"] = torch.arange(8.0).view(4, 2).sin()
     return structures
-
-
-def alignns_model(config):
-    reference.require_alignn()
-    module, name = importlib.import_module(f"alignn.models.{config.model.name}"), CLASSES[config.model.name]
-    model = getattr(module, name)(getattr(module, f"{name}Config")(**config.model.to_dict()))
-    return model.to(getattr(torch, config.dtype))
 
 
 def alignns_outputs(model, config, structures, names):
@@ -71,7 +55,11 @@ def gradients_of(outputs, model):
 
 def assert_same_as_alone(network, config, tolerance):
     """Compare all outputs, and the gradients of a loss on them."""
-    theirs, structures, model = alignns_model(config), crystals(), config.model
+    theirs, structures, model = (
+        alignns_model(config).to(getattr(torch, config.dtype)),
+        crystals(),
+        config.model,
+    )
     theirs.load_state_dict(network.state_dict())
     theirs.train(network.training)
     with_stress = model.fits_forces and model.stresswise_weight != 0
@@ -125,7 +113,7 @@ def test_so_it_does_without_fusing():
 @pytest.mark.parametrize("changes", [{}, {"extra_features": 2}, {"classification": True, "num_classes": 3}])
 def test_the_classic_model_trains_on_a_batch_and_predicts_each_structure_alone(changes):
     config = read_config({"model": CLASSIC | changes, "dtype": "float64"} | GRAPHS)
-    ours, theirs = Alignn(config), alignns_model(config)
+    ours, theirs = Alignn(config), alignns_model(config).double()
     ours.load_state_dict(theirs.state_dict())
     found = {"out": ours(NetworkGraphs(config, CPU)(crystals()))["out"].flatten()}
     expected = alignns_outputs(theirs, config, crystals(), found)
@@ -151,7 +139,6 @@ def test_the_classic_model_trains_on_a_batch_and_predicts_each_structure_alone(c
     ],
 )
 def test_the_wrapper_keeps_the_structures_of_a_batch_apart(model):
-    reference.require_alignn()
     torch.manual_seed(0)
     config = read_config({"model": model} | GRAPHS)
     assert config.model.is_wrapped

@@ -92,7 +92,6 @@ def test_a_molecules_short_bonds_do_not_change_the_predictions_for_its_batch(mod
         FORCE_FIELD | {"stresswise_weight": 0, "energy_mult_natoms": False},
         DGL_FORCE_FIELD,
         DGL_FORCE_FIELD | {"force_mult_natoms": True},
-        DGL_FORCE_FIELD | {"batch_stress": False},
         DGL_FORCE_FIELD | {"use_cutoff_function": True},
         E_FORCE_FIELD | {"stresswise_weight": 0.1, "remove_torque": False},
         SMALL_MODEL | {"name": "alignn_atomwise_pure_smooth", "energy_mult_natoms": False},
@@ -168,7 +167,10 @@ def test_the_reader_and_the_cells_can_be_chosen():
     model = untrained_folder()
     Path("model/lazygraph.json").write_text(
         json.dumps(
-            {"reading": {"reader": "alignn"}, "graph": Checkpoint.open(Path(model)).graph_options | TIES}
+            {
+                "reading": {"reader": "alignn"},
+                "graph": Checkpoint.open(Path(model)).config.graph_options() | TIES,
+            }
         )
     )
     as_given = values_of(predict(model, "salt"))
@@ -220,7 +222,7 @@ def test_a_killed_prediction_keeps_its_rows_and_the_earlier_output():
 import os
 from lazygraph.alignn.runs import inference
 run_batch = inference.run_batch
-inference.run_batch = lambda *call: os.kill(os.getpid(), 9) if len(call[1][-1]) < 5 else run_batch(*call)
+inference.run_batch = lambda *call: os.kill(os.getpid(), 9) if len(call[1].ids) < 5 else run_batch(*call)
 """
     finish(start(*arguments, before=kill), status=-9)
     assert read_rows("out.csv") == whole

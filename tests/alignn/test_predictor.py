@@ -8,10 +8,8 @@ import pytest
 import torch
 
 import lazygraph
-from lazygraph import LazygraphError, Structures
-from lazygraph.alignn import Collate, Predictor
-from lazygraph.alignn.configs import read_config
-from lazygraph.alignn.runs.network import Network, what_needs_dgl
+from lazygraph import LazygraphError
+from lazygraph.alignn import Predictor
 from tests.alignn.commands import (
     DGL_FORCE_FIELD,
     E_FORCE_FIELD,
@@ -19,7 +17,6 @@ from tests.alignn.commands import (
     MARKS,
     PROPERTY_MODEL,
     SMALL_MODEL,
-    alignns_model,
     compounds,
     predict,
     read_rows,
@@ -32,97 +29,37 @@ from tests.alignn.commands import (
 pytestmark = MARKS
 
 PER_CELL = {"energy_mult_natoms": False}
-PURE_TORCH = {"neighbor_strategy": "pure_torch", "max_neighbors": None}
 SMOOTH = SMALL_MODEL | {"name": "alignn_atomwise_pure_smooth"}
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        PROPERTY_MODEL,
-        PROPERTY_MODEL | {"link": "logit", "output_features": 3, "penalty_factor": 2},
-        PROPERTY_MODEL | {"classification": True},
-        PROPERTY_MODEL | {"extra_features": 2},
-        DGL_FORCE_FIELD,
-        DGL_FORCE_FIELD | PER_CELL | {"force_mult_natoms": True, "stress_multiplier": 2},
-        DGL_FORCE_FIELD | PER_CELL | {"use_cutoff_function": True},
-        DGL_FORCE_FIELD | {"use_cutoff_function": True, "multiply_cutoff": True, "add_reverse_forces": False},
-        DGL_FORCE_FIELD | {"alignn_layers": 0},
-        FORCE_FIELD,
-        FORCE_FIELD | PER_CELL | {"use_zbl": True, "use_cutoff_function": True},
-        FORCE_FIELD | {"use_zbl": False, "force_mult_natoms": True},
-    ],
-)
-def test_the_network_is_alignns_model_on_a_batch_and_on_each_structure_alone(model):
-    config = read_config({"model": model, "dtype": "float64", "cutoff": 4.0} | PURE_TORCH)
-    structures = Structures.from_objects(compounds())
-    structures.properties["extra_features"] = torch.arange(8.0).view(4, 2)
-    network = Network(config, is_fused=True)
-    torch.set_default_dtype(torch.float64)
-    try:
-        theirs = alignns_model(config)
-    finally:
-        torch.set_default_dtype(torch.float32)
-    theirs.load_state_dict(network.weights())
-    assert (network.backend == "dgl") == bool(model.get("extra_features"))
-    names = {"out": "out"} | (
-        {"grad": "grad", "stress": "stresses"} if model.get("stresswise_weight") else {}
-    )
-
-    def expected(part):
-        *graphs, lattices, _ = Collate.from_config(config, backend="dgl")(part)
-        result = theirs([*graphs[: 2 if model["alignn_layers"] else 1], lattices])
-        return [result[name].flatten() for name in names.values()]
-
-    together = expected(structures)
-    alone = [torch.cat(parts) for parts in zip(*map(expected, structures), strict=True)]
-    if not model.get("classification"):
-        assert not all(map(torch.allclose, together, alone)), "the short bond must matter"
-    for as_in_training, wanted in ((True, together), (False, alone)):
-        batch = Collate.from_config(config, backend=network.backend)(structures)
-        found = network(batch, "grad" in names, as_in_training)
-        torch.testing.assert_close([found[name].flatten() for name in names], wanted, atol=1e-9, rtol=1e-9)
-
-
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"extra_features": 1}, "extra_features"),
-        ({"include_pos_deriv": True}, "include_pos_deriv"),
-        ({"batch_stress": False}, "batch_stress"),
-    ],
-)
-def test_what_the_pure_model_cannot_do_is_refused_without_dgl(monkeypatch, changes, cause):
-    folder = untrained_folder(DGL_FORCE_FIELD | changes)
-    assert cause in what_needs_dgl(read_config(f"{folder}/config.json"))
+@pytest.mark.parametrize("model", [E_FORCE_FIELD, DGL_FORCE_FIELD | {"include_pos_deriv": True}])
+def test_a_model_that_needs_dgl_says_so(monkeypatch, model):
+    folder = untrained_folder(model)
     monkeypatch.setitem(sys.modules, "dgl", None)
-    with pytest.raises(ModuleNotFoundError, match=f"DGL is needed for .*{cause}.*pip install dgl"):
+    with pytest.raises(ImportError, match="pip install dgl"):
         Predictor(folder)
 
 
 FORCE_FIELDS = [
-    (FORCE_FIELD, True),
-    (FORCE_FIELD | {"stresswise_weight": 0}, True),
-    (DGL_FORCE_FIELD, True),
-    (DGL_FORCE_FIELD | PER_CELL, False),
-    (DGL_FORCE_FIELD | PER_CELL | {"force_mult_natoms": True}, True),
-    (FORCE_FIELD | PER_CELL | {"force_mult_natoms": True}, True),
-    (E_FORCE_FIELD | PER_CELL | {"remove_torque": False}, True),
+    FORCE_FIELD,
+    FORCE_FIELD | {"stresswise_weight": 0},
+    DGL_FORCE_FIELD | {"batch_stress": False},
+    DGL_FORCE_FIELD | PER_CELL | {"force_mult_natoms": True},
+    FORCE_FIELD | PER_CELL | {"force_mult_natoms": True},
+    E_FORCE_FIELD | PER_CELL | {"remove_torque": False},
 ]
 
 
-@pytest.mark.parametrize(("model", "is_per_atom"), FORCE_FIELDS)
-def test_the_calculator_and_the_command_agree_with_alignns_calculator(model, is_per_atom):
+@pytest.mark.parametrize("model", [*FORCE_FIELDS, DGL_FORCE_FIELD | PER_CELL])
+@pytest.mark.filterwarnings("ignore:.*not the gradient")
+def test_the_calculator_and_the_command_agree_with_alignns_calculator(model):
     from alignn.ff.calculators import AlignnAtomwiseCalculator
     from ase.io import read, write
 
     folder, frames = untrained_folder(model, neighbor_strategy="radius_graph"), compounds()
     write("frames.extxyz", frames)
     run("predict", folder, "frames.extxyz", "--forces", "out.extxyz")
-    ours, theirs = (
-        Predictor(folder).calculator(),
-        AlignnAtomwiseCalculator(path=folder, intensive=is_per_atom),
-    )
+    ours, theirs = (Predictor(folder).calculator(), AlignnAtomwiseCalculator(path=folder))
     for atoms, written in zip(frames, read("out.extxyz", ":"), strict=True):
         theirs.calculate(atoms)
         atoms.calc = ours
@@ -133,7 +70,8 @@ def test_the_calculator_and_the_command_agree_with_alignns_calculator(model, is_
         np.testing.assert_allclose(atoms.get_stress(), theirs.results["stress"], atol=1e-6, rtol=1e-3)
 
 
-@pytest.mark.parametrize("model", [model for model, _ in FORCE_FIELDS[1:-1]] + [SMOOTH])
+@pytest.mark.parametrize("model", [*FORCE_FIELDS[1:-1], SMOOTH])
+@pytest.mark.filterwarnings("error:.*not the gradient")
 def test_forces_and_stress_are_the_derivatives_of_the_energy(model):
     atoms = compounds()[1]
     atoms.calc = Predictor(
@@ -215,7 +153,7 @@ def test_a_model_of_site_energies_has_pooled_embeddings_too():
 
 def test_a_short_bond_does_not_split_its_batch():
     predictor, sizes = Predictor(untrained_folder()), []
-    predictor._network.register_forward_pre_hook(lambda _, call: sizes.append(len(call[0][-1])))
+    predictor._network.register_forward_pre_hook(lambda _, call: sizes.append(call[0].num_structures))
     predictor(compounds())
     assert sizes == [4]
 

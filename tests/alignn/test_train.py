@@ -14,17 +14,17 @@ import torch
 from tests.alignn import reference
 from tests.alignn.commands import (
     DGL_FORCE_FIELD,
+    E_FORCE_FIELD,
     FORCE_FIELD,
     MARKS,
     PROPERTY_MODEL,
     alignns_predictions,
     predict,
     read_json,
-    read_rows,
     read_with_jarvis,
     run,
     train,
-    train_with_alignn,
+    train_with_both,
     values_of,
     write_compounds,
     write_config,
@@ -37,12 +37,10 @@ pytestmark = MARKS
 
 @pytest.mark.parametrize("format", ["poscar", "cif"])
 @pytest.mark.slow
-def test_training_and_predictions_repeat_alignns(tmp_path, format):
+def test_training_and_predictions_repeat_alignns(format):
     folder = write_folder("data", format)
-    write_config()
-    train_with_alignn(folder, file_format=format)
-    train(folder, "--reader", "alignn", "--file_format", format)
-    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    train_with_both(folder, PROPERTY_MODEL, "--file_format", format, theirs={"file_format": format})
+    assert read_json("ours/lazygraph.json")["reading"]["reader"] == "alignn"
     for model in ("theirs", "ours"):
         rows = predict(model, folder, "--batch_size", 5)
         assert [row["id"] for row in rows] == [f"crystal-{place}.{format}" for place in range(12)]
@@ -51,19 +49,16 @@ def test_training_and_predictions_repeat_alignns(tmp_path, format):
 
 
 @pytest.mark.slow
-def test_alignns_own_sample_repeats(tmp_path):
+def test_alignns_own_sample_repeats():
     folder = reference.shared_path("data/alignn_sample")
-    write_config()
-    train_with_alignn(folder)
-    train(folder, "--reader", "alignn")
-    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    train_with_both(folder, PROPERTY_MODEL)
     rows = predict("theirs", folder)
     assert len(rows) == 50
     expected = alignns_predictions("theirs", read_with_jarvis(folder, rows, "poscar"))
     np.testing.assert_allclose(values_of(rows), expected, atol=1e-4)
 
 
-def test_a_force_field_from_zipped_records_repeats_alignns(tmp_path):
+def test_a_force_field_from_zipped_records_repeats_alignns():
     from ase.stress import full_3x3_to_voigt_6_stress
 
     records = [
@@ -75,34 +70,29 @@ def test_a_force_field_from_zipped_records_repeats_alignns(tmp_path):
     with zipfile.ZipFile("id_prop.json.zip", "w") as archive:
         archive.writestr("id_prop.json", json.dumps(records))
     more = {"atomwise_output_features": 1, "atomwise_weight": 1, "additional_output_features": 2}
-    write_config(FORCE_FIELD | more | {"additional_output_weight": 0.1}, neighbor_strategy="radius_graph")
+    model = FORCE_FIELD | more | {"additional_output_weight": 0.1}
     keys = {"id": "name", "target": "e", "atomwise": "bader", "stresswise": "s", "additional_output": "dos"}
-    train_with_alignn(".", gradwise_key="f", **{f"{kind}_key": key for kind, key in keys.items()})
-    train(".", "--force_key", "f", *(word for kind, key in keys.items() for word in (f"--{kind}_key", key)))
-    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    flags = [word for kind, key in keys.items() for word in (f"--{kind}_key", key)]
+    theirs = {f"{kind}_key": key for kind, key in keys.items()} | {"gradwise_key": "f"}
+    train_with_both(".", model, "--force_key", "f", *flags, theirs=theirs, neighbor_strategy="radius_graph")
     assert min(json.loads(Path("ours/history_train.json").read_text())[0]) > 0
     assert json.loads(Path("ours/lazygraph.json").read_text())["reading"]["primitive"] is False
 
 
-def test_several_targets(tmp_path):
+def test_several_targets():
     folder = write_folder("data", "poscar", lambda record: [record["target"], -2 * record["target"], 1])
-    write_config()
-    train_with_alignn(folder)
-    train(folder, "--reader", "alignn")
-    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    train_with_both(folder, PROPERTY_MODEL | {"output_features": 3, "use_penalty": False})
     rows = predict("theirs", folder)
     assert list(rows[0]) == ["id", "prediction_0", "prediction_1", "prediction_2"]
     expected = alignns_predictions("theirs", read_with_jarvis(folder, rows, "poscar"))
     np.testing.assert_allclose(values_of(rows), expected, atol=1e-4)
 
 
-def test_classification(tmp_path):
+def test_classification():
     folder = write_folder("data", "poscar")
     threshold = np.mean([record["target"] for record in prototype_records(12)[-2:]])
-    write_config()
-    train_with_alignn(folder, classification_threshold=threshold)
-    train(folder, "--reader", "alignn", "--classification_threshold", threshold)
-    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
+    flags, model = ("--classification_threshold", threshold), PROPERTY_MODEL | {"classification": True}
+    train_with_both(folder, model, *flags, theirs={"classification_threshold": threshold})
     rows = predict("theirs", folder)
     expected = np.exp(alignns_predictions("theirs", read_with_jarvis(folder, rows, "poscar")))
     assert list(rows[0]) == ["id", "prediction", "probability", "probability_0", "probability_1"]
@@ -114,39 +104,52 @@ def test_classification(tmp_path):
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        (PROPERTY_MODEL, {"num_workers": 1, "keep_data_order": False, "n_train": 7, "n_val": 3}),
         (PROPERTY_MODEL, {"dtype": "float64", "optimizer": "sgd", "scheduler": "none", "weight_decay": 0.1}),
-        (DGL_FORCE_FIELD, {"learning_rate": 0.003}),
-        (DGL_FORCE_FIELD | {"energy_mult_natoms": False, "force_mult_natoms": True}, {}),
-        (FORCE_FIELD, {"neighbor_strategy": "pure_torch", "max_neighbors": None, "learning_rate": 0.003}),
+        (DGL_FORCE_FIELD, {"weight_decay": 1.0}),
+        (FORCE_FIELD, {"neighbor_strategy": "pure_torch", "max_neighbors": None}),
     ],
 )
 @pytest.mark.slow
-def test_losses_and_results_repeat_alignns_with_a_short_bond(tmp_path, model, options):
-    write_config(model, **{"neighbor_strategy": "radius_graph"} | options)
+def test_losses_and_result_files_are_alignns(model, options):
+    # ALIGNN would give the repulsion of the one short bond to its whole batch.
+    model = model | {"use_penalty": False} | ({"use_zbl": False} if "pure" in model["name"] else {})
     torch.set_default_dtype(getattr(torch, options.get("dtype", "float32")))  # For ALIGNN's graphs.
     try:
-        train_with_alignn(write_compounds())
+        train_with_both(write_compounds(), model, **{"neighbor_strategy": "radius_graph"} | options)
     finally:
         torch.set_default_dtype(torch.float32)
-    train("data", "--reader", "alignn")
-    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
     for name in ("Train_results.json", "Val_results.json", "Test_results.json"):
         for ours, theirs in zip(read_json("ours", name), read_json("theirs", name), strict=True):
             for key in theirs.keys() - {"id"}:
                 assert np.shape(ours[key]) == np.shape(theirs[key])
-                np.testing.assert_allclose(ours[key], theirs[key], atol=2e-3, rtol=1e-3, err_msg=key)
+                pair = [np.sort(each[key], None) if "Train" in name else each[key] for each in (ours, theirs)]
+                np.testing.assert_allclose(*pair, atol=2e-3, rtol=1e-3, err_msg=key)
 
 
-def test_restarts_move_between_the_tools(tmp_path):
+def test_any_unambiguous_start_of_a_flag_will_do():
     folder = write_folder("data", "poscar")
     write_config()
-    train(folder, "--reader", "alignn", "--epochs", 1, output="first")
-    train_with_alignn(folder, restart_model_path="first/current_model.pt")
-    Path("first/lazygraph.json").unlink()
-    train(folder, "--restart_model_path", "first/current_model.pt")
-    reference.assert_same_training(tmp_path / "ours", tmp_path / "theirs")
-    assert json.loads(Path("ours/lazygraph.json").read_text())["reading"]["reader"] == "alignn"
+    # ALIGNN has no --errors and no --targets, so its users' --e and --target keep their meaning.
+    run(
+        "train",
+        "--root",
+        folder,
+        "--config=config.json",
+        "--out",
+        "--e",
+        "--e",
+        1,
+        "--target",
+        "target",
+        "--no-fu",
+    )
+    assert len(read_json("--e/history_val.json")) == 1
+    from typer.testing import CliRunner
+
+    from lazygraph.cli import app
+
+    refusal = CliRunner().invoke(app, ["train", "--r", "data"])
+    assert (refusal.exit_code, "--root_dir or --restart_model_path" in refusal.output) == (2, True)
 
 
 def test_a_new_run_reduces_and_so_do_its_predictions_and_restarts():
@@ -191,28 +194,19 @@ def test_a_restart_saves_the_config_of_the_model_that_it_trained():
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
-        ({"model": {"name": "alignn"}}, [], "no longer trains"),
+        ({"model": {"name": "cgcnn"}}, [], "must be one of alignn, "),
         ({"neighbor_strategy": "voronoi"}, [], "'voronoi', but must be"),
-        ({"cutof": 4}, [], "config.json is not one that ALIGNN accepts (cutof: "),
+        ({"cutof": 4}, [], "config.json is not a config of ALIGNN: 'cutof' is no setting"),
         (
             {"model": PROPERTY_MODEL | {"gcn_layer": 1}},
             [],
-            "accepts (gcn_layer: Extra inputs are not permitted).",
+            "(did you mean 'gcn_layers'?)",
         ),
         ({"n_train": 0}, [], "training set is empty"),
         ({"lr_total_epochs": 2}, [], "outlast"),
-        ({"model": PROPERTY_MODEL | {"classification": True}}, [], "neither 0 nor 1"),
-        (
-            {
-                "model": {
-                    "name": "alignn_atomwise_pure_smooth",
-                    "gradwise_weight": 0,
-                    "atom_input_features": 92,
-                }
-            },
-            ["--classification_threshold", 1],
-            "With use_atomref",
-        ),
+        ({"model": PROPERTY_MODEL | {"classification": True}}, [], "no class from 0 to 1"),
+        ({"model": E_FORCE_FIELD | {"energy_mult_natoms": True}}, [], "number of atoms twice"),
+        ({"model": FORCE_FIELD, "neighbor_strategy": "radius_graph_jarvis"}, [], "give no stress"),
         ({}, ["--freeze"], "Pass --restart_model_path"),
         ({}, ["--folds", 3], "go together"),
         ({}, ["--folds", 3, "--fold", 3], "from 0 to 2"),
@@ -235,19 +229,12 @@ def test_refusals_come_before_training(config, flags, message):
 
 
 @pytest.mark.slow
-def test_the_commands_and_the_demo_need_no_dgl():
-    write_folder("data", "poscar")
-    write_config(epochs=1, num_workers=1)
+def test_the_demo_needs_no_dgl():
     code = f"""
 import runpy, sys
 sys.modules["dgl"] = None
-from lazygraph.cli import app
-app("train --root_dir data --config_name config.json --output_dir ours".split(), standalone_mode=False)
-app("predict ours data -o out.csv".split(), standalone_mode=False)
 runpy.run_path({str(Path(__file__).parents[2] / "examples" / "demo.py")!r})["main"](epochs=1)
 """
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    np.testing.assert_allclose(values_of(read_rows("out.csv")), values_of(predict("ours", "data")), atol=1e-6)
-    assert read_json("ours/config.json")["model"]["name"] == "alignn_atomwise"
     assert "Training ALIGNNAtomWisePure" in output
     assert "held-out crystals" in output

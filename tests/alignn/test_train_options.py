@@ -10,7 +10,7 @@ import torch
 
 import lazygraph
 from lazygraph.alignn import Collate, Predictor
-from lazygraph.alignn.configs import read_config
+from lazygraph.alignn.config import read_config
 from lazygraph.alignn.runs.settings import default_config
 from tests.alignn.commands import (
     DGL_FORCE_FIELD,
@@ -311,5 +311,4 @@ def test_a_new_run_gives_a_crystal_one_prediction_in_any_format():
     for name, tolerance in (("ours", 1e-4), ("exact", 0)):
         found, expected = Collate.from_config(name), Collate(tie_tolerance=tolerance)
         assert torch.equal(found.count(structures).num_edges, expected.count(structures).num_edges)
-    with pytest.warns(UserWarning, match="Pass its folder"):
-        Collate.from_config("ours/config.json")
+    assert repr(Collate.from_config("ours/config.json")) == repr(Collate.from_config("ours"))

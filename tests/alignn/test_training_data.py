@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from lazygraph import StructureError
-from lazygraph.alignn.configs import read_config
+from lazygraph.alignn.config import read_config
 from lazygraph.alignn.runs.reading import Reading
 from lazygraph.alignn.runs.training_data import Keys, read_training_data
 from tests.alignn import reference

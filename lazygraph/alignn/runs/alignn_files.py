@@ -7,11 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from lazygraph.alignn import configs
 from lazygraph.alignn.runs.folder import replacing, write_json
-from lazygraph.alignn.runs.losses import TERMS, Pairs, terms_of
+from lazygraph.alignn.runs.losses import Pairs, terms_of
 from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.runs.tables import write_rows
+
+# ALIGNN's name for each of the network's outputs.
+_KEYS = {
+    "out": "out",
+    "atomwise": "atomwise_pred",
+    "forces": "grad",
+    "stress": "stress",
+    "additional": "additional",
+}
 
 
 def write_batches(run: Run, name: str, results: Iterable[tuple[list[int], Pairs]]) -> None:
@@ -20,20 +28,20 @@ def write_batches(run: Run, name: str, results: Iterable[tuple[list[int], Pairs]
     for rows, pairs in results:
         ids = [run.structures.ids[row] for row in rows]
         record: dict[str, Any] = {"id": ids[0], "ids": ids}
-        for output in (term.output for term in TERMS):
-            record |= {f"target_{output}": [], f"pred_{output}": []}
+        for output, key in _KEYS.items():
+            record |= {f"target_{key}": [], f"pred_{key}": []}
             if output in pairs:
                 label, prediction = pairs[output]
                 prediction = _as_the_model_gives(run, prediction) if output == "out" else prediction
-                record |= {f"target_{output}": label.tolist(), f"pred_{output}": prediction.tolist()}
+                record |= {f"target_{key}": label.tolist(), f"pred_{key}": prediction.tolist()}
         records.append(record)
     write_json(run.folder / f"{name.title()}_results.json", records)
 
 
 def sets_to_predict(run: Run) -> tuple[str, ...]:
     config = run.config
-    is_one_number = config.model.output_features == 1 and not configs.is_classifier(config)
-    lists_training = config.write_predictions and is_one_number and not configs.fits_forces(config)
+    is_one_number = config.model.output_features == 1 and not config.model.classification
+    lists_training = config.write_predictions and is_one_number and not config.model.fits_forces
     return ("test", "train") if lists_training else ("test",)
 
 
@@ -55,8 +63,8 @@ def write_last_results(run: Run, found: Mapping[str, Pairs]) -> None:
         return
     for name, (targets, out) in ((name, pairs["out"]) for name, pairs in found.items()):
         ids = run.structures.ids.take(run.sets[name])
-        if configs.is_classifier(run.config) or "train" in found:
-            prediction = out.argmax(1) if configs.is_classifier(run.config) else out[:, 0]
+        if run.config.model.classification or "train" in found:
+            prediction = out.argmax(1) if run.config.model.classification else out[:, 0]
             columns = {"target": targets.reshape(-1), "prediction": prediction}
             with replacing(run.folder / f"prediction_results_{name}_set.csv") as file:
                 write_rows(file, {"id": ids, **columns} if name == "test" else columns)
@@ -73,5 +81,5 @@ def write_last_results(run: Run, found: Mapping[str, Pairs]) -> None:
 
 
 def _as_the_model_gives(run: Run, out: Tensor) -> Tensor:
-    is_squeezed = not configs.is_pure_torch(run.config) and not configs.is_classifier(run.config)
+    is_squeezed = not run.config.model.is_pure and not run.config.model.classification
     return out.squeeze() if is_squeezed else out.squeeze(1)

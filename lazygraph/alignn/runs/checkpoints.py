@@ -1,46 +1,103 @@
-"""A trained folder: ALIGNN's config and weights, and the record of how its graphs were made."""
+"""A trained model: its config, its weights and its record, in a folder or in ALIGNN's zip."""
 
 from __future__ import annotations
 
+import re
+import warnings
+import zipfile
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lazygraph.alignn import configs
+from lazygraph.alignn.config import ATOMWISE, CLASSIC, CONFIG_NAME, RECORD_NAME, Config, read_run
+from lazygraph.alignn.model import Alignn
 from lazygraph.alignn.runs.folder import BEST_WEIGHTS, CURRENT_WEIGHTS, LAST_WEIGHTS
 from lazygraph.alignn.runs.reading import Reading
+from lazygraph.alignn.runs.weights import Weights, read_weights
+from lazygraph.alignn.wrapper import Wrapper
 from lazygraph.errors import LazygraphError
 
-if TYPE_CHECKING:
-    from alignn.config import TrainingConfig
+Network = Alignn | Wrapper
+
+
+def make_network(config: Config, fused: bool) -> Network:
+    return Wrapper(config) if config.model.is_wrapped else Alignn(config, fused)
+
+
+def weights_of(network: Network) -> Weights:
+    return {name: values.cpu() for name, values in network.state_dict().items()}
+
+
+def load_weights(network: Network, weights: Weights, path: Path) -> None:
+    """`path` is the file that they come from."""
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise LazygraphError(f"{path} does not fit its config.json. Restore that config. {error}") from error
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`graph_options` are `Collate`'s."""
+    """`path` is the file that holds the weights. `record` is empty if ALIGNN trained them."""
 
-    weights: Path
-    config: TrainingConfig
+    path: Path
+    weights: Weights
+    config: Config
     reading: Reading
-    graph_options: dict[str, Any]
+    record: dict[str, Any]
 
     @staticmethod
     def open(path: Path) -> Checkpoint:
-        """`path` is a trained folder, or one of the files of weights in it."""
-        weights = next(filter(Path.is_file, _by_preference(path) if path.is_dir() else [path]), None)
-        if weights is None:
-            raise LazygraphError(
-                f"{path} is no file of weights, and no folder with a best_model.pt. Name a training's output."
-            )
-        config = configs.read_config(weights.with_name(configs.CONFIG_NAME))
-        record = configs.read_record(weights.parent, config)
+        """`path` is a trained folder, one of the files of weights in it, or a zip of one."""
+        if path.suffix.lower() != ".zip" or not path.is_file():
+            file = _best_weights(path) if path.is_dir() else path
+            if not file.is_file():
+                raise LazygraphError(
+                    f"{path} is no file of weights, and no folder with a {BEST_WEIGHTS}. "
+                    "Name a training's output."
+                )
+            return _read(file, file)
         try:
-            return Checkpoint(weights, config, Reading(**record["reading"]), record["graph"])
-        except (TypeError, ValueError) as error:
-            raise configs.damaged_record(weights.parent, error) from error
+            with zipfile.ZipFile(path) as archive:
+                configs = [name for name in archive.namelist() if name.rpartition("/")[2] == CONFIG_NAME]
+                folders = [zipfile.Path(archive, name.removesuffix(CONFIG_NAME)) for name in configs]
+                files = [file for file in map(_best_weights, folders) if file.exists()]
+                if len(files) != 1:
+                    raise LazygraphError(
+                        f"{path} holds {len(files)} models, each a {CONFIG_NAME} beside its weights. "
+                        "Unpack it, and name one model's folder."
+                    )
+                return _read(files[0], path)
+        except (EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise LazygraphError(f"{path} is damaged ({error}). Download it again.") from error
 
 
-def _by_preference(folder: Path) -> list[Path]:
-    """Before 2024, ALIGNN numbered its checkpoints by their epoch."""
-    numbered = sorted(folder.glob("checkpoint_[0-9]*.pt"), key=lambda path: (len(path.name), path.name))
-    return [folder / name for name in (BEST_WEIGHTS, LAST_WEIGHTS, CURRENT_WEIGHTS)] + numbered[::-1]
+def _best_weights(folder: Any) -> Any:
+    """Return the file that stands for a folder. Before 2024, ALIGNN numbered them by their epoch."""
+    numbered = [file for file in folder.iterdir() if re.fullmatch(r"checkpoint_\d+\.pt", file.name)]
+    numbered.sort(key=lambda file: (len(file.name), file.name), reverse=True)
+    files = [folder / name for name in (BEST_WEIGHTS, LAST_WEIGHTS, CURRENT_WEIGHTS)] + numbered
+    return next((file for file in files if file.exists()), files[0])
+
+
+def _read(file: Any, path: Path) -> Checkpoint:
+    if not (file.parent / CONFIG_NAME).exists():
+        raise LazygraphError(f"{path} has no {CONFIG_NAME} beside it. Put the one of its training there.")
+    (config, record), weights = read_run(file.parent), read_weights(file)
+    model = config.model
+    # From 2024.3 to 2025.4, ALIGNN's classifiers end in one output, and their config does not say so.
+    if model.classification and model.name != CLASSIC and len(weights.get("fc.weight", ())) == 1:
+        model.num_classes = 1
+    if model.name == ATOMWISE and model.use_penalty and "use_penalty" not in model.given:
+        warnings.warn(
+            f"The config of {path} is not a whole one, as ALIGNN saves it, so the keys that it lacks take "
+            "the defaults of ALIGNN 2024.10 and later. For older weights, use the config of their training.",
+            stacklevel=1,
+        )
+    try:
+        return Checkpoint(
+            path, weights, config, Reading(**record.get("reading", {"reader": "alignn"})), record
+        )
+    except (TypeError, ValueError) as error:
+        raise LazygraphError(f"The {RECORD_NAME} of {path} is damaged ({error!r}). Restore it.") from error

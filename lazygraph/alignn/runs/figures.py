@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from lazygraph.alignn import configs
-from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.runs.folder import SETS, replacing
 from lazygraph.alignn.runs.losses import UNITS, Pairs, terms_of
 from lazygraph.alignn.runs.run import Run
@@ -41,7 +40,7 @@ def draw_learning_curve(run: Run, history: Mapping[str, list[list[float]]], best
 
 def draw_parity(run: Run, found: Mapping[str, Pairs], metrics: Mapping[str, Mapping[str, Any]]) -> None:
     """A classifier has no parity, and gets its ROC curves."""
-    if configs.is_classifier(run.config):
+    if run.config.model.classification:
         with _panels(run, "parity.png", 1) as (axes,):
             _draw_roc(axes, found, metrics)
         return
@@ -82,15 +81,20 @@ def _scatter(axes: Any, name: str, labels: Tensor, predictions: Tensor) -> None:
     )
 
 
+def roc_curve(classes: Tensor, out: Tensor) -> Tensor:
+    """Return the rates of false and of true positives, (2, thresholds), from (B, 2) log-probabilities."""
+    scores, ranks = (out[:, 0] - out[:, 1]).unique(return_inverse=True)
+    counts = torch.stack(
+        [(ranks[classes == kind] + 1).bincount(minlength=len(scores) + 1) for kind in (0, 1)]
+    )
+    return counts.cumsum(1).double() / counts.sum(1, keepdim=True)
+
+
 def _draw_roc(axes: Any, found: Mapping[str, Pairs], metrics: Mapping[str, Mapping[str, Any]]) -> None:
     axes.plot([0, 1], [0, 1], color="gray", linewidth=0.8, label="chance")
     for name, pairs in found.items():
         if (area := metrics[name]["roc_auc"]) is not None:
-            classes, out = pairs["out"]
-            false, true, _ = import_extra("sklearn.metrics").roc_curve(
-                classes, (out[:, 1] - out[:, 0]).double()
-            )
-            axes.plot(false, true, color=_COLORS[name], label=f"{name}, AUC {area:.3f}")
+            axes.plot(*roc_curve(*pairs["out"]), color=_COLORS[name], label=f"{name}, AUC {area:.3f}")
     axes.set(xlabel="False positive rate", ylabel="True positive rate", aspect="equal")
     axes.legend(frameon=False, loc="lower right")
 
@@ -98,9 +102,11 @@ def _draw_roc(axes: Any, found: Mapping[str, Pairs], metrics: Mapping[str, Mappi
 @contextmanager
 def _panels(run: Run, name: str, count: int) -> Iterator[list[Any]]:
     """Without pyplot, a figure needs no display."""
+    from matplotlib.figure import Figure
+
     columns, rows = min(count, _COLUMNS), math.ceil(count / _COLUMNS)
     size = _PANEL_INCHES * columns, _PANEL_INCHES * rows
-    figure = import_extra("matplotlib.figure").Figure(size, _DOTS_AN_INCH, layout="constrained")
+    figure = Figure(size, _DOTS_AN_INCH, layout="constrained")
     yield [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
     with replacing(run.folder / name, "wb") as file:
         figure.savefig(file, format="png")

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import torch
 
-from lazygraph.alignn.configs import CONFIG_NAME, RECORD_NAME
+from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME
 from lazygraph.alignn.side_files import SPLIT_NAME
 
 BEST_WEIGHTS, CURRENT_WEIGHTS, LAST_WEIGHTS = "best_model.pt", "current_model.pt", "last_model.pt"

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from lazygraph.alignn.collate import Collate
+from lazygraph.alignn.config import CLASSIC
+from lazygraph.alignn.conv import backend_name
+from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.labels import EXTRA_FEATURES
-from lazygraph.alignn.runs.network import Network, Outputs
+from lazygraph.alignn.model import Alignn, Outputs
+from lazygraph.alignn.runs.checkpoints import Network
 from lazygraph.common.tf32 import tf32_products
 from lazygraph.engine.choice import find_route
 from lazygraph.errors import StructureError
+from lazygraph.graph import Graph
 from lazygraph.io.progress import progress_bar
 from lazygraph.structures import Structures
 from lazygraph.training import BudgetSampler, Loader
@@ -27,12 +30,14 @@ _SHARE_OF_FREE_MEMORY = 0.5
 _ROWS_A_TRIPLET = 8
 
 
-def describe_back_ends(network: Network, collate: Collate) -> str:
+def describe_back_ends(network: Network, graphs: NetworkGraphs) -> str:
     """Say which code builds the graphs and runs the convolution. On a GPU, this runs their self-checks."""
-    assert collate.device is not None
-    route = find_route(collate.device, collate.line_graph is not None)
-    line_graph = "" if collate.line_graph is None else f" Line graph: {route.line_graph}."
-    return f"Search: {route.search}.{line_graph} Convolution: {network.convolution(collate.device)}."
+    route = find_route(graphs.device, graphs.line_graph is not None)
+    line_graph = "" if graphs.line_graph is None else f" Line graph: {route.line_graph}."
+    convolution = "plain torch" if isinstance(network, Alignn) else "ALIGNN's own"
+    if isinstance(network, Alignn) and network.fused and network.config.name != CLASSIC:
+        convolution = backend_name(graphs.device, network.config.hidden_features, network.fc.weight.dtype)
+    return f"Search: {route.search}.{line_graph} Convolution: {convolution}."
 
 
 def triplets_that_fit(network: Network, device: torch.device, with_forces: bool) -> int:
@@ -44,17 +49,16 @@ def triplets_that_fit(network: Network, device: torch.device, with_forces: bool)
     share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(device)
     usable = min(free + torch.cuda.memory_reserved(device), share * total)
     usable -= torch.cuda.memory_allocated(device)
-    settings = network.settings
     # For forces, autograd keeps the rows of every layer, and of the embedding.
-    layers = settings["alignn_layers"] + 2 if with_forces else 1
-    row_bytes = settings["hidden_features"] * next(network.parameters()).element_size()
+    layers = network.config.alignn_layers + 2 if with_forces else 1
+    row_bytes = network.config.hidden_features * next(network.parameters()).element_size()
     fitting = _SHARE_OF_FREE_MEMORY * usable / (layers * _ROWS_A_TRIPLET * row_bytes)
     return max(1, min(int(fitting), _MOST_TRIPLETS_ON_GPU))
 
 
 def run_in_batches(
     network: Network,
-    collate: Collate,
+    graphs: NetworkGraphs,
     structures: Structures,
     with_forces: bool,
     batch_size: int | None = None,
@@ -64,29 +68,30 @@ def run_in_batches(
 
     `batch_size` is the most structures in a batch. `max_triplets` replaces the budget that suits the device.
     """
-    inputs = inputs_of(network, structures, with_forces)
-    assert collate.device is not None
-    budget = max_triplets or triplets_that_fit(network, collate.device, with_forces)
+    inputs = inputs_of(network, structures)
+    budget = max_triplets or triplets_that_fit(network, graphs.device, with_forces)
     sampler = BudgetSampler(
         inputs,
-        collate,
-        max_edges=math.ceil(budget / _TRIPLETS_AN_EDGE) if collate.line_graph is None else budget,
-        max_triplets=None if collate.line_graph is None else budget,
-        max_structures=1 if network.mixes_structures(with_forces) else batch_size,
+        graphs,
+        max_edges=math.ceil(budget / _TRIPLETS_AN_EDGE) if graphs.line_graph is None else budget,
+        max_triplets=None if graphs.line_graph is None else budget,
+        max_structures=batch_size,
         oversize="alone",
         shuffle=False,
         world_size=1,
     )
     with progress_bar("Predicting", len(inputs)) as bar:
-        for batch in Loader(inputs, collate, batch_sampler=sampler, generator=torch.Generator()):
-            yield run_batch(network, batch, with_forces)
-            bar.update(len(batch[-1]))
+        for graph in Loader(inputs, graphs, batch_sampler=sampler, generator=torch.Generator()):
+            yield run_batch(network, graph, with_forces, with_forces and network.config.fits_stress)
+            bar.update(graph.num_structures)
 
 
-def run_batch(network: Network, batch: Sequence[Any], with_forces: bool) -> Outputs:
+def run_batch(network: Network, graph: Graph, with_forces: bool, with_stress: bool) -> Outputs:
     # A force field differentiates within its forward pass.
     with torch.set_grad_enabled(with_forces), tf32_products(False):
-        return {name: values.detach().cpu() for name, values in network(batch, with_forces).items()}
+        return {
+            name: values.detach().cpu() for name, values in network(graph, with_forces, with_stress).items()
+        }
 
 
 def join(parts: Iterable[Outputs], *names: str) -> Outputs:
@@ -95,19 +100,9 @@ def join(parts: Iterable[Outputs], *names: str) -> Outputs:
     return dict(zip(names, map(torch.cat, zip(*kept, strict=True)), strict=True))
 
 
-def takes_extra_features(network: Network) -> bool:
-    return network.backend == "dgl" and bool(network.settings["extra_features"])
-
-
-def inputs_of(network: Network, structures: Structures, with_forces: bool) -> Structures:
+def inputs_of(network: Network, structures: Structures) -> Structures:
     """Return the structures without their labels, having checked that the network can take them."""
-    # The equations by which ALIGNN removes a torque are singular for one atom or two.
-    if with_forces and network.settings.get("remove_torque") and (is_small := structures.num_atoms < 3).any():
-        raise StructureError(
-            f"Structure {structures.ids[int(is_small.nonzero()[0])]} has fewer than three atoms, so this "
-            "model cannot remove its torque. Give a supercell, or leave the structure out."
-        )
-    if not takes_extra_features(network):
+    if not network.config.takes_extra_features:
         return structures.replace(properties={}, atom_properties={})
     features = structures.properties.get(EXTRA_FEATURES)
     if features is None or features.isnan().any():

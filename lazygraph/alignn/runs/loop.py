@@ -14,15 +14,17 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import OneCycleLR
 
-from lazygraph.alignn._imports import import_extra
+from lazygraph.alignn.config import CLASSIC, Config
+from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.runs import alignn_files
 from lazygraph.alignn.runs.batches import Batches, Plan
+from lazygraph.alignn.runs.checkpoints import Network, weights_of
 from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.folder import BEST_WEIGHTS, CURRENT_WEIGHTS, STATE, write_json, write_tensors
 from lazygraph.alignn.runs.losses import TERMS, UNITS, Objective, Pairs
-from lazygraph.alignn.runs.network import Network
 from lazygraph.alignn.runs.run import Run
 from lazygraph.common.tf32 import tf32_products
+from lazygraph.convert.frames import TARGET
 from lazygraph.engine.job import CPU
 from lazygraph.errors import LazygraphError
 from lazygraph.io.progress import progress_bar
@@ -42,24 +44,26 @@ class Pass(NamedTuple):
 
 
 class Loop:
-    """Trains `network` for the epochs that are left. `random_state` decides the order of the structures."""
+    """Trains `network` for the epochs that are left. `seed` decides the order of the structures."""
 
-    def __init__(self, run: Run, rank: Rank, network: Network, random_state: torch.Tensor) -> None:
+    def __init__(self, run: Run, rank: Rank, network: Network, seed: int) -> None:
         self.run, self.rank, config, state = run, rank, run.config, run.state or {}
-        self.plan = Plan(run, rank, state.get("random_state", random_state))
+        self.plan = Plan(run, rank, state.get("seed", seed))
         self.history: dict[str, list[list[float]]] = state.get("history", {"train": [], "val": []})
-        self.collate, self.identity = run.collate(rank.device), run.identity()
-        self.objective = Objective(network.to(rank.device), config)
+        self.graphs, self.identity = NetworkGraphs(config, rank.device), run.identity()
+        targets = run.labels.scale(run.structures.properties[TARGET].double())
+        self.structures = run.structures.replace(properties=run.structures.properties | {TARGET: targets})
+        self.network = network
+        self.objective = Objective(network, config, has_gaps=bool(targets.isnan().any())).to(rank.device)
         self.shared: torch.nn.Module = self.objective
         if rank.world_size > 1:
             warnings.filterwarnings("ignore", "Grad strides do not match")  # It means a head of one row.
             # Some parameters are unused, as nothing reads what the last layers give their edges.
             self.shared = DistributedDataParallel(
-                self.objective, broadcast_buffers=False, find_unused_parameters=True
+                self.objective, broadcast_buffers=config.model.name == CLASSIC, find_unused_parameters=True
             )
 
-        utils = import_extra("alignn.utils")
-        self.optimizer = utils.setup_optimizer(utils.group_decay(network.model), config)
+        self.optimizer = _make_optimizer(network, config)
         if state:
             self.optimizer.load_state_dict(state["optimizer"])
         self.schedule = None
@@ -95,14 +99,8 @@ class Loop:
                 parts = [
                     self._describe(name, errors) for name, (errors, results) in passes.items() if results
                 ]
-                print(
-                    title,
-                    *parts,
-                    f"{time.monotonic() - start:.1f} s",
-                    *["best"] * is_best,
-                    sep="  ",
-                    flush=True,
-                )
+                mark = "  best" if is_best else ""
+                print(title, *parts, f"{time.monotonic() - start:.1f} s{mark}", sep="  ", flush=True)
 
     @property
     def best_epoch(self) -> int:
@@ -112,17 +110,21 @@ class Loop:
 
     def _pass(self, batches: Batches, title: str, is_training: bool) -> Pass:
         objective, device = self.objective.train(is_training), self.rank.device
+        model = self.run.config.model
+        if self.run.freeze and model.name == CLASSIC:
+            objective.eval()  # Batch norm keeps its statistics too.
         # DGL has no kernels for bfloat16 on the CPU.
-        is_mixed = self.run.config.use_amp and (device.type == "cuda" or self.collate.backend == "torch")
-        num_errors = len(objective.terms) + objective.is_classifier
-        sums, results = torch.zeros(num_errors + 1, dtype=torch.float64, device=device), []
+        is_mixed = self.run.config.use_amp and (device.type == "cuda" or not model.moves_atoms)
+        num_errors = len(objective.terms) + model.classification
+        sums, results = torch.zeros(num_errors, dtype=torch.float64, device=device), []
         on_host = 0
-        loader = Loader(self.run.structures, self.collate, batch_sampler=batches)
+        loader = Loader(self.structures, self.graphs, batch_sampler=batches)
         is_shown = self.rank.writes and self.run.config.progress
-        with progress_bar(title, sum(map(len, batches)), is_shown) as bar:
+        count = sum(map(len, batches))
+        with progress_bar(title, count, is_shown) as bar:
             for batch, rows in zip(loader, batches, strict=True):
                 with (
-                    torch.set_grad_enabled(is_training or objective.fits_forces),
+                    torch.set_grad_enabled(is_training or model.fits_forces),
                     torch.autocast(device.type, torch.bfloat16, enabled=is_training and is_mixed),
                 ):
                     loss, errors, pairs = (self.shared if is_training else objective)(batch)
@@ -133,32 +135,31 @@ class Loop:
                     if self.schedule:
                         self.schedule.step()
                 del loss  # A force field's keeps all that its batch computed.
-                sums[:-1] += errors * len(rows)
-                sums[-1] += len(rows)
+                sums.add_(errors, alpha=len(rows))
                 results.append((rows, _copy_to(device, pairs)))
                 if len(results) - on_host == _STEPS_KEPT_ON_DEVICE or len(results) == len(batches):
                     results[on_host:] = [(rows, _copy_to(CPU, pairs)) for rows, pairs in results[on_host:]]
                     on_host = len(results)
                 bar.update(len(rows))
-        sums = self.rank.total(sums)
+        sums = self.rank.total(torch.cat([sums, sums.new_full((1,), count)]))
         return Pass((sums[:-1] / sums[-1].clamp(min=1)).tolist(), results)
 
     def _losses(self, errors: list[float]) -> list[float]:
         """Return a row of ALIGNN's history: the total, and each term with its weight."""
         found = dict(zip(self.objective.terms, errors, strict=False))
-        weighted = [found.get(term, 0.0) * self.objective.weight_of(term) for term in TERMS]
+        weighted = [found.get(term, 0.0) * getattr(self.run.config.model, term.weight) for term in TERMS]
         return [sum(weighted), *weighted]
 
     def _describe(self, name: str, errors: list[float]) -> str:
-        if self.objective.is_classifier:
+        if self.run.config.model.classification:
             return f"{name} loss {errors[0]:.4f}, accuracy {errors[-1]:.1%}"
         others = zip(self.objective.terms[1:], errors[1:], strict=True)
         parts = [f"{term.title} {error:#.4g} {UNITS.get(term.title, '')}".rstrip() for term, error in others]
         return ", ".join([f"{name} MAE {errors[0]:#.4g}", *parts])
 
     def _save(self, passes: dict[str, Pass], is_best: bool) -> None:
-        """The state comes last. A run that is killed before it does this epoch again."""
-        folder, weights = self.run.folder, self.objective.network.weights()
+        """Write an epoch's files. The state comes last, so a run that is killed here repeats the epoch."""
+        folder, weights = self.run.folder, weights_of(self.network)
         for name, (_, results) in passes.items():
             write_json(folder / f"history_{name}.json", self.history[name])
             if is_best:
@@ -175,13 +176,24 @@ class Loop:
             "optimizer": self.optimizer.state_dict(),
             "scheduler": {name: value for name, value in schedule.items() if not callable(value)},
             "best_loss": min(losses[0] for losses in self.history["val"]),
-            "model": self.objective.network.weights(),
+            "model": weights_of(self.network),
             "history": self.history,
-            "random_state": self.plan.random_state,
+            "seed": self.plan.seed,
             "identity": self.identity,
             "is_finished": is_finished,
         }
         write_tensors(self.run.folder / STATE, state)
+
+
+def _make_optimizer(network: Network, config: Config) -> torch.optim.Optimizer:
+    """As in ALIGNN, biases and the convolutions' norms are spared the weight decay."""
+    groups: list[dict[str, Any]] = [{"params": []}, {"params": [], "weight_decay": 0}]
+    for name, parameter in network.named_parameters():
+        is_spared = any(word in name for word in ("bias", "bn", "norm"))
+        groups[is_spared]["params"].append(parameter)
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(groups, config.learning_rate, momentum=0.9, weight_decay=config.weight_decay)
+    return torch.optim.AdamW(groups, config.learning_rate, weight_decay=config.weight_decay)
 
 
 @contextmanager

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lazygraph.alignn import configs
+from lazygraph.alignn.config import DTYPES, Config
 from lazygraph.alignn.labels import TRAINER_NAMES
-from lazygraph.alignn.runs.network import Network, sizes_of
 from lazygraph.convert.frames import TARGET
-
-if TYPE_CHECKING:
-    from alignn.config import TrainingConfig
+from lazygraph.graph import Graph
 
 
 class Term(NamedTuple):
@@ -28,8 +24,8 @@ class Term(NamedTuple):
 # In the order of the columns of history_train.json, after the total.
 TERMS = (
     Term("out", TARGET, "graphwise_weight", "target"),
-    Term("atomwise_pred", TRAINER_NAMES["target_atomwise"], "atomwise_weight", "atomwise", is_of_atoms=True),
-    Term("grad", TRAINER_NAMES["target_grad"], "gradwise_weight", "force", is_of_atoms=True),
+    Term("atomwise", TRAINER_NAMES["target_atomwise"], "atomwise_weight", "atomwise", is_of_atoms=True),
+    Term("forces", TRAINER_NAMES["target_grad"], "gradwise_weight", "force", is_of_atoms=True),
     Term("stress", TRAINER_NAMES["target_stress"], "stresswise_weight", "stress"),
     Term("additional", TRAINER_NAMES["target_additional_output"], "additional_output_weight", "additional"),
 )
@@ -38,50 +34,48 @@ UNITS = {"force": "eV/Å", "stress": "GPa"}
 Pairs = dict[str, tuple[Tensor, Tensor]]  # For each output in the loss, its label and its prediction.
 
 
-def terms_of(config: TrainingConfig) -> list[Term]:
-    labels = {TARGET, *configs.label_options(config).values()}
+def terms_of(config: Config) -> list[Term]:
+    labels = {TARGET, *config.label_options().values()}
     if not config.model.atomwise_output_features:
         labels.discard(TRAINER_NAMES["target_atomwise"])
     return [term for term in TERMS if term.label in labels]
 
 
 class Objective(nn.Module):
-    """Gives a batch's loss. `DistributedDataParallel` must see that alone, to tell what is unused."""
+    """Gives a batch's loss. `DistributedDataParallel` must see that alone, to tell what is unused.
 
-    def __init__(self, network: Network, config: TrainingConfig) -> None:
+    `has_gaps` says that some labels are NaN. Leaving those out takes more operations.
+    """
+
+    weights: Tensor
+
+    def __init__(self, network: nn.Module, config: Config, has_gaps: bool = False) -> None:
         super().__init__()
-        self.network, self.terms = network, terms_of(config)
-        self.fits_forces, self.is_classifier = configs.fits_forces(config), configs.is_classifier(config)
+        self.network, self.model, self.has_gaps = network, config.model, has_gaps
+        self.terms = terms_of(config)
+        weights = [getattr(config.model, term.weight) for term in self.terms]
+        dtype = torch.promote_types(DTYPES[config.dtype], torch.float32)
+        self.register_buffer("weights", torch.tensor(weights, dtype=dtype))
 
-    def forward(self, batch: Sequence[Any]) -> tuple[Tensor, Tensor, Pairs]:
+    def forward(self, graph: Graph) -> tuple[Tensor, Tensor, Pairs]:
         """Return the loss; the unweighted errors of `terms`, and any accuracy; and what they compare."""
-        outputs = self.network(batch, self.fits_forces, as_in_training=True)
-        sizes, _ = sizes_of(g := batch[0])
-        errors, pairs = [], {}
-        for term in self.terms:
-            label, prediction = (
-                batch[-1] if term.label == TARGET else g.ndata[term.label],
-                outputs[term.output],
-            )
-            if term.label != TARGET and not term.is_of_atoms:
-                label = label[sizes.cumsum(0) - sizes]  # It is repeated on each atom.
-            pairs[term.output] = label, prediction.detach()
-            if term.label == TARGET and self.is_classifier:
-                errors.append(nn.functional.nll_loss(prediction, label))
-            else:
-                errors.append(_mean_absolute_error(prediction.reshape(label.shape), label))
-        loss = torch.stack(
-            [self.weight_of(term) * error for term, error in zip(self.terms, errors, strict=True)]
-        ).sum()
-        if self.is_classifier:
-            errors.append((outputs["out"].argmax(1) == batch[-1]).float().mean())
-        return loss, torch.stack(errors).detach(), pairs
+        outputs = self.network(graph, self.model.fits_forces, self.model.fits_stress)
+        labels = graph.properties | graph.atom_properties
+        errors = torch.stack(
+            [self._error(term, outputs[term.output], labels[term.label]) for term in self.terms]
+        )
+        loss = (self.weights * errors).sum()
+        if self.model.classification:
+            accuracy = (outputs["out"].argmax(1) == labels[TARGET]).float().mean(0, keepdim=True)
+            errors = torch.cat([errors, accuracy])
+        pairs = {term.output: (labels[term.label], outputs[term.output].detach()) for term in self.terms}
+        return loss, errors.detach(), pairs
 
-    def weight_of(self, term: Term) -> float:
-        return self.network.settings[term.weight]
-
-
-def _mean_absolute_error(prediction: Tensor, label: Tensor) -> Tensor:
-    """Over the labels that are not NaN."""
-    is_known = ~label.isnan()
-    return ((prediction - label.nan_to_num()).abs() * is_known).sum() / is_known.sum()
+    def _error(self, term: Term, prediction: Tensor, label: Tensor) -> Tensor:
+        if term.label == TARGET and self.model.classification:
+            return nn.functional.nll_loss(prediction, label)
+        prediction = prediction.reshape(label.shape)
+        if not self.has_gaps:
+            return (prediction - label).abs().mean()
+        is_known = ~label.isnan()
+        return ((prediction - label.nan_to_num()).abs() * is_known).sum() / is_known.sum()

@@ -7,25 +7,24 @@ import math
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from lazygraph.alignn import configs
+import torch
+
+from lazygraph.alignn.config import Config, read_config
 from lazygraph.alignn.datasets import labelled_rows
-from lazygraph.alignn.labels import Labels
+from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.runs import settings
 from lazygraph.alignn.runs.checkpoints import Checkpoint
 from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.folder import CURRENT_WEIGHTS, LAST_WEIGHTS, STATE
 from lazygraph.alignn.runs.reading import Reading
-from lazygraph.alignn.runs.run import Run, identity_of, label_options
+from lazygraph.alignn.runs.run import Run, identity_of, labels_of
 from lazygraph.alignn.runs.sets import Division
 from lazygraph.alignn.runs.training_data import Keys, read_training_data
 from lazygraph.alignn.runs.weights import read_saved, read_weights
 from lazygraph.convert.frames import TARGET
 from lazygraph.errors import LazygraphError, StructureError
-
-if TYPE_CHECKING:
-    from alignn.config import TrainingConfig
 
 # In Å: above the rounding of any file, so that a crystal's graph does not depend on its format.
 _TIE_TOLERANCE = 1e-4
@@ -56,17 +55,19 @@ class Request:
 def plan_run(request: Request, rank: Rank) -> Run:
     """Read and check everything, and write nothing."""
     folder = Path(request.output_dir).expanduser()
-    given = configs.read_config(request.config_name) if request.config_name else None
+    given = read_config(request.config_name) if request.config_name else None
     resumes = (request.resume or (given and given.resume_checkpoint)) and (folder / STATE).exists()
     source = folder if resumes else request.restart_model_path
     earlier = Checkpoint.open(source) if source else None
     if request.freeze and earlier is None:
         raise LazygraphError("--freeze would keep random weights. Pass --restart_model_path.")
     config = given or (earlier.config if earlier and resumes else settings.default_config(earlier))
-    config = config.model_copy(update=request.overrides | {"output_dir": str(folder)}, deep=True)
+    config = replace(config, **request.overrides, output_dir=str(folder), model=replace(config.model))
+    config.model.classification |= config.classification_threshold is not None
     if earlier and request.restart_model_path:
         config = settings.with_model_of(earlier, config)
-    settings.check_model(config, rank.device)
+    config.energy_per_atom = earlier is not None and earlier.config.energy_per_atom
+    settings.check_model(config, earlier, rank.device)
 
     usual = earlier.reading if earlier else Reading("lazygraph", primitive=True)
     asked = usual.chosen(request.reader, request.primitive)
@@ -80,7 +81,7 @@ def plan_run(request: Request, rank: Rank) -> Run:
             f"For {request.root_dir}, the run {how}, with the reader {reading.reader}.", stacklevel=1
         )
     settings.fit_to_labels(config, structures, bool(request.restart_model_path))
-    labels = Labels(**label_options(config))
+    labels = labels_of(config)
     rows = labelled_rows(structures, labels)
     labels.scale(structures.properties[TARGET])  # Refuses a factor or a threshold on several targets now.
     if restart := None if resumes else earlier:
@@ -88,7 +89,7 @@ def plan_run(request: Request, rank: Rank) -> Run:
     width = math.prod(structures.properties[TARGET].shape[1:])
     if len(targets) != width:
         targets = tuple(f"target_{column}" for column in range(width))
-    tie_tolerance = _tolerance(request, config, reading, earlier)
+    config.tie_tolerance = _tolerance(request, config, reading, earlier)
     named = [request.config_name, request.division.file, request.reading_options["targets"]]
     run = Run(
         config=config,
@@ -96,34 +97,30 @@ def plan_run(request: Request, rank: Rank) -> Run:
         target_names=targets,
         sets=request.division.divide(structures, rows, config),
         reading=reading,
-        graph_options=configs.graph_options(config) | {"tie_tolerance": tie_tolerance},
         budget=_budget(request),
         freeze=request.freeze,
         fuse=request.fuse,
         tf32=request.tf32,
         restart=restart,
-        start=read_weights(restart.weights) if restart else None,
         state=None,
-        named=list(filter(None, [*named, Path(request.root_dir), restart.weights if restart else None])),
+        named=list(filter(None, [*named, Path(request.root_dir), restart.path if restart else None])),
     )
     if not request.config_name and "batch_size" not in request.overrides and not resumes:
         config.batch_size = max(1, min(config.batch_size, len(run.sets["train"]) // rank.world_size))
     _check_sizes(run, rank, len(rows))
-    run.collate(rank.device)  # Refuses bad options of the graphs now.
+    NetworkGraphs(config, rank.device)  # Refuses bad options of the graphs now.
     if resumes and earlier:
         run.state = _read_state(run, earlier, rank)
     return run
 
 
-def _tolerance(
-    request: Request, config: TrainingConfig, reading: Reading, earlier: Checkpoint | None
-) -> float:
+def _tolerance(request: Request, config: Config, reading: Reading, earlier: Checkpoint | None) -> float:
     if request.tie_tolerance is not None:
         return request.tie_tolerance
     if config.neighbor_strategy != "k-nearest":
         return 0.0
     if earlier:
-        return earlier.graph_options.get("tie_tolerance", 0.0)
+        return earlier.config.tie_tolerance
     return _TIE_TOLERANCE if reading.reader == "lazygraph" else 0.0
 
 
@@ -149,10 +146,10 @@ def _check_sizes(run: Run, rank: Rank, labelled: int) -> None:
         raise LazygraphError(f"The {config.epochs} epochs outlast the config's lr_total_epochs. Raise that.")
     if config.model.classification and config.classification_threshold is None:
         targets = run.structures.properties[TARGET].nan_to_num()
-        if len(strays := ((targets != 0) & (targets != 1)).nonzero()):
+        if len(strays := torch.isin(targets, torch.arange(config.model.num_classes), invert=True).nonzero()):
             raise StructureError(
-                f"Structure {run.structures.ids[int(strays[0, 0])]} has a target that is neither 0 nor 1. "
-                "Pass --classification_threshold."
+                f"Structure {run.structures.ids[int(strays[0, 0])]} has a target that is no class from 0 to "
+                f"{config.model.num_classes - 1}. Pass --classification_threshold."
             )
     if not len(run.sets["val"]):
         warnings.warn("The validation set is empty, so best_model.pt will be the last epoch's.", stacklevel=1)
@@ -170,7 +167,7 @@ def _read_state(run: Run, saved: Checkpoint, rank: Rank) -> dict[str, Any]:
                 f"resume. Start from its weights with --restart_model_path {run.folder / CURRENT_WEIGHTS}."
             )
         state |= {
-            "identity": identity_of(saved.config, saved.reading, saved.graph_options),
+            "identity": identity_of(saved.config, saved.reading),
             "model": read_weights(run.folder / CURRENT_WEIGHTS),
             "history": rows,
             "is_finished": (run.folder / LAST_WEIGHTS).exists(),
@@ -184,7 +181,7 @@ def _read_state(run: Run, saved: Checkpoint, rank: Rank) -> dict[str, Any]:
     if state["epoch"] >= run.config.epochs:
         run.config.epochs = state["epoch"]  # At most the report is left.
         return state
-    ranks = configs.read_record(run.folder, saved.config).get("world_size", rank.world_size)
+    ranks = saved.record.get("world_size", rank.world_size)
     if ranks != rank.world_size:
         warnings.warn(f"The run began on {ranks} ranks, so its batches change from here on.", stacklevel=1)
     spans = [config.lr_total_epochs or config.epochs for config in (saved.config, run.config)]

@@ -13,7 +13,6 @@ from itertools import combinations
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from lazygraph.alignn import configs
 from lazygraph.alignn.runs.folder import partial_of, replacing
 from lazygraph.alignn.runs.predictor import Predictor
 from lazygraph.alignn.runs.tables import numbered, prediction_columns, write_rows
@@ -51,7 +50,7 @@ def write_predictions(
     predictor: Predictor, structures: Structures, paths: Destinations, **limits: int | None
 ) -> None:
     """Write the results as they come. `limits` are those of `run_in_batches`."""
-    is_classifier = configs.is_classifier(predictor._checkpoint.config)
+    is_classifier = predictor._config.model.classification
     with ExitStack() as files:
         table, frames, embeddings = (path and files.enter_context(_open(path)) for path in paths)
         done = 0

@@ -6,20 +6,19 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from lazygraph.alignn import backends, configs
-from lazygraph.alignn.collate import Collate
+from lazygraph.alignn import backends
+from lazygraph.alignn.config import DTYPES, Config
+from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.labels import EXTRA_FEATURES, GPA_PER_EV_PER_CUBIC_ANGSTROM
-from lazygraph.alignn.runs.checkpoints import Checkpoint
-from lazygraph.alignn.runs.inference import inputs_of, join, run_batch, run_in_batches, takes_extra_features
-from lazygraph.alignn.runs.network import Network, Outputs
-from lazygraph.alignn.runs.weights import read_weights
+from lazygraph.alignn.model import Outputs
+from lazygraph.alignn.runs.checkpoints import Checkpoint, load_weights, make_network
+from lazygraph.alignn.runs.inference import inputs_of, join, run_batch, run_in_batches
 from lazygraph.engine.choice import CPU, default_gpu, parse_device
 from lazygraph.errors import LazygraphError
 from lazygraph.io.labels.choice import InUse
@@ -35,7 +34,7 @@ class Predictor:
     """The model of a run of `lazygraph train` or of ALIGNN. No structure's result depends on the others.
 
     Args:
-        run: the run's folder, which stands for its best weights, or one of the files of weights in it.
+        run: the run's folder or ALIGNN's zip, which stand for their best weights, or a file of weights.
         device: None is the GPU, where there is one.
         fuse: whether to use the fused convolution, which needs less memory.
     """
@@ -47,21 +46,27 @@ class Predictor:
         device: torch.device | str | int | None = None,
         fuse: bool = True,
     ) -> None:
-        self._checkpoint = Checkpoint.open(Path(run).expanduser())
-        self._is_fused = fuse
-        self._weights = read_weights(self._checkpoint.weights)
-        self._network, self._collate = self._prepare(None if device is None else parse_device(device))
+        checkpoint = Checkpoint.open(Path(run).expanduser())
+        self._path, self._config, self._reading = checkpoint.path, checkpoint.config, checkpoint.reading
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            self._network = make_network(self._config, fuse)
+            load_weights(self._network, checkpoint.weights, checkpoint.path)
+            if device is None and self._config.model.moves_atoms:
+                device = backends.default_device("dgl")
+            device = default_gpu() or CPU if device is None else parse_device(device)
+            self._network.eval().requires_grad_(False).to(device)
+        self._graphs = NetworkGraphs(self._config, device)
 
     def load(self, source: Any, **options: Any) -> Structures:
         """Read structures as the run read its own. It takes what `lazygraph.load` takes, and `reader`.
 
         Labels are not read, unless you pass `labels` or `targets`.
         """
-        reading = self._checkpoint.reading.chosen(options.pop("reader", None), options.pop("primitive", None))
+        reading = self._reading.chosen(options.pop("reader", None), options.pop("primitive", None))
         if "tolerance" in options:
             reading = replace(reading, tolerance=options.pop("tolerance"))
         if options.get("labels") is None and options.get("targets") is None:
-            is_needed = takes_extra_features(self._network) or options.get("units")
+            is_needed = self._config.model.takes_extra_features or options.get("units")
             options["labels"] = InUse([EXTRA_FEATURES]) if is_needed else ()
         return reading.read(source, **options)
 
@@ -71,7 +76,7 @@ class Predictor:
         Anything other than a `Structures` goes through `load` first.
         """
         outputs = self._gather(structures, "out")
-        return outputs.exp() if configs.is_classifier(self._checkpoint.config) else outputs.squeeze(1)
+        return outputs.exp() if self._config.model.classification else outputs.squeeze(1)
 
     def embeddings(self, structures: Any) -> Tensor:
         """Return (B, hidden): the features of the atoms after the last convolution, averaged."""
@@ -82,67 +87,65 @@ class Predictor:
         from lazygraph.alignn.runs.calculator import ForceField
 
         self._check_force_field("Train with a gradwise_weight to get a calculator.")
-        config = self._checkpoint.config
-        # A model gives a stress only if that has a weight. That of radius_graph_jarvis lacks the volume.
-        has_stress = config.neighbor_strategy != "radius_graph_jarvis"
-        changes = {"stresswise_weight": float(has_stress), "batch_stress": True}
-        known = {name: value for name, value in changes.items() if name in dict(config.model)}
-        return ForceField(partial(self._label, *self._prepare(self._collate.device, **known)))
+        return ForceField(self._label)
 
-    def _label(self, network: Network, collate: Collate, structures: Structures) -> Structures:
+    def _label(self, structures: Structures) -> Structures:
         with torch.inference_mode(False):
-            inputs = inputs_of(network, self._checkpoint.reading.with_its_axes(structures), with_forces=True)
-            return self._in_ases_units(run_batch(network, collate(inputs), with_forces=True), structures)
-
-    def _prepare(self, device: torch.device | None, **settings: Any) -> tuple[Network, Collate]:
-        checkpoint = self._checkpoint
-        config = checkpoint.config.model_copy(
-            update={"model": checkpoint.config.model.model_copy(update=settings)}
-        )
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            network = Network(config, self._is_fused)
-            network.load_weights(self._weights, checkpoint.weights)
-            device = device or backends.default_device(network.backend) or default_gpu() or CPU
-            network.eval().requires_grad_(False).to(device)
-        options = checkpoint.graph_options
-        return network, Collate(**options, dtype=config.dtype, backend=network.backend, device=device)
+            graph = self._graphs(inputs_of(self._network, self._reading.with_its_axes(structures)))
+            outputs = run_batch(self._network, graph, with_forces=True, with_stress=self._config.has_stress)
+        return self._in_ases_units(outputs, structures)
 
     def _gather(self, structures: Any, name: str) -> Tensor:
         structures = structures if isinstance(structures, Structures) else self.load(structures)
         if len(structures):
             return join(self._batches(structures), name)[name]
-        settings = self._network.settings
-        width = 2 if settings["classification"] else settings["output_features"]
-        shape = 0, width if name == "out" else settings["hidden_features"]
-        return torch.empty(shape, dtype=self._collate.dtype)
+        model = self._config.model
+        width = max(model.num_outputs, 2 * model.classification) if name == "out" else model.hidden_features
+        return torch.empty(0, width, dtype=DTYPES[self._config.dtype])
 
     def _batches(
         self, structures: Structures, with_forces: bool = False, **limits: int | None
     ) -> Iterator[Outputs]:
-        return run_in_batches(self._network, self._collate, structures, with_forces, **limits)
+        return run_in_batches(self._network, self._graphs, structures, with_forces, **limits)
 
     @property
     def _is_force_field(self) -> bool:
-        config = self._checkpoint.config
-        is_energy = config.model.output_features == 1 and not configs.is_classifier(config)
-        return is_energy and configs.fits_forces(config)
+        model = self._config.model
+        return model.fits_forces and model.output_features == 1 and not model.classification
 
     def _check_force_field(self, remedy: str) -> None:
-        weights = self._checkpoint.weights
         if not self._is_force_field:
-            raise LazygraphError(f"{weights} was not trained on an energy and forces. {remedy}")
-        if configs.force_multipliers(self._checkpoint.config) > 1:
+            raise LazygraphError(f"{self._path} was not trained on an energy and forces. {remedy}")
+        if causes := _departures_from_gradient(self._config):
             warnings.warn(
-                f"{weights} multiplies by the number of atoms twice. As in ALIGNN, its forces are that many "
-                "times its energy's gradient. Train with energy_mult_natoms false.",
+                f"{self._path} gives the forces that it was trained to give. They are not the gradient of "
+                f"its energy, as {' and '.join(causes)}, so dynamics will not conserve energy.",
                 stacklevel=3,
             )
 
     def _in_ases_units(self, outputs: Outputs, structures: Structures) -> Structures:
         """Return the structures with their total energies, their forces and any stresses as their labels."""
-        is_per_atom = configs.fits_energy_per_atom(self._checkpoint.config)
+        is_per_atom = self._config.fits_energy_per_atom
         properties = {"energy": outputs["out"][:, 0].double() * (structures.num_atoms if is_per_atom else 1)}
         if "stress" in outputs:
             stress = outputs["stress"].double() / GPA_PER_EV_PER_CUBIC_ANGSTROM
             properties["stress"] = (stress + stress.mT) / 2
-        return structures.replace(properties=properties, atom_properties={"forces": outputs["grad"].double()})
+        return structures.replace(
+            properties=properties, atom_properties={"forces": outputs["forces"].double()}
+        )
+
+
+def _departures_from_gradient(config: Config) -> list[str]:
+    """Name the settings by which a force field's forces are not the gradient of its total energy."""
+    model = config.model
+    causes = {
+        "it multiplies by the number of atoms twice": model.force_multipliers > 1,
+        "they are those of the energy per atom": config.fits_energy_per_atom and not model.force_multipliers,
+        "add_reverse_forces is false": not model.add_reverse_forces,
+        "lg_on_fly is false": model.alignn_layers and not model.lg_on_fly,
+        f"grad_multiplier is {model.grad_multiplier}": model.grad_multiplier != -1,
+        f"its link is {model.link}": model.link != "identity",
+        "it removes their torque": model.remove_torque,
+        "radius_graph_jarvis squares its vectors": config.neighbor_strategy == "radius_graph_jarvis",
+    }
+    return [cause for cause, applies in causes.items() if applies]

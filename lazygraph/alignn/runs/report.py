@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazygraph.alignn import configs
-from lazygraph.alignn._imports import import_extra
+from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.runs import alignn_files, figures
+from lazygraph.alignn.runs.checkpoints import Network, load_weights, make_network, weights_of
 from lazygraph.alignn.runs.folder import (
     BEST_WEIGHTS,
     LAST_WEIGHTS,
@@ -23,7 +24,6 @@ from lazygraph.alignn.runs.folder import (
 )
 from lazygraph.alignn.runs.inference import join, run_in_batches
 from lazygraph.alignn.runs.losses import Pairs, terms_of
-from lazygraph.alignn.runs.network import Network
 from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.runs.tables import numbered, prediction_columns, write_rows
 from lazygraph.alignn.runs.weights import read_weights
@@ -34,7 +34,7 @@ from lazygraph.convert.frames import TARGET
 def write_report(
     run: Run, last: Network, device: torch.device, history: Mapping[str, list[list[float]]], best_epoch: int
 ) -> None:
-    weights, best = last.weights(), read_weights(run.folder / BEST_WEIGHTS)
+    weights, best = weights_of(last), read_weights(run.folder / BEST_WEIGHTS)
     write_tensors(run.folder / LAST_WEIGHTS, weights)
     filled = [name for name in SETS if len(run.sets[name])]
     found = {
@@ -46,15 +46,20 @@ def write_report(
 
     network = last
     if not all(torch.equal(values, best[name]) for name, values in weights.items()):
-        network, found = Network(run.config, run.fuse).to(device), {}
-        network.load_weights(best, run.folder / BEST_WEIGHTS)
+        network, found = make_network(run.config, run.fuse).to(device), {}
+        load_weights(network, best, run.folder / BEST_WEIGHTS)
     found = {name: found.get(name) or _evaluate(run, network, device, name) for name in filled}
     metrics = {name: _measure(run, found[name]) if name in found else {"count": 0} for name in SETS}
     metrics = {name: dict.fromkeys(metrics["train"]) | each for name, each in metrics.items()}
     _write_predictions(run, found)
     write_json(run.folder / "metrics.json", metrics, indent=4)
-    figures.draw_learning_curve(run, history, best_epoch)
-    figures.draw_parity(run, found, metrics)
+    files = "predictions.csv, metrics.json, learning_curve.png and parity.png"
+    try:
+        figures.draw_learning_curve(run, history, best_epoch)
+        figures.draw_parity(run, found, metrics)
+    except ModuleNotFoundError as error:
+        files = "predictions.csv and metrics.json"
+        print(f"The figures are left out, as {error.name} is not installed.", file=sys.stderr)
 
     print(f"The best model is that of epoch {best_epoch}.")
     for name in filled:
@@ -62,15 +67,14 @@ def write_report(
             f"{kind} {value:#.4g}" for kind, value in metrics[name].items() if isinstance(value, float)
         ]
         print(f"  {name:<5}  {'  '.join(numbers)}")
-    print(printable(f"See predictions.csv, metrics.json, learning_curve.png and parity.png in {run.folder}."))
+    print(printable(f"See {files} in {run.folder}."))
 
 
 def _evaluate(run: Run, network: Network, device: torch.device, name: str) -> Pairs:
     structures, terms = run.structures[run.sets[name]], terms_of(run.config)
-    collate = run.collate(device, with_labels=False)
-    with_forces = configs.fits_forces(run.config)
+    graphs, with_forces = NetworkGraphs(run.config, device), run.config.model.fits_forces
     batches = run_in_batches(
-        network.eval(), collate, structures, with_forces, max_triplets=run.budget.get("max_triplets")
+        network.eval(), graphs, structures, with_forces, max_triplets=run.budget.get("max_triplets")
     )
     outputs = join(batches, *(term.output for term in terms))
     labels = structures.properties | structures.atom_properties | {TARGET: run.labels.targets(structures)}
@@ -90,7 +94,7 @@ def _write_predictions(run: Run, found: Mapping[str, Pairs]) -> None:
                 "id": run.structures.ids.take(rows),
                 "split": names[order].tolist(),
                 **numbered("target", targets.reshape(len(rows), -1)),
-                **prediction_columns(out, configs.is_classifier(run.config)),
+                **prediction_columns(out, run.config.model.classification),
             },
         )
 
@@ -99,11 +103,13 @@ def _measure(run: Run, pairs: Pairs) -> dict[str, Any]:
     """A figure that the set cannot give, such as the R² of one structure, is None."""
     targets, out = pairs["out"]
     metrics: dict[str, Any] = {"count": len(out)}
-    if configs.is_classifier(run.config):
-        is_defined = len(targets.unique()) == 2 and out.isfinite().all()
-        score = import_extra("sklearn.metrics").roc_auc_score
+    if run.config.model.classification:
+        is_defined = len(targets.unique()) == out.shape[1] == 2 and out.isfinite().all()
         metrics["accuracy"] = (out.argmax(1) == targets).double().mean().item()
-        metrics["roc_auc"] = float(score(targets, (out[:, 1] - out[:, 0]).double())) if is_defined else None
+        metrics["roc_auc"] = None
+        if is_defined:
+            false_positives, true_positives = figures.roc_curve(targets, out)
+            metrics["roc_auc"] = torch.trapezoid(true_positives, false_positives).item()
     else:
         columns = [_errors(*pair) for pair in zip(targets.reshape(out.shape).T, out.T, strict=True)]
         scores = [column["r2"] for column in columns if column["r2"] is not None]

@@ -6,18 +6,15 @@ import json
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lazygraph.alignn.config import Config
 from lazygraph.alignn.runs.folder import SETS
 from lazygraph.alignn.splits import Share, split_rows
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures
 from lazygraph.structures.ragged import Integers
-
-if TYPE_CHECKING:
-    from alignn.config import TrainingConfig
 
 Sets = dict[str, Integers]  # The rows of "train", "val" and "test".
 
@@ -51,7 +48,7 @@ class Division:
     def tag(self) -> str | None:
         return None if self.file else self.split
 
-    def divide(self, structures: Structures, rows: Integers, config: TrainingConfig) -> Sets:
+    def divide(self, structures: Structures, rows: Integers, config: Config) -> Sets:
         """`rows` are those that have a target."""
         train, val, test = (
             Share(name, getattr(config, f"n_{name}"), getattr(config, f"{name}_ratio")) for name in SETS

@@ -6,12 +6,13 @@ import sys
 
 import torch
 
-from lazygraph.alignn import configs
+from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME
+from lazygraph.alignn.model import HEADS
+from lazygraph.alignn.runs.checkpoints import Network, load_weights, make_network, weights_of
 from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.folder import STATE, move_aside, replacing, write_json
 from lazygraph.alignn.runs.inference import describe_back_ends
 from lazygraph.alignn.runs.loop import Loop
-from lazygraph.alignn.runs.network import HEADS, Network
 from lazygraph.alignn.runs.report import write_report
 from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.side_files import side_files
@@ -24,14 +25,12 @@ def train(run: Run, rank: Rank) -> None:
     if config.gpu_memory_fraction is not None and rank.device.type == "cuda":
         torch.cuda.set_per_process_memory_fraction(config.gpu_memory_fraction)
     # The ranks must shuffle alike. By the time that they agree on a seed, each has read its files.
-    seed = torch.seed() // 2 if config.random_seed is None else config.random_seed
-    torch.manual_seed(int(rank.total(torch.tensor(seed * rank.writes))))
-    before = torch.get_rng_state()
-    network = Network(config, run.fuse)
-    # ALIGNN seeds after it has loaded a restart, but before it draws a new model.
-    random_state = before if run.restart else torch.get_rng_state()
+    seed = (torch.seed() if config.random_seed is None else config.random_seed) % 2**63
+    seed = int(rank.total(torch.tensor(seed * rank.writes)))
+    torch.manual_seed(seed)
+    network = make_network(config, run.fuse)
     _set_weights(run, network, rank)
-    loop = Loop(run, rank, network, random_state)
+    loop = Loop(run, rank, network, seed)
 
     if run.state:
         _say(rank, f"Resuming after epoch {run.state['epoch']}.")
@@ -41,7 +40,7 @@ def train(run: Run, rank: Rank) -> None:
         f"{sizes}, on {rank.device}" + f" and {rank.world_size - 1} more" * (rank.world_size > 1) + ".",
     )
     precision = " Products: TF32." if run.uses_tf32(rank.device) else ""
-    _say(rank, describe_back_ends(network, loop.collate) + precision)
+    _say(rank, describe_back_ends(network, loop.graphs) + precision)
     if rank.writes:
         _prepare_folder(run, rank)
     loop.fit()
@@ -52,26 +51,24 @@ def train(run: Run, rank: Rank) -> None:
 
 def _set_weights(run: Run, network: Network, rank: Rank) -> None:
     if run.state:
-        network.load_weights(run.state["model"], run.folder / STATE)
-    elif run.restart and run.start is not None:
-        fresh = network.weights()
-        is_other_kind = configs.is_classifier(run.restart.config) != configs.is_classifier(run.config)
-        shapes = [{name: values.shape for name, values in each.items()} for each in (fresh, run.start)]
-        replaced = [
+        load_weights(network, run.state["model"], run.folder / STATE)
+    elif run.restart:
+        fresh, saved = weights_of(network), run.restart.weights
+        shapes = [{name: values.shape for name, values in each.items()} for each in (fresh, saved)]
+        replaced = {
             head for head in HEADS if shapes[0].get(f"{head}.weight") != shapes[1].get(f"{head}.weight")
-        ]
-        replaced = list(dict.fromkeys(["fc"] * is_other_kind + replaced))
-        weights = {
-            name: values for name, values in run.start.items() if name.partition(".")[0] not in replaced
         }
+        if run.restart.config.model.classification != run.config.model.classification:
+            replaced.add("fc")
+        weights = {name: values for name, values in saved.items() if name.partition(".")[0] not in replaced}
         weights |= {name: values for name, values in fresh.items() if name.partition(".")[0] in replaced}
-        network.load_weights(weights, run.restart.weights)
+        load_weights(network, weights, run.restart.path)
         if replaced:
-            _say(rank, f"The head ({', '.join(replaced)}) is replaced, as this run has other outputs.")
+            names = ", ".join(sorted(replaced))
+            _say(rank, f"The head ({names}) is replaced, as this run has other outputs.")
     if run.freeze:
-        network.requires_grad_(False)
-        for head in network.heads().values():
-            head.requires_grad_(True)
+        for name, module in network.named_modules():  # A module comes before those within it.
+            module.requires_grad_(name.rpartition(".")[2] in HEADS)
 
 
 def _prepare_folder(run: Run, rank: Rank) -> None:
@@ -79,14 +76,19 @@ def _prepare_folder(run: Run, rank: Rank) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if not run.state and (aside := move_aside(folder, run.named)):
         _say(rank, f"The files that this run replaces are kept in {aside}.")
-        if (folder / configs.CONFIG_NAME).exists():
+        if (folder / CONFIG_NAME).exists():
             _say(
                 rank,
-                f"{folder / configs.CONFIG_NAME} becomes this run's own, with all that its flags have set.",
+                f"{folder / CONFIG_NAME} becomes this run's own, with all that its flags have set.",
             )
-    record = {"reading": run.reading.to_record(), "graph": run.graph_options, "world_size": rank.world_size}
-    write_json(folder / configs.RECORD_NAME, record, indent=4)
-    write_json(folder / configs.CONFIG_NAME, config.model_dump(), indent=4)
+    record = {
+        "reading": run.reading.to_record(),
+        "graph": config.graph_options(),
+        "energy_per_atom": config.energy_per_atom,
+        "world_size": rank.world_size,
+    }
+    write_json(folder / RECORD_NAME, record, indent=4)
+    write_json(folder / CONFIG_NAME, config.to_dict(), indent=4)
     splits = {name: Split(run.structures, rows, run.structures.ids) for name, rows in run.sets.items()}
     for name, content in side_files(
         run.structures, run.labels, splits, config.filename, config.standard_scalar_and_pca

@@ -6,12 +6,12 @@ import re
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from lazygraph.adapters.force_labels import OTHER_NAMES
-from lazygraph.alignn import configs
+from lazygraph.alignn.config import Config
 from lazygraph.alignn.datasets import gather_dataset
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
 from lazygraph.alignn.records import Record
@@ -25,9 +25,6 @@ from lazygraph.io.loading import load
 from lazygraph.io.tables.table import Table
 from lazygraph.structures import Structures
 from lazygraph.structures.mixtures import is_occupant
-
-if TYPE_CHECKING:
-    from alignn.config import TrainingConfig
 
 _ASE_STRESS = "stress"  # In eV/Å³.
 _STRESSES = (_ASE_STRESS, *OTHER_NAMES["stress"])
@@ -55,10 +52,10 @@ class TrainingData(NamedTuple):
 
 
 def read_training_data(
-    source: str, config: TrainingConfig, reading: Reading, keys: Keys, **options: Any
+    source: str, config: Config, reading: Reading, keys: Keys, **options: Any
 ) -> TrainingData:
     """`options` go to `Reading.read`."""
-    wanted = {option: getattr(keys, option) for option in configs.label_options(config)}
+    wanted = {option: getattr(keys, option) for option in config.label_options()}
     with listing(source, options.get("targets"), options.get("format")) as listed:
         table = listed.table()
     options = _checking_only_what_is_used(table, keys, wanted, options)
@@ -85,7 +82,7 @@ def read_training_data(
     converted = {remark.id for remark in structures.report.converted} | set(options.get("units") or ())
     structures = _settle_stress(structures, wanted, follows_ase, converted)
     structures = _rename_for_trainer(structures, targets, wanted)
-    if follows_ase and configs.fits_energy_per_atom(config):
+    if follows_ase and config.fits_energy_per_atom:
         if is_total:
             warnings.warn(
                 f"The target is {targets[0]!r} per atom, as this force field expects.", stacklevel=1
