@@ -179,11 +179,6 @@ def name_no_target(_):
     collate(lazygraph.load("cifs", targets="gaps.csv"))
 
 
-@under("the-model-alignn-cannot-be-trained")
-def train_the_old_model(_):
-    return train(name="alignn")
-
-
 @under("the-atom-features-do-not-fit-the-model")
 def leave_out_the_width(_):
     return train(name="alignn_atomwise_pure", calculate_gradient=False)
