@@ -1,5 +1,6 @@
 """What `load` reduced and skipped, and why."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -34,6 +35,10 @@ class LabelNote(str):
         return note
 
 
+class LabelFault(LabelNote):
+    """Among a frame's notes, an error that is raised only if its label is chosen."""
+
+
 @dataclass(repr=False)
 class Report:
     """What `load` reduced and skipped, and why.
@@ -47,6 +52,7 @@ class Report:
         warnings: what was loaded but looks wrong, such as a formula or a density.
         incomplete: property -> the number of structures that lack it, and hold NaN.
         converted: each label that was brought into lazygraph's units and signs, and how.
+        unknown_labels: the labels that kept cells from being reduced, as they may grow with the cell.
     """
 
     reduced: list[Reduction] = field(default_factory=list)
@@ -57,6 +63,7 @@ class Report:
     warnings: list[Remark] = field(default_factory=list)
     incomplete: dict[str, int] = field(default_factory=dict)
     converted: list[Remark] = field(default_factory=list)
+    unknown_labels: list[str] = field(default_factory=list)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Report()) | state)  # Older pickles lack the later fields.
@@ -66,6 +73,14 @@ class Report:
         return f"Report({', '.join(counts)})"
 
 
+def without_repeats(warnings: Iterable[Remark]) -> list[Remark]:
+    """Return the warnings, with each `LabelNote` only where it first occurs."""
+    firsts: dict[object, Remark] = {}
+    for place, remark in enumerate(warnings):
+        firsts.setdefault(remark.reason if isinstance(remark.reason, LabelNote) else place, remark)
+    return list(firsts.values())
+
+
 def headlines(report: Report) -> list[str]:
     """Return what a user who never opens the report should still be warned of."""
     lines = []
@@ -73,6 +88,11 @@ def headlines(report: Report) -> list[str]:
         lines.append(f"Skipped {skipped[0].reason}{_and_more(len(skipped), 'skipped')}")
     if doubts := report.warnings:
         lines.append(f"{doubts[0].id}: {doubts[0].reason}{_and_more(len(doubts), 'warnings')}")
+    if report.unknown_labels:
+        lines.append(
+            f"Cells with the labels {report.unknown_labels[:10]} were not reduced, since those may grow with "
+            "the cell. To reduce them, pass primitive=True if none does, or else extensive=[...]."
+        )
     return list(map(printable, lines))
 
 

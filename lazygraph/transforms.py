@@ -17,21 +17,14 @@ from torch.utils.data import get_worker_info
 
 from lazygraph.common.arguments import check_length
 from lazygraph.common.ranks import find_rank
-from lazygraph.convert.toolkits import VOIGT
 from lazygraph.errors import StructureError
 from lazygraph.graph.geometry import times_matrix
+from lazygraph.labels import CARTESIAN, VOIGT, VOIGT_COLUMNS, VOIGT_ROWS, as_tensor
 from lazygraph.structures import Structures
 
 __all__ = ["Rattle", "Rotate", "Strain", "generator_for"]
 
-# The Cartesian vectors and tensors among the names of ASE, pymatgen and extended XYZ.
-_TURNED = (
-    *("forces", "force", "momenta", "velocities", "dipole", "polarization"),
-    *("magmom", "magmoms", "initial_magmoms"),
-    *("stress", "stresses", "virial", "virials", "dielectric_tensor", "born_effective_charges"),
-)
 _SHAPES_THAT_TURN = ((3,), (3, 3), (6,), (9,))
-_VOIGT_ROWS, _VOIGT_COLUMNS = [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]
 
 
 def generator_for(structures: Structures) -> torch.Generator:
@@ -115,7 +108,7 @@ class Rotate:
         could_turn = shape in _SHAPES_THAT_TURN
         if name in self.keep:
             return False
-        if name in self.turn or name in _TURNED:
+        if name in self.turn or name in CARTESIAN:
             if not could_turn and (name in self.turn or shape not in ((), (1,))):
                 raise StructureError(
                     f"Property {name!r} has rows of shape {shape}, but Rotate turns only "
@@ -159,8 +152,8 @@ def _turn(values: Tensor, rotations: Tensor) -> Tensor:
         turned = times_matrix(values, rotations)
     else:
         is_voigt = values.shape[1:] == (6,)
-        turned = values[:, VOIGT] if is_voigt else values.reshape(-1, 3, 3)
+        turned = as_tensor(values, row_axes=1)
         for _ in range(2):
             turned = times_matrix(turned, rotations.unsqueeze(1)).mT
-        turned = turned[:, _VOIGT_ROWS, _VOIGT_COLUMNS] if is_voigt else turned.reshape(values.shape)
+        turned = turned[:, VOIGT_ROWS, VOIGT_COLUMNS] if is_voigt else turned.reshape(values.shape)
     return turned.to(values.dtype) if values.is_floating_point() else turned

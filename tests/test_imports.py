@@ -9,7 +9,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "lazygraph"
 
 # What each part may import, besides itself and BASE. A folder in a folder is a part too, if it is named here.
-BASE = {"common", "errors", "report", "rules", "_cpu", "_cuda"}
+BASE = {"labels", "units", "common", "errors", "report", "rules", "_cpu", "_cuda"}
 DATA = {"structures", "convert"}
 BUILDER = {"builder", "graph", *DATA}
 IO = {"io", "io.cleanup", "io.formats", "io.labels", "io.options", "io.sources", "io.store", "io.tables"}
@@ -28,7 +28,7 @@ USES = {
     "io.formats": {"io.cleanup", *DATA},
     "io.labels": DATA,
     "io.tables": {"io.formats", "io.labels", *DATA},
-    "io.options": {"io.formats", "io.labels"},
+    "io.options": {"io.formats", "io.labels", "structures"},
     "io.sources": {"io.formats", "io.labels", "io.tables", "io.store", "io.options", *DATA},
     "io": IO | DATA,
     "adapters": {"features", *BUILDER},

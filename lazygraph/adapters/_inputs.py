@@ -9,25 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazygraph.adapters.force_labels import OTHER_NAMES, find_label, warn_of_lookalikes
-from lazygraph.convert.toolkits import likely_targets
+from lazygraph.adapters.force_labels import find_label, warn_of_lookalikes
 from lazygraph.errors import StructureError
+from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM, LAYOUTS, OTHER_NAMES, likely_targets
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells, fractions_in
 from lazygraph.structures.elements import SYMBOLS
 from lazygraph.structures.mixtures import refuse_mixed
-
-# From the elementary charge, which the SI fixes.
-GPA_PER_EV_PER_CUBIC_ANGSTROM = 160.2176634
-
-# The rows of each kind of label, and the shape of one row.
-_LAYOUTS = {
-    "energy": ("properties", ()),
-    "stress": ("properties", (3, 3)),
-    "forces": ("atom_properties", (3,)),
-    "magmoms": ("atom_properties", ()),
-    "charges": ("atom_properties", ()),
-}
 
 
 def read_structures(items: Any, elements: tuple[int, ...] | range, model: str) -> Structures:
@@ -77,7 +65,7 @@ def builder_inputs(
     inputs.properties, inputs.atom_properties = {}, {"fractions": fractions_in(structures, inputs.cell)}
     for kind, values in labels.items():
         if values is not None:
-            getattr(inputs, _LAYOUTS[kind][0] if kind in _LAYOUTS else "properties")[kind] = values
+            getattr(inputs, LAYOUTS[kind].table if kind in LAYOUTS else "properties")[kind] = values
     if "stress" in inputs.properties:
         inputs.properties["stress"] = inputs.properties["stress"] * GPA_PER_EV_PER_CUBIC_ANGSTROM
     return inputs
@@ -88,7 +76,7 @@ def read_label(structures: Structures, kind: str, name: str | None, optional: bo
 
     An `optional` label may be missing, but only under the name of its kind, so a misspelling is an error.
     """
-    table, shape = _LAYOUTS[kind]
+    table, shape = LAYOUTS[kind]
     if name is None:
         return None
     if name == kind and kind in OTHER_NAMES:

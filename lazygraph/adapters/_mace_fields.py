@@ -1,7 +1,8 @@
 """The labels, weights and further inputs in MACE's batch, which has every one whether it is given or not."""
 
+import copy
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from lazygraph.adapters._potentials import unfold
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
+from lazygraph.labels import LAYOUTS, REFERENCE_PREFIX
 from lazygraph.structures import Structures
 
 
@@ -47,6 +49,18 @@ _OTHERS = {
     "density_coefficients": _Field((), (1,), per_atom=True),
 }
 _FIELDS = _LABELS | _WEIGHTS | _OTHERS
+
+
+def with_reference_labels(items: Any) -> Structures:
+    """Return the structures with MACE's REF_energy, REF_forces and REF_stress where the usual are missing."""
+    structures = items if isinstance(items, Structures) else Structures.from_objects(items)
+    for kind in ("energy", "forces", "stress"):
+        name, (table, shape) = REFERENCE_PREFIX + kind, LAYOUTS[kind]
+        if name in getattr(structures, table):
+            structures = copy.copy(unfold(structures, name) if kind == "stress" else structures)
+            values = _read(structures, _Field((kind, name), shape, per_atom=table == "atom_properties"))
+            setattr(structures, table, getattr(structures, table) | {kind: values})
+    return structures
 
 
 def read_fields(

@@ -15,8 +15,8 @@ from lazygraph.adapters._inputs import read_label, read_structures
 from lazygraph.adapters.force_labels import warn_of_lookalikes
 from lazygraph.builder import GraphBuilder
 from lazygraph.common.arguments import check_choice
-from lazygraph.convert.toolkits import VOIGT
 from lazygraph.graph import Graph
+from lazygraph.labels import as_tensor
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import NUMBERS, SYMBOLS
@@ -89,6 +89,5 @@ def unfold(structures: Structures, name: str | None) -> Structures:
     if name is None or values is None or values.shape[1:] not in ((6,), (9,)):
         return structures
     unfolded = copy.copy(structures)
-    full = values[:, torch.from_numpy(VOIGT)] if values.shape[1] == 6 else values.reshape(-1, 3, 3)
-    unfolded.properties = structures.properties | {name: full}
+    unfolded.properties = structures.properties | {name: as_tensor(values, row_axes=1)}
     return unfolded

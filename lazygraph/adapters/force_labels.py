@@ -6,13 +6,12 @@ import warnings
 import torch
 from torch import Tensor
 
+from lazygraph.labels import OTHER_NAMES
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import volumes
 
 __all__: list[str] = []
 
-# Each label, and the other names that are read for it.
-OTHER_NAMES = {"forces": ("force",), "stress": ("virial", "virials")}
 # What else may hold each label: its table, a part of its name, and the shapes of its rows.
 _LOOKALIKES: dict[str, tuple[str, re.Pattern[str], list[tuple[int, ...]]]] = {
     "energy": ("properties", re.compile("^(?!config_).*energy", re.IGNORECASE), [()]),

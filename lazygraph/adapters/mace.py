@@ -16,7 +16,7 @@ from torch import Tensor
 from lazygraph import _cpu
 from lazygraph.adapters._extras import importing
 from lazygraph.adapters._mace_cells import padded_cells
-from lazygraph.adapters._mace_fields import add_defaults, read_fields
+from lazygraph.adapters._mace_fields import add_defaults, read_fields, with_reference_labels
 from lazygraph.adapters._potentials import PotentialCollate, read_elements
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.errors import StructureError
@@ -77,7 +77,7 @@ class Collate(PotentialCollate):
         )
 
     def __call__(self, items: Any) -> Any:
-        structures, labels = self._read(items)
+        structures, labels = self._read(with_reference_labels(items))
         fields, of_atoms = read_fields(structures, labels)
         fields["head"] = structures.ptr.new_tensor(self._head_indices(structures))
         if self._type_weights:

@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 
 from lazygraph.adapters._extras import importing
 from lazygraph.adapters._numbers import numbers_as
-from lazygraph.convert.toolkits import CHARGE_AND_SPIN
 from lazygraph.errors import LazygraphError
 from lazygraph.graph import Graph
+from lazygraph.labels import CHARGE_AND_SPIN
 
 with importing("pyg"):
     from torch_geometric.data import Batch, Data

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lazygraph.adapters.force_labels import OTHER_NAMES, find_label, warn_of_lookalikes
-from lazygraph.convert.frames import TARGET
+from lazygraph.adapters.force_labels import find_label, warn_of_lookalikes
 from lazygraph.errors import StructureError
+from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM, OTHER_NAMES, TARGET
 from lazygraph.structures import Structures
 
 EXTRA_FEATURES = "extra_features"
@@ -22,8 +22,6 @@ TRAINER_NAMES = {
     "target_stress": "stresses",
     "target_additional_output": "additional",
 }
-# The factor in ALIGNN's models, whose stresses are in GPa, tension positive.
-GPA_PER_EV_PER_CUBIC_ANGSTROM = 160.21766208
 # Where the structures have nothing under the trainer's name: the usual name, and the factor to its unit.
 _USUAL = {
     "atomwise_grad": ("forces", 1.0),

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from lazygraph.alignn.config import ATOMWISE, CLASSIC, DTYPES, PURE, Config
 from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding
-from lazygraph.alignn.labels import EXTRA_FEATURES, GPA_PER_EV_PER_CUBIC_ANGSTROM
+from lazygraph.alignn.labels import EXTRA_FEATURES
 from lazygraph.graph import Graph
+from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM
 
 # "out" (B, K), which for a classifier are log-probabilities, and "embeddings" (B, hidden). Where the model
 # has them, "atomwise" (N, ...) and "additional" (B, ...). On request, "forces" (N, 3) in eV/Å and "stress"

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lazygraph.alignn.labels import Labels
 from lazygraph.convert.frames import Block, Columns, as_numeric
 from lazygraph.convert.objects import gather_objects, is_structure
-from lazygraph.convert.toolkits import converter_for, find_id
+from lazygraph.convert.toolkits import converter_for, find_id, refuse_fillings
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.records import count_atoms
 from lazygraph.report import Report
@@ -91,7 +91,7 @@ def _size_of(record: Record, place: int) -> int:
 def _fill(block: Block, place: int, record: Record, structure_keys: set[str], atom_keys: set[str]) -> None:
     convert = converter_for(record["atoms"])
     assert convert is not None
-    frame, atoms = convert(record["atoms"]), slice(block.ptr[place], block.ptr[place + 1])
+    frame, atoms = refuse_fillings(convert(record["atoms"])), slice(block.ptr[place], block.ptr[place + 1])
     block.numbers[atoms], block.positions[atoms] = frame.numbers, frame.positions
     block.cell[place], block.pbc[place] = frame.cell, frame.pbc
     for key in structure_keys:

@@ -1,6 +1,5 @@
 """What `train` and `predict` share."""
 
-from enum import Enum
 from typing import Annotated
 
 import typer
@@ -15,11 +14,6 @@ FileFormat = Annotated[
     typer.Option("--file_format", "--format", help="The files' format, where their names do not show it."),
 ]
 Fuse = Annotated[bool, typer.Option(help="Use the fused convolution, which needs less memory.")]
-
-
-class Reader(str, Enum):
-    LAZYGRAPH = "lazygraph"
-    ALIGNN = "alignn"
 
 
 def describe(structures: Structures) -> str:

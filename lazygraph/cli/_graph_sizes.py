@@ -7,7 +7,7 @@ import numpy as np
 
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import LazygraphError
-from lazygraph.io.progress import progress_bar
+from lazygraph.io.parallel import progress_bar
 from lazygraph.report import Remark
 from lazygraph.structures import Structures
 from lazygraph.structures.ragged import Integers

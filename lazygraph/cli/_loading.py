@@ -30,6 +30,11 @@ class OnError(str, Enum):
     SKIP = "skip"
 
 
+class Reader(str, Enum):
+    LAZYGRAPH = "lazygraph"
+    ALIGNN = "alignn"
+
+
 Source = Annotated[str, typer.Argument(help="A file, folder, archive, quoted glob or store.")]
 Targets = Annotated[Path | None, typer.Option(help="A table of ids and labels; by default id_prop.csv.")]
 Labels = Annotated[
@@ -44,7 +49,12 @@ Units = Annotated[
     typer.Option(metavar="NAME=UNIT", help="The source's unit, as in positions=bohr. Repeat it."),
 ]
 Missing = Annotated[OnMissing, typer.Option(help="What to do with a table's empty labels.")]
-Primitive = Annotated[bool, typer.Option(help="Reduce crystals to their primitive cells.")]
+Primitive = Annotated[
+    bool | None,
+    typer.Option(
+        help="Reduce crystals to primitive cells, or keep all. By default, wherever no label suffers."
+    ),
+]
 Tolerance = Annotated[float, typer.Option(help="Of that reduction, in Å.")]
 Extensive = Annotated[
     list[str] | None,
@@ -53,6 +63,13 @@ Extensive = Annotated[
 Disorder = Annotated[OnDisorder, typer.Option(help="What to do with partly occupied sites.")]
 Errors = Annotated[OnError, typer.Option(help="What to do with broken and missing files.")]
 Format = Annotated[str | None, typer.Option(help="The files' format, where their names do not show it.")]
+Elements = Annotated[
+    str | None,
+    typer.Option(metavar="Si,O", help="The element of each atom type in LAMMPS's files, in order."),
+]
+ReaderOption = Annotated[
+    Reader, typer.Option("--reader", help="alignn parses the files with JARVIS, as ALIGNN does.")
+]
 Workers = Annotated[int | None, typer.Option(min=0, help="Read in this many processes.")]
 
 

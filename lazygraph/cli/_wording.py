@@ -12,8 +12,11 @@ from lazygraph.errors import LazygraphError
 
 # The remedies in messages are written for Python.
 _AS_OPTIONS = {
-    r'\b(errors|disorder|format|missing)="(\w+)"': r"--\1 \2",
+    r'\b(errors|disorder|format|missing|reader)="(\w+)"': r"--\1 \2",
     r"extensive=\[\.\.\.\]": "--extensive NAME",
+    r"primitive=True": "--primitive",
+    r"primitive=False": "--no-primitive",
+    r"units=\{'(.+?)': 1\}": r"--units \1=1",
     r"extensive=\[\]": "--extensive ''",
     r"\b(in|of|from) (labels|units)\.": r"\1 --\2.",
     r"^(labels|units) (?=names|gives|and)": r"--\1 ",

@@ -4,6 +4,7 @@ import json
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -19,6 +20,7 @@ from lazygraph.cli import _loading as loading
 from lazygraph.cli._wording import in_plain_words
 from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.io.loading import load
+from lazygraph.io.store import is_store
 from lazygraph.rules import MAX_K, LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 
@@ -130,9 +132,11 @@ def _read(source: str | None, label_options: dict[str, Any]) -> Structures:
             raise LazygraphError(
                 f"The built-in structures come from pymatgen ({error}). Install it, or name a SOURCE."
             ) from error
-    # Labels are not timed, so there is no call to warn about how they scale.
+    # Labels are not timed, so none need keep a cell from being reduced. A store stays as it is.
     with in_plain_words(OSError, ModuleNotFoundError):
-        structures = load(source, extensive=(), **label_options)
+        structures = load(
+            source, primitive=None if is_store(Path(source).expanduser()) else True, **label_options
+        )
     if len(structures.numbers) == 0:
         raise StructureError(f"{source} holds no atoms. Name a source with structures in it.")
     return structures

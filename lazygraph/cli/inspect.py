@@ -32,12 +32,14 @@ def inspect(
     plot: Annotated[Path | None, typer.Option(help="Draw histograms into this .png, .svg or .pdf.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
     targets: loading.Targets = None,
-    primitive: loading.Primitive = True,
+    primitive: loading.Primitive = None,
     tolerance: loading.Tolerance = 1e-3,
     extensive: loading.Extensive = None,
     disorder: loading.Disorder = loading.OnDisorder.RAISE,
     errors: loading.Errors = loading.OnError.RAISE,
     format: loading.Format = None,
+    elements: loading.Elements = None,
+    reader: loading.ReaderOption = loading.Reader.LAZYGRAPH,
     workers: loading.Workers = None,
     labels: loading.Labels = None,
     units: loading.Units = None,
@@ -50,7 +52,7 @@ def inspect(
     if is_verified := store.is_store(Path(source)):
         store.verify(Path(source))
     options = {"targets": targets, "primitive": primitive, "tolerance": tolerance, "format": format}
-    options |= loading.label_options(labels, units, missing)
+    options |= loading.label_options(labels, units, missing) | {"elements": elements, "reader": reader.value}
     structures = loading.load_source(source, extensive, disorder, errors, workers=workers, **options)
 
     sizes, refused = count_graphs(structures, build)
@@ -120,6 +122,7 @@ def _report_lines(report: dict[str, Any], refused: list[dict[str, str]]) -> Iter
         "Reduced": [
             "{id}: {atoms_read} to {atoms_kept} atoms".format(**entry) for entry in report["reduced"]
         ],
+        "Labels that kept cells from being reduced": report["unknown_labels"],
         "Converted": ["{id}: {reason}".format(**entry) for entry in report["converted"]],
         "Ordered by majority": report["ordered"],
         "Skipped": [entry["reason"] for entry in report["skipped"]],

@@ -12,7 +12,7 @@ from lazygraph.alignn.runs.inference import describe_back_ends
 from lazygraph.alignn.runs.prediction_files import Destinations, write_predictions
 from lazygraph.alignn.runs.reading import listing
 from lazygraph.cli import _loading as loading
-from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Reader, describe
+from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, describe
 from lazygraph.cli._wording import in_plain_words
 
 
@@ -50,15 +50,18 @@ def predict(
         Path | None,
         typer.Option(dir_okay=False, help="Also write each structure's pooled features, as a CSV."),
     ] = None,
-    reader: Annotated[Reader | None, typer.Option(help="By default the one that the run used.")] = None,
+    reader: Annotated[
+        loading.Reader | None, typer.Option(help="By default the one that the run used.")
+    ] = None,
     primitive: Annotated[
         bool | None, typer.Option(help="Whether to reduce cells. By default as the run did.")
     ] = None,
+    elements: loading.Elements = None,
     fuse: Fuse = True,
 ) -> None:
     """Write the id and a trained ALIGNN model's prediction for each structure, in the order of the input."""
     options = {"format": file_format, "disorder": disorder.value, "errors": errors.value}
-    options |= loading.label_options(labels, units, missing)
+    options |= loading.label_options(labels, units, missing) | {"elements": elements}
     destinations = Destinations(output, forces, embeddings)
     with in_plain_words(*COMPLAINTS):
         predictor = Predictor(model, device=device, fuse=fuse)

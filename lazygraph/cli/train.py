@@ -15,7 +15,7 @@ from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.runs.sets import Division
 from lazygraph.alignn.runs.training_data import Keys
 from lazygraph.cli import _loading as loading
-from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Reader, describe
+from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, describe
 from lazygraph.cli._wording import in_plain_words
 from lazygraph.common.printable import printable
 
@@ -82,7 +82,8 @@ def train(
     restart_model_path: Annotated[Path | None, _flag("restart_model_path", "Weights to start from.")] = None,
     device: Annotated[str | None, _flag("device", "cpu, cuda or cuda:N. By default all GPUs.")] = None,
     reader: Annotated[
-        Reader | None, _flag("reader", "By default lazygraph, or the one that the restarted model used.")
+        loading.Reader | None,
+        _flag("reader", "By default lazygraph, or the one that the restarted model used."),
     ] = None,
     primitive: Annotated[
         bool | None, typer.Option(help="Whether the reader lazygraph reduces cells, as it does by default.")
@@ -109,6 +110,7 @@ def train(
         bool, _flag("resume", "Go on after the last whole epoch in --output_dir, if any.")
     ] = False,
     freeze: Annotated[bool, _flag("freeze", "Train only the head of the restarted model.")] = False,
+    elements: loading.Elements = None,
     fuse: Fuse = True,
     tf32: Annotated[
         bool, typer.Option(help="Train a property model with TF32 products, on a GPU that has them.")
@@ -124,7 +126,7 @@ def train(
         id_key, tuple(target_key or ()), atomwise_key, force_key, stresswise_key, additional_output_key
     )
     reading = {"targets": targets, "format": file_format, "disorder": disorder.value, "errors": errors.value}
-    reading |= loading.label_options(labels, units, missing)
+    reading |= loading.label_options(labels, units, missing) | {"elements": elements}
     with in_plain_words(*COMPLAINTS):
         rank = Rank.find(device)
     with rank.in_job():

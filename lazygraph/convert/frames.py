@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import from_numpy
 
 from lazygraph.errors import StructureError
+from lazygraph.labels import TARGET
 from lazygraph.report import Remark, Report
 from lazygraph.structures.core import Structures, unchecked
 from lazygraph.structures.ids import Ids
@@ -22,7 +23,6 @@ from lazygraph.structures.tags import Tags
 Floats = NDArray[np.float64]
 Columns = dict[str, NDArray[Any]]
 
-TARGET = "target"
 PERIODIC = np.ones(3, dtype=bool)
 OPEN = np.zeros(3, dtype=bool)
 NO_CELL = np.zeros((3, 3))
@@ -46,6 +46,9 @@ class Frame:
     tags: dict[str, str] = field(default_factory=dict)
     converted: tuple[Remark, ...] = ()  # Each label that was brought into lazygraph's units, and how.
     aliases: tuple[tuple[str, str], ...] = ()  # The source's name and ours, for renamed atom properties.
+    units: dict[str, str] = field(default_factory=dict)  # Those that its file states, by label.
+    per_atom: tuple[str, ...] = ()  # The totals that are still to be multiplied by the number of atoms.
+    fillings: list[dict[str, float]] | None = None  # Each site's elements and shares, unless all are whole.
 
     def copy(self) -> Frame:
         """Detach it from an object that a generator may change and yield again."""
@@ -56,6 +59,13 @@ class Frame:
             atom_properties={name: values.copy() for name, values in self.atom_properties.items()},
             tags=dict(self.tags),
         )
+
+    def with_totals(self) -> Frame:
+        """Return it with the totals that were stated per atom multiplied by the number of atoms."""
+        if not self.per_atom:
+            return self
+        totals = {name: np.asarray(self.properties[name] * len(self.numbers)) for name in self.per_atom}
+        return replace(self, properties=self.properties | totals, per_atom=())
 
     def to_structures(self) -> Structures:
         """Copy it. Dynamics builds one structure at each step, where `stack` would outlast the search."""

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from lazygraph.convert.frames import TARGET, Block, Frame, as_numeric, nan_dtype, stack
-from lazygraph.convert.toolkits import ATOM_RESULTS, converter_for
+from lazygraph.convert.frames import Block, Frame, as_numeric, stack
+from lazygraph.convert.toolkits import converter_for, refuse_fillings
 from lazygraph.errors import StructureError
+from lazygraph.labels import ATOM_LABELS, TARGET, as_voigt
 from lazygraph.report import Report
 from lazygraph.structures import Structures, concatenate
 from lazygraph.structures.mixtures import occupant_columns, refuse_mixed
@@ -71,11 +72,14 @@ def is_pair(item: Any) -> bool:
 def _to_frame(converter: Callable[[Any], Frame], item: Any, position: int) -> Frame:
     """`position` is the id of an object that has none."""
     try:
-        frame = converter(item)
+        frame = refuse_fillings(converter(item))
     except StructureError as error:
         raise StructureError(f"Structure {position}: {error}", index=position) from error
     if frame.id is None:
         frame.id = str(position)
+    if frame.notes:
+        # Only a graph may be wanted, so this is no error. One text keeps a loop from repeating it.
+        warnings.warn("Atoms that changed after their labels were calculated get none of them.", stacklevel=2)
     return frame
 
 
@@ -134,18 +138,15 @@ def to_ase(structures: Structures) -> list[ase.Atoms]:
 def _to_atoms(frame: Frame) -> ase.Atoms:
     from ase import Atoms
     from ase.calculators.singlepoint import SinglePointCalculator
-    from ase.stress import full_3x3_to_voigt_6_stress
 
     atoms = Atoms(frame.numbers, frame.positions, cell=frame.cell, pbc=frame.pbc)
     info, arrays = frame.properties, frame.atom_properties
     for name in occupant_columns(arrays):
         del arrays[name]
     results = {key: info.pop(key) for key in _STRUCTURE_RESULTS if key in info}
-    results |= {key: arrays.pop(key) for key in ATOM_RESULTS if key in arrays}
+    results |= {key: arrays.pop(key) for key in ATOM_LABELS if key in arrays}
     if "stress" in results and results["stress"].shape == (3, 3):
-        results["stress"] = full_3x3_to_voigt_6_stress(results["stress"]).astype(
-            nan_dtype(results["stress"].dtype)
-        )
+        results["stress"] = as_voigt(results["stress"])
     atoms.info = {**info, **{name: text for name, text in frame.tags.items() if text}, "id": frame.id}
     atoms.arrays = arrays | atoms.arrays
     if results:

@@ -1,6 +1,6 @@
 """Frames from the objects of ASE, pymatgen and JARVIS, which are recognised without importing them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from datetime import date
 from functools import cache
 from numbers import Real
@@ -10,22 +10,11 @@ import numpy as np
 
 from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Columns, Frame, numeric_items
 from lazygraph.errors import StructureError
+from lazygraph.labels import ATOM_LABELS, as_tensor
+from lazygraph.report import LabelFault
 from lazygraph.structures.elements import atomic_numbers
-from lazygraph.structures.ragged import Integers
 
 ID_KEYS = ("id", "jid", "material_id")
-# The results of an ASE calculator that have a row for each atom.
-ATOM_RESULTS = ("forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges")
-# The energies of a whole cell, in ASE, MPtrj and Alexandria. ALIGNN's "total_energy" is that of one atom.
-TOTAL_ENERGIES = (
-    "energy",
-    "free_energy",
-    "uncorrected_total_energy",
-    "corrected_total_energy",
-    "energy_total",
-)
-# Molecules bring these with them, so they do not compete with a user's only label.
-CHARGE_AND_SPIN = ("charge", "spin")
 # Occupancies are rounded: three thirds may add up to 0.999.
 SHARE_ROUNDING = 1.5e-3
 FULL = 1 - SHARE_ROUNDING
@@ -39,10 +28,11 @@ PER_ATOM_DATA = ("forces", "charges", "magmoms")
 # Per-atom entries that say how a file was written, not what the atoms are.
 _ASE_BOOKKEEPING = ("numbers", "positions", "spacegroup_kinds")
 _PYMATGEN_BOOKKEEPING = ("selective_dynamics",)
-# Where each entry of a stress tensor stands in Voigt's order: xx, yy, zz, yz, xz, xy.
-VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])
 # JARVIS multiplies fractional coordinates by a lattice rounded to this many decimals.
 JARVIS_DECIMALS = 5
+_STALE = (
+    "its atoms or cell have changed since its {!r} was calculated. Calculate it again, or set calc to None."
+)
 
 
 def converter_for(item: Any) -> Callable[[Any], Frame] | None:
@@ -72,9 +62,8 @@ def find_id(values: Mapping[str, Any]) -> str | None:
 def structure_labels(values: Mapping[str, Any]) -> Columns:
     """Return the numeric entries of `values` but for the id, with a stress as a (3, 3) tensor."""
     labels = numeric_items(values, without=ID_KEYS)
-    stress = labels.get("stress")
-    if stress is not None and stress.shape in ((6,), (9,)):
-        labels["stress"] = stress[VOIGT] if len(stress) == 6 else stress.reshape(3, 3)
+    if "stress" in labels:
+        labels["stress"] = as_tensor(labels["stress"])
     return labels
 
 
@@ -111,23 +100,45 @@ def charge_labels(charge: float | None, multiplicity: float | None = None) -> Co
     return {"charge": np.array(charge)} if charge and abs(charge) > _CHARGE_ROUNDING else {}
 
 
-def likely_targets(names: Collection[str]) -> list[str]:
-    """Return the labels among which a target that the user did not name is sought."""
-    return [name for name in names if name not in CHARGE_AND_SPIN] or list(names)
+def ase_fillings(info: Mapping[str, Any], kinds: Any) -> list[dict[str, float]] | None:
+    """Return the shares on each site of a CIF that ASE read, or None if every site has one whole atom.
 
-
-def doubt_occupancy(info: Mapping[str, Any]) -> tuple[str, ...]:
-    """ASE puts a whole atom on each partly occupied site of a CIF, and leaves the shares in `info`."""
-    sites = info.get("occupancy")
-    for shares in sites.values() if isinstance(sites, dict) else ():
-        if isinstance(shares, dict) and not any(map(_is_whole, shares.values())):
-            return ("ASE gave each of its partly occupied sites a whole atom. Load the CIF itself.",)
-    return ()
-
-
-def _is_whole(share: Any) -> bool:
+    ASE puts a whole atom on each site, and keeps the shares in `info` by the atom's `spacegroup_kinds`.
+    """
+    listed = info.get("occupancy")
+    if not isinstance(listed, dict) or not all(isinstance(shares, dict) for shares in listed.values()):
+        return None
     # ASE keeps the ? of an unknown share as text.
-    return not isinstance(share, Real) or float(share) >= FULL
+    of_kind = {
+        str(kind): {
+            symbol: float(share) if isinstance(share, Real) else 1.0 for symbol, share in shares.items()
+        }
+        for kind, shares in listed.items()
+    }
+    if all(map(_is_whole, of_kind.values())):
+        return None
+    if kinds is None or not all(str(kind) in of_kind for kind in kinds):
+        raise StructureError(
+            "ASE read it from a CIF with partly occupied sites, but it no longer says which those are. Load "
+            'the CIF itself, or delete info["occupancy"] if its atoms are right as they are.'
+        )
+    return [of_kind[str(kind)] for kind in kinds]
+
+
+def _is_whole(filling: Mapping[str, float]) -> bool:
+    shares = [share for share in filling.values() if share != 0]
+    return len(shares) == 1 and shares[0] >= FULL
+
+
+def refuse_fillings(frame: Frame) -> Frame:
+    """Return `frame` if each of its sites has one whole atom. Only `load` can treat the others."""
+    for site, filling in enumerate(frame.fillings or ()):
+        if not _is_whole(filling):
+            raise StructureError(
+                f"site {site} is {describe_shares(filling)}. "
+                'Order it, or pass it to lazygraph.load with disorder="majority" or disorder="mix".'
+            )
+    return frame
 
 
 def from_ase(atoms: Any) -> Frame:
@@ -135,16 +146,21 @@ def from_ase(atoms: Any) -> Frame:
     frame = Frame(arrays["numbers"], arrays["positions"], atoms.cell.array, atoms.pbc)
     if atoms.info:
         frame.id, frame.properties = find_id(atoms.info), structure_labels(atoms.info)
-        frame.notes, frame.tags = doubt_occupancy(atoms.info), text_items(atoms.info)
+        frame.tags = text_items(atoms.info)
+        frame.fillings = ase_fillings(atoms.info, arrays.get("spacegroup_kinds"))
     # pymatgen's adaptor leaves a molecule's charge and spin in attributes.
     if (multiplicity := getattr(atoms, "spin_multiplicity", None)) is not None:
         frame.properties = charge_labels(getattr(atoms, "charge", 0), multiplicity) | frame.properties
     if len(arrays) > 2:
         frame.atom_properties = numeric_items(arrays, without=_ASE_BOOKKEEPING)
     # Read directly, because `get_forces` would zero the forces on constrained atoms.
-    if (results := getattr(atoms.calc, "results", None)) and _results_apply(atoms):
+    results = getattr(atoms.calc, "results", None)
+    if results and _is_unchanged(atoms):
         for name, values in structure_labels(results).items():
-            (frame.atom_properties if name in ATOM_RESULTS else frame.properties)[name] = values
+            (frame.atom_properties if name in ATOM_LABELS else frame.properties)[name] = values
+    # In dynamics, a live calculator still holds the results of the previous step, and they are no labels.
+    elif results and type(atoms.calc).__name__.startswith("SinglePoint"):
+        frame.notes = tuple(LabelFault(_STALE.format(name), name) for name in results)
     for name, values in frame.atom_properties.items():
         if values.shape[:1] != frame.numbers.shape:
             raise StructureError(
@@ -153,10 +169,8 @@ def from_ase(atoms: Any) -> Frame:
     return with_nested(frame, atoms.info) if atoms.info else frame
 
 
-def _results_apply(atoms: Any) -> bool:
-    """Stored labels always do, but in dynamics a live calculator still holds the previous step's."""
-    if type(atoms.calc).__name__.startswith("SinglePoint"):
-        return True
+def _is_unchanged(atoms: Any) -> bool:
+    """Tell whether the atoms are those for which their calculator holds its results."""
     computed = getattr(atoms.calc, "atoms", None)
     return (
         computed is not None
@@ -167,17 +181,12 @@ def _results_apply(atoms: Any) -> bool:
 
 
 def from_pymatgen(structure: Any) -> Frame:
-    if not structure.is_ordered:
-        index, site = next((index, site) for index, site in enumerate(structure) if not site.is_ordered)
-        shares = {species.symbol: share for species, share in site.species.items()}
-        raise StructureError(
-            f"site {index} is {describe_shares(shares)}. "
-            'Order it, or pass it to lazygraph.load with disorder="majority" or disorder="mix".'
-        )
-    return pymatgen_frame(structure, atomic_numbers([species.symbol for species in structure.species]))
-
-
-def pymatgen_frame(structure: Any, numbers: Integers) -> Frame:
+    fillings = None
+    if structure.is_ordered:
+        symbols = [species.symbol for species in structure.species]
+    else:
+        fillings = [site.species.get_el_amt_dict() for site in structure]
+        symbols = [max(filling, key=filling.__getitem__, default="X") for filling in fillings]
     lattice = getattr(structure, "lattice", None)
     properties = getattr(structure, "properties", {})
     if lattice is None:
@@ -185,7 +194,7 @@ def pymatgen_frame(structure: Any, numbers: Integers) -> Frame:
     else:  # Unless one was given, `charge` adds up the oxidation states, which need not be complete.
         charges = charge_labels(getattr(structure, "_charge", None))
     frame = Frame(
-        numbers,
+        atomic_numbers(symbols),
         structure.cart_coords.reshape(-1, 3),
         NO_CELL if lattice is None else lattice.matrix,
         OPEN if lattice is None else np.array(lattice.pbc),
@@ -193,6 +202,7 @@ def pymatgen_frame(structure: Any, numbers: Integers) -> Frame:
         charges | structure_labels(properties),
         _species_labels(structure) | site_labels(structure.site_properties),
         tags=text_items(properties),
+        fillings=fillings,
     )
     return with_nested(frame, properties)
 

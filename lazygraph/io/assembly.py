@@ -1,142 +1,173 @@
 """The last stage, gather: from the outcomes of jobs to one dataset and its report."""
 
-import warnings
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lazygraph.common.printable import printable
 from lazygraph.convert.frames import Block, nan_dtype
 from lazygraph.errors import StructureError
 from lazygraph.io.options import Options
+from lazygraph.io.sources.source import Selection
 from lazygraph.io.store.columns import BlockWriter
-from lazygraph.io.tables.matching import IdMatcher
-from lazygraph.report import LabelNote, Reduction, Remark, Report, headlines
-from lazygraph.structures import Structures
+from lazygraph.report import Reduction, Remark, Report, without_repeats
 from lazygraph.structures.mixtures import is_occupant
 from lazygraph.structures.ragged import Integers
 
+# Each name is a column for all structures, so names that differ from one to the next would exhaust memory.
+_MOST_RARE_NAMES = 1000
+
 
 class Outcome(NamedTuple):
+    """What became of a job."""
+
     block: Block
     ranks: Integers
     atoms_read: Integers
+    offered: list[str]  # The source's names for the labels and tags, chosen or not.
     uneven: list[Remark]  # The properties left out of `block` because their shapes differ.
     report: Report
+    large_file: int | None  # As in the job.
+    is_broken: bool  # Whether that file broke off here.
+
+
+class _Written(NamedTuple):
+    """What is remembered of an outcome whose structures are in the writer."""
+
+    ranks: Integers
+    present: dict[str, int]  # For each label and tag, the number of structures that have it.
+    report: Report
+    large_file: int | None
 
 
 class Assembly:
-    """Joins outcomes, and gives them the rows of `matcher`, whose table is too large to go with each job."""
+    """Joins outcomes, and gives them the rows of a table that names their ids."""
 
-    def __init__(
-        self, matcher: IdMatcher | None, report: Report, options: Options, writer: BlockWriter
-    ) -> None:
-        self.report = report
-        self._matcher = matcher
-        self._options = options
-        self._writer = writer
-        self._ranks: list[Integers] = []
+    def __init__(self, selection: Selection, options: Options, writer: BlockWriter) -> None:
+        self._selection, self._options, self._writer = selection, options, writer
+        self._written: list[_Written] = []
+        self._broken_files: set[int | None] = set()
         self._present: Counter[str] = Counter()
-        self._unscaled: dict[str, None] = {}
-        self._noted: set[str] = set()
-        self._converted: dict[Remark, None] = {}
 
     def add(self, outcome: Outcome) -> None:
-        block, ranks, atoms_read, uneven, report = outcome
-        for kind in ("skipped", "ignored", "ordered", "converted"):
-            getattr(self.report, kind).extend(getattr(report, kind))
-        for remark in report.warnings:
-            if remark.reason not in self._noted:
-                self.report.warnings.append(Remark(remark.id, str(remark.reason)))
-            if isinstance(remark.reason, LabelNote):
-                self._noted.add(remark.reason)
-        if self._matcher is not None:
-            for remark in self._matcher.take_faults(is_complete=False):
-                self._options.skip_or_raise(remark, self.report)
-            self._matcher.claim([remark.id for remark in report.skipped])
-            block, ranks, kept = self._matcher.label(block, self.report)
+        block, ranks, atoms_read, report = outcome.block, outcome.ranks, outcome.atoms_read, outcome.report
+        self._selection.offered.update(dict.fromkeys(outcome.offered))
+        if outcome.is_broken and outcome.large_file is not None:
+            self._broken_files.add(outcome.large_file)
+        if (matcher := self._selection.matcher) is not None:
+            self._report_rows(self._selection.report, is_complete=False)
+            matcher.claim([remark.id for remark in report.skipped])
+            block, ranks, kept = matcher.label(block, report)
             atoms_read = atoms_read[kept]
-        if not len(ranks):
-            return
-        self._scale(block, atoms_read)
-        self._converted |= dict.fromkeys(block.converted)
-        for remark in uneven:
-            self._writer.leave_out(remark)
-        self._present.update(_count_present(block))
-        self._writer.append(block)
-        self._ranks.append(ranks)
+            for name in self._selection.per_atom_by_id:
+                block.properties[name] = (block.properties[name].T * atoms_read).T
+        present = _count_present(block)
+        self._written.append(_Written(ranks, present, report, outcome.large_file))
+        if len(ranks):
+            self._scale(block, atoms_read, report)
+            report.converted += block.converted
+            for remark in outcome.uneven:
+                self._writer.leave_out(remark)
+            self._writer.append(block)
+            self._present.update(present)
+            self._refuse_rare_names()
 
-    def to_structures(self) -> Structures:
-        """Complete the report, and return the structures in their final order."""
-        writer = self._writer
-        for remark in self._matcher.take_faults(is_complete=True) if self._matcher else ():
-            self._options.skip_or_raise(remark, self.report)
-        if not len(writer) and (skipped := self.report.skipped):
-            raise StructureError(
-                f"No structure is left after skipping {len(skipped):,}. The first was {skipped[0].reason}"
-            )
-        if not len(writer) and self.report.ignored:
-            raise StructureError(
-                f"No file holds a structure; {self.report.ignored[0]} does not. Check the path."
-            )
-        unknown = set(self._options.extensive or ()) - writer.properties.keys()
-        if unknown and len(writer):
-            raise StructureError(
-                f"extensive names {sorted(unknown)}, but the properties are {list(writer.properties)}. "
-                "Name only those."
-            )
-        self.report.warnings += writer.uneven.values()
-        self.report.warnings += [
-            Remark(name, f"{writer.no_room_for(name)} It is left out. Load without a store to keep it.")
-            for name in writer.extra_tags
-        ]
-        self.report.converted = list(dict.fromkeys([*self.report.converted, *self._converted]))
-        self.report.incomplete = {
-            name: len(writer) - self._present[name]
-            for name in (*writer.properties, *writer.atom_properties)
-            if self._present[name] < len(writer) and not is_occupant(name)
-        }
-        ranks = np.concatenate(self._ranks or [np.empty(0, np.int64)])
-        if (ranks[1:] < ranks[:-1]).any():
-            writer.reorder(ranks.argsort(kind="stable"))
-        return writer.to_structures(self.report)
+    def finish(self) -> Report:
+        """Put the writer's structures in their final order, and return the report."""
+        writer, report = self._writer, self._selection.report
+        # A file that breaks off is left out whole, although its first structures are written already.
+        is_sound = [part.large_file not in self._broken_files for part in self._written]
+        present: Counter[str] = Counter()
+        for part, is_kept in zip(self._written, is_sound, strict=True):
+            report.skipped += part.report.skipped
+            if is_kept:
+                present.update(part.present)
+                for kind in (
+                    "reduced",
+                    "unlisted",
+                    "ignored",
+                    "ordered",
+                    "warnings",
+                    "converted",
+                    "unknown_labels",
+                ):
+                    getattr(report, kind).extend(getattr(part.report, kind))
+        report.warnings = [Remark(name, str(reason)) for name, reason in without_repeats(report.warnings)]
+        report.converted = list(dict.fromkeys(report.converted))
+        report.unknown_labels = list(dict.fromkeys(report.unknown_labels))
+        self._report_rows(report, is_complete=True)
 
-    def warn(self) -> None:
-        """Say once what a user who never opens the report should still know."""
-        if self._unscaled:
-            message = (
-                f"Primitive cells replaced {len(self.report.reduced):,} of the structures, whose properties "
-                f"{list(self._unscaled)} were not scaled. Name those that grow with the cell in "
-                "extensive=[...], or pass extensive=[] if none does."
-            )
-            warnings.warn(printable(message), stacklevel=3)
-        for message in headlines(self.report):
-            warnings.warn(message, stacklevel=3)
+        ranks = np.concatenate([np.empty(0, np.int64), *(part.ranks for part in self._written)])
+        kept = np.flatnonzero(np.repeat(is_sound, [len(part.ranks) for part in self._written]))
+        order = kept[ranks[kept].argsort(kind="stable")]
+        for name in self._present.keys() - present.keys():
+            writer.remove(name)
+        if not np.array_equal(order, np.arange(len(ranks))):
+            writer.reorder(order)
 
-    def _scale(self, block: Block, atoms_read: Integers) -> None:
+        self._check_result(report)
+        report.warnings += writer.uneven.values()
+        for name in writer.extra_tags:
+            reason = f"{writer.no_room_for(name)} It is left out. Load without a store to keep it."
+            report.warnings.append(Remark(name, reason))
+        for name in (*writer.properties, *writer.atom_properties):
+            if present[name] < len(writer) and not is_occupant(name):
+                report.incomplete[name] = len(writer) - present[name]
+        return report
+
+    def _report_rows(self, report: Report, is_complete: bool) -> None:
+        """Skip or refuse the table's bad rows, and in the end those that no structure has claimed."""
+        matcher = self._selection.matcher
+        for remark in matcher.take_faults(is_complete) if matcher else ():
+            self._options.skip_or_raise(remark, report)
+
+    def _scale(self, block: Block, atoms_read: Integers, report: Report) -> None:
         """Report the reduced structures, and shrink their extensive properties with their cells."""
         atoms_kept = np.diff(block.ptr)
         reduced = np.flatnonzero(atoms_kept < atoms_read)
         if not len(reduced):
             return
-        self.report.reduced += map(
+        report.reduced += map(
             Reduction, block.ids.take(reduced), atoms_read[reduced].tolist(), atoms_kept[reduced].tolist()
         )
         for name, values in block.properties.items():
-            if self._options.is_extensive(name):
+            if self._options.grows(name):
                 cells = (atoms_read // atoms_kept).reshape(-1, *[1] * (values.ndim - 1))
                 block.properties[name] = (values / cells).astype(nan_dtype(values.dtype))
-            elif self._options.extensive is None and _has_value(values[reduced]).any():
-                self._unscaled[name] = None
+
+    def _refuse_rare_names(self) -> None:
+        if len(self._present) <= _MOST_RARE_NAMES:
+            return
+        rare = [name for name, count in self._present.items() if 2 * count < len(self._writer)]
+        if len(rare) > _MOST_RARE_NAMES:
+            raise StructureError(
+                f"More than {_MOST_RARE_NAMES:,} labels and tags, such as {rare[:3]}, are missing from most "
+                "structures, which is the limit. Give the structures the same keys, or name a few in labels."
+            )
+
+    def _check_result(self, report: Report) -> None:
+        """Raise if no structure is left, or if the user has named a label that none has."""
+        writer = self._writer
+        if len(writer):
+            labels = {*writer.properties, *writer.atom_properties}
+            self._options.choice.check_found(self._selection.offered, labels, writer.tags, writer.uneven)
+            if unknown := sorted(set(self._options.extensive or ()) - writer.properties.keys()):
+                raise StructureError(
+                    f"extensive names {unknown}, but the properties are {list(writer.properties)}. "
+                    "Name only those."
+                )
+        elif skipped := report.skipped:
+            raise StructureError(
+                f"No structure is left after skipping {len(skipped):,}. The first was {skipped[0].reason}"
+            )
+        elif report.ignored:
+            raise StructureError(f"No file holds a structure; {report.ignored[0]} does not. Check the path.")
 
 
 def _count_present(block: Block) -> dict[str, int]:
     first_rows = block.ptr[:-1][np.diff(block.ptr) > 0]
     rows = {name: values[first_rows] for name, values in block.atom_properties.items()} | block.properties
-    return {name: int(_has_value(values).sum()) for name, values in rows.items()}
-
-
-def _has_value(values: NDArray[Any]) -> NDArray[np.bool_]:
-    return ~np.isnan(values).all(axis=tuple(range(1, values.ndim)))
+    counts = {name: int(np.count_nonzero(np.diff(texts.ptr))) for name, texts in block.tags.items()}
+    for name, values in rows.items():
+        counts[name] = int((~np.isnan(values).all(axis=tuple(range(1, values.ndim)))).sum())
+    return counts

@@ -1,4 +1,4 @@
-"""Running jobs here, in worker processes or on any executor, with their results in order."""
+"""Running jobs here, in worker processes or on any executor, in order and with a progress bar."""
 
 import multiprocessing
 import os
@@ -6,7 +6,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
+from uuid import uuid4
 
 from lazygraph.errors import LazygraphError
 
@@ -16,10 +17,33 @@ Result = TypeVar("Result")
 # An executor does not tell its size, so `workers` may. Only this many jobs and results are in memory.
 _ASSUMED_WORKERS = 32
 _JOBS_A_WORKER = 2
+QUIET_SECONDS = 1.0
+_GUARD = (
+    "Here each worker starts by running your script again. Put the script's work under "
+    '`if __name__ == "__main__":`, or load without workers.'
+)
 
 
 class LostWorkerError(LazygraphError, BrokenExecutor):
     """A worker process ended in the middle of a job."""
+
+
+def progress_bar(title: str, total: int | None, is_shown: bool = True) -> Any:
+    """Return a bar that shows only on a terminal, and only for long work."""
+    from tqdm import tqdm
+
+    # With disable=None, tqdm asks whether it has a terminal.
+    disable = None if is_shown else True
+    return tqdm(
+        desc=title, total=total, unit=" structures", delay=QUIET_SECONDS, leave=False, disable=disable
+    )
+
+
+def refuse_unguarded_script(workers: int | None, executor: Executor | None) -> None:
+    """Raise in a worker that runs the script's own `load` again, and would wait for its parent's store."""
+    is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if is_starting and (executor is not None or (workers or 0) > 1):
+        raise LostWorkerError(_GUARD)
 
 
 def map_in_order(
@@ -39,14 +63,19 @@ def _map_ahead(
 ) -> Generator[Result, None, None]:
     """Like `Executor.map`, which however submits every job at once."""
     running: deque[Future[Result]] = deque()
+    has_result = False
     try:
         for job in jobs:
-            running.append(executor.submit(run, job))
+            running.append(executor.submit(_run_anew, run, job, uuid4().hex))
             if len(running) >= ahead:
                 yield running.popleft().result()
+                has_result = True
         while running:
             yield running.popleft().result()
+            has_result = True
     except BrokenExecutor as error:
+        if not has_result and multiprocessing.get_start_method() != "fork":
+            raise LostWorkerError(f"A worker process ended before its first result. {_GUARD}") from error
         raise LostWorkerError(
             "A worker process was killed or crashed while reading, most often because memory ran out. "
             "Pass fewer workers, or allow more memory. Without workers, the cause shows in this process."
@@ -54,6 +83,11 @@ def _map_ahead(
     finally:
         for future in running:
             future.cancel()
+
+
+def _run_anew(run: Callable[[Job], Result], job: Job, token: str) -> Result:
+    """Run a job. Dask would answer a call that it has seen from memory, so each has a `token` of its own."""
+    return run(job)
 
 
 def _end_with_parent() -> None:

@@ -24,6 +24,15 @@ def complete_cells(structures: Structures, length: float = BOX_LENGTH) -> Tensor
     return torch.where(periodic | spans_space.view(-1, 1, 1), cell, length * normals)
 
 
+def with_periodic_axes(structures: Structures) -> Structures:
+    """Return the structures as ALIGNN sees them: periodic on every axis, with a molecule in a large box."""
+    if structures.pbc.all():
+        return structures
+    is_periodic = structures.pbc.any(1).view(-1, 1, 1)
+    without_boxes = structures.replace(cell=torch.where(is_periodic, structures.cell, 0))
+    return structures.replace(cell=complete_cells(without_boxes), pbc=torch.ones_like(structures.pbc))
+
+
 def volumes(cell: Tensor) -> Tensor:
     """Return (B,) in Å³."""
     return torch.linalg.det(cell).abs()

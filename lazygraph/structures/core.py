@@ -16,6 +16,7 @@ from lazygraph.report import Report
 from lazygraph.structures.fields import as_field, as_properties, check_ptr
 from lazygraph.structures.ids import Ids
 from lazygraph.structures.mixtures import occupant_columns
+from lazygraph.structures.provenance import join_provenances, provenance_of
 from lazygraph.structures.ragged import join_ptrs, resolve_index, select_rows
 from lazygraph.structures.tags import Tags, as_tags, join_tags
 
@@ -59,7 +60,7 @@ class Structures(Dataset["Structures"]):
     tags: Tags
     # For each store that the values come from, what raises if it is damaged. A new store must not hide that.
     _origins: tuple[Callable[[], None], ...] = ()
-    # The `primitive` and `tolerance` with which `load` read them, if it did. A store keeps them.
+    # The fields of the `Provenance` with which `load` read them, if it did.
     _reading: dict[str, Any] | None = None
 
     def __init__(
@@ -217,6 +218,9 @@ class Structures(Dataset["Structures"]):
 def concatenate(parts: Sequence[Structures]) -> Structures:
     """Join one or more `Structures`. A property that only some have is NaN for the rest, and a tag empty."""
     ptrs = [part.ptr.numpy(force=True) for part in parts]
+    reading = parts[0]._reading
+    if any(part._reading != reading for part in parts):
+        reading = join_provenances(list(map(provenance_of, parts)))._asdict()
     return unchecked(
         **{
             name: torch.cat([getattr(part, name) for part in parts])
@@ -229,7 +233,7 @@ def concatenate(parts: Sequence[Structures]) -> Structures:
         report=Report(),
         tags=join_tags([(part.tags, len(part)) for part in parts]),
         _origins=tuple({origin: None for part in parts for origin in part._origins}),
-        _reading=parts[0]._reading if all(part._reading == parts[0]._reading for part in parts) else None,
+        _reading=reading,
     )
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from ase.build import bulk
 
-from lazygraph import StructureError
+from lazygraph import StructureError, Structures
 from lazygraph.alignn.config import read_config
 from lazygraph.alignn.runs.reading import Reading
 from lazygraph.alignn.runs.training_data import Keys, read_training_data
@@ -162,19 +163,68 @@ def test_a_named_table_comes_before_the_labels_in_the_files():
         read_training_data("a.xyz", config, Reading("lazygraph"), Keys(targets=("gpa",)), targets="table.csv")
 
 
-@pytest.mark.parametrize(
-    ("prefix", "energy", "stress", "said"),
-    [("REF_", -2, 160.21766, "per atom, as"), ("my_", -4, 1, "is taken to be")],
-)
-def test_reference_labels_are_in_ases_units_and_others_are_doubted(prefix, energy, stress, said):
+def read_force_field(prefix, source="a.xyz", **options):
     comment = (
         f'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:{prefix}forces:R:3 {prefix}energy=-4'
     )
     Path("a.xyz").write_text(f'2\n{comment} {prefix}stress="1 1 1 0 0 0"\nCs 0 0 0 1 2 3\nCl 2 2 2 1 2 3\n')
     keys = Keys(targets=(f"{prefix}energy",), target_grad=f"{prefix}forces", target_stress=f"{prefix}stress")
-    with pytest.warns(UserWarning, match=said):
-        structures, *_ = read_training_data(
-            "a.xyz", read_config({"model": FORCE_FIELD}), Reading("lazygraph"), keys
+    config = read_config({"model": FORCE_FIELD})
+    return read_training_data(source, config, Reading("lazygraph"), keys, **options).structures
+
+
+@pytest.mark.parametrize("source", ["a.xyz", "."])
+def test_reference_labels_are_in_ases_units_also_beside_an_id_prop(source):
+    Path("id_prop.csv").write_text("id,split\na.xyz,train\n")
+    with pytest.warns(UserWarning, match="per atom, as"):
+        structures = read_force_field("REF_", source)
+    assert structures.properties["target"].tolist() == [-2]
+    np.testing.assert_allclose(structures.properties["stresses"][0], 160.21766 * np.eye(3))
+
+
+def test_labels_of_unknown_meaning_are_refused():
+    with pytest.raises(StructureError, match="--units total_stress=GPa"):
+        read_force_field("total_")
+    with pytest.raises(StructureError, match="--labels energy=total_energy"):
+        read_force_field("total_", units={"total_stress": "GPa"})
+
+
+@pytest.mark.parametrize(
+    ("targets", "is_settled", "atoms"),
+    [
+        (("gap",), False, 1),
+        (("moment",), False, 4),
+        (("moment",), True, 1),
+        (("energy",), True, 4),
+        (("gap", "energy"), False, 4),
+    ],
+)
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_cells_are_reduced_only_if_no_target_suffers(targets, is_settled, atoms, is_stored):
+    copper = bulk("Cu", cubic=True)
+    copper.info = {"gap": 8.0, "moment": 8.0, "energy": 8.0}
+    copper.write("a.xyz")
+    Structures.from_objects(copper).save("store")
+    config, usual = read_config({"model": PROPERTY_MODEL}), Reading("lazygraph", primitive=True)
+    with inputs.warns_if(targets == ("moment",) and not is_settled, "--primitive"):
+        data = read_training_data(
+            "store" if is_stored else "a.xyz", config, usual, Keys(targets=targets), is_settled
         )
-    assert structures.properties["target"].tolist() == [energy]
-    np.testing.assert_allclose(structures.properties["stresses"][0], stress * np.eye(3))
+    # A store is reduced when the user says so, and its total is then scaled.
+    is_scaled = is_stored and is_settled and targets == ("energy",)
+    assert len(data.structures.numbers) == (1 if is_scaled else atoms)
+    assert data.reading.primitive == (len(data.structures.numbers) == 1)
+    assert data.structures.properties["target"].unique().tolist() == [2 if is_scaled else 8]
+
+
+def test_a_column_of_words_and_numbers_is_not_passed_over():
+    rows = "".join(
+        f"{name},{gap},1\n"
+        for name, gap in zip("abcde", ["metal", "none found", "failed", "metal", 2], strict=True)
+    )
+    inputs.write(
+        Path(),
+        {f"{name}.vasp": inputs.poscar(29) for name in "abcde"} | {"id_prop.csv": f"id,gap,nsites\n{rows}"},
+    )
+    with pytest.raises(StructureError, match="gap"):
+        read_training_data(".", read_config({"model": PROPERTY_MODEL}), Reading("lazygraph"), Keys())

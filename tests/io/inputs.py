@@ -70,8 +70,8 @@ def load_checking_warnings(source, **options):
         structures = load(source, **options)
     report = structures.report
     said = [str(warning.message) for warning in caught if warning.filename == __file__]
-    if report.reduced and said and "were not scaled" in said[0]:
-        said.pop(0)
+    if report.unknown_labels:
+        assert "were not reduced" in said.pop()
     expected = [f"Skipped {reason}" for _, reason in report.skipped[:1]]
     expected += [f"{name}: {reason}" for name, reason in report.warnings[:1]]
     assert [message.partition(" See .report.")[0] for message in said] == list(map(printable, expected))

@@ -85,6 +85,6 @@ def test_progress_shows_only_on_a_terminal(is_terminal, sources, monkeypatch):
     stream = io.StringIO()
     monkeypatch.setattr(stream, "isatty", lambda: is_terminal)
     monkeypatch.setattr("sys.stderr", stream)
-    monkeypatch.setattr("lazygraph.io.progress.QUIET_SECONDS", 0)
+    monkeypatch.setattr("lazygraph.io.parallel.QUIET_SECONDS", 0)
     load(sources[1])
     assert ("Reading" in stream.getvalue(), bool(stream.getvalue())) == (is_terminal, is_terminal)

@@ -17,7 +17,7 @@ from lazygraph.common.tf32 import tf32_products
 from lazygraph.engine.choice import find_route
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
-from lazygraph.io.progress import progress_bar
+from lazygraph.io.parallel import progress_bar
 from lazygraph.structures import Structures
 from lazygraph.training import BudgetSampler, Loader
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lazygraph.alignn.config import DTYPES, Config
 from lazygraph.alignn.labels import TRAINER_NAMES
-from lazygraph.convert.frames import TARGET
 from lazygraph.graph import Graph
+from lazygraph.labels import TARGET
 
 
 class Term(NamedTuple):

@@ -23,8 +23,8 @@ from lazygraph.alignn.runs.run import Run, identity_of, labels_of
 from lazygraph.alignn.runs.sets import Division
 from lazygraph.alignn.runs.training_data import Keys, read_training_data
 from lazygraph.alignn.runs.weights import read_saved, read_weights
-from lazygraph.convert.frames import TARGET
 from lazygraph.errors import LazygraphError, StructureError
+from lazygraph.labels import TARGET
 
 # In Å: above the rounding of any file, so that a crystal's graph does not depend on its format.
 _TIE_TOLERANCE = 1e-4
@@ -73,7 +73,12 @@ def plan_run(request: Request, rank: Rank) -> Run:
     asked = usual.chosen(request.reader, request.primitive)
     keys = replace(request.keys, split=request.division.tag)
     structures, reading, targets = read_training_data(
-        request.root_dir, config, asked, keys, **request.reading_options
+        request.root_dir,
+        config,
+        asked,
+        keys,
+        bool(resumes) or request.primitive is not None,
+        **request.reading_options,
     )
     if reading != asked and (earlier or request.reader or request.primitive is not None):
         how = "reduces cells" if reading.primitive else "keeps cells as they are"

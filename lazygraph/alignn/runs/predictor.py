@@ -15,13 +15,14 @@ from torch import Tensor
 from lazygraph.alignn import backends
 from lazygraph.alignn.config import DTYPES, Config
 from lazygraph.alignn.graphs import NetworkGraphs
-from lazygraph.alignn.labels import EXTRA_FEATURES, GPA_PER_EV_PER_CUBIC_ANGSTROM
+from lazygraph.alignn.labels import EXTRA_FEATURES
 from lazygraph.alignn.model import Outputs
 from lazygraph.alignn.runs.checkpoints import Checkpoint, load_weights, make_network
 from lazygraph.alignn.runs.inference import inputs_of, join, run_batch, run_in_batches
 from lazygraph.engine.choice import CPU, default_gpu, parse_device
 from lazygraph.errors import LazygraphError
 from lazygraph.io.labels.choice import InUse
+from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM
 from lazygraph.structures import Structures
 
 if TYPE_CHECKING:

@@ -28,7 +28,7 @@ from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.runs.tables import numbered, prediction_columns, write_rows
 from lazygraph.alignn.runs.weights import read_weights
 from lazygraph.common.printable import printable
-from lazygraph.convert.frames import TARGET
+from lazygraph.labels import TARGET
 
 
 def write_report(

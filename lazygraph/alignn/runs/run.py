@@ -15,7 +15,7 @@ from lazygraph.alignn.runs.checkpoints import Checkpoint
 from lazygraph.alignn.runs.reading import Reading
 from lazygraph.alignn.runs.sets import Sets
 from lazygraph.common.tf32 import has_tf32
-from lazygraph.convert.frames import TARGET
+from lazygraph.labels import TARGET
 from lazygraph.structures import Structures
 
 _KEPT_ON_RESUMING = (

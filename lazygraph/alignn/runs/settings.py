@@ -14,10 +14,9 @@ from lazygraph.alignn.config import PREDICTION_KEYS, Config, ModelConfig, read_c
 from lazygraph.alignn.elements import feature_table
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES
 from lazygraph.alignn.runs.checkpoints import Checkpoint
-from lazygraph.convert.frames import TARGET
-from lazygraph.convert.toolkits import TOTAL_ENERGIES
 from lazygraph.engine.choice import CPU
 from lazygraph.errors import LazygraphError
+from lazygraph.labels import TARGET, is_total_energy
 from lazygraph.structures import Structures
 
 # ALIGNN's published model of a property, as in examples/config.json.
@@ -94,7 +93,7 @@ def warn_of_another_scale(restart: Checkpoint, config: Config, targets: tuple[st
         warnings.warn(
             f"The target_multiplication_factor is {now}, but was {then} for {restart.path}.", stacklevel=1
         )
-    is_total = set(targets) <= set(TOTAL_ENERGIES) and not config.model.fits_forces
+    is_total = all(map(is_total_energy, targets)) and not config.model.fits_forces
     if is_total and restart.config.fits_energy_per_atom:
         warnings.warn(f"{restart.path} gives an energy per atom, but this run fits the total.", stacklevel=1)
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lazygraph.convert.frames import Floats, Frame
-from lazygraph.convert.toolkits import FULL, SHARE_ROUNDING, describe_shares, from_pymatgen, pymatgen_frame
+from lazygraph.convert.toolkits import FULL, SHARE_ROUNDING, describe_shares
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
 from lazygraph.structures.elements import SYMBOLS, atomic_numbers
@@ -49,21 +49,12 @@ class PartialFrame(Frame):
         return PartialFrame(*(getattr(frame, part.name) for part in fields(Frame)), occupancy=occupancy)
 
 
-def from_any_pymatgen(structure: Any) -> Frame:
-    if structure.is_ordered:
-        return from_pymatgen(structure)
-    occupants = [(i, *item) for i, site in enumerate(structure) for item in site.species.items()]
-    sites, species, shares = zip(*occupants, strict=True)
-    rows = np.array(sites)
-    frame = _select(pymatgen_frame(structure, np.zeros(len(structure), np.int64)), rows)
-    frame.numbers = atomic_numbers(one.symbol for one in species)
-    return PartialFrame.of(frame, Occupancy(rows.searchsorted(rows), np.array(shares), list(map(str, sites))))
-
-
 def resolve_disorder(frame: Frame, disorder: str, report: Report) -> Frame:
     """Return a frame with a row for each site, as `load`'s option `disorder` says."""
     if disorder == "majority" and MAIN_OCCUPANT in frame.atom_properties:
         frame = _unmix(frame)
+    if frame.fillings is not None:
+        frame = _with_row_for_each_occupant(frame, frame.fillings)
     if not isinstance(frame, PartialFrame):
         return frame
     sites = _sites(frame)
@@ -210,15 +201,22 @@ def _listed_occupants(site: _Site) -> list[tuple[int, float]]:
     return filling
 
 
-def _unmix(frame: Frame) -> PartialFrame:
-    """Give each occupant of an already mixed frame its row again."""
-    elements, shares = frame.occupants()
-    sites, ranks = np.nonzero(shares > 0)
+def _unmix(frame: Frame) -> Frame:
+    """Turn the occupant columns of an already mixed frame back into fillings."""
+    fillings = [
+        {SYMBOLS[number]: share for number, share in zip(*site, strict=True) if share > 0}
+        for site in zip(*(values.tolist() for values in frame.occupants()), strict=True)
+    ]
     labels = {name: values for name, values in frame.atom_properties.items() if not is_occupant(name)}
-    rows = _select(replace(frame, atom_properties=labels), sites)
-    rows.numbers = elements[sites, ranks]
-    occupancy = Occupancy(sites.searchsorted(sites), shares[sites, ranks], list(map(str, sites)))
-    return PartialFrame.of(rows, occupancy)
+    return replace(frame, atom_properties=labels, fillings=fillings)
+
+
+def _with_row_for_each_occupant(frame: Frame, fillings: list[dict[str, float]]) -> PartialFrame:
+    sites = np.arange(len(fillings)).repeat([len(filling) for filling in fillings])
+    rows = _select(frame, sites)
+    rows.numbers = atomic_numbers([symbol for filling in fillings for symbol in filling])
+    shares = np.array([share for filling in fillings for share in filling.values()])
+    return PartialFrame.of(rows, Occupancy(sites.searchsorted(sites), shares, list(map(str, sites))))
 
 
 def _distances(frame: Frame, row: int, others: list[int]) -> Floats:
@@ -240,4 +238,5 @@ def _select(frame: Frame, rows: Integers) -> Frame:
         frame.notes,
         frame.tags,
         frame.converted,
+        per_atom=frame.per_atom,
     )

@@ -3,45 +3,70 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.convert.frames import Frame
-from lazygraph.io.cleanup.stand_ins import with_stand_ins, without_stand_ins
-from lazygraph.io.cleanup.translations import may_reduce
+from lazygraph.io.cleanup.translations import fold, may_reduce
+from lazygraph.structures.elements import SYMBOLS
+from lazygraph.structures.mixtures import is_occupant
+from lazygraph.structures.ragged import Integers
 
-# pymatgen's time grows with the cube of the atoms, to a second here, so spglib folds larger cells first.
+# pymatgen's time grows with the cube of the atoms, to a second here, so larger cells are folded first.
 _MOST_FOR_PYMATGEN = 512
-# spglib's grows with their square, to about half a minute here.
-MOST_ATOMS = 20_000
+# Shares that were added up in another order differ only beyond these decimals.
+_SHARE_DECIMALS = 9
 
 
-def reduce_frames(frames: Sequence[Frame], is_final: Sequence[bool], tolerance: float) -> list[Frame]:
-    """Return `frames`, with the crystals in their primitive cells unless final or with per-atom data."""
-    given, frames = frames, list(map(with_stand_ins, frames))
-    reduced = list(frames)
-    crystals = [
-        i for i, one in enumerate(frames) if one.pbc.all() and not (one.atom_properties or is_final[i])
-    ]
-    for index in np.compress(may_reduce([frames[index] for index in crystals], tolerance), crystals):
-        reduced[index] = _reduce_or_keep(frames[index], tolerance)
-    return list(map(without_stand_ins, reduced, given))
+def find_reducible(frames: Sequence[Frame], tolerance: float) -> NDArray[np.bool_]:
+    """Return (B,) flags: true for a crystal without per-atom labels that may have a smaller cell."""
+    flags = np.array(
+        [frame.pbc.all() and all(map(is_occupant, frame.atom_properties)) for frame in frames], bool
+    )
+    crystals = [_with_stand_ins(frames[place])[0] for place in np.flatnonzero(flags)]
+    flags[flags] = may_reduce(crystals, tolerance)
+    return flags
 
 
-def _reduce_or_keep(frame: Frame, tolerance: float) -> Frame:
+def to_primitive(frame: Frame, tolerance: float) -> Frame:
+    """Return the primitive cell of such a crystal, or `frame` itself if that is no smaller."""
+    smaller, examples = _with_stand_ins(frame)
     try:
-        if len(frame.numbers) > MOST_ATOMS:
-            raise ValueError(f"it has more than {MOST_ATOMS:,} atoms")
-        smaller = _with_spglib(frame, tolerance) if len(frame.numbers) > _MOST_FOR_PYMATGEN else frame
+        if len(smaller.numbers) > _MOST_FOR_PYMATGEN:
+            smaller = fold(smaller, tolerance)
         if len(smaller.numbers) <= _MOST_FOR_PYMATGEN:
             smaller = _with_pymatgen(smaller, tolerance)
-    # Whatever pymatgen or spglib fails with, the cell as it was read is still right.
+    # Whatever pymatgen fails with, the cell as it was read is still right.
     except Exception as error:
         raise_if_of_machine(error)
         return replace(frame, notes=(*frame.notes, f"it looks like a supercell but is kept whole: {error}."))
-    return smaller if len(smaller.numbers) < len(frame.numbers) else frame
+    if len(smaller.numbers) == len(frame.numbers):
+        return frame
+    if examples is None:
+        return smaller
+    rows = examples[smaller.numbers - 1]
+    occupants = {name: values[rows] for name, values in frame.atom_properties.items()}
+    return replace(smaller, numbers=frame.numbers[rows], atom_properties=occupants)
+
+
+def _with_stand_ins(frame: Frame) -> tuple[Frame, Integers | None]:
+    """Give each kind of mixed site a made-up element, so that a search for symmetry tells them apart.
+
+    Return the ordered frame, and a site of each kind. A frame without mixed sites stays as it is.
+    """
+    if not frame.atom_properties:
+        return frame, None
+    elements, shares = frame.occupants()
+    # A half and a half may be listed in either order.
+    fillings = np.sort(np.where(shares > 0, elements + 1j * shares.round(_SHARE_DECIMALS), 0), axis=1)
+    _, examples, kinds = np.unique(fillings, axis=0, return_index=True, return_inverse=True)
+    numbers = kinds.reshape(-1) + 1
+    if len(examples) >= len(SYMBOLS):
+        # There are too few elements. A lone atom of its kind rules out any smaller cell.
+        numbers = np.where(np.arange(len(numbers)) == 0, 2, 1)
+    return replace(frame, numbers=numbers, atom_properties={}), examples
 
 
 def _with_pymatgen(frame: Frame, tolerance: float) -> Frame:
@@ -54,16 +79,3 @@ def _with_pymatgen(frame: Frame, tolerance: float) -> Frame:
         primitive = structure.get_primitive_structure(tolerance=tolerance)
     numbers = np.array(primitive.atomic_numbers, dtype=np.int64)
     return replace(frame, numbers=numbers, positions=primitive.cart_coords, cell=primitive.lattice.matrix)
-
-
-def _with_spglib(frame: Frame, tolerance: float) -> Frame:
-    import spglib
-
-    original: Any = (frame.cell, frame.positions @ np.linalg.inv(frame.cell), frame.numbers)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        found = spglib.standardize_cell(original, to_primitive=True, no_idealize=True, symprec=tolerance)
-    if found is None:
-        raise ValueError("spglib found no primitive cell")
-    cell, fractions, numbers = map(np.asarray, found)
-    return replace(frame, numbers=numbers.astype(np.int64), positions=fractions @ cell, cell=cell)

@@ -1,4 +1,4 @@
-"""A quick test, on many crystals at once, for which of them could have a smaller cell.
+"""Translations that map a crystal onto itself: a quick test of many crystals, and folding a large one.
 
 pymatgen reduces a cell only if one vector takes every atom to within 2 tolerances of another of its element,
 on each axis. That vector carries any chosen atom next to another, so the exact vector between those two
@@ -8,13 +8,14 @@ defect takes a look at all of them.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lazygraph.convert.frames import Floats, Frame
 from lazygraph.structures.elements import SYMBOLS
-from lazygraph.structures.ragged import ptr_from_sizes
+from lazygraph.structures.ragged import Integers, ptr_from_sizes
 
 _SLACK = 4.0
 _PROBES = 4
@@ -68,16 +69,67 @@ def may_reduce(crystals: Sequence[Frame], tolerance: float) -> NDArray[np.bool_]
     flags = np.zeros(len(crystals), dtype=bool)
     for index in np.unique(crystal):
         atoms = points[ptr[index] : ptr[index + 1]]
-        flags[index] = _any_moves_all(vectors[crystal == index], atoms, cells[index], tolerance)
+        found = _first_translation(vectors[crystal == index], atoms, cells[index], _SLACK * tolerance)
+        flags[index] = found is not None
     return flags
 
 
-def _any_moves_all(vectors: Floats, points: Floats, cell: Floats, tolerance: float) -> bool:
-    """Tell whether one of the `vectors` takes each of a crystal's `points` next to another."""
+def fold(crystal: Frame, tolerance: float) -> Frame:
+    """Return the crystal in a smaller cell, for as long as a translation maps it onto itself.
+
+    Each step at least halves the atoms, so the time is nearly proportional to their number.
+    """
+    from ase.geometry import minkowski_reduce
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    while True:
+        numbers, cell = crystal.numbers, minkowski_reduce(crystal.cell)[0]
+        fractions = crystal.positions @ np.linalg.inv(cell) % 1.0 % 1.0
+        kinds, counts = np.unique(numbers, return_counts=True)
+        rarest = fractions[numbers == kinds[counts.argmin()]]
+        vectors = _wrapped(rarest[1:] - rarest[0])
+        vectors = vectors[np.linalg.norm(vectors @ cell, axis=1).argsort(kind="stable")]
+        images = _first_translation(vectors, np.column_stack([fractions, numbers]), cell, 2 * tolerance)
+        if images is None:
+            return crystal
+
+        # The atoms that the translation leads through become one.
+        atoms = np.arange(len(numbers))
+        num_orbits, orbit = connected_components(coo_array((np.ones(len(atoms)), (atoms, images))))
+        order, kept = len(atoms) // num_orbits, np.unique(orbit, return_index=True)[1]
+        steps = fractions[images] - fractions
+        # Around an orbit the displacements cancel, so their mean is exact.
+        translation = steps[0] + _wrapped(steps - steps[0]).mean(axis=0)
+        smaller = _lattice_with((order * translation).round().astype(np.int64), order) @ cell
+        drift = (
+            _wrapped((crystal.positions - crystal.positions[kept[orbit]]) @ np.linalg.inv(smaller)) @ smaller
+        )
+        if order == 1 or (np.bincount(orbit) != order).any() or np.abs(drift).max() > 2 * tolerance:
+            return crystal
+        crystal = replace(crystal, numbers=numbers[kept], positions=crystal.positions[kept], cell=smaller)
+
+
+def _wrapped(fractions: Floats) -> Floats:
+    return fractions - fractions.round()
+
+
+def _lattice_with(numerators: Integers, order: int) -> Floats:
+    """Return a basis of the lattice that the unit vectors span together with `numerators / order`."""
+    basis, rest = [], numerators % order
+    for axis, pivot in enumerate(order * np.eye(3, dtype=np.int64)):
+        while rest[axis]:  # Euclid's algorithm, on whole vectors.
+            pivot, rest = rest, (pivot - pivot[axis] // rest[axis] * rest) % order
+        basis.append(pivot)
+    return np.array(basis) / order
+
+
+def _first_translation(vectors: Floats, points: Floats, cell: Floats, reach: float) -> Integers | None:
+    """Return where each of a crystal's `points` goes under the first vector that takes all next to others."""
     from scipy.spatial import cKDTree
 
     # In units of the reach along each axis, so that a point lands if it comes within 1 of another.
-    scale = np.append(np.linalg.norm(cell, axis=1) / (_SLACK * tolerance), 2)
+    scale = np.append(np.linalg.norm(cell, axis=1) / reach, 2)
     box = scale * [1, 1, 1, points[:, 3].max() + 2]
     points, vectors = points * scale % box, np.pad(vectors, ((0, 0), (0, 1))) * scale
     tree = cKDTree(points, boxsize=box)
@@ -87,11 +139,11 @@ def _any_moves_all(vectors: Floats, points: Floats, cell: Floats, tolerance: flo
 
     while len(vectors):
         if (landed := lands(points + vectors[0])).all():
-            return True
+            return tree.query(points + vectors[0], p=np.inf, distance_upper_bound=1.5)[1]
         # This atom is out of place, or lands on a vacancy. Either trips most other vectors too.
         stray = points[landed.argmin()]
         hole, vectors = stray + vectors[0], vectors[1:][lands(stray + vectors[1:])]
         # Where no atom is near, the tree answers with one past the last, and any atom will do.
         facing = tree.query(hole - vectors, p=np.inf, distance_upper_bound=2)[1] % len(points)
         vectors = vectors[lands(points[facing] + vectors)]
-    return False
+    return None

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazygraph.convert.frames import TARGET
-from lazygraph.convert.toolkits import ATOM_RESULTS, ID_KEYS
+from lazygraph.convert.toolkits import ID_KEYS
 from lazygraph.io.formats._fields import Fields
 from lazygraph.io.formats.sets.published import PublicSet
 from lazygraph.io.formats.text import TAGS, is_number, to_float
+from lazygraph.labels import ATOM_LABELS, TARGET
 from lazygraph.report import LabelNote
 
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
@@ -86,7 +86,7 @@ def _is_per_atom(name: str, samples: list[Sample]) -> bool:
         return True
     if _OF_THE_STRUCTURE.search(name) or not any(shapes):
         return False
-    if name in ATOM_RESULTS:
+    if name in ATOM_LABELS:
         return True
     if any(shape[:1] != (sample.num_atoms,) for shape, sample in zip(shapes, samples, strict=True)):
         return False

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lazygraph.convert.frames import TARGET
 from lazygraph.errors import StructureError
 from lazygraph.io.formats._json_shapes import holds_structure, is_column, is_record, is_row, values_of
 from lazygraph.io.formats._json_text import Key, load, members
 from lazygraph.io.formats.records import CONTAINERS, INDEX, Found, as_record
+from lazygraph.labels import TARGET
 
 
 @dataclass

@@ -8,12 +8,12 @@ from lazygraph.convert.frames import PERIODIC, Frame
 from lazygraph.convert.toolkits import (
     charge_labels,
     find_id,
+    from_pymatgen,
     site_labels,
     structure_labels,
     text_items,
     with_nested,
 )
-from lazygraph.io.cleanup.disorder import from_any_pymatgen
 from lazygraph.structures.elements import NUMBERS
 
 _PLAIN_SPECIES = {symbol: [{"element": symbol, "occu": 1}] for symbol in NUMBERS if symbol != "X"}
@@ -27,7 +27,7 @@ def from_pymatgen_dict(structure: dict[str, Any]) -> Frame:
         pass  # pymatgen reads it, or says what is wrong.
     from pymatgen.core import Molecule, Structure
 
-    return from_any_pymatgen((Structure if "lattice" in structure else Molecule).from_dict(structure))
+    return from_pymatgen((Structure if "lattice" in structure else Molecule).from_dict(structure))
 
 
 def _plain_crystal(structure: dict[str, Any]) -> Frame | None:

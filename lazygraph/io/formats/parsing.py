@@ -10,7 +10,7 @@ from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.text import excerpt
-from lazygraph.report import LabelNote
+from lazygraph.report import LabelFault as LabelFault
 
 Parse = Callable[[], Frame]
 
@@ -19,8 +19,12 @@ class NoStructureError(StructureError):
     """A file is sound but holds something else, as a `config.json` does."""
 
 
-class LabelFault(LabelNote):
-    """Among a frame's notes, an error that is raised only if its label is chosen."""
+class LeftOutError(StructureError):
+    """A step of a run is unusable. It is skipped and reported, whatever `errors` says."""
+
+
+class LimitError(StructureError):
+    """A file is past one of the stated limits, which hold for every reader."""
 
 
 def garbled(name: str, text: str) -> LabelFault:

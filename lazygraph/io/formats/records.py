@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazygraph.convert.frames import Frame
-from lazygraph.convert.toolkits import ID_KEYS, converter_for, find_id, from_pymatgen
+from lazygraph.convert.toolkits import ID_KEYS, converter_for, find_id
 from lazygraph.errors import StructureError
-from lazygraph.io.cleanup.disorder import from_any_pymatgen
 from lazygraph.io.formats._field_kinds import Kinds, Sample
 from lazygraph.io.formats._fields import sort_fields
 from lazygraph.io.formats._flat_rows import flat_layout, from_flat_row
@@ -81,7 +80,7 @@ def to_frame(structure: Any) -> Frame:
     converter = converter_for(structure)
     if converter is None:
         return from_pymatgen_dict(structure)
-    return from_any_pymatgen(structure) if converter is from_pymatgen else converter(structure)
+    return converter(structure)
 
 
 def split_records(values: Iterable[Any], may_change: bool = False) -> Iterator[Parse]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Columns, Frame
-from lazygraph.convert.toolkits import charge_labels, doubt_occupancy, find_id, structure_labels
+from lazygraph.convert.toolkits import ase_fillings, charge_labels, find_id, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.formats._xyz_comment import BOOLEANS, INTEGER, Comment, parse_comment
 from lazygraph.io.formats.files import MAX_STRUCTURE_LINES, File
@@ -22,7 +22,7 @@ _PLAIN_LAYOUT = "species:S:1:pos:R:3"
 # In any case, as GPUMD takes them.
 _COLUMN_NAMES = {"pos": "pos", "positions": "pos", "species": "species", "symbols": "species", "numbers": "Z"}
 _TWO_INTEGERS = re.compile(r"\s*([-+]?\d)\s+([1-9])\s*", re.ASCII)
-_BOOKKEEPING = ("move_mask", "spacegroup_kinds")
+_BOOKKEEPING = ("move_mask",)
 
 # In the order and under the names of QM9's readme. Frequencies, SMILES and InChI follow the atoms.
 _QM9_COMMENT = re.compile(r"gdb\s+\d+((?:\s+\S+){15})\s*")
@@ -103,9 +103,10 @@ def _parse_atoms(comment: Comment, body: str, first_line: int) -> Frame:
         raise StructureError(f"Properties={layout} lacks species or pos. Add both.")
 
     numbers, notes = _parse_elements(columns)
-    notes += faults + comment.notes + doubt_occupancy(comment.values)
+    notes += faults + comment.notes
     if not is_whole:
         notes += ("columns after x, y and z are left out. Name them in Properties= to keep them.",)
+    fillings = ase_fillings(comment.values, columns.pop("spacegroup_kinds", None))
     return Frame(
         numbers,
         columns.pop("pos").astype(np.float64, copy=False).reshape(len(rows), 3),
@@ -115,6 +116,7 @@ def _parse_atoms(comment: Comment, body: str, first_line: int) -> Frame:
         atom_properties={name: values for name, values in columns.items() if values.dtype != object},
         notes=notes,
         tags=comment.tags,
+        fillings=fillings,
     )
 
 

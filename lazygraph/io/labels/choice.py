@@ -2,46 +2,47 @@
 
 from __future__ import annotations
 
-import re
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lazygraph.common.arguments import check_choice
 from lazygraph.convert.frames import Block, Columns, Frame
-from lazygraph.convert.toolkits import ATOM_RESULTS, TOTAL_ENERGIES, VOIGT
 from lazygraph.errors import StructureError
-from lazygraph.io.labels.units import POSITIONS, Unit, parse_unit
+from lazygraph.labels import ATOM_LABELS, POSITIONS, in_usual_shape, is_total, stated_unit, unit_of
 from lazygraph.report import LabelNote, Remark
-from lazygraph.structures import Structures
-from lazygraph.structures.mixtures import is_occupant, occupant_columns
+from lazygraph.structures.mixtures import occupant_columns
+from lazygraph.units import Unit
 
 Value = TypeVar("Value")
+Item = TypeVar("Item", Frame, Block)
 
-_EXTENSIVE = (*TOTAL_ENERGIES, "virial", "virials")
-PER_ATOM = re.compile(r"(?:per|/)[\s_-]*(?:atom|site)|_pa$", re.IGNORECASE)
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
-_OF_THE_ATOMS = [name for name in ATOM_RESULTS if name != "stresses"]
+_OF_THE_ATOMS = [name for name in ATOM_LABELS if name != "stresses"]
 _NAMES_SHOWN = 60
-
-
-@dataclass
-class LabelLog:
-    """What was met on the way, for the messages at the end. The dicts are ordered sets."""
-
-    offered: dict[str, None] = field(default_factory=dict)  # The source's names, chosen or not.
-    warnings: dict[Remark, None] = field(default_factory=dict)
-
-    def update(self, other: LabelLog) -> None:
-        self.offered |= other.offered
-        self.warnings |= other.warnings
 
 
 class InUse(frozenset[str]):
     """As `labels`: any of these may be absent, and no other label is checked or taken from a table."""
+
+
+class Conversion(NamedTuple):
+    """How the labels of a structure or a table come into lazygraph's units, by their new names."""
+
+    factors: dict[str, float]
+    per_atom: tuple[str, ...]  # Totals that are stated per atom. They await the number of atoms.
+    converted: list[Remark]
+    notes: list[LabelNote]
+
+    def scale(self, columns: Columns) -> Columns:
+        return {name: _times(values, self.factors.get(name, 1)) for name, values in columns.items()}
+
+    def shape_and_scale(self, columns: Columns, row_axes: int) -> Columns:
+        return self.scale({name: in_usual_shape(name, values, row_axes) for name, values in columns.items()})
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class LabelChoice:
             raise ValueError(f'units is {units!r}, but must map names to units, as in {{"energy": "Ry"}}.')
         if "cell" in (units or ()) and "cell" not in (sources or ()):
             raise ValueError(f"units names 'cell', which has the unit of {POSITIONS!r}. Name that instead.")
-        parsed = {name: parse_unit(name, unit) for name, unit in sorted((units or {}).items())}
+        parsed = {name: _given_unit(name, unit) for name, unit in sorted((units or {}).items())}
         if sources is not None and (unknown := sorted(parsed.keys() - {POSITIONS, *sources})):
             raise ValueError(
                 f"units names {unknown}, but labels keeps only {list(sources)}. Use the names after renaming."
@@ -71,6 +72,9 @@ class LabelChoice:
     @property
     def changes_nothing(self) -> bool:
         return self.sources is None and not self.units
+
+    def source_of(self, name: str) -> str:
+        return name if self.sources is None else self.sources.get(name, name)
 
     def keeps(self, source: str) -> bool:
         if self.in_use is not None:
@@ -82,11 +86,6 @@ class LabelChoice:
         named = self.units if self.sources is None else self.sources.values()
         return source in named or source in (self.in_use or ())
 
-    def is_total_energy(self, name: str) -> bool:
-        """A total energy stays one under a new name, and an energy per atom never becomes one."""
-        source = (self.sources or {}).get(name, name)
-        return source in _EXTENSIVE or (name in _EXTENSIVE and not PER_ATOM.search(source))
-
     def pick(self, named: Mapping[str, Value]) -> dict[str, Value]:
         """Return the chosen entries, under their new names."""
         if self.sources is None:
@@ -94,26 +93,77 @@ class LabelChoice:
         return {name: named[source] for name, source in self.sources.items() if source in named}
 
     def rename_tags(self, tags: Mapping[str, Value]) -> dict[str, Value]:
-        """Tags are kept whether or not they are chosen."""
+        """Return all tags, since they are kept whether or not they are chosen."""
         return {name: text for name, text in tags.items() if not self.keeps(name)} | self.pick(tags)
 
-    def apply_to_table(self, columns: Columns) -> tuple[Columns, list[Remark]]:
-        """Return the chosen columns in lazygraph's units, and how they were converted."""
-        columns = {name: _as_tensor(name, values, 1) for name, values in self.pick(columns).items()}
-        factors = {name: unit.factor for name, unit in self.units.items() if name in columns}
-        return _scaled(columns, factors), self._remarks(factors)
+    def conversion(
+        self, names: Iterable[str], stated: Mapping[str, str], earlier: Collection[Remark] = ()
+    ) -> Conversion:
+        """Settle the units of the labels `names`. The user's come before those that the source has `stated`.
 
-    def apply_to_frame(self, frame: Frame, log: LabelLog, overridden: Collection[str] = ()) -> Frame:
-        """`overridden` are the labels that a table will give it in place of its own."""
-        if not self.changes_nothing:
+        What a reader or a store has converted `earlier` is not converted again.
+        """
+        factors, per_atom, converted, notes = {}, [], [], []
+        for name in names:
+            source, unit = self.source_of(name), self.units.get(name)
+            how = [remark.reason for remark in earlier if remark.id == source]
+            converted += [Remark(name, reason) for reason in how]
+            if unit is not None and unit.factor != 1 and how and source not in stated:
+                reason = f"{name!r} is already in lazygraph's units ({how[0].rstrip('.')}), so the unit "
+                notes.append(
+                    LabelNote(f"{reason}{unit.spelling!r} is not applied again. Remove it from units.")
+                )
+                continue
+            giver = "units"
+            if unit is None and source in stated and (name == POSITIONS or self.keeps(source)):
+                unit, giver = _stated_unit(name, stated[source]), "the source"
+            if unit is None or unit.factor is None:
+                continue
+            times_atoms = unit.is_per_atom and is_total(name)
+            if times_atoms:
+                per_atom.append(name)
+            if unit.factor != 1 or times_atoms:
+                factors[name] = unit.factor
+                amount = f"{unit.factor:.10g}" + (" and by the number of atoms" if times_atoms else "")
+                converted.append(
+                    Remark(name, f"multiplied by {amount}, as {giver} gives it in {unit.spelling}")
+                )
+        return Conversion(factors, tuple(per_atom), converted, notes)
+
+    def apply(self, item: Item, overridden: Collection[str] = ()) -> tuple[Item, Conversion]:
+        """Return one structure or many with the chosen labels, in lazygraph's units. All else is shared.
+
+        `overridden` are the labels that a table will give in place of its own.
+        """
+        properties, atom_properties = (
+            {name: values for name, values in self.pick(columns).items() if name not in overridden}
+            for columns in (item.properties, item.atom_properties)
+        )
+        stated = item.units if isinstance(item, Frame) else {}
+        conversion = self.conversion([POSITIONS, *properties, *atom_properties], stated, item.converted)
+        scale = conversion.factors.get(POSITIONS, 1)
+        changes: dict[str, Any] = {
+            "positions": _times(item.positions, scale),
+            "cell": _times(item.cell, scale),
+            "properties": conversion.shape_and_scale(properties, row_axes=int(isinstance(item, Block))),
+            "atom_properties": conversion.scale(atom_properties) | occupant_columns(item.atom_properties),
+            "tags": self.rename_tags(item.tags),
+            "converted": tuple(conversion.converted),
+        }
+        return (replace(item, **changes) if isinstance(item, Frame) else item._replace(**changes)), conversion
+
+    def apply_to_frame(self, frame: Frame, overridden: Collection[str] = ()) -> Frame:
+        """Return a parsed structure with the chosen labels, or raise if one of them is unusable."""
+        if frame.units or not self.changes_nothing:
             for theirs, ours in frame.aliases:
-                if theirs in (self.sources or {}).values():
+                if self.sources is not None and self.keeps(theirs):
                     frame.atom_properties[theirs] = frame.atom_properties[ours]
-            notes = tuple(note for note in frame.notes if self._still_doubts(note))
-            frame = replace(frame, notes=notes, **self._changes(frame, log, overridden))
+            frame, conversion = self.apply(frame, overridden)
+            frame.notes = (*filter(self._still_doubts, frame.notes), *conversion.notes)
+            frame.per_atom = conversion.per_atom
             # Under another name, a reader cannot tell the forces on three atoms from a tensor of the cell.
             for name in _OF_THE_ATOMS:
-                if name in frame.properties and (self.sources or {}).get(name, name) != name:
+                if name in frame.properties and self.source_of(name) != name:
                     frame.atom_properties[name] = frame.properties.pop(name)
         for name, values in frame.atom_properties.items():
             if values.shape[:1] != frame.numbers.shape:
@@ -123,39 +173,36 @@ class LabelChoice:
                 )
         return frame
 
-    def apply_to_dataset(self, structures: Structures) -> tuple[Structures, list[Remark]]:
-        """Return them with all that is unchanged shared, so that a store stays mapped; and new warnings."""
-        block, log = Block.from_structures(structures), LabelLog()
-        block = block._replace(**self._changes(block, log, ()))
-        self.check_found(log, {*block.properties, *block.atom_properties}, block.tags, {})
-        report = replace(
-            structures.report,
-            warnings=[*structures.report.warnings, *log.warnings],
-            incomplete=self.pick(structures.report.incomplete),
-            converted=list(block.converted),
-        )
-        chosen = block.to_structures(report)
-        chosen._reading = structures._reading
-        return chosen, list(log.warnings)
+    def check_finite(self, columns: Columns, overridden: Collection[str] = ()) -> None:
+        """Raise if a label in use holds an infinity. NaN stands for a missing value."""
+        for name, values in columns.items():
+            is_number = values.ndim == 0 and values.dtype.kind == "f"
+            is_infinite = math.isinf(values) if is_number else np.isinf(values).any()
+            if is_infinite and name not in overridden and self.keeps(self.source_of(name)):
+                raise StructureError(infinite_label(self.source_of(name)))
 
     def check_found(
-        self, log: LabelLog, labels: Collection[str], tags: Collection[str], uneven: Mapping[str, Remark]
+        self,
+        offered: Collection[str],
+        labels: Collection[str],
+        tags: Collection[str],
+        uneven: Mapping[str, Remark],
     ) -> None:
         """Raise if a name that the user gave is not among the `labels` and `tags` that were loaded."""
         for name in (*(self.sources or ()), *self.units):
             if name in uneven:
                 raise StructureError(uneven[name].reason)
-        offered = str(list(log.offered)[:_NAMES_SHOWN]) + " and more" * (len(log.offered) > _NAMES_SHOWN)
+        others = str(list(offered)[:_NAMES_SHOWN]) + (" and more" if len(offered) > _NAMES_SHOWN else "")
         sources = self.sources or {}
         if lacking := [source for name, source in sources.items() if name not in labels and name not in tags]:
             raise StructureError(
-                f"labels names {lacking}, which no structure has. The source has {offered}. Name only those."
+                f"labels names {lacking}, which no structure has. The source has {others}. Name only those."
             )
         for name in self.units:
             if name != POSITIONS and name not in labels:
                 cause = "holds text" if name in tags else "no structure has"
                 raise StructureError(
-                    f"units names {name!r}, which {cause}. The source has {offered}. "
+                    f"units names {name!r}, which {cause}. The source has {others}. "
                     f"Name only {POSITIONS!r} and labels that hold numbers."
                 )
 
@@ -165,45 +212,32 @@ class LabelChoice:
             return True
         return any(name not in self.units for name in self.pick({note.label: note}))
 
-    def _changes(self, item: Frame | Block, log: LabelLog, overridden: Collection[str]) -> dict[str, Any]:
-        """Return the new fields of one structure or of many."""
-        names = (*item.properties, *item.atom_properties, *item.tags)
-        log.offered |= {name: None for name in names if not is_occupant(name)}
-        properties, atom_properties = (
-            {name: values for name, values in self.pick(columns).items() if name not in overridden}
-            for columns in (item.properties, item.atom_properties)
-        )
-        present = {POSITIONS, *properties, *atom_properties}
-        sources = {name: (self.sources or {}).get(name, name) for name in present}
-        converted = [
-            Remark(name, remark.reason)
-            for remark in item.converted
-            for name in sorted(present)
-            if sources[name] == remark.id
-        ]
-        factors = {name: unit.factor for name, unit in self.units.items() if name in present}
-        for name, how in converted:
-            if factors.pop(name, 1) != 1:
-                reason = f"it is already in lazygraph's units ({how.rstrip('.')}), so the unit "
-                reason += f"{self.units[name].spelling!r} is not applied again. Remove it from units."
-                log.warnings[Remark(name, reason)] = None
-        row_axes = int(isinstance(item, Block))
-        properties = {name: _as_tensor(name, values, row_axes) for name, values in properties.items()}
-        scale = factors.get(POSITIONS, 1)
-        return {
-            **({"positions": item.positions * scale, "cell": item.cell * scale} if scale != 1 else {}),
-            "properties": _scaled(properties, factors),
-            "atom_properties": _scaled(atom_properties, factors) | occupant_columns(item.atom_properties),
-            "tags": self.rename_tags(item.tags),
-            "converted": (*converted, *self._remarks(factors)),
-        }
 
-    def _remarks(self, factors: Mapping[str, float]) -> list[Remark]:
-        return [
-            Remark(name, f"multiplied by {factor:.10g}, as units gives it in {self.units[name].spelling}")
-            for name, factor in factors.items()
-            if factor != 1
-        ]
+def infinite_label(name: str) -> str:
+    return f"{name} is infinite. Give a finite number, or leave it out of labels."
+
+
+def _given_unit(name: str, given: object) -> Unit:
+    try:
+        unit = unit_of(name, given)
+        if unit.is_per_atom:
+            raise ValueError('a label per atom stays per atom. Leave out "/atom"')
+        if unit.factor is None:
+            raise ValueError("it has no size in eV and Å. Give the factor as a number")
+    except ValueError as error:
+        raise ValueError(f"units gives {name!r} the unit {given!r:.100}, but {error}.") from None
+    return unit
+
+
+def _stated_unit(name: str, text: str) -> Unit:
+    try:
+        return stated_unit(name, text)
+    except ValueError as error:
+        cause = str(error).partition(". ")[0]
+        raise StructureError(
+            f"{name!r} is stated to be in {text!r:.100}, but {cause}. Correct that, or give its unit or a "
+            f"factor in units. units={{{name!r}: 1}} keeps the numbers as they are."
+        ) from None
 
 
 def _as_sources(labels: Any) -> dict[str, str]:
@@ -224,27 +258,10 @@ def _are_names(names: Iterable[object]) -> bool:
     return all(isinstance(name, str) and name for name in names)
 
 
-def _scaled(columns: Columns, factors: Mapping[str, float]) -> Columns:
-    return {
-        name: values if factors.get(name, 1) == 1 else _times(values, factors[name])
-        for name, values in columns.items()
-    }
-
-
 def _times(values: NDArray[Any], factor: float) -> NDArray[Any]:
-    """NumPy would round the factor to the precision of the values, and make a scalar of a 0-d array."""
+    if factor == 1:
+        return values
+    # NumPy would round the factor to the precision of the values, and make a scalar of a 0-d array.
     exact = values[None].astype(np.result_type(values, np.float64)) * factor
     is_wide = values.dtype.kind in "fc" and values.dtype != np.float16
     return (exact.astype(values.dtype) if is_wide else exact).reshape(values.shape)
-
-
-def _as_tensor(name: str, values: NDArray[Any], row_axes: int) -> NDArray[Any]:
-    """Give a stress or virial the (3, 3) shape that readers give it only under its own name."""
-    rows, shape = values.shape[:row_axes], values.shape[row_axes:]
-    if name == "stress" and shape == (6,):
-        return np.take(values, VOIGT, axis=-1)
-    if name in ("stress", "virial") and shape == (9,):
-        tensor = values.reshape(*rows, 3, 3)
-        # Extended XYZ lists a virial by columns.
-        return tensor if name == "stress" else np.ascontiguousarray(tensor.swapaxes(-1, -2))
-    return values

@@ -9,7 +9,7 @@ from lazygraph.common.printable import printable
 from lazygraph.convert.frames import Columns, Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import NoStructureError, Parse, Parsed
+from lazygraph.io.formats.parsing import LeftOutError, NoStructureError, Parse, Parsed
 from lazygraph.io.options import Options
 from lazygraph.report import Remark, Report
 
@@ -28,29 +28,27 @@ class Entry:
     location: str = ""
     rank: int = 0  # The result is sorted by it, and entries of equal rank stay in order.
     labels: Columns = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
     size: int = 0  # In bytes, roughly.
     is_optional: bool = False  # Whether it was merely found, and may turn out to be no structure.
     is_final: bool = False  # Whether it comes from a store, and stays as it is.
     tags: dict[str, str] = field(default_factory=dict)
+    per_atom: tuple[str, ...] = ()  # The totals among `labels` that their table states per atom.
+    is_broken: bool = False  # Whether it stands for a file that could not be read to its end.
 
     def failing(self, error: StructureError) -> Entry:
         # A new error has no traceback, which would keep all that was read.
         fresh = Parsed(type(error)(str(error)))
-        return Entry(fresh, self.id, Naming.GIVEN, self.location, is_optional=self.is_optional)
+        return Entry(
+            fresh, self.id, Naming.GIVEN, self.location, is_optional=self.is_optional, is_broken=True
+        )
 
     def parse(self) -> Frame:
         assert not isinstance(self.content, File), "A file is cut into its structures first."
-        return self.content()
-
-    def identify(self, frame: Frame) -> None:
+        frame = self.content()
         if self.naming is Naming.OWN and frame.id:
             self.id = frame.id
         frame.id = self.id
-
-    def label(self, frame: Frame) -> None:
-        frame.properties.update(self.labels)
-        frame.tags.update(self.tags)
+        return frame
 
     def leave_out(self, error: StructureError, options: Options, report: Report) -> None:
         if self.is_optional and isinstance(error, NoStructureError):
@@ -60,4 +58,7 @@ class Entry:
         is_redundant = not name or f"/{self.location}".endswith(f"/{name}")
         place = self.location if is_redundant else f"{name} ({self.location})"
         reason = f"{printable(place if self.location else f'Structure {name}')}: {error}"
-        options.skip_or_raise(Remark(name, reason), report, error)
+        if isinstance(error, LeftOutError):
+            report.skipped.append(Remark(name, reason))
+        else:
+            options.skip_or_raise(Remark(name, reason), report, error)

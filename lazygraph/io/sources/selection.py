@@ -1,15 +1,19 @@
 """Which files of a collection are read, in which order, and with which labels."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import format_of
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parsed
-from lazygraph.io.labels.choice import LabelChoice, LabelLog
+from lazygraph.io.labels.choice import LabelChoice, infinite_label
 from lazygraph.io.sources.entries import Entry, Naming
 from lazygraph.io.sources.listing import Archive, Collection, Origin, is_archive
 from lazygraph.io.tables.files import read_table
@@ -23,6 +27,13 @@ RECORD_FILES = (_ZIPPED_RECORDS, "id_prop.json")
 _TABLES = ("id_prop.csv", "id_prop.tsv", "id_prop.xlsx", "id_prop.parquet")
 
 
+class Chosen(NamedTuple):
+    """The files of a collection that will be read."""
+
+    ids: Sequence[str]
+    entries: Iterator[Entry]
+
+
 @dataclass
 class Selector:
     """Labels reach files through their entries, and all else through `matcher`, once it is read."""
@@ -33,13 +44,15 @@ class Selector:
     report: Report
     matcher: IdMatcher | None = None
     table: Table | None = None  # The last that was read.
-    log: LabelLog = field(default_factory=LabelLog)
+    has_records: bool = False  # Whether one of `RECORD_FILES` was chosen.
+    per_atom: tuple[str, ...] = ()  # The totals that this table states per atom.
+    offered: dict[str, None] = field(default_factory=dict)  # The tables' own names for their columns.
 
     def match_by_id(self) -> None:
         if self.targets is not None and self.matcher is None:
             self.matcher = IdMatcher(self._read(self.targets, None))
 
-    def entries(self, collection: Collection, is_only_part: bool = False) -> Iterator[Entry]:
+    def choose(self, collection: Collection, is_only_part: bool = False) -> Chosen:
         """Choose the files and read their table at once. For an only part, that may set `matcher`."""
         names = self._structure_files(collection)
         others = [name for name in names if format_of(name) != "json"]
@@ -48,7 +61,8 @@ class Selector:
             self._note_unused_tables(collection, used=None)
             self.report.unlisted += others
             self.match_by_id()
-            return self._record_entries(collection.file(records))
+            self.has_records = True
+            return Chosen([], self._record_entries(collection.file(records)))
 
         self._note_unused_tables(collection, used=own_table)
         found = collection.file(own_table) if own_table else None
@@ -61,14 +75,14 @@ class Selector:
             # A table that names no file may name the frames in them.
             if any(files) or not (names and is_only_part and (self.targets or len(others) <= 1)):
                 self._note_unlisted(names, set(filter(None, files)))
-                return _labelled_entries(collection, files, table)
+                return Chosen(table.ids, _labelled_entries(collection, files, table, self.per_atom))
             self.matcher, naming = IdMatcher(table), Naming.OWN
-        return _unlabelled_entries(collection, names, naming)
+        return Chosen(names, _unlabelled_entries(collection, names, naming))
 
     def _record_entries(self, file: File) -> Iterator[Entry]:
         if is_archive(file.name) and file.path is not None:
             with ExitStack() as closing:
-                yield from self.entries(Archive(file.location, closing))
+                yield from self.choose(Archive(file.location, closing)).entries
         else:
             yield Entry(file, file.name, Naming.OWN, file.location, size=file.size)
 
@@ -111,16 +125,31 @@ class Selector:
                 self.report.ignored.append(name)
 
     def _read(self, table: File | Table, index: FileIndex | None) -> Table:
+        """Return the table with the chosen labels, in lazygraph's units."""
         if isinstance(table, File):
             table = read_table(table, lambda cell: bool(index and index.find(cell)), self.choice)
         self.report.warnings += table.notes
-        self.report.converted += table.converted
-        self.log.offered |= dict.fromkeys(table.offered)
+        self.offered.update(dict.fromkeys(table.offered))
+        for name, values in table.labels.items():
+            for row in np.flatnonzero(np.isinf(values).any(tuple(range(1, values.ndim)))).tolist():
+                table.faults.setdefault(row, infinite_label(name))
+        chosen = self.choice.pick(table.labels)
+        try:
+            conversion = self.choice.conversion(chosen, table.units)
+        except StructureError as error:
+            raise StructureError(f"{table.location}: {error}") from error
+        labels, tags = conversion.shape_and_scale(chosen, row_axes=1), self.choice.rename_tags(table.tags)
+        table = copy.copy(table)
+        table.labels, table.tags = labels, tags
+        self.report.converted += conversion.converted
+        self.per_atom = conversion.per_atom
         self.table = table
         return table
 
 
-def _labelled_entries(collection: Collection, files: list[str | None], table: Table) -> Iterator[Entry]:
+def _labelled_entries(
+    collection: Collection, files: list[str | None], table: Table, per_atom: tuple[str, ...]
+) -> Iterator[Entry]:
     """Yield an entry for each row, with its file and labels."""
     missing = f"{collection.root} has no such file. Add the file, or remove the row."
     # Bad rows come first, so that their error need not wait for the files above them.
@@ -134,7 +163,15 @@ def _labelled_entries(collection: Collection, files: list[str | None], table: Ta
             labels = {key: values[row] for key, values in table.labels.items()}
             tags = {key: texts[row] for key, texts in table.tags.items()}
             yield Entry(
-                file, table.ids[row], Naming.GIVEN, file.location, row, labels, size=file.size, tags=tags
+                file,
+                table.ids[row],
+                Naming.GIVEN,
+                file.location,
+                row,
+                labels,
+                size=file.size,
+                tags=tags,
+                per_atom=per_atom,
             )
 
 

@@ -3,42 +3,56 @@
 import glob
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lazygraph.errors import StructureError
+from lazygraph.errors import StoreError, StructureError
 from lazygraph.io import store
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.records import is_convertible
-from lazygraph.io.labels.choice import LabelChoice, LabelLog
+from lazygraph.io.labels.choice import LabelChoice
 from lazygraph.io.options import Options
 from lazygraph.io.sources.dataframes import dataframe_entries
-from lazygraph.io.sources.distinct import DistinctIds
 from lazygraph.io.sources.entries import Entry
-from lazygraph.io.sources.listing import Archive, Collection, Origin, from_folder, from_paths, is_archive
+from lazygraph.io.sources.listing import (
+    Archive,
+    Collection,
+    Origin,
+    common_folder,
+    from_folder,
+    from_paths,
+    is_archive,
+)
 from lazygraph.io.sources.objects import has_target, object_entries, stored_entries
-from lazygraph.io.sources.selection import Selector
+from lazygraph.io.sources.selection import Chosen, Selector
+from lazygraph.io.sources.stored import check_new_labels, renamed, stays_as_packed
 from lazygraph.io.tables.dataframes import dataframe_table, is_dataframe
 from lazygraph.io.tables.matching import IdMatcher
 from lazygraph.io.tables.table import Table
 from lazygraph.report import Report
 from lazygraph.structures import Structures
+from lazygraph.structures.provenance import Provenance, join_provenances, provenance_of
 
 # Raise it when the same files come to be read differently, so that stores of them are packed again.
-_READER_REVISION = 5
+_READER_REVISION = 6
 # A rank counts rows within a part, and parts above these bits.
 _PART_BITS = 40
 # Of so many files, each is likely to hold one structure.
 _MANY_FILES = 100
 
-Part = Collection | store.StoredStructures | Iterator[Entry]
+Part = Collection | store.StoredStructures | Iterator[tuple[int, Any]]
 
 
 class MissingSourceError(StructureError, FileNotFoundError):
     """A path that was given does not exist."""
+
+
+class _OverwriteError(StoreError, ValueError):
+    """The store to write is a source, and would lose something."""
 
 
 class Selection(NamedTuple):
@@ -46,9 +60,12 @@ class Selection(NamedTuple):
 
     entries: Iterator[Entry]
     matcher: IdMatcher | None  # For a table that names structures, and not files.
-    report: Report
+    labels_by_id: list[str]  # The labels of that table.
+    per_atom_by_id: tuple[str, ...]  # The totals among them that it states per atom.
     expected_count: int | None
-    log: LabelLog  # Like the report, it grows as the entries are listed.
+    # These two grow as the entries are read.
+    report: Report
+    offered: dict[str, None]  # The source's names for its labels and tags, chosen or not.
 
 
 class Source:
@@ -66,6 +83,23 @@ class Source:
         self._listed: list[Part] = []
         if isinstance(items, list | tuple) and all(map(is_path, items)):
             self._parts = self._listed = list(self._parts)
+        # The ways in which stores and `Structures` among the parts were read, where that still shows.
+        self._inherited: list[Provenance] = []
+        self._is_all_final = True
+
+    def store_that_serves(self, destination: str | os.PathLike[str] | None) -> store.StoredStructures | None:
+        """Return the source if it is a store that needs no reading. Raise if packing would spoil a source."""
+        stores = [part for part in self._listed if isinstance(part, store.StoredStructures)]
+        is_final = [stays_as_packed(part, self._options) for part in stores]
+        is_unchanged = all(is_final) and self._selector.targets is None
+        path = destination and Path(destination).expanduser().resolve()
+        is_in_place = any(part._path == path for part in stores)
+        if is_in_place and not (is_unchanged and self._options.choice.changes_nothing):
+            raise _OverwriteError(
+                f"These options would overwrite the source, {destination}. Choose another store."
+            )
+        is_only_part = self._is_lone_path and len(self._listed) == len(stores) == 1
+        return stores[0] if is_only_part and is_unchanged and (is_in_place or destination is None) else None
 
     def fingerprint(self) -> str | None:
         """Return a digest that changes with the files and options, or None for objects, which have none."""
@@ -90,16 +124,27 @@ class Source:
                 digest.update(ascii(name).encode() + texts.ptr.tobytes() + texts.data.tobytes())
         return digest.hexdigest()
 
-    def reading(self) -> dict[str, Any] | None:
-        """Return how the cells are reduced, if all alike. A store's stay as they were packed."""
-        own = {"primitive": self._options.primitive, "tolerance": self._options.tolerance}
-        each = [part._reading if isinstance(part, Structures) else own for part in self._listed] or [own]
-        return each[0] if each.count(each[0]) == len(each) else None
+    def reading(self, report: Report, properties: Iterable[str]) -> dict[str, Any]:
+        """Return how the structures were read, once they all are."""
+        options = self._options
+        own = Provenance(
+            primitive=options.reduces and not report.unknown_labels,
+            tolerance=options.tolerance,
+            reader=options.reader,
+            reduced=bool(report.reduced),
+            extensive=[name for name in properties if options.grows(name)],
+        )
+        return join_provenances(self._inherited if self._is_all_final else [own, *self._inherited])._asdict()
 
     def table(self) -> Table | None:
         """Return the table of labels, without reading a structure."""
         self.select()
         return self._selector.table
+
+    @property
+    def has_records(self) -> bool:
+        """Whether the structures come from ALIGNN's `id_prop.json`. It is known after `table`."""
+        return self._selector.has_records
 
     def files(self) -> Iterator[str]:
         """Yield the paths of the files that would be read."""
@@ -109,44 +154,66 @@ class Source:
             elif isinstance(part, Archive):
                 yield from part.paths()
             elif isinstance(part, Collection):
-                entries = (entry.content for entry in self._selector.entries(part, len(self._listed) == 1))
+                entries = (
+                    entry.content for entry in self._selector.choose(part, len(self._listed) == 1).entries
+                )
                 yield from (file.path for file in entries if isinstance(file, File) and file.path)
                 yield from (
                     f"{part.top}/{name}" for name in part.names if name.lower().startswith("id_prop.")
                 )
 
     def select(self) -> Selection:
-        """Read the table of labels, and settle whether its rows name files or structures."""
-        if len(self._listed) == 1 and isinstance(only := self._listed[0], Collection):
-            self._parts = [self._selector.entries(only, is_only_part=True)]
-        else:
-            self._selector.match_by_id()
-        count = sum(len(part.names) for part in self._listed if isinstance(part, Collection))
-        expected = count if count > _MANY_FILES else None
+        """Read the tables of labels, and settle whether their rows name files or structures."""
         selector = self._selector
-        return Selection(self.entries(), selector.matcher, selector.report, expected, selector.log)
-
-    def entries(self) -> Iterator[Entry]:
-        """Yield the entries for `select`. A subclass may give them another parser."""
         collections = [part for part in self._listed if isinstance(part, Collection)]
-        distinct = DistinctIds(collections, self._selector) if len(collections) > 1 else None
+        is_only_part = len(self._listed) == len(collections) == 1
+        if not is_only_part:
+            selector.match_by_id()
+        chosen = {part: selector.choose(part, is_only_part) for part in collections}
+        count = sum(len(part.names) for part in collections)
+        return Selection(
+            entries=self._entries(chosen),
+            matcher=selector.matcher,
+            labels_by_id=list(selector.matcher.table.labels) if selector.matcher else [],
+            per_atom_by_id=selector.per_atom if selector.matcher else (),
+            expected_count=count if count > _MANY_FILES else None,
+            report=selector.report,
+            offered=selector.offered,
+        )
+
+    def _entries(self, chosen: dict[Collection, Chosen]) -> Iterator[Entry]:
+        uses = Counter(name for files in chosen.values() for name in files.ids) if len(chosen) > 1 else None
+        top = common_folder([f"{part.top}/" for part in chosen])
         for number, part in enumerate(self._parts):
-            if isinstance(part, Collection):
-                entries = self._selector.entries(part)
+            if isinstance(part, store.StoredStructures):
+                is_final = stays_as_packed(part, self._options)
+                entries = stored_entries(self._admit(part, is_final), is_final)
+            elif isinstance(part, Collection):
+                is_final, entries = False, (chosen.get(part) or self._selector.choose(part)).entries
             else:
-                entries = stored_entries(part, is_final=True) if isinstance(part, Structures) else part
+                is_final, entries = False, object_entries((place, self._admit(item)) for place, item in part)
+            self._is_all_final &= is_final
             for entry in entries:
                 entry.rank += number << _PART_BITS
-                if distinct and isinstance(part, Collection):
-                    entry.id = distinct.id_of(entry.id, part.top)
+                if uses is not None and isinstance(part, Collection):
+                    entry.id = _distinct_id(entry.id, part.top, top, uses, self._selector.matcher)
                 yield entry
+
+    def _admit(self, item: Any, is_final: bool = False) -> Any:
+        """Return `item`. If it was loaded before, note how, and check that the table's labels suit it."""
+        if isinstance(item, Structures):
+            matcher, reading = self._selector.matcher, renamed(provenance_of(item), self._options.choice)
+            check_new_labels(item, matcher.table.labels if matcher else (), self._options)
+            if (is_final or reading.reduced) and reading not in self._inherited:
+                self._inherited.append(reading)
+        return item
 
     def _expand(self, items: Iterable[Any]) -> Iterator[Part]:
         for are_paths, run in groupby(enumerate(items), lambda item: is_path(item[1])):
             if are_paths:
                 yield from self._expand_paths((_as_text(path) for _, path in run), Origin.NAMED)
             else:
-                yield object_entries(run)
+                yield run
 
     def _expand_paths(self, paths: Iterable[str], origin: Origin) -> Iterator[Part]:
         for are_files, run in groupby(paths, self._is_plain_file):
@@ -173,6 +240,24 @@ class Source:
             raise MissingSourceError(
                 f"{path!r} is no file, folder or store, and matches none. Check the path."
             )
+
+
+def _distinct_id(name: str, folder: str, top: str, uses: Counter[str], matcher: IdMatcher | None) -> str:
+    """Return the id of a file in one of several folders below `top`.
+
+    A name that occurs once stays the id. One that repeats gets its folder, as in a/POSCAR and b/POSCAR.
+    """
+    path, distinct = f"{folder}/{name}", name
+    if uses[name] > 1 and (from_top := path.removeprefix(top)) != name:
+        distinct = path if from_top in uses else from_top
+    if matcher is None or matcher.row(distinct) >= 0:
+        return distinct
+    if distinct != name:
+        matcher.note_ambiguous(name, distinct)
+    # A table may write more of the path than is needed.
+    parts = path.split("/")
+    longer = ("/".join(parts[start:]) for start in range(len(parts) - distinct.count("/") - 1))
+    return next((each for each in longer if matcher.row(each) >= 0 and each not in uses), distinct)
 
 
 def is_path(value: Any) -> bool:

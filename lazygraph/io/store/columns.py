@@ -155,6 +155,10 @@ class BlockWriter:
         self.properties.pop(remark.id, None)
         self.atom_properties.pop(remark.id, None)
 
+    def remove(self, name: str) -> None:
+        for columns in (self.properties, self.atom_properties, self.tags):
+            columns.pop(name, None)
+
     def reorder(self, order: Integers) -> None:
         block = self._finish()
         self._start()

@@ -12,6 +12,7 @@ from typing import IO, Any
 from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.errors import StoreError
 from lazygraph.structures.mixtures import MAIN_OCCUPANT
+from lazygraph.structures.provenance import Provenance
 
 NAME = "manifest.json"
 FORMAT = "lazygraph-store"
@@ -40,7 +41,7 @@ class Manifest:
     tags: dict[str, str]  # Tag -> the array of its text. That of its offsets has "_ptr" added.
     warnings: list[str]  # What packing said. Reuse repeats it without decoding the report, which may be huge.
     sha256: str | None = None  # The `digest` when it was written. Older stores lack it.
-    reading: dict[str, Any] | None = None  # The `primitive` and `tolerance` of `load`, where they are known.
+    reading: dict[str, Any] | None = None  # The fields of a `Provenance`. Older stores have fewer, or none.
 
     @property
     def version(self) -> int:
@@ -75,7 +76,7 @@ def is_newer(path: Path) -> bool:
 
 def _declaration(path: Path) -> dict[str, Any]:
     """Return the manifest unchecked, or nothing if it is not a store's."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         if (data := _read_json(path))["format"] == FORMAT:
             return data
     return {}
@@ -109,9 +110,9 @@ def read_manifest(path: Path) -> Manifest:
             tags={**data.get("tags", {})},
             warnings=list(map(str, data.get("warnings", ()))),
             sha256=data.get("sha256"),
-            reading=reading and {"primitive": reading["primitive"], "tolerance": reading["tolerance"]},
+            reading=reading and {name: reading[name] for name in Provenance._fields if name in reading},
         )
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise_if_of_machine(error)
         raise damaged(path, f"{NAME} cannot be read ({type(error).__name__}: {error})") from error
 

@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import re
 import warnings
 from contextlib import suppress
 from functools import cached_property
@@ -19,12 +20,13 @@ from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.convert.frames import Block
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import map_array
-from lazygraph.io.store.manifest import ArrayEntry, Manifest, damaged, is_store, read_manifest
+from lazygraph.io.store.manifest import ArrayEntry, Manifest, checksum, damaged, is_store, read_manifest
 from lazygraph.io.store.verifying import Origin
 from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import GEOMETRY, Structures
 from lazygraph.structures.core import FIELDS
 from lazygraph.structures.ids import Ids
+from lazygraph.structures.mixtures import is_occupant
 
 _PIECE = 2**17
 
@@ -47,7 +49,7 @@ class StoredStructures(Structures):
             vars(self).update(vars(block.to_structures(Report())))
         del self.report
         self._path, self._manifest, self._arrays = path, manifest, arrays
-        self._reading = manifest.reading
+        self._reading = {"reduced": _was_reduced(manifest, arrays["report"])} | (manifest.reading or {})
         self._as_opened = self._state()
 
     @cached_property
@@ -59,7 +61,7 @@ class StoredStructures(Structures):
             report.reduced = [Reduction(*entry[:3]) for entry in report.reduced]
             for remarks in (report.skipped, report.warnings, report.converted):
                 remarks[:] = [Remark(*entry[:2]) for entry in remarks]
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise damaged(self._path, f"its report cannot be read ({error})") from error
         return report
 
@@ -79,6 +81,15 @@ class StoredStructures(Structures):
         for named in (self.properties, self.atom_properties, self.tags):
             fields += [("", None), *named.items()]
         return [(name, id(value), getattr(value, "_version", 0), value) for name, value in fields]
+
+
+def _was_reduced(manifest: Manifest, report: NDArray[np.uint8]) -> bool:
+    """Tell whether a store that does not record it may hold reduced cells, without decoding its report."""
+    if re.match(rb'\{\s*"reduced":\s*\[\s*\[', report[:64].tobytes()):
+        return True
+    # A slice that was saved has lost its report.
+    is_primitive = bool(manifest.reading and manifest.reading.get("primitive"))
+    return is_primitive and manifest.source is None and all(map(is_occupant, manifest.atom_properties))
 
 
 def _is_written(array: NDArray[Any]) -> bool:
@@ -161,10 +172,15 @@ def _open_array(path: Path, name: str, manifest: Manifest) -> NDArray[Any]:
         with (path / f"{name}.npy").open("rb") as file:
             dtype, shape = _check_header(file, manifest.arrays[name])
             array = map_array(file, dtype, shape)
+            texts = name.removesuffix("_ptr")
             if name == "ptr":
                 _check_offsets(file, manifest.atoms)
-            elif (texts := name.removesuffix("_ptr")) != name and texts in ("ids", *manifest.tags.values()):
-                _check_offsets(file, manifest.arrays[texts].shape[0])
+            elif texts in ("ids", *manifest.tags.values()):
+                if name != texts:
+                    _check_offsets(file, manifest.arrays[texts].shape[0])
+                # Damaged text would fail wherever it is first decoded, or name another structure.
+                if checksum(file) != manifest.arrays[name].sha256:
+                    raise ValueError("it does not match its checksum")
     # NumPy parses a header as Python, which fails in many ways.
     except Exception as error:
         raise_if_of_machine(error)

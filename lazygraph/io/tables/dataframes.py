@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph.convert.frames import TARGET
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.records import is_convertible
 from lazygraph.io.labels.choice import LabelChoice
@@ -12,6 +11,7 @@ from lazygraph.io.tables.headers import is_id_heading, is_index_heading
 from lazygraph.io.tables.spreadsheet import as_cell
 from lazygraph.io.tables.table import Table
 from lazygraph.io.tables.typed import fill_typed
+from lazygraph.labels import TARGET
 
 
 def is_dataframe(value: Any) -> bool:

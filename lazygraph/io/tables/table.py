@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph.convert.frames import TARGET, Columns
+from lazygraph.convert.frames import Columns
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.text import excerpt
 from lazygraph.io.labels.choice import LabelChoice
 from lazygraph.io.tables.columns import holds_text, is_meant_as_number, is_missing
 from lazygraph.io.tables.spreadsheet import BOOLEANS, decimal_marks, looks_numeric, parse_number
+from lazygraph.labels import TARGET
 from lazygraph.report import Remark
 from lazygraph.structures.ids import Ids
 from lazygraph.structures.tags import Tags
@@ -34,7 +35,7 @@ class Table:
     offered: list[str] = field(default_factory=list)  # Its own names for its columns, chosen or not.
     faults: dict[int, str] = field(default_factory=dict)  # Row -> what is wrong with it.
     notes: list[Remark] = field(default_factory=list)
-    converted: list[Remark] = field(default_factory=list)
+    units: dict[str, str] = field(default_factory=dict)  # Those that it states, by column.
 
     def __post_init__(self) -> None:
         self.faults |= {row: "the id is empty. Fill it in." for row, name in enumerate(self.ids) if not name}
@@ -70,7 +71,7 @@ class Table:
             for name, cells in columns.items()
             if isinstance(cells, list) and self._is_tag(name, cells, choice)
         }
-        self.tags = choice.rename_tags({name: Ids.from_texts(cells) for name, cells in texts.items()})
+        self.tags = {name: Ids.from_texts(cells) for name, cells in texts.items()}
         numeric = {name: column for name, column in columns.items() if name not in texts}
         self.offered += list(columns) if is_named or not numeric else [TARGET, *texts]
 
@@ -85,7 +86,7 @@ class Table:
         if labels and not is_named:
             parts = list(labels.values())
             labels = {TARGET: np.column_stack(parts) if len(parts) > 1 else parts[0]}
-        self.labels, self.converted = choice.apply_to_table(labels)
+        self.labels = labels
 
     def _is_tag(self, name: str, cells: list[str], choice: LabelChoice) -> bool:
         if not holds_text(cells):
@@ -116,8 +117,6 @@ class Table:
 
     def _checked(self, name: str, values: NDArray[Any], missing: str) -> NDArray[Any]:
         within_row = tuple(range(1, values.ndim))
-        for row in np.flatnonzero(np.isinf(values).any(within_row)).tolist():
-            self.faults.setdefault(row, f"{name} is {values[row]}. Give a finite number.")
         for row in np.flatnonzero(np.isnan(values).any(within_row)).tolist() if missing == "raise" else ():
             self.faults.setdefault(row, f"{name} is {values[row]}. Give a finite number, {_KEEP_MISSING}.")
         return values

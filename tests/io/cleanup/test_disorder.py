@@ -9,10 +9,7 @@ import torch
 from pymatgen.core import Lattice, Structure
 
 from lazygraph import GraphBuilder, Radius, StructureError, load
-from lazygraph.convert.frames import Block, stack
 from lazygraph.features import ElementTable
-from lazygraph.io.cleanup.primitive import reduce_frames
-from lazygraph.io.cleanup.stand_ins import with_stand_ins, without_stand_ins
 from lazygraph.io.store.summary import summarize
 from lazygraph.report import Report
 from lazygraph.structures.elements import SYMBOLS
@@ -137,17 +134,14 @@ def test_reduction_merges_only_sites_that_are_filled_alike(cations, kept):
     expected = [*kept, *[{"O": 1}] * len(kept)]
     assert kinds(fillings(load(rock_salt(*cations), disorder="mix"))) == kinds(expected)
 
-    [frame] = Block.from_structures(load(rock_salt(*cations), disorder="mix", primitive=False)).frames()
-    [reduced] = reduce_frames([with_stand_ins(frame)], [False], 1e-3)
-    found = fillings(stack([without_stand_ins(reduced, frame)], Report()).to_structures(Report()))
-    assert (len(found), kinds(found)) == (len(expected), kinds(expected))
 
-
-def test_stand_ins_leave_alone_what_is_ordered_or_has_labels_on_its_atoms():
-    labelled = mixed_sites().replace(atom_properties={"charges": [1, 2, 3]})
-    for structures in (copper(), labelled):
-        [frame] = Block.from_structures(structures).frames()
-        assert without_stand_ins(with_stand_ins(frame), frame) is frame
+def test_mixed_sites_with_labels_on_their_atoms_keep_their_cell():
+    alloy = Structure(Lattice.cubic(3.0), [{"Fe": 0.6, "Ni": 0.4}] * 2, [[0, 0, 0], [0.5, 0.5, 0.5]])
+    record = {"structure": alloy, "magmoms": [2.0, 1.0]}
+    for source in (record, record | {"structure": alloy.as_dict()}):
+        assert load([source], disorder="mix").atom_properties["magmoms"].tolist() == [2, 1]
+    with pytest.raises(StructureError, match=r"'magmoms' has shape \(4,\), for 2 atoms"):
+        load([record | {"magmoms": [1.0] * 4}], disorder="mix")
 
 
 def test_mixed_structures_load_as_they_are_or_by_majority():

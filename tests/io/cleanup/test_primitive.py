@@ -1,6 +1,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.spatial
 import torch
@@ -12,9 +13,8 @@ from pymatgen.core import Structure
 
 from lazygraph import GraphBuilder, LineGraph, Nearest, Radius, StructureError, Structures, load
 from lazygraph.convert.toolkits import from_ase
-from lazygraph.io.cleanup import primitive
 from lazygraph.io.cleanup.translations import may_reduce
-from tests.io.inputs import assert_same, assert_same_crystal, real_atoms
+from tests.io.inputs import assert_same, assert_same_crystal, real_atoms, warns_if
 from tests.shared import shared_path
 
 SUPERCELLS = [
@@ -129,7 +129,7 @@ def test_supercells_of_real_crystals_come_back_with_the_same_graph():
 
 
 @pytest.mark.parametrize(
-    "repeats", [(1, 1, 1), (3, 2, 1), (5, 5, 6)], ids=["conventional", "small", "through spglib"]
+    "repeats", [(1, 1, 1), (3, 2, 1), (5, 5, 6)], ids=["conventional", "small", "folded"]
 )
 def test_the_cartesian_frame_is_kept(repeats):
     atoms = scrambled(bulk("ZnS", "zincblende", 5.4, cubic=True), np.diag(repeats), np.random.default_rng(1))
@@ -164,10 +164,26 @@ def test_what_is_left_alone():
     assert_same(load(bulk("Mg")), Structures.from_objects(bulk("Mg")))
 
 
-def test_a_supercell_past_the_limit_is_kept_and_reported(monkeypatch):
-    monkeypatch.setattr(primitive, "MOST_ATOMS", 100)
-    with pytest.warns(UserWarning, match="kept whole: it has more than 100 atoms"):
-        assert len(load(bulk("Cu") * 5).numbers) == 125
+@pytest.mark.parametrize(
+    "matrix", [np.diag([9, 9, 9]), np.diag([1, 1, 523]), [[7, 1, 0], [-2, 9, 3], [1, 0, 11]]], ids=str
+)
+@pytest.mark.parametrize("noise", [0, 1e-4])
+def test_a_large_supercell_is_folded(matrix, noise):
+    rng = np.random.default_rng(2)
+    atoms = scrambled(bulk("ZnO", "wurtzite", 3.25, c=5.2), np.array(matrix), rng)
+    atoms.positions += rng.uniform(-noise, noise, atoms.positions.shape)
+    structures = load(atoms)
+    assert structures.report.reduced == [("0", len(atoms), 4)]
+    assert_same_crystal(atoms.cell.array, atoms.numbers, atoms.positions, structures, tolerance=1e-3)
+
+
+def test_folding_keeps_a_defect_and_a_slow_wave():
+    cell = with_defect(bulk("Cu", cubic=True).repeat(3), "vacancy", 5)
+    assert load(cell.repeat((2, 3, 1))).num_atoms.tolist() == [107]
+    # Each atom is within the tolerance of the next one's place, but not of all.
+    chain = bulk("Po", "sc", 3.0).repeat((600, 1, 1))
+    chain.positions[:, 1] += 0.05 * np.sin(2 * np.pi * np.arange(600) / 600)
+    assert load(chain).num_atoms.tolist() == [600]
 
 
 def labelled_copper():
@@ -176,10 +192,37 @@ def labelled_copper():
     return [atoms, atoms[:1]]
 
 
-def test_ase_s_energies_scale_and_one_warning_names_the_rest():
-    with pytest.warns(UserWarning, match=r"\['gap', 'dipole'\] were not scaled") as caught:
-        properties = load(labelled_copper() * 200).properties
+def test_a_label_of_unknown_kind_keeps_the_cell_and_one_warning_says_so():
+    with pytest.warns(UserWarning, match=r"\['dipole'\] were not reduced.*primitive=True") as caught:
+        structures = load(labelled_copper() * 200)
     assert [warning.filename for warning in caught] == [__file__]
+    assert (structures.num_atoms[0], structures.properties["energy"][0]) == (4, -8)
+    assert structures.report.unknown_labels == ["dipole"]
+
+
+@pytest.mark.parametrize(
+    ("name", "atoms", "value"),
+    [
+        *((name, 1, 2) for name in ("energy", "REF_energy", "Energy", "corrected_total_energy")),
+        *((name, 1, 8) for name in ("target", "band_gap", "gap pbe", "log10(K_VRH)", "bulk_modulus_kv")),
+        *((name, 1, 8) for name in ("density", "formation_energy_peratom", "energy_above_hull", "Tc")),
+        *((name, 4, 8) for name in ("magnetization", "total_energy", "volume", "nsites", "formation_energy")),
+        *((name, 4, 8) for name in ("gap_energy", "density_of_states", "charge", "upper_atomic_level")),
+    ],
+)
+@pytest.mark.parametrize("way", ["own", "by id", "by file"])
+def test_a_label_is_scaled_or_intensive_or_keeps_the_cell(name, atoms, value, way, tmp_path):
+    copper, table = bulk("Cu", cubic=True), pd.DataFrame({"id": ["a"], name: [8.0]})
+    copper.write(tmp_path / "a.vasp")
+    copper.info = {"id": "a", name: 8.0} if way == "own" else {"id": "a"}
+    with warns_if(atoms == 4, "were not reduced"):
+        structures = load(tmp_path if way == "by file" else copper, targets=None if way == "own" else table)
+    assert (len(structures.numbers), structures.properties[name].item()) == (atoms, value)
+
+
+def test_primitive_true_says_that_the_other_labels_are_intensive():
+    properties = load(labelled_copper(), primitive=True).properties
+    assert properties["dipole"][0].tolist() == [4, 0, 8]
     assert (properties["energy"][:2].tolist(), properties["gap"][0]) == ([-2, -8], 1)
     assert (properties["free_energy"][0], properties["free_energy"].dtype) == (-1, torch.float32)
 

@@ -8,9 +8,9 @@ from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 
-from lazygraph import StructureError, load
+from lazygraph import StructureError, Structures, load
 from tests.io.formats.samples import read
-from tests.io.inputs import cif, warns_if, write
+from tests.io.inputs import assert_same, cif, write
 
 
 def labelled():
@@ -55,12 +55,21 @@ def test_forces_in_the_data_of_a_database_belong_to_the_atoms(tmp_path):
 
 @pytest.mark.parametrize("share", [1, 0.6])
 @pytest.mark.parametrize("name", ["a.extxyz", "a.traj"])
-def test_disorder_that_ase_has_filled_in_is_reported(name, share, tmp_path):
-    atoms = ase.io.read(write(tmp_path, {"a.cif": cif([f"A Fe 0 0 0 {share}"], 2.5)}) / "a.cif")
+def test_disorder_that_ase_has_filled_in_is_restored(name, share, tmp_path):
+    sites = ["C O .5 .5 .5 1", f"A Fe 0 0 0 {share}", *(["B Ni 0 0 0 0.4"] if share < 1 else [])]
+    path = write(tmp_path, {"a.cif": cif(sites, 2.5)}) / "a.cif"
+    atoms = ase.io.read(path)
     ase.io.write(tmp_path / name, atoms)
-    for source in (atoms, tmp_path / name):
-        with warns_if(share < 1, "partly occupied"):
-            assert sum("partly occupied" in note for _, note in load(source).report.warnings) == (share < 1)
+    expected = load(path, disorder="mix")
+    assert_same(load(atoms, disorder="mix").replace(ids=expected.ids), expected)
+    if name == "a.traj" and share < 1:  # A trajectory does not keep which site each atom is on.
+        with pytest.raises(StructureError, match="Load the CIF itself"):
+            load(tmp_path / name, disorder="mix")
+    else:
+        assert_same(load(tmp_path / name, disorder="mix").replace(ids=expected.ids), expected)
+    for convert in (load, Structures.from_objects) if share < 1 else ():
+        with pytest.raises(StructureError, match="60% Fe and 40% Ni"):
+            convert(atoms)
 
 
 def test_quotes_in_an_id_come_back(tmp_path):

@@ -65,10 +65,12 @@ def test_missing_labels_are_nan(tmp_path):
 
 
 def test_numbers_that_only_python_s_json_allows(tmp_path):
-    records = [{"id": 10**30, "atoms": jarvis(1), "gap": gap} for gap in (np.nan, np.inf, -np.inf)]
-    structures = read(tmp_path, "a.json", json.dumps(records))
-    np.testing.assert_array_equal(structures.properties["gap"], [np.nan, np.inf, -np.inf])
-    assert structures.ids == [str(10**30)] * 3
+    records = [{"id": 10**30, "atoms": jarvis(1), "gap": gap} for gap in (np.nan, 1, -np.inf)]
+    structures = read(tmp_path, "a.json", json.dumps(records[:2]))
+    np.testing.assert_array_equal(structures.properties["gap"], [np.nan, 1])
+    assert structures.ids == [str(10**30)] * 2
+    with pytest.raises(StructureError, match="gap is infinite"):
+        read(tmp_path, "a.json", json.dumps(records))
 
 
 def test_a_broken_record_is_named(tmp_path):

@@ -354,7 +354,7 @@ def test_a_small_packed_file_of_many_records_is_streamed(tmp_path):
     file = files.File.on_disk(path.name, path.name, str(path))
     jobs = make_jobs([Entry(file, path.name, Naming.OWN, size=file.size)], Options())
     assert file.size < 2**20
-    assert max(map(len, jobs)) == 256
+    assert max(len(job.entries) for job in jobs) == 256
 
 
 def test_labels_takes_the_names_under_which_a_set_is_published():

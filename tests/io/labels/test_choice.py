@@ -145,8 +145,9 @@ def test_a_total_energy_shrinks_with_the_cell_under_any_name():
 
     assert labels(labels={"energy": "dft", "old": "energy"}) == [1, 2]
     assert labels(labels={"a": "dft", "b": "energy"}, extensive=["a"]) == [1, 8]
-    with pytest.warns(UserWarning, match=r"\['energy'\] were not scaled"):
-        assert labels(labels={"energy": "energy_per_atom"}) == [2]
+    assert labels(labels={"energy": "energy_per_atom"}) == [2]
+    with pytest.warns(UserWarning, match=r"\['target'\] were not reduced"):
+        assert labels(labels={"target": "dft", "energy": "energy"}) == [4, 8]
 
 
 def test_renamed_forces_on_three_atoms_belong_to_the_atoms():
@@ -176,7 +177,7 @@ def test_tags_stay_and_can_be_renamed():
 @pytest.mark.parametrize("wrap", [lambda store: store, lambda store: [store], load])
 def test_nothing_is_converted_twice(wrap, path, tmp_path):
     once = load(path, store=tmp_path / "store", **CHOICE)
-    with pytest.warns(UserWarning, match="virial: it is already in lazygraph's units.*not applied again"):
+    with pytest.warns(UserWarning, match="'virial' is already in lazygraph's units.*not applied again"):
         again = load(wrap(tmp_path / "store"), labels={"virial": "energy"}, units={"virial": "hartree"})
     assert again.properties["virial"].tolist() == once.properties["energy"].tolist()
     assert {remark.id for remark in again.report.converted} == {"positions", "virial"}
@@ -238,7 +239,7 @@ def test_the_occupants_of_mixed_sites_are_no_labels(tmp_path):
 def test_a_public_set_is_not_converted_twice(wrap):
     copper = AseAtomsAdaptor.get_structure(bulk("Cu")).as_dict()
     record = {"matpes_id": "m-1", "structure": copper, "energy": -4.0, "forces": [[0.0, 0.0, 0.0]]}
-    with pytest.warns(UserWarning, match=r"stress: it is already in lazygraph's units \(from MatPES"):
+    with pytest.warns(UserWarning, match=r"'stress' is already in lazygraph's units \(from MatPES"):
         structures = load(wrap([record | {"stress": [1.0, 2, 3, 4, 5, 6]}]), units={"stress": "-kbar"})
     np.testing.assert_allclose(structures.properties["stress"][0], -0.1 * units.GPa * TENSOR)
 

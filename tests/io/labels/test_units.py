@@ -4,7 +4,7 @@ import pytest
 from ase import units
 
 from lazygraph import load
-from lazygraph.io.labels.units import parse_unit
+from lazygraph.labels import unit_of
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from lazygraph.io.labels.units import parse_unit
     ],
 )
 def test_spellings(spellings, factor):
-    found = [parse_unit("label", spelling).factor for spelling in spellings]
+    found = [unit_of("label", spelling).factor for spelling in spellings]
     assert found == pytest.approx([factor] * len(spellings), rel=1e-12)
 
 
@@ -42,7 +42,7 @@ def test_spellings(spellings, factor):
     ],
 )
 def test_published_factors(name, unit, factor):
-    assert parse_unit(name, unit).factor == pytest.approx(factor, rel=2e-6)
+    assert unit_of(name, unit).factor == pytest.approx(factor, rel=2e-6)
 
 
 @pytest.mark.parametrize(

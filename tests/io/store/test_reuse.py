@@ -21,14 +21,14 @@ def folder(tmp_path):
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """Counts, across processes, how often the sources are read."""
-    log, read = tmp_path / "log", loading.assemble
+    log, read = tmp_path / "log", loading._read
 
     def logged(*arguments):
         with log.open("a") as file:
             file.write(".")
         return read(*arguments)
 
-    monkeypatch.setattr(loading, "assemble", logged)
+    monkeypatch.setattr(loading, "_read", logged)
     return lambda: len(log.read_text())
 
 

@@ -111,8 +111,10 @@ def test_what_comes_from_a_damaged_store_is_not_saved(derive, path):
 
 def test_a_damaged_id_is_damage_and_no_file_to_skip(path):
     flip(path / "ids.npy", 0x80)
-    with pytest.raises(StoreError, match=r"ids\.npy does not match"):
+    with pytest.raises(StoreError, match=r"ids\.npy.*does not match"):
         load([path], errors="skip", store=path.with_name("copy"))
+    with pytest.raises(StoreError, match=r"ids\.npy.*does not match"):
+        load(path)
 
 
 @pytest.fixture
@@ -123,7 +125,7 @@ def checksums(monkeypatch):
     return names
 
 
-def test_opening_and_reuse_read_no_checksum(folder, packed, checksums):
+def test_opening_and_reuse_do_not_verify_the_store(folder, packed, checksums):
     assert len(load(folder, store=packed)) == len(load(packed)[:2].to_ase()) == 2
     assert list(load(packed, labels={"gap": "target"}).properties) == ["gap"]
     assert checksums == []

@@ -159,11 +159,11 @@ def test_rows_find_files_in_subfolders_and_compressed(tmp_path):
     assert load(tmp_path).numbers.tolist() == [4, 3, 5]
 
 
-def test_the_frames_of_a_listed_file_share_its_row(tmp_path):
+def test_the_frames_of_a_listed_file_cannot_share_its_row(tmp_path):
     write(tmp_path, {"run.xyz": frame("x") + frame("y"), "id_prop.csv": "run,7\n"})
-    with pytest.warns(UserWarning, match="several structures"):
-        structures = load(tmp_path)
-    assert (structures.ids, structures.properties["target"].tolist()) == (["run", "run"], [7, 7])
+    with pytest.raises(StructureError, match=r"run\.xyz.*several structures"):
+        load(tmp_path)
+    assert load(tmp_path, labels=[]).ids == ["x", "y"]
 
 
 def test_a_table_in_a_subfolder_is_not_dropped_in_silence(tmp_path):

@@ -6,8 +6,8 @@ import gemmi
 import numpy as np
 
 from lazygraph.convert.frames import Frame
-from lazygraph.convert.toolkits import FULL
-from lazygraph.io.cleanup.disorder import SAME_SITE, Occupancy, PartialFrame, from_any_pymatgen
+from lazygraph.convert.toolkits import FULL, from_pymatgen
+from lazygraph.io.cleanup.disorder import SAME_SITE, Occupancy, PartialFrame
 from lazygraph.io.formats.cif.block import CifBlock
 from lazygraph.io.formats.cif.space_groups import group_name, listed_triplets
 from lazygraph.io.formats.symmetry import first_within, wrap
@@ -29,12 +29,12 @@ def parse_magnetic(text: str) -> Frame:
     block = CifBlock(gemmi.cif.read_string(text, check_level=0)[0])
     shares = block.numbers("_atom_site_occupancy", default=1.0)
     if (shares >= FULL).all():
-        return from_any_pymatgen(_parse(text, check_cif=True))
+        return from_pymatgen(_parse(text, check_cif=True))
     # pymatgen refuses moments on a shared site, so it gets each partial row alone.
     whole = np.flatnonzero(shares >= FULL).tolist()
     layers = [[row] for row, share in enumerate(shares) if 0 < share < FULL]
     layers = [whole, *layers] if whole else layers
-    parts = [from_any_pymatgen(_parse(_with_rows(text, set(rows)), check_cif=False)) for rows in layers]
+    parts = [from_pymatgen(_parse(_with_rows(text, set(rows)), check_cif=False)) for rows in layers]
     frame = Frame(
         np.concatenate([part.numbers for part in parts]),
         np.concatenate([part.positions for part in parts]),

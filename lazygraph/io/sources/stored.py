@@ -1,0 +1,101 @@
+"""Stores and `Structures` as sources: what can still be asked of cells that may have been reduced."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+
+from lazygraph.common.printable import printable
+from lazygraph.convert.frames import Block
+from lazygraph.errors import StoreError, StructureError
+from lazygraph.io.labels.choice import LabelChoice
+from lazygraph.io.options import TOLERANCE, Options
+from lazygraph.io.store import StoredStructures
+from lazygraph.labels import is_total
+from lazygraph.report import Remark
+from lazygraph.structures import Structures
+from lazygraph.structures.mixtures import MAIN_OCCUPANT, is_occupant
+from lazygraph.structures.provenance import Provenance, provenance_of
+
+
+def stays_as_packed(store: StoredStructures, options: Options) -> bool:
+    """Tell whether the store's cells are those that `options` ask for. Raise if they cannot be made so."""
+    provenance = provenance_of(store)
+    if (unmet := _unmet_option(store, provenance, options)) is not None:
+        raise StoreError(
+            f"The store {store._path} cannot honour {unmet}. Leave that out, or load the original files."
+        )
+    if options.disorder == "majority" and MAIN_OCCUPANT in store.atom_properties:
+        return False
+    if options.primitive is False:
+        return True
+    asks_to_reduce = options.primitive or options.tolerance != TOLERANCE
+    return not asks_to_reduce or (
+        bool(provenance.primitive) and options.tolerance in (TOLERANCE, provenance.tolerance)
+    )
+
+
+def _unmet_option(store: StoredStructures, provenance: Provenance, options: Options) -> str | None:
+    """Return an option that asks to undo a part of the packing, and why it does."""
+    if options.elements:
+        return "elements, since it holds elements and no atom types"
+    if options.reader == "alignn" and provenance.reader != "alignn":
+        return 'reader="alignn", since lazygraph\'s reader packed it'
+    if options.disorder == "mix" and store.report.ordered:
+        return 'disorder="mix", since it was packed with only the main element of each site'
+    if not provenance.reduced:
+        return None
+    if options.primitive is False:
+        return "primitive=False, since it holds primitive cells"
+    if options.tolerance not in (TOLERANCE, provenance.tolerance):
+        return f"tolerance={options.tolerance:g}, since its cells were reduced with another"
+    for name, source in options.choice.pick({name: name for name in store.properties}).items():
+        was_scaled = None if provenance.extensive is None else source in provenance.extensive
+        if options.extensive is not None and options.grows(name) != was_scaled:
+            scaled = (
+                "labels that it does not record" if was_scaled is None else list(provenance.extensive or ())
+            )
+            return f"extensive={options.extensive}, since its cells were reduced with the scaling of {scaled}"
+        if options.grows(name) and not is_total(source) and not was_scaled:
+            return f"the name {name!r} for {source!r}, which was not scaled when its cells were reduced"
+    return None
+
+
+def check_new_labels(structures: Structures, names: Iterable[str], options: Options) -> None:
+    """Raise if a table would give reduced cells a label that may be that of a larger cell."""
+    if provenance_of(structures).reduced and (risky := [n for n in names if options.grows(n) is not False]):
+        what = (
+            f"The store {structures._path} holds" if isinstance(structures, StoredStructures) else "These are"
+        )
+        raise StructureError(
+            f"{what} primitive cells, but the table's {risky} may be those of the original cells. Load the "
+            "original files with the table. If the labels hold for the primitive cells as they are, say so "
+            "with primitive=True, or for a total with extensive=[]."
+        )
+
+
+def renamed(provenance: Provenance, choice: LabelChoice) -> Provenance:
+    if provenance.extensive is None:
+        return provenance
+    return provenance._replace(extensive=list(choice.pick(dict.fromkeys(provenance.extensive))))
+
+
+def with_chosen_labels(store: Structures, choice: LabelChoice) -> Structures:
+    """Return the store with the chosen labels. All that is unchanged stays memory-mapped."""
+    if choice.changes_nothing:
+        return store
+    block, conversion = choice.apply(Block.from_structures(store))
+    offered = [
+        name for name in (*store.properties, *store.atom_properties, *store.tags) if not is_occupant(name)
+    ]
+    choice.check_found(offered, {*block.properties, *block.atom_properties}, block.tags, {})
+    report = replace(
+        store.report,
+        warnings=[*store.report.warnings, *(Remark("units", str(note)) for note in conversion.notes)],
+        incomplete=choice.pick(store.report.incomplete),
+        converted=conversion.converted,
+    )
+    for note in conversion.notes:
+        warnings.warn(printable(note), stacklevel=3)
+    chosen = block.to_structures(report)
+    chosen._reading = renamed(provenance_of(store), choice)._asdict()
+    return chosen
