@@ -71,12 +71,17 @@ def expansion_of(file: File, format: str | None) -> int:
 def split_file(
     file: File, format: str | None, elements: Mapping[int, int] | None = None
 ) -> Iterator[tuple[Parse, int]]:
-    """Yield a call for each structure in `file`, at least one, and the bytes read since the last."""
+    """Yield a call for each structure in `file`, at least one, and the bytes read since the last.
+
+    `elements` gives the atomic number of each of LAMMPS's atom types.
+    """
     format = format or format_of(file.name)
-    if format in _OWN_FORMATS:
+    if format == "xyz":
+        parses = import_module(f"{__name__}.xyz").split(file, elements or {})
+    elif format in _OWN_FORMATS:
         parses = import_module(f"{__name__}.{format}").split(file)
     else:
-        parses = import_module(f"{__name__}.through_ase").split(file, format)
+        parses = import_module(f"{__name__}.through_ase").split(file, format, elements)
     parse = None
     for parse in parses:
         yield parse, file.restart_meter()

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from shutil import copy
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lazygraph.io.formats.extras import import_extra
@@ -21,8 +23,22 @@ _MOST_OPENINGS = 500
 def split(file: File) -> Iterator[Parse]:
     backend = import_extra("ase_db_backends.aselmdb", "aselmdb")
     with file.plain_path(is_limited=False) as path:
-        if Path(path).stat().st_size:
-            yield from split_records(map(_as_record, _rows(backend.LMDBDatabase, path)))
+        if not Path(path).stat().st_size:
+            return
+        with TemporaryDirectory(prefix="lazygraph-") as scratch:
+            # LMDB opens a file only once in a process, under whatever name.
+            readable = copy(path, scratch) if _is_open(path) else path
+            yield from split_records(map(_as_record, _rows(backend.LMDBDatabase, readable)))
+
+
+def _is_open(path: str) -> bool:
+    import lmdb
+
+    try:
+        lmdb.open(path, subdir=False, readonly=True, lock=False).close()
+    except lmdb.Error as error:
+        return "already open" in str(error)
+    return False
 
 
 def _rows(connect: Any, path: str) -> Iterator[Any]:

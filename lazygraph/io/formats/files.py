@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from lazygraph.errors import StructureError
+from lazygraph.io.formats.parsing import LimitError
 from lazygraph.io.formats.text import decode
 
 # About four million atoms of XYZ. A file may hold any number of structures of this size.
@@ -119,28 +119,30 @@ class File:
         text = decode(data)
         return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
+    def pieces(self) -> Iterator[str]:
+        """Yield its text in pieces of whole lines."""
+        with self.text() as stream:
+            while piece := stream.read(_PIECE) + stream.readline():
+                yield piece
+
     def sections(self, mark: str, is_end: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
         """Yield the text above each line that `is_end`, with that line, and last what is left, with "".
 
         Every such line must hold `mark`. Text without it is not cut into lines, which is most of the work.
         """
-        pieces: list[str] = []
-        with self.text() as stream:
-            while text := stream.read(_PIECE) + stream.readline():
-                if mark not in text:
-                    pieces.append(text)
-                    continue
-                for line in io.StringIO(text):
-                    if is_end(line):
-                        yield "".join(pieces), line
-                        pieces = []
-                    else:
-                        pieces.append(line)
-        yield "".join(pieces), ""
+        above: list[str] = []
+        for piece in self.pieces():
+            for text in io.StringIO(piece) if mark in piece else [piece]:
+                if mark in text and is_end(text):
+                    yield "".join(above), text
+                    above = []
+                else:
+                    above.append(text)
+        yield "".join(above), ""
 
 
-def _too_large() -> StructureError:
-    return StructureError(
+def _too_large() -> LimitError:
+    return LimitError(
         f"more than {MAX_STRUCTURE_BYTES // 2**20} MiB or {MAX_STRUCTURE_LINES:,} lines would have "
         "to be read at once, which is the limit. Unpack or split the file."
     )

@@ -2,9 +2,9 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ase.data import atomic_masses
@@ -16,7 +16,7 @@ from lazygraph.convert.toolkits import from_ase
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
-from lazygraph.io.formats.text import excerpt, to_float, truncated
+from lazygraph.io.formats.text import NAME_TYPES, excerpt, to_float, truncated
 from lazygraph.report import Remark
 from lazygraph.structures.elements import NUMBERS, SYMBOLS
 
@@ -28,22 +28,33 @@ _UNITS = re.compile(r"(?:ITEM: UNITS\s|\bunits =)\s*(\w+)")
 _TYPE_COLUMNS = {"atomic": 1, "charge": 1, "full": 2, "molecular": 2, "bond": 2, "angle": 2}
 _STEP = "ITEM: TIMESTEP"
 _ATOMS = re.compile(r"^ITEM: ATOMS(.*)\n", re.MULTILINE)
-_NAME_TYPES = "Add a Masses section or Atom Type Labels to a data file, or the column `element` to a dump."
+_COUNT = re.compile(r"ITEM: NUMBER OF ATOMS\s+(\d+)\s+ITEM: BOX BOUNDS.*(?: [pfsm]{2}){3}")
+# All that may stand before a step.
+_PREAMBLE = re.compile(r"\s*(?:ITEM: (?:UNITS|TIME)\s+\S+\s*)*")
+_DEUTERIUM = 2.014
+
+
+class _Kind(NamedTuple):
+    """What a file says of some of its atoms. Any of these may be empty."""
+
+    type: str
+    name: str
+    mass: str
 
 
 def recognize(text: str) -> str | None:
     """Return the format of a file that starts with `text`, as neither has a usual extension."""
-    if text.lstrip().startswith("ITEM: "):
+    if "ITEM: NUMBER OF ATOMS" in text or text.lstrip().startswith("ITEM: "):
         return "lammps-dump-text"
     return "lammps-data" if _ATOM_COUNT.search(text) and _BOX.search(text) else None
 
 
-def split_data(file: File) -> Iterator[Parse]:
+def split_data(file: File, elements: Mapping[int, int]) -> Iterator[Parse]:
     if (text := file.read_text()).strip():
-        yield partial(_parse_data, text)
+        yield partial(_parse_data, text, elements)
 
 
-def _parse_data(text: str) -> Frame:
+def _parse_data(text: str, elements: Mapping[int, int]) -> Frame:
     title, _, text = text.partition("\n")
     header, *parts = _SECTION.split(text + "\n")
     comments = dict(zip(parts[::3], parts[1::3], strict=True))
@@ -67,7 +78,9 @@ def _parse_data(text: str) -> Frame:
     for words in atoms:
         words[column] = type_of.get(words[column], words[column])
     units = _units(title)
-    numbers, notes = _elements({words[column] for words in atoms}, masses, names | labels, units)
+    types = sorted({words[column] for words in atoms})
+    kinds = [_Kind(kind, labels.get(kind) or names.get(kind, ""), masses.get(kind, "")) for kind in types]
+    by_type = {int(kind.type): number for kind, number in _elements(kinds, elements, units).items()}
 
     # ASE mixes up the atoms' labels when it sorts them, so it gets only numbers.
     bodies["Atoms"] = "".join(" ".join(words) + "\n" for words in atoms)
@@ -75,10 +88,9 @@ def _parse_data(text: str) -> Frame:
     sections = "".join(
         f"{name}\n\n{bodies[name]}\n" for name in ("Masses", "Atoms", "Velocities") if name in bodies
     )
-    by_type = {int(kind): number for kind, number in numbers.items()}
     read = read_lammps_data(io.StringIO(f"\n{header}{sections}"), by_type, units=units, atom_style=style)
     read.info.clear()
-    return _frame(read, notes, units)
+    return _frame(read, units)
 
 
 def _rows(body: str) -> list[tuple[list[str], str]]:
@@ -104,21 +116,29 @@ def _atom_style(comment: str, atoms: list[list[str]]) -> str:
     )
 
 
-def split_dump(file: File) -> Iterator[Parse]:
+def split_dump(file: File, elements: Mapping[int, int]) -> Iterator[Parse]:
     sections = file.sections(_STEP, lambda line: line.startswith(_STEP))
-    # Only the first frame states the units.
-    units = _units(next(sections)[0])
+    preamble, _ = next(sections)
+    _check_preamble(preamble)
+    units = _units(preamble)  # Only the first step states them.
     for text, _ in sections:
-        count, columns = re.search(r"ITEM: NUMBER OF ATOMS\s+(\d+)", text), _ATOMS.search(text)
-        rows = text[columns.end() :].partition("ITEM:")[0].strip() if columns else ""
-        if not count or not columns or rows.count("\n") + bool(rows) != int(count[1]):
-            raise truncated(
-                f"step {excerpt(text.partition('ITEM')[0])} does not list as many atoms as it declares"
-            )
-        yield partial(_parse_dump, text[: columns.start()], columns[1].split(), rows, units)
+        step, count, columns = excerpt(text.partition("ITEM")[0]), _COUNT.search(text), _ATOMS.search(text)
+        if not count or not columns:
+            raise truncated(f"step {step} lacks its number of atoms, its box with boundaries, or its columns")
+        rows, mark, rest = text[columns.end() :].partition("ITEM:")
+        rows = rows.strip()
+        if rows.count("\n") + bool(rows) != int(count[1]):
+            raise truncated(f"step {step} does not list as many atoms as it declares")
+        _check_preamble(mark + rest)
+        yield partial(_parse_dump, text[: columns.start()], columns[1].split(), rows, units, elements)
 
 
-def _parse_dump(header: str, columns: list[str], rows: str, units: str) -> Frame:
+def _check_preamble(text: str) -> None:
+    if not _PREAMBLE.fullmatch(text):
+        raise StructureError(f"{excerpt(text)} stands where a line {_STEP} should begin a step. Correct it.")
+
+
+def _parse_dump(header: str, columns: list[str], rows: str, units: str, elements: Mapping[int, int]) -> Frame:
     if not "".join(columns).isprintable():
         raise StructureError(f"the columns {columns} hold a control character. Remove it.")
     table = [line.split() for line in rows.split("\n")]
@@ -127,39 +147,21 @@ def _parse_dump(header: str, columns: list[str], rows: str, units: str) -> Frame
             f"the line {excerpt(' '.join(odd))} lacks or exceeds the columns {columns}. Correct it."
         )
     cells = dict(zip(columns, zip(*table, strict=True), strict=False))
-    types = cells.get("type", ())
-    names = cells.pop("element", ()) or cells.pop("typelabel", ()) or types
-    notes: tuple[str, ...] = ()
+    blanks = ("",) * len(table)
+    types = cells.get("type", ("1",) * len(table) if len(elements) == 1 else blanks)
+    labels = cells.pop("typelabel", types)
+    names = tuple(map(str.capitalize, cells["element"])) if "element" in cells else labels
     # Unless `dump_modify element` names them, LAMMPS writes C for every type.
-    if set(names) == {"C"} and len(set(types)) > 1:
-        notes = (
-            "every atom type is called C, which is LAMMPS's default. Name them with dump_modify element.",
-        )
-    kinds = list(zip(names or [""] * len(table), cells.get("mass", [""] * len(table)), strict=True))
-    keys = {
-        kind: kind[0] if len(set(kinds)) == len(set(names)) else " ".join(kind).strip() for kind in set(kinds)
-    }
-    numbers, doubts = _elements(
-        set(keys.values()),
-        {key: mass for (_, mass), key in keys.items() if mass},
-        {key: name.capitalize() if "element" in columns else name for (name, _), key in keys.items()},
-        units,
-    )
-    cells = {name: values for name, values in cells.items() if name != "typelabel"}
+    if "element" in cells and set(names) == {"C"}:
+        names = labels
+    kinds = list(map(_Kind, types, names, cells.get("mass", blanks)))
+    numbers = _elements(sorted(set(kinds)), elements, units)
     if not all(map(str.isdecimal, types)):
-        del cells["type"]
-    cells["element"] = tuple(SYMBOLS[numbers[keys[kind]]] for kind in kinds)
+        cells.pop("type", None)
+    cells["element"] = tuple(SYMBOLS[numbers[kind]] for kind in kinds)
     body = "\n".join(map(" ".join, zip(*cells.values(), strict=True)))
     text = f"{_STEP}\n{header}ITEM: ATOMS {' '.join(cells)}\n{body}\n"
-    return _frame(read_lammps_dump_text(io.StringIO(text), units=units), doubts or notes, units)
-
-
-def from_binary_dump(atoms: Any) -> Frame:
-    if "type" not in atoms.arrays or (atoms.arrays["type"] == atoms.numbers).all():
-        raise StructureError("a binary dump names no elements. Write a text dump with the column `element`.")
-    return _frame(
-        atoms, ("elements are guessed from the masses. Write a text dump that names them.",), "metal"
-    )
+    return _frame(read_lammps_dump_text(io.StringIO(text), units=units), units)
 
 
 def _units(text: str) -> str:
@@ -169,48 +171,45 @@ def _units(text: str) -> str:
     return units
 
 
-def _frame(atoms: Any, notes: tuple[str, ...], units: str) -> Frame:
+def _frame(atoms: Any, units: str) -> Frame:
     frame = from_ase(atoms)
     # Beside forces ASE puts an energy of 0, which no dump holds.
     frame.properties.pop("energy", None)
-    frame.notes += notes
     if units != "metal" and "forces" in frame.atom_properties:
         frame.converted += (Remark("forces", f"converted from LAMMPS's {units} units to eV/Å."),)
     return frame
 
 
-def _elements(
-    types: set[str], masses: dict[str, str], names: dict[str, str], units: str
-) -> tuple[dict[str, int], tuple[str, ...]]:
-    """Return each type's atomic number, from its mass or its name, and any doubts."""
+def _elements(kinds: list[_Kind], elements: Mapping[int, int], units: str) -> dict[_Kind, int]:
+    """Return the atomic number of each kind, on which its name, its mass and `elements` must agree."""
     # Potentials that ignore the masses are often given 1 for all.
-    if units in ("si", "cgs", "micro", "nano") or all(to_float(mass) == 1 for mass in masses.values()):
-        masses = {}
-    numbers, unsure = {}, []
-    for kind in sorted(types):
-        named = NUMBERS.get(re.split("[^A-Za-z]", names.get(kind, ""))[0], 0)
-        nearest, is_sure = _element_of_mass(masses[kind]) if kind in masses else (0, False)
-        # A force field's Ho may be a hydroxyl's hydrogen, so a mass that fits another element wins.
-        numbers[kind] = nearest if is_sure or not named else named
-        if not numbers[kind]:
-            what = (
-                f"a mass of {masses[kind]}, which is no element's" if kind in masses else "no element or mass"
-            )
-            raise StructureError(f"atom type {kind} has {what}. {_NAME_TYPES}")
-        if not (is_sure or named) or (named and SYMBOLS[named][0] != SYMBOLS[numbers[kind]][0]):
-            unsure.append(f"{masses[kind]} as {SYMBOLS[nearest]}")
-    if not unsure:
-        return numbers, ()
-    return numbers, (f"elements are guessed from masses: {', '.join(unsure)}. Give each type its element's.",)
+    has_masses = units not in ("si", "cgs", "micro", "nano") and any(
+        to_float(kind.mass) != 1 for kind in kinds if kind.mass
+    )
+    numbers = {}
+    for kind in kinds:
+        named = NUMBERS.get(re.split("[^A-Za-z]", kind.name)[0], 0)
+        weighed = _element_of_mass(to_float(kind.mass)) if has_masses and kind.mass else 0
+        given = elements.get(int(kind.type), 0) if kind.type.isdecimal() else 0
+        # A force field's Ho may be a hydroxyl's hydrogen.
+        if named and weighed and SYMBOLS[named][0] == SYMBOLS[weighed][0]:
+            named = weighed
+        found = {"its name": named, "its mass": weighed, "elements=": given}
+        claims = [f"{SYMBOLS[number]} by {source}" for source, number in found.items() if number]
+        atoms = f"atom type {excerpt(kind.type)}" if kind.type else "an atom without a column `type`"
+        if not claims:
+            raise StructureError(f"no name or mass tells which element {atoms} is. {NAME_TYPES}")
+        if len(set(found.values()) - {0}) > 1:
+            raise StructureError(f"{atoms} is {' but '.join(claims)}. Correct the one that is wrong.")
+        numbers[kind] = named or weighed or given
+    return numbers
 
 
-def _element_of_mass(text: str) -> tuple[int, bool]:
-    """Return the nearest element, or 0, and whether it alone fits the digits given."""
-    mass = to_float(text)
-    offsets = np.abs(atomic_masses[1:] - mass)
+def _element_of_mass(mass: float) -> int:
+    """Return the one element that fits the digits given, or else 0."""
+    if abs(mass - _DEUTERIUM) < 0.005:
+        return 1
     rounding = next((0.5 / 10**digits for digits in (0, 1) if mass == round(mass, digits)), 0)
     # Tables of masses differ by up to 5 parts in 10,000. The CH2 of a united-atom model is 14 from nitrogen.
-    fitting = offsets <= max(rounding, 5e-4 * mass, 0.005)
-    nearest = int(offsets.argmin()) + 1
-    is_isotope = abs(mass - 2.014) < 0.005
-    return (1, True) if is_isotope else (nearest * bool(offsets.min() < 0.5), int(fitting.sum()) == 1)
+    fitting = np.flatnonzero(np.abs(atomic_masses[1:] - mass) <= max(rounding, 5e-4 * mass, 0.005))
+    return int(fitting[0]) + 1 if len(fitting) == 1 else 0

@@ -10,7 +10,7 @@ from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.text import excerpt
-from lazygraph.report import LabelFault as LabelFault
+from lazygraph.report import LabelFault
 
 Parse = Callable[[], Frame]
 

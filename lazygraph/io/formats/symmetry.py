@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from scipy.spatial import cKDTree
 
 from lazygraph.convert.frames import Floats
-from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import SAME_SITE
+from lazygraph.io.formats.parsing import LimitError
 from lazygraph.structures.ragged import Integers
 
 # Images of one whole atom that come this close, in Å, differ by rounding: half the shortest bond.
@@ -46,7 +46,7 @@ def expand(
 ) -> Atoms:
     """Apply the operations to each row, and keep each atom once."""
     if len(fractions) * len(rotations) > MAX_IMAGES:
-        raise StructureError(
+        raise LimitError(
             f"{len(fractions):,} sites and {len(rotations):,} operations make more than the limit of "
             f"{MAX_IMAGES:,} images. Write the structure in P 1."
         )

@@ -11,6 +11,7 @@ from lazygraph.errors import StructureError
 
 # These are tags even where they look like a number or a flag, as in config_type=F for fluorine.
 TAGS = ("config_type", "head", "split", "formula", "date", "doi")
+NAME_TYPES = 'Name the elements of types 1, 2 and so on, as in elements=["Si", "O"].'
 # Fortran writes 1.0D-3, and Mathematica, which made QM9's files, 1.0*^-3.
 _EXPONENT = re.compile(r"(?<=[\d.])(?:[dD]|\*\^)(?=[-+]?\d)")
 # Text that has passed through a word processor or a PDF has these for a minus.

@@ -1,7 +1,8 @@
 """XYZ, plain and extended, and the dialect of QM9."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import islice
 from typing import Any
@@ -11,10 +12,12 @@ import numpy as np
 from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Columns, Frame
 from lazygraph.convert.toolkits import ase_fillings, charge_labels, find_id, structure_labels
 from lazygraph.errors import StructureError
-from lazygraph.io.formats._xyz_comment import BOOLEANS, INTEGER, Comment, parse_comment
 from lazygraph.io.formats.files import MAX_STRUCTURE_LINES, File
-from lazygraph.io.formats.parsing import LabelFault, Parse, failing_as
-from lazygraph.io.formats.text import excerpt, is_number, to_floats, truncated
+from lazygraph.io.formats.parsing import LimitError, Parse, failing_as
+from lazygraph.io.formats.text import NAME_TYPES, excerpt, is_number, to_floats, truncated
+from lazygraph.io.formats.xyz_comment import BOOLEANS, INTEGER, Comment, parse_comment
+from lazygraph.labels import POSITIONS, usual_name
+from lazygraph.report import LabelFault
 from lazygraph.structures.elements import NUMBERS, atomic_numbers
 from lazygraph.structures.ragged import Integers
 
@@ -23,6 +26,8 @@ _PLAIN_LAYOUT = "species:S:1:pos:R:3"
 _COLUMN_NAMES = {"pos": "pos", "positions": "pos", "species": "species", "symbols": "species", "numbers": "Z"}
 _TWO_INTEGERS = re.compile(r"\s*([-+]?\d)\s+([1-9])\s*", re.ASCII)
 _BOOKKEEPING = ("move_mask",)
+_UNIT_KEY = re.compile(r"(.+)[-_]units?", re.IGNORECASE)
+_LENGTHS = ("pos", "position", "positions", "coordinates", "length", "distance", "lattice", "cell")
 
 # In the order and under the names of QM9's readme. Frequencies, SMILES and InChI follow the atoms.
 _QM9_COMMENT = re.compile(r"gdb\s+\d+((?:\s+\S+){15})\s*")
@@ -31,7 +36,7 @@ _QM9_LAYOUT = _PLAIN_LAYOUT + ":charges:R:1"
 _QM9_TRAILER = 3
 
 
-def split(file: File) -> Iterator[Parse]:
+def split(file: File, elements: Mapping[int, int]) -> Iterator[Parse]:
     with file.text() as stream:
         line_number, line = 1, next(stream, "")
         while line:
@@ -56,7 +61,7 @@ def split(file: File) -> Iterator[Parse]:
             while (line := next(stream, "")).lstrip().startswith("VEC"):
                 vectors.append(line)
             line_number += len(vectors)
-            yield partial(parse_frame, comment, "".join(lines), vectors, first_line)
+            yield partial(parse_frame, comment, "".join(lines), vectors, first_line, elements)
 
 
 def _atom_count(line: str, line_number: int) -> int:
@@ -67,7 +72,7 @@ def _atom_count(line: str, line_number: int) -> int:
             "Check the count of the frame before, and the file's format."
         )
     if (count := int(words[0])) > MAX_STRUCTURE_LINES:
-        raise StructureError(
+        raise LimitError(
             f"line {line_number} announces {count:,} atoms, and the limit is {MAX_STRUCTURE_LINES:,} lines "
             "for a structure. Correct the count, or split the structure."
         )
@@ -81,17 +86,22 @@ def _skip_qm9_trailer(stream: Iterator[str]) -> int:
     return len(trailer)
 
 
-def parse_frame(line: str, body: str, vectors: list[str], first_line: int) -> Frame:
+def parse_frame(
+    line: str, body: str, vectors: list[str], first_line: int, elements: Mapping[int, int]
+) -> Frame:
     comment = _parse_comment(line)
     with failing_as(find_id(comment.values)):
-        frame = _parse_atoms(comment, body, first_line)
+        frame = _parse_atoms(comment, body, first_line, elements, "Timestep" in line)
+        _take_units(frame)
         if vectors:
             frame.cell, frame.pbc = _parse_vectors(vectors)
     frame.properties |= _charge_and_multiplicity(line, frame.numbers)
     return frame
 
 
-def _parse_atoms(comment: Comment, body: str, first_line: int) -> Frame:
+def _parse_atoms(
+    comment: Comment, body: str, first_line: int, elements: Mapping[int, int], is_lammps: bool
+) -> Frame:
     rows = [line.split() for line in body.removesuffix("\n").split("\n")] if body else []
     layout = comment.layout.get("properties")
     columns, is_whole, faults = _parse_columns(rows, layout or _PLAIN_LAYOUT, first_line)
@@ -102,14 +112,21 @@ def _parse_atoms(comment: Comment, body: str, first_line: int) -> Frame:
     if "pos" not in columns or not {"species", "Z"} & columns.keys():
         raise StructureError(f"Properties={layout} lacks species or pos. Add both.")
 
-    numbers, notes = _parse_elements(columns)
-    notes += faults + comment.notes
+    numbers = _parse_elements(columns, elements, is_lammps)
+    positions = columns.pop("pos").astype(np.float64, copy=False).reshape(len(rows), 3)
+    notes: tuple[str, ...] = faults + comment.notes
     if not is_whole:
+        # GAMESS puts the nuclear charge before the coordinates, and others an index.
+        if any(np.array_equal(positions[:, 0], column) for column in (numbers, np.arange(1, len(rows) + 1))):
+            raise StructureError(
+                f"the second column from line {first_line} seems to be no coordinate. "
+                "Name the columns, as in Properties=species:S:1:index:R:1:pos:R:3."
+            )
         notes += ("columns after x, y and z are left out. Name them in Properties= to keep them.",)
     fillings = ase_fillings(comment.values, columns.pop("spacegroup_kinds", None))
     return Frame(
         numbers,
-        columns.pop("pos").astype(np.float64, copy=False).reshape(len(rows), 3),
+        positions,
         *_parse_cell(comment.layout.get("lattice"), comment.layout.get("pbc")),
         id=find_id(comment.values),
         properties=structure_labels(comment.values),
@@ -117,19 +134,52 @@ def _parse_atoms(comment: Comment, body: str, first_line: int) -> Frame:
         notes=notes,
         tags=comment.tags,
         fillings=fillings,
+        units=comment.units,
     )
 
 
-def _parse_elements(columns: Columns) -> tuple[Integers, tuple[str, ...]]:
+def _parse_elements(columns: Columns, elements: Mapping[int, int], is_lammps: bool) -> Integers:
     """Take the elements out of `columns`. Atomic numbers come first, as species may be names such as CA."""
-    species = columns.pop("species", np.empty(0)).tolist()
-    if species and ("Z" not in columns or columns["Z"].ndim > 1 or (columns["Z"] % 1).any()):
-        return _parse_species(species), ()
-    numbers = columns.pop("Z", np.empty(0)).astype(np.int64)
-    for name, number in dict.fromkeys(zip(species, numbers.tolist(), strict=False)):
-        if NUMBERS.get(name, number) != number:
-            return numbers, (f"an atom has the species {name} but Z = {number}, and Z is used.",)
-    return numbers, ()
+    species = columns.pop("species", np.empty(0)).astype(str).tolist()
+    if not species or ("Z" in columns and columns["Z"].ndim == 1 and not (columns["Z"] % 1).any()):
+        numbers = columns.pop("Z", np.empty(0)).astype(np.int64)
+        for name, number in dict.fromkeys(zip(species, numbers.tolist(), strict=False)):
+            if NUMBERS.get(name, number) != number:
+                raise StructureError(f"an atom has the species {name} but Z = {number}. Correct one of them.")
+        return numbers
+    if not all(map(str.isdecimal, species)):
+        # Symbols may be numbered, as in C12.
+        return atomic_numbers([word.rstrip("0123456789") or word for word in species])
+    # Numbers are atomic numbers, unless LAMMPS wrote them or they count from 1 as its types do.
+    types = list(map(int, species))
+    if not (elements or is_lammps or 1 < max(types) == len(set(types))):
+        return np.array(types, np.int64)
+    if unnamed := set(types) - elements.keys():
+        raise StructureError(f"nothing tells which element atom type '{min(unnamed)}' is. {NAME_TYPES}")
+    return np.array([elements[kind] for kind in types], np.int64)
+
+
+def _take_units(frame: Frame) -> None:
+    """Move tags such as energy-unit=Ha to the frame's units, where they also reach REF_energy."""
+    keys = [found for found in map(_UNIT_KEY.fullmatch, frame.tags) if found]
+    if not keys:
+        return
+    labels = frame.properties.keys() | frame.atom_properties.keys()
+    by_stem = defaultdict(list)
+    for name in labels:
+        by_stem[usual_name(name).removesuffix("s")].append(name)
+    for key, stem in (found.group(0, 1) for found in keys):
+        unit, names = frame.tags[key], by_stem[stem.lower().removesuffix("s")]
+        if stem in labels:
+            frame.units[stem] = unit
+        elif stem.lower() in _LENGTHS and not names:
+            if frame.units.setdefault(POSITIONS, unit) != unit:
+                raise StructureError("the cell and the positions have different units. Write both in one.")
+        elif not names:
+            continue
+        for name in names:
+            frame.units.setdefault(name, unit)
+        del frame.tags[key]
 
 
 def _parse_comment(line: str) -> Comment:
@@ -216,10 +266,3 @@ def _convert(cells: Any, kind: str) -> Any:
     if kind == "L":
         return np.vectorize(lambda cell: BOOLEANS[cell.lower()], otypes=[bool])(cells)
     return cells if kind == "S" else cells.astype(np.int64) if kind == "I" else to_floats(cells)
-
-
-def _parse_species(words: list[str]) -> Integers:
-    """Read symbols, numbered symbols such as C12, or atomic numbers."""
-    if all(map(str.isdecimal, words)):
-        return np.array(words, dtype=np.int64)
-    return atomic_numbers([word.rstrip("0123456789") or word for word in words])

@@ -2,6 +2,7 @@
 
 import ase.db
 import ase.io
+import ase.units
 import numpy as np
 import pytest
 from ase.build import bulk
@@ -11,6 +12,7 @@ from ase.constraints import FixAtoms
 from lazygraph import StructureError, Structures, load
 from tests.io.formats.samples import read
 from tests.io.inputs import assert_same, cif, write
+from tests.shared import shared_path
 
 
 def labelled():
@@ -77,6 +79,53 @@ def test_quotes_in_an_id_come_back(tmp_path):
     atoms.info["id"] = 'the "best" one'
     ase.io.write(tmp_path / "a.extxyz", atoms)
     assert load(tmp_path / "a.extxyz").ids == ['the "best" one']
+
+
+def test_the_units_of_schnetpack_are_obeyed(tmp_path):
+    database = ase.db.connect(tmp_path / "a.db")
+    database.write(
+        ase.Atoms("H2", [[0, 0, 0], [0, 0, 1.4]]), data={"energy": [-1.0], "forces": np.ones((2, 3))}
+    )
+    database.metadata = {
+        "_distance_unit": "Bohr",
+        "_property_unit_dict": {"energy": "Ha", "forces": "Ha/Bohr"},
+    }
+    structures = load(tmp_path / "a.db")
+    np.testing.assert_allclose(structures.positions[1, 2], 1.4 * ase.units.Bohr)
+    np.testing.assert_allclose(structures.properties["energy"], -ase.units.Hartree)
+    np.testing.assert_allclose(structures.atom_properties["forces"], ase.units.Hartree / ase.units.Bohr)
+
+
+def test_a_reported_database_in_kcal():
+    structures = load(shared_path("cases/reported_2/stated-units-ignored/methanol.db"))
+    np.testing.assert_allclose(structures.properties["energy"], -10, rtol=1e-5)
+    np.testing.assert_allclose(structures.atom_properties["forces"], 1, rtol=1e-5)
+
+
+def test_schnetpacks_qm9():
+    structures = load(shared_path("data/public/schnetpack-qm9.db"))
+    methane = {name: values[0].item() for name, values in structures.properties.items()}
+    assert len(structures) == 20
+    assert methane["energy_U0"] == pytest.approx(-40.47893 * ase.units.Hartree)
+    assert methane["gap"] == pytest.approx(0.5048 * ase.units.Hartree)
+    assert (methane["rotational_constant_A"], methane["heat_capacity"]) == (157.7118, 6.469)
+
+
+def test_frames_of_mptrj():
+    structures = load(shared_path("data/public/mptrj-10-frames.db"))
+    assert (len(structures), len(structures.numbers)) == (10, 267)
+    assert structures.properties["energy"][0].item() == pytest.approx(-73.4299391)
+    assert structures.properties["stress"][0, 0, 0].item() == pytest.approx(0.00429188, abs=1e-8)
+    assert structures[0].atom_properties["magmoms"].isnan().all()
+
+
+def test_a_database_that_is_already_open(tmp_path):
+    backend = pytest.importorskip("ase_db_backends.aselmdb")
+    database = backend.LMDBDatabase(tmp_path / "a.aselmdb")
+    database.write(labelled())
+    assert load(tmp_path / "a.aselmdb").properties["energy"].tolist() == [-3.5]
+    assert database.get(1).energy == -3.5
+    database.close()
 
 
 def test_an_empty_database_is_not_written_to(tmp_path):

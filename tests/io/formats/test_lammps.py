@@ -9,7 +9,7 @@ from pymatgen.io.lammps.data import LammpsData
 
 from lazygraph import StructureError, load
 from tests.io.formats.samples import QUARTZ, read
-from tests.io.inputs import assert_same_crystal, warns_if
+from tests.io.inputs import assert_same_crystal
 
 MASSES = "Masses\n\n1 39.098\n2 79.904\n"
 ATOMS = "Atoms\n\n2 2 2 2 2\n1 1 0 0 0\n"
@@ -56,12 +56,15 @@ def test_elements_of_a_data_file(sections, atoms, tmp_path):
     assert (structures.numbers.tolist(), structures.positions[:, 0].tolist()) == ([19, 35], [0, 2])
 
 
-@pytest.mark.parametrize(
-    ("mass", "number", "is_doubted"), [("14.027", 7, True), ("40", 18, True), ("2.014", 1, False)]
-)
-def test_a_mass_that_is_not_quite_an_elements(mass, number, is_doubted, tmp_path):
-    with warns_if(is_doubted, "guessed from masses"):
-        assert read(tmp_path, "a.data", data().replace("39.098", mass)).numbers.tolist() == [number, 35]
+@pytest.mark.parametrize("mass", ["14.027", "40", "72"])
+def test_a_mass_that_fits_no_single_element(mass, tmp_path):
+    with pytest.raises(StructureError, match=r"which element atom type '1' is.*elements="):
+        read(tmp_path, "a.data", data().replace("39.098", mass))
+    assert load(tmp_path / "a.data", elements={1: "Ca"}).numbers.tolist() == [20, 35]
+
+
+def test_deuterium(tmp_path):
+    assert read(tmp_path, "a.data", data().replace("39.098", "2.014")).numbers.tolist() == [1, 35]
 
 
 @pytest.mark.parametrize(
@@ -92,27 +95,65 @@ def test_stated_units_hold_for_every_frame(tmp_path):
     assert "real units" in structures.report.converted[0].reason
 
 
-def test_the_default_element_is_doubted(tmp_path):
-    with pytest.warns(UserWarning, match="every atom type is called C"):
-        read(tmp_path, "a.dump", dump("type element", ("1 C", "2 C")))
+UNNAMED = {
+    "a.dump": dump("type", "12"),
+    "default.dump": dump("type element", ("1 C", "2 C")),
+    "a.data": data(""),
+    "unit.data": data("Masses\n\n1 1.0\n2 1.0\n"),
+    "a.xyz": "2\nAtoms. Timestep: 0\n1 0 0 0\n2 2 2 2\n",
+    "untitled.xyz": "2\n\n1 0 0 0\n2 2 2 2\n",
+    "a.extxyz": '2\nTimestep=0 Lattice="4 0 0 0 4 0 0 0 4"\n1 0 0 0\n2 2 2 2\n',
+}
+
+
+@pytest.mark.parametrize("name", UNNAMED)
+def test_elements_names_the_types(name, tmp_path):
+    for options in ({}, {"elements": ["K"]}):
+        with pytest.raises(StructureError, match=r"which element atom type '\d' is.*elements=\["):
+            read(tmp_path, name, UNNAMED[name], **options)
+    for elements in (["K", "Br"], {2: "Br", 1: "K", 7: "O"}):
+        structures = load(tmp_path / name, elements=elements)
+        assert (structures.numbers.tolist(), structures.positions[:, 0].tolist()) == ([19, 35], [0, 2])
+
+
+@pytest.mark.parametrize("text", [dump("type element", ("1 C", "1 C")), dump("element", "CC")])
+def test_the_default_element_is_not_taken_for_carbon(text, tmp_path):
+    with pytest.raises(StructureError, match="elements="):
+        read(tmp_path, "a.dump", text)
+    assert load(tmp_path / "a.dump", elements=["C"]).numbers.tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("text", [data(), dump("type element", ("1 K", "2 Br"))])
+def test_elements_must_agree_with_the_file(text, tmp_path):
+    with pytest.raises(StructureError, match=r"type '1' is K by its \w+ but Br by elements="):
+        read(tmp_path, "a.lmp", text, elements=["Br", "K"])
+
+
+def test_scaled_positions_in_a_tilted_box(tmp_path):
+    box = "xy xz yz pp pp ff\n-2 4 -1\n0 4 0\n0 4 0\n"
+    text = dump("type", "12").replace("pp pp pp\n0 4\n0 4\n0 4\n", box).replace("x y z", "xs ys zs")
+    structures = read(tmp_path, "a.dump", text.replace("2 2 2 -1", ".5 .5 .5 -1"), elements=["K", "Br"])
+    assert structures.cell[0].tolist() == [[5, 0, 0], [-1, 4, 0], [0, 0, 4]]
+    assert (structures.positions[1].tolist(), structures.pbc.tolist()) == ([2, 2, 2], [[True, True, False]])
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (data(""), "type 1 has no element or mass"),
-        (data("Masses\n\n1 1.0\n2 1.0\n"), "type 1 has no element or mass"),
-        (data().replace("39.098", "72"), "a mass of 72, which is no element's"),
+        (data().replace("39.098", "39.098 # Na"), "Na by its name but K by its mass"),
         (data(title="via write_data, units = lj"), "units are lj"),
         (data() + "3 1 1 1 1\n", "2 atoms are declared, but 3"),
         (data(atoms="Atoms\n\n1 1 1 0 0 0\n2 1 2 2 2 2\n"), "style is not stated"),
         (data(atoms="Atoms # sphere\n\n1 1 1 1 0 0 0\n2 2 1 1 2 2 2\n"), "style is 'sphere'"),
-        (dump("type", "12"), "type 1 has no element or mass"),
+        (dump()[1:] + dump(), "'TEM: TIMESTEP.*should begin a step"),
+        (dump().replace("TIMESTEP", "TIMESTP") + dump(), "should begin a step"),
+        (dump() + dump().replace("TIMESTEP", "TIMESTP") + dump(), "should begin a step"),
+        (dump().replace(" pp pp pp", ""), "its box with boundaries"),
         (dump() + dump().rpartition("1 K")[0], "cut short"),
         (dump().replace("fz", "fz\x1b"), "control character"),
         (dump()[:-5], "lacks or exceeds the columns"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_refusals(text, cause, tmp_path):
     with pytest.raises(StructureError, match=rf"a\.lmp.*{cause}"):

@@ -42,8 +42,8 @@ DOUBTED = {
 REFUSED = {
     "cif-identity-only": "do not make space group 'F m -3 m'",
     "cif-pauling-mixed": "70% Mo and 30% W",
-    "lammps-data-types-as-elements": "no element or mass",
-    "lammps-types-as-elements": "no element or mass",
+    "lammps-data-types-as-elements": "no name or mass",
+    "lammps-types-as-elements": "no name or mass",
 }
 
 
@@ -66,6 +66,11 @@ def test_loaded(name):
 def test_refused(name):
     with pytest.raises(StructureError, match=REFUSED[name]):
         load_case(name)
+
+
+@pytest.mark.parametrize("name", ["lammps-data-types-as-elements", "lammps-types-as-elements"])
+def test_named_types(name):
+    assert composition(load_case(name, elements=["Cs", "Cl"])) == SALT
 
 
 def test_labels_and_places():

@@ -1,12 +1,14 @@
 """XYZ: plain, extended, and QM9's."""
 
 import ase.io
+import ase.units
 import numpy as np
 import pytest
 
 from lazygraph import StructureError, load
 from tests.io.formats.samples import QUARTZ, read
 from tests.io.inputs import frame
+from tests.shared import shared_path
 
 QM9 = """2
 gdb 7\t1\t2\t3\t4\t5\t6\t7\t8\t9\t10\t11\t12\t13\t14\t15\t
@@ -74,6 +76,10 @@ def test_unnamed_columns_are_reported(tmp_path):
         ('1\npbc="T T T"\nH 0 0 0\n', "zero, dependent"),
         ("1\nProperties=species:S:1:pos:R:3\nH 0 0 0 1\n", "more columns"),
         ("0\n\n", "no atoms"),
+        ("2\n\nO 8.0 0 0 0\nH 1.0 0 0 1\n", "second column from line 3 seems to be no coordinate"),
+        ("2\n\nO 1 0 0 0\nH 2 0 0 1\n", "seems to be no coordinate"),
+        (frame("a", info="energy=1 energy-unit=furlong"), "furlong"),
+        (frame("a", info="pos-unit=bohr Lattice-unit=nm"), "different units"),
     ],
 )
 def test_refusals(text, cause, tmp_path):
@@ -84,8 +90,35 @@ def test_refusals(text, cause, tmp_path):
 def test_atomic_numbers_come_before_species(tmp_path):
     text = "2\nProperties=species:S:1:pos:R:3:Z:I:1\nCA 0 0 0 6\nOXT 0 0 1.2 8\n"
     assert read(tmp_path, "a.xyz", text).numbers.tolist() == [6, 8]
-    with pytest.warns(UserWarning, match="species Ca but Z = 6"):
+    with pytest.raises(StructureError, match="species Ca but Z = 6"):
         read(tmp_path, "a.xyz", text.replace("CA", "Ca"))
+
+
+@pytest.mark.parametrize("prefix", ["", "REF_"])
+@pytest.mark.parametrize("suffix", ["-unit", "_unit", "_units"])
+def test_stated_units_are_obeyed(prefix, suffix, tmp_path):
+    comment = (
+        f'Lattice="6 0 0 0 6 0 0 0 6" Properties=species:S:1:pos:R:3:{prefix}forces:R:3 {prefix}energy=2'
+    )
+    units = f'energy{suffix}=Ha force{suffix}="kcal/mol/Ang" positions{suffix}=bohr volume{suffix}=L'
+    structures = read(tmp_path, "a.xyz", f"1\n{comment} {units}\nCu 1 0 0 3 0 0\n")
+    found = [structures.properties[f"{prefix}energy"][0], structures.atom_properties[f"{prefix}forces"][0, 0]]
+    np.testing.assert_allclose(found, [2 * ase.units.Hartree, 3 * ase.units.kcal / ase.units.mol])
+    lengths = [structures.positions[0, 0], structures.cell[0, 0, 0]]
+    np.testing.assert_allclose(lengths, [ase.units.Bohr, 6 * ase.units.Bohr])
+    # A key that was obeyed must go, or a file written from the result would be converted again.
+    assert list(structures.tags) == [f"volume{suffix}"]
+
+
+def test_each_frame_has_its_own_units(tmp_path):
+    infos = ["energy=1 energy-unit=meV", "energy=1", "energy=1 Ry", "energy=1 energy-unit=eV/atom"]
+    structures = read(tmp_path, "a.xyz", "".join(f"2\n{info}\nH 0 0 0\nH 0 0 1\n" for info in infos))
+    np.testing.assert_allclose(structures.properties["energy"], [1e-3, 1, ase.units.Rydberg, 2])
+
+
+def test_a_reported_stress_in_gpa():
+    structures = load(shared_path("cases/reported_2/stated-units-ignored/argon.xyz"))
+    np.testing.assert_allclose(structures.properties["stress"][0], 0.01 * np.eye(3), rtol=1e-6)
 
 
 def test_columns_in_any_case(tmp_path):

@@ -39,6 +39,8 @@ def test_numbers_as_people_type_them(comment, tmp_path):
         "energy=********",
         "energy=-1,234.5",
         "REF_energy=-1,5;",
+        "gap=1,5",
+        "gap=****",
         'stress="1 2 3 ****** 5 6"',
     ],
 )
@@ -47,15 +49,21 @@ def test_a_garbled_label_is_an_error(pair, tmp_path):
         parse(tmp_path, pair)
 
 
-@pytest.mark.parametrize("pair", ["gap=1,5", "gap=****", "energy=failed", "energy=-1.5eV", "charge=2+"])
+@pytest.mark.parametrize("pair", ["energy=failed", "energy=-1.5eV", "charge=2+"])
 def test_other_values_that_are_no_numbers_are_reported(pair, tmp_path):
     with pytest.warns(UserWarning, match="no number, so it is kept as a tag"):
         assert parse(tmp_path, pair) == ({}, dict([pair.split("=")]))
 
 
-def test_a_list_without_quotes_is_reported(tmp_path):
-    with pytest.warns(UserWarning, match="only the first number after stress="):
-        parse(tmp_path, "stress=1 2 3 4 5 6")
+@pytest.mark.parametrize("comment", ["stress=1 2 3 4 5 6", "Properties=species:S:1:pos:R:3 dipole=1 2 3"])
+def test_a_list_without_quotes_is_refused(comment, tmp_path):
+    with pytest.raises(StructureError, match="between double quotes"):
+        parse(tmp_path, comment)
+
+
+def test_an_energy_in_atomic_units_needs_its_unit(tmp_path):
+    with pytest.raises(StructureError, match=r"'energy' is stated to be in 'a\.u\.'"):
+        parse(tmp_path, "energy = -75.7 a.u.")
 
 
 @pytest.mark.parametrize(

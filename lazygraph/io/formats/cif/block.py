@@ -49,7 +49,10 @@ class CifBlock:
 
     def column(self, *tags: str) -> list[str]:
         """Return the values, still quoted, of the first of `tags` that has any."""
-        return next((self._columns[tag] for tag in tags if tag in self._columns), [])
+        for tag in tags:
+            if tag in self._columns:
+                return self._columns[tag]
+        return []
 
     def is_blank(self, *tags: str) -> bool:
         """Tell whether the file has one of `tags`, but no value for any."""

@@ -85,6 +85,8 @@ def _without_hydrogen(counts: Counts) -> Counts:
 
 def _multiple(found: Counts, stated: Counts) -> float:
     """Return how many times `found` holds `stated`, or 0 if their proportions differ."""
+    if found == stated:  # As in most files that programs write.
+        return 1
     multiple = sum(found.values()) / sum(stated.values())
     for number in found.keys() | stated.keys():
         expected = multiple * stated.get(number, 0)

@@ -3,15 +3,17 @@
 import json
 import re
 from dataclasses import dataclass, field
-from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from lazygraph.convert.toolkits import ID_KEYS
-from lazygraph.io.formats.parsing import LabelFault
+from lazygraph.io.formats.parsing import garbled
 from lazygraph.io.formats.text import MINUS_SIGNS, NUMBER, TAGS, excerpt, is_garbled, is_number, to_float
-from lazygraph.report import LabelNote
+from lazygraph.labels import CHARGE_AND_SPIN, is_total
+from lazygraph.report import LabelFault, LabelNote
+from lazygraph.units import is_unit
 
 INTEGER = re.compile(r"[-+]?\d{1,18}", re.ASCII)
 BOOLEANS = {"t": True, "true": True, "f": False, "false": False}
@@ -39,7 +41,8 @@ _ONE_WORD = re.compile(r"""[^"'{\[,]+,?""")
 _GROUPED = re.compile(r"-?\d{1,3}(?:(?:,\d{3})+\.|(?:\.\d{3})+,)\d+")
 _NOT_FINITE = ("nan", "-nan", "inf", "-inf", "infinity", "-infinity")
 _LAYOUT_KEYS = ("lattice", "pbc", "properties")
-_LABEL = re.compile(r"(?:\w*_)?(?:energy|stress|virial)|charge|spin", re.IGNORECASE)
+# Atomic units, which are no one unit. `load` asks for the right one.
+_ATOMIC_UNITS = ("au", "a.u.", "a.u")
 
 
 @dataclass(slots=True)
@@ -47,6 +50,7 @@ class Comment:
     values: dict[str, Any] = field(default_factory=dict)
     layout: dict[str, Any] = field(default_factory=dict)  # Lattice, pbc and Properties, in lower case.
     tags: dict[str, str] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
 
@@ -54,7 +58,8 @@ def parse_comment(line: str) -> Comment:
     comment = Comment()
     pairs = _pairs(line) if "=" in line else []
     keys = [key.lower() for key, text, _ in pairs if key.lower() != "properties" or ":" in text.rstrip(":")]
-    if "properties" not in keys:
+    is_extended = "properties" in keys
+    if not is_extended:
         pairs = [(key.lower(), text, []) for key, text in _CHARGE_OR_SPIN.findall(line)] + pairs
         if "energy" not in keys and _ENERGY_IN_PROSE.search(line):
             comment.notes += (_UNREAD_ENERGY,)
@@ -63,26 +68,32 @@ def parse_comment(line: str) -> Comment:
         if key in ID_KEYS:
             comment.values[key] = _unescape(text)
         elif key.lower() in _LAYOUT_KEYS and _is_layout(key.lower(), written, rest, keys):
-            flags = " ".join([text, *rest]) if key.lower() == "pbc" else text
-            comment.layout[key.lower()] = text if key.lower() == "properties" else _parse_value(flags)
+            if key.lower() == "pbc":
+                text = " ".join([text, *takewhile(lambda word: word.lower() in BOOLEANS, rest)])
+            comment.layout[key.lower()] = text if key.lower() == "properties" else _parse_value(text)
         else:
-            _add(comment, key, text if text != written else text.rstrip(";,"), text != written, rest)
+            _add(
+                comment,
+                key,
+                text if text != written else text.rstrip(";,"),
+                text != written,
+                rest,
+                is_extended,
+            )
     if np.shape(comment.values.get("virial", 0)) == (9,):
         comment.values["virial"] = np.reshape(comment.values["virial"], (3, 3), order="F")
     return comment
 
 
 def _pairs(line: str) -> list[tuple[str, str, list[str]]]:
-    """Return each key, its value, and the numbers or flags that follow a value without quotes."""
+    """Return each key, its value, and the bare words that follow a value without quotes."""
     pairs: list[tuple[str, str, list[str]]] = []
     is_open = False
     for key, text in _PAIR.findall(line):
         if text not in ("", '""', "''", '"', "'"):
             pairs.append((_unquote(key), text, []))
             is_open = text[0] not in "\"'[{"
-        elif is_open := is_open and (
-            key.lower() in BOOLEANS if pairs[-1][0].lower() == "pbc" else is_number(key)
-        ):
+        elif is_open:
             pairs[-1][2].append(key)
     return pairs
 
@@ -96,25 +107,17 @@ def _is_layout(key: str, written: str, rest: list[str], keys: list[str]) -> bool
         return "lattice" in keys or not _PROSE.match(text)
     if _PROSE.match(text):
         return False
-    return bool(rest) or "properties" in keys or not _ONE_WORD.fullmatch(written)
+    return any(map(is_number, rest[:1])) or "properties" in keys or not _ONE_WORD.fullmatch(written)
 
 
-@lru_cache(maxsize=1024)
-def _is_label(key: str) -> bool:
-    return _LABEL.fullmatch(key) is not None
-
-
-def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]) -> None:
-    is_label = _is_label(key)
+def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str], is_extended: bool) -> None:
+    quantity = key.rpartition("_")[2].lower()
+    has_unit = is_total(quantity) or quantity == "stress"
+    is_label = has_unit or key.lower() in CHARGE_AND_SPIN
     # In quotes, "4,4" is a list to ASE.
-    is_spoiled = is_garbled(text) and (is_label or not is_quoted or " " in text or "*" in text)
-    if (is_spoiled and key not in TAGS) or (is_label and _GROUPED.fullmatch(text)):
-        cause = f"{key} is {excerpt(text)}, which is no number"
-        if is_label:
-            comment.notes += (LabelFault(f"{cause}. Write it in full, with a decimal point.", key),)
-            return
-        comment.notes += (f"{cause}, so it is kept as a tag. Use a decimal point, or quotes around a list.",)
-        comment.tags[key] = text
+    is_list = is_quoted and not is_label and " " not in text and "*" not in text
+    if key not in TAGS and not is_list and (is_garbled(text) or _GROUPED.fullmatch(text)):
+        comment.notes += (garbled(key, text),)
         return
     value = _parse_value(text)
     if isinstance(value, str):
@@ -123,13 +126,18 @@ def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]
             comment.notes += (f"{key} is {excerpt(text)}, which is no number, so it is kept as a tag.",)
         return
     comment.values[key] = value
+    following = rest[0].strip("()[],;") if rest else ""
     if key in TAGS:
         comment.tags[key] = text
     elif isinstance(value, dict) and key != "occupancy":
         comment.tags[key] = json.dumps(value)
         _lift(value, comment.values)
-    elif rest and is_label:
-        comment.notes += (f"only the first number after {key}= is read. Put a list between double quotes.",)
+    elif is_number(following) and (is_label or is_extended):
+        comment.notes += (
+            LabelFault(f"several numbers follow {key}=. Put a list between double quotes.", key),
+        )
+    elif has_unit and (is_unit(following) or following.lower() in _ATOMIC_UNITS):
+        comment.units[key] = following
 
 
 def _lift(nested: dict[str, Any], values: dict[str, Any]) -> None:
