@@ -61,10 +61,17 @@ $(INSTALLED): $(VENV)/requirements-installed pyproject.toml setup.py CMakeLists.
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable ".[alignn,aselmdb,excel,parquet,peers,plot,test]"
 	touch $@
 
+# Published weights are tested against these releases' own code, each in a folder of its own.
+OLD_ALIGNN := 2023.5.3 2024.5.27 2025.4.1
+
 # MACE pins an e3nn that NequIP and SevenNet refuse. With seeded weights it runs under theirs.
 $(VENV)/models-installed: requirements-models.txt | $(INSTALLED)
 	$(BIN)/pip install --quiet --no-compile --requirement requirements-models.txt
 	$(BIN)/pip install --quiet --no-compile --no-deps "mace-torch==0.3.17; python_version >= '3.11'"
+	for release in $(OLD_ALIGNN); do \
+		$(BIN)/pip install --quiet --no-compile --no-deps --upgrade \
+			--target $(VENV)/alignn-releases/$$release alignn==$$release || exit 1; \
+	done
 	touch $@
 
 clean:
