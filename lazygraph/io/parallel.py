@@ -6,6 +6,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from contextlib import nullcontext
+from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -30,6 +33,8 @@ class LostWorkerError(LazygraphError, BrokenExecutor):
 
 def progress_bar(title: str, total: int | None, is_shown: bool = True) -> Any:
     """Return a bar that shows only on a terminal, and only for long work."""
+    if find_spec("tqdm") is None:  # An offline machine with a GPU may have little but torch.
+        return nullcontext(SimpleNamespace(update=lambda count=1: None))
     from tqdm import tqdm
 
     # With disable=None, tqdm asks whether it has a terminal.

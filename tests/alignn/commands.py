@@ -152,6 +152,7 @@ def alignns_results(folder, crystals):
     for atoms in crystals:
         graphs = Graph.atom_dgl_multigraph(atoms, **options)
         result = model([*graphs, torch.tensor(atoms.lattice_mat).float()])
+        result = result if isinstance(result, dict) else {"out": result}
         yield {name: values.detach().numpy() for name, values in result.items()}
 
 

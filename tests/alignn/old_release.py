@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+import dgl
 import pydantic.v1
 import torch
 from jarvis.core.atoms import Atoms
@@ -21,7 +22,7 @@ from alignn.graphs import Graph  # noqa: E402
 from alignn.models.alignn import ALIGNN  # noqa: E402
 from alignn.models.alignn_atomwise import ALIGNNAtomWise  # noqa: E402
 
-assert alignn.__version__ == release
+assert release in Path(alignn.__file__).parts
 crystals = [Atoms.from_poscar(path) for path in sorted(Path("../crystals").iterdir())]
 for folder in Path().iterdir():
     is_new = (folder / "case.json").exists()
@@ -38,7 +39,10 @@ for folder in Path().iterdir():
     results = []
     for atoms in crystals:
         inputs = Graph.atom_dgl_multigraph(atoms, **options)
-        result = model((*inputs, torch.tensor(atoms.lattice_mat)) if release > "2025" else inputs)
+        if config.model.classification and release < "2024":  # This one fails on a batch of one.
+            result = model([dgl.batch([graph, graph]) for graph in inputs])["out"][0]
+        else:
+            result = model((*inputs, torch.tensor(atoms.lattice_mat)) if release > "2025" else inputs)
         result = result if isinstance(result, dict) else {"out": result}
         results.append({name: values.tolist() for name, values in result.items()})
     (folder / "results.json").write_text(json.dumps(results))

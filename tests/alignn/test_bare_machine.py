@@ -28,7 +28,8 @@ from tests.alignn.commands import (
 pytestmark = [*MARKS, pytest.mark.slow]
 
 ALIGNNS = "alignn dgl jarvis"
-ALL = f"{ALIGNNS} ase bs4 gemmi matplotlib pandas psutil pydantic pymatgen scipy sklearn spglib tqdm"
+# Later releases of typer bring pydantic.
+ALL = f"{ALIGNNS} ase bs4 gemmi matplotlib pandas psutil pymatgen scipy sklearn spglib tqdm"
 
 
 def run_without(packages, *commands):

@@ -113,16 +113,16 @@ def test_reported_predictions(case, file, expected):
     assert values_of(predict(folder / "run", folder / file)).item() == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.filterwarnings("error:.*not the gradient")
 def test_alignns_force_field_gives_an_energy_per_atom_and_says_once_what_its_forces_are():
     from ase.io import read
 
     folder = shared_path("cases/reported_2/ff-energy-per-atom")
     atoms = read(folder / "MgO.vasp")
-    with pytest.warns(UserWarning, match="not the gradient.*those of the energy per atom") as caught:
+    with pytest.warns(UserWarning, match="not the gradient.*those of the energy per atom"):
         calculator = Predictor(folder / "run").calculator()
-        energies = [calculator.get_potential_energy(each) for each in (atoms, atoms.repeat((2, 1, 1)))]
+    energies = [calculator.get_potential_energy(each) for each in (atoms, atoms.repeat((2, 1, 1)))]
     assert energies == pytest.approx([3.5966, 2 * 3.5966], abs=2e-4)
-    assert sum("gradient" in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*not the gradient")
@@ -136,8 +136,9 @@ def test_fine_tuning_keeps_an_energy_per_atom_and_a_new_run_follows_its_flags():
         atoms.get_stress()
     write("frames.extxyz", frames)
     write_config(model, epochs=1, neighbor_strategy="radius_graph")
-    train("frames.extxyz", "--restart_model_path", untrained_folder(model, neighbor_strategy="radius_graph"))
-    train("frames.extxyz", output="new")
+    start = untrained_folder(model, neighbor_strategy="radius_graph")
+    train("frames.extxyz", "--target_key", "energy", "--restart_model_path", start)
+    train("frames.extxyz", "--target_key", "energy", output="new")
     for folder, divisor in (("ours", len(frames[1])), ("new", 1)):
         row = read_rows(folder, "predictions.csv")[1]
         assert float(row["target"]) == pytest.approx(frames[1].get_potential_energy() / divisor, abs=1e-7)
@@ -158,18 +159,7 @@ def test_a_zip_predicts_and_is_fine_tuned(inner, name):
         archive.writestr(f"{inner}checkpoint_99.pt", "")
     assert predict("model.zip", folder) == predict(model, folder)
     assert "which is an input" in run("predict", "model.zip", folder, "-o", "model.zip", fails=True).stderr
-    run(
-        "train",
-        "--root_dir",
-        folder,
-        "--output_dir",
-        "ours",
-        "--restart",
-        "model.zip",
-        "--epochs",
-        1,
-        "--freeze",
-    )
+    run("train", "--root", folder, "--out", "ours", "--restart", "model.zip", "--epochs", 3, "--freeze")
     tuned = weights_in("ours/best_model.pt")
     assert [key for key in weights if not torch.equal(weights[key], tuned[key])] == ["fc.weight", "fc.bias"]
 

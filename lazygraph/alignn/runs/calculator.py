@@ -5,8 +5,8 @@ from typing import Any
 
 from ase import Atoms
 from ase.calculators.calculator import Calculator, all_changes
-from ase.stress import full_3x3_to_voigt_6_stress
 
+from lazygraph.labels import as_voigt
 from lazygraph.structures import Structures
 
 
@@ -28,4 +28,4 @@ class ForceField(Calculator):
         energy, forces = labelled.properties["energy"].item(), labelled.atom_properties["forces"].numpy()
         self.results = {"energy": energy, "free_energy": energy, "forces": forces}
         if "stress" in labelled.properties and self.atoms.cell.rank == 3:
-            self.results["stress"] = full_3x3_to_voigt_6_stress(labelled.properties["stress"][0].numpy())
+            self.results["stress"] = as_voigt(labelled.properties["stress"][0].numpy())

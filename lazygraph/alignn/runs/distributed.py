@@ -202,10 +202,11 @@ def _spawn_for_each_gpu(work: Callable[[Rank], None], world_size: int) -> None:
 
 
 def _run_spawned(index: int, work: Callable[[Rank], None], world_size: int, address: str) -> None:
-    from tqdm import tqdm
+    with suppress(ModuleNotFoundError):
+        from tqdm import tqdm
 
-    # Its own lock is a semaphore, which Python would report as leaked after a rank's error.
-    tqdm.set_lock(threading.RLock())
+        # Its own lock is a semaphore, which Python would report as leaked after a rank's error.
+        tqdm.set_lock(threading.RLock())
     rank = Rank(index, world_size, torch.device("cuda", index), launcher="spawn")
     with rank.in_job(address):
         rank.launch(work)

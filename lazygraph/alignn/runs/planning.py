@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -164,8 +165,10 @@ def _read_state(run: Run, saved: Checkpoint, rank: Rank) -> dict[str, Any]:
     """ALIGNN, and lazygraph when it ran ALIGNN's trainer, keep part of the state in other files."""
     state = read_saved(run.folder / STATE)
     if "identity" not in state:
-        history = {name: run.folder / f"history_{name}.json" for name in ("train", "val")}
-        rows = {name: json.loads(path.read_bytes())[: state["epoch"]] for name, path in history.items()}
+        rows: dict[str, list[list[float]]] = {"train": [], "val": []}
+        with suppress(OSError, RecursionError, TypeError, ValueError):
+            for name in rows:
+                rows[name] = json.loads((run.folder / f"history_{name}.json").read_bytes())[: state["epoch"]]
         if any(len(each) != state["epoch"] for each in rows.values()):
             raise LazygraphError(
                 f"The history in {run.folder} does not cover its {state['epoch']} epochs, so the run cannot "

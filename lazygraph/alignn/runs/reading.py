@@ -7,9 +7,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
+from lazygraph.alignn._imports import import_extra
 from lazygraph.common.arguments import check_choice
 from lazygraph.io import store
 from lazygraph.io.labels.choice import InUse, LabelChoice
@@ -45,6 +47,8 @@ class Reading:
             raise ValueError(
                 "ALIGNN's reader reduces CIFs and nothing else. To choose, pass --reader lazygraph."
             )
+        if reader == "alignn":  # Only a reader that comes with the weights may do without JARVIS.
+            import_extra("jarvis")
         return Reading("alignn")
 
     def read(self, source: Any, **options: Any) -> Structures:
@@ -59,6 +63,13 @@ class Reading:
                     stacklevel=1,
                 )
             return with_periodic_axes(structures)
+        if self.reader == "alignn" and is_path(source) and find_spec("jarvis") is None:
+            warnings.warn(
+                "JARVIS is not installed, so lazygraph reads the files, and keeps their cells. The k-nearest "
+                "graphs can then differ from ALIGNN's. To get its results, run `pip install jarvis-tools`.",
+                stacklevel=1,
+            )
+            return with_periodic_axes(load(source, primitive=False, **options))
         return load(source, **asdict(self), **options)
 
     def with_its_axes(self, structures: Structures) -> Structures:

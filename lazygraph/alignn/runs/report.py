@@ -57,9 +57,9 @@ def write_report(
     try:
         figures.draw_learning_curve(run, history, best_epoch)
         figures.draw_parity(run, found, metrics)
-    except ModuleNotFoundError as error:
+    except ModuleNotFoundError:
         files = "predictions.csv and metrics.json"
-        print(f"The figures are left out, as {error.name} is not installed.", file=sys.stderr)
+        print("The figures are left out, as matplotlib is not installed.", file=sys.stderr)
 
     print(f"The best model is that of epoch {best_epoch}.")
     for name in filled:

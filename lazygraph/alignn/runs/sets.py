@@ -91,7 +91,7 @@ def _as_listed(path: Path, structures: Structures, rows: Integers) -> Sets:
     try:
         listed = json.loads(path.read_bytes())
         ids = {name: list(map(str, listed[f"id_{name}"])) for name in SETS}
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
         raise StructureError(
             f"{path} does not list id_train, id_val and id_test ({error!r}). "
             "Name a run's ids_train_val_test.json."
