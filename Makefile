@@ -5,10 +5,10 @@ export PATH := $(BIN):$(PATH)
 # The set-up compiles no bytecode. Where containers forbid writing it, every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-NATIVE_SOURCES := $(shell find csrc -type f) $(wildcard tests/emulation/*pp)
+NATIVE_SOURCES := $(shell find csrc -type f) $(shell find tests/emulation -name "*pp")
 INSTALLED := $(VENV)/lazygraph-installed
 
-.PHONY: demo test test-slow test-all lint format sanitize gpu-check install-check install clean
+.PHONY: demo test test-slow test-stand-in test-all lint format sanitize gpu-check install-check install clean
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED) $(VENV)/models-installed
 	LAZYGRAPH_NEEDS_MODELS=1 $(PYTEST) -m slow
+
+# The tests for a GPU, on a stand-in for two of them.
+test-stand-in: $(INSTALLED) $(VENV)/models-installed
+	LAZYGRAPH_NEEDS_MODELS=1 $(PYTEST) -p tests.emulation.stand_in --gpu -m gpu
 
 test-all: test test-slow
 

@@ -68,7 +68,7 @@ def count_calls(build: Callable[[], object]) -> Calls:
     """Count the calls for a batch. `build` uses a builder that has the CPU as its device."""
     from lazygraph.engine import triplets
 
-    emulation = importlib.import_module("tests.emulation")
+    emulation = importlib.import_module("tests.emulation.driver")
     with (
         _building_with(emulation.engine()),
         mock.patch.object(triplets, "write_triplets") as kernel,

@@ -8,7 +8,7 @@ import torch
 from lazygraph import GraphBuilder, _cpu
 from lazygraph.engine import choice
 from lazygraph.engine.cpu import CpuEngine
-from tests import emulation
+from tests.emulation import driver, is_stand_in
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Backend:
 
     @property
     def is_slow(self):
-        return self.name in ("emulated", "interpreted+triton")
+        return is_stand_in() or self.name in ("emulated", "interpreted+triton")
 
     def builder(self, *rules, **options):
         return GraphBuilder(*rules, device=self.device, **options)
@@ -29,7 +29,7 @@ class Backend:
 
 def backend_names(gpu):
     """The names ending in +triton search on the CPU, as where the CUDA kernels cannot start."""
-    return [*_cpu.simd_levels(), *(["cuda", "moved+triton"] if gpu else ["emulated", "interpreted+triton"])]
+    return ["cuda", "moved+triton"] if gpu else [*_cpu.simd_levels(), "emulated", "interpreted+triton"]
 
 
 def select_backend(name, monkeypatch):
@@ -41,6 +41,6 @@ def select_backend(name, monkeypatch):
         engine = CpuEngine(name)
     else:
         pytest.importorskip("triton")
-        engine = emulation.engine() if name == "emulated" else CpuEngine(choice.simd_level(), triton=True)
+        engine = driver.engine() if name == "emulated" else CpuEngine(choice.simd_level(), triton=True)
     monkeypatch.setattr(choice, "choose_engine", lambda job: engine)
     return Backend(name, "cuda" if name == "moved+triton" else "cpu")

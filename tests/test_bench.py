@@ -112,6 +112,7 @@ def test_peak_memory_sees_outputs_that_this_process_would_recycle():
     assert output_bytes <= peak_host_bytes(build, [cell] * 4) < 2 * output_bytes
 
 
+@pytest.mark.hardware
 def test_peak_gpu_memory_is_that_of_one_batch(gpu):
     build, cell = GraphBuilder(Nearest(12), LineGraph(), device=gpu), copper((14, 14, 14))
     output_bytes = COPPER_BYTES_PER_ATOM * len(cell.numbers)

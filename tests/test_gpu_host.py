@@ -13,7 +13,8 @@ from lazygraph import GraphBuilder, GraphTooLargeError, LineGraph, Nearest, Radi
 from lazygraph.engine import choice, cuda
 from lazygraph.engine.job import Job
 from lazygraph.training import streams
-from tests import emulation, native
+from tests import native
+from tests.emulation import driver
 from tests.engine.checks import assert_identical
 from tests.engine.test_padded import FEATURES, labelled
 from tests.samples import copper
@@ -25,9 +26,9 @@ INVALID_CONTEXT, FORBIDDEN_IN_CAPTURE = 201, 900
 
 @pytest.fixture
 def emulated(monkeypatch):
-    engine = emulation.engine()
+    engine = driver.engine()
     monkeypatch.setattr(choice, "choose_engine", lambda job: engine)
-    emulation.take_calls()
+    driver.take_calls()
 
 
 @pytest.mark.parametrize("batch", gpu_host.BATCHES)
@@ -56,7 +57,7 @@ def test_a_batch_that_fails_waits_before_its_pinned_memory_is_free(emulated, mon
     monkeypatch.setattr(cuda, "allocate", run_out_of_memory)
     with pytest.raises(RuntimeError, match="no room"):
         GraphBuilder(Radius(3.0), device="cpu")(labelled())
-    assert [call for call in emulation.take_calls() if call in ("upload", "download", "wait")] == [
+    assert [call for call in driver.take_calls() if call in ("upload", "download", "wait")] == [
         "upload",
         "wait",
     ]
@@ -65,7 +66,7 @@ def test_a_batch_that_fails_waits_before_its_pinned_memory_is_free(emulated, mon
 def test_pinned_memory_is_pinned_once(emulated):
     for _ in range(3):
         GraphBuilder(Radius(3.0), device="cpu")(copper())
-    assert emulation.take_calls().count("pin") == 1
+    assert driver.take_calls().count("pin") == 1
 
 
 class NoReads(TorchDispatchMode):
@@ -79,15 +80,15 @@ class NoReads(TorchDispatchMode):
 
 
 def test_padded_makes_no_wait_download_or_read(emulated, monkeypatch):
-    build, batch = GraphBuilder(Nearest(4), LineGraph(), **FEATURES), emulation.resident(labelled())
+    build, batch = GraphBuilder(Nearest(4), LineGraph(), **FEATURES), driver.resident(labelled())
     for name in ("numpy", "tolist", "cpu", "__array__"):
         monkeypatch.setattr(
-            emulation.Resident, name, lambda *_, name=name, **__: pytest.fail(name), raising=False
+            driver.Resident, name, lambda *_, name=name, **__: pytest.fail(name), raising=False
         )
     with NoReads():
         moved = batch.replace(positions=batch.positions.float(), cell=batch.cell + 0)
         graph = build.padded(moved, max_edges=99, max_triplets=999).with_geometry()
-        assert set(emulation.take_calls()) & set(emulation.NOT_LAUNCHES) == {"memset"}
+        assert set(driver.take_calls()) & set(driver.NOT_LAUNCHES) == {"memset"}
         with pytest.raises(AssertionError, match="aten"):
             graph.check()
 
@@ -98,12 +99,12 @@ def test_a_replay_follows_the_positions(emulated, monkeypatch):
     monkeypatch.setattr(
         torch, "empty", lambda *shape, **options: kept.append(empty(*shape, **options)) or kept[-1]
     )
-    build, batch = GraphBuilder(Radius(3.0)), emulation.resident(copper())
-    with emulation.capture():
+    build, batch = GraphBuilder(Radius(3.0)), driver.resident(copper())
+    with driver.capture():
         graph = build.padded(batch, max_edges=60)
     for scale in (1.0, 0.75, 1.5):
         batch.positions.mul_(scale), batch.cell.mul_(scale)
-        emulation.driver().replay()
+        driver.library().replay()
         if scale == 0.75:
             with pytest.raises(GraphTooLargeError, match="max_edges=73,"):
                 graph.check()
@@ -113,9 +114,9 @@ def test_a_replay_follows_the_positions(emulated, monkeypatch):
 
 def test_what_must_wait_refuses_to_be_captured_and_spares_the_capture(emulated):
     build = GraphBuilder(Radius(3.0))
-    with emulation.capture():
+    with driver.capture():
         for call in (
-            partial(build, emulation.resident(copper())),
+            partial(build, driver.resident(copper())),
             partial(build.padded, copper(), max_edges=99),
         ):
             with pytest.raises(RuntimeError, match=r"Capture build\.padded"):
@@ -124,9 +125,9 @@ def test_what_must_wait_refuses_to_be_captured_and_spares_the_capture(emulated):
 
 @pytest.mark.parametrize("ignores", [False, True])
 def test_another_thread_builds_during_a_capture_only_if_it_ignores_it(emulated, monkeypatch, ignores):
-    monkeypatch.setattr(cuda, "DRIVER", emulation.library())
+    monkeypatch.setattr(cuda, "DRIVER", driver.library_path())
     with (
-        emulation.capture(),
+        driver.capture(),
         ThreadPoolExecutor(1, "", streams.ignore_captures if ignores else None) as thread,
     ):
         error = thread.submit(GraphBuilder(Radius(3.0)), copper()).exception()
@@ -135,25 +136,23 @@ def test_another_thread_builds_during_a_capture_only_if_it_ignores_it(emulated, 
 
 def test_a_build_brings_its_context_to_a_new_thread_and_takes_it_away(emulated):
     def build_and_wait():
-        return len(GraphBuilder(Radius(3.0))(copper()).distances), emulation.driver().cuStreamSynchronize(
-            None
-        )
+        return len(GraphBuilder(Radius(3.0))(copper()).distances), driver.library().cuStreamSynchronize(None)
 
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(build_and_wait).result() == (48, INVALID_CONTEXT)
 
 
 def test_the_stand_in_refuses_what_the_driver_refuses(emulated):
-    driver, context, memory = emulation.driver(), ctypes.c_void_p(), ctypes.c_void_p()
-    allocate = partial(driver.cuMemHostAlloc, ctypes.byref(memory), ctypes.c_size_t(8), 0)
-    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
-    assert allocate() == driver.cuCtxPushCurrent(context) == INVALID_CONTEXT
-    assert driver.cuCtxPushCurrent_v2(context) == allocate() == 0
-    assert driver.cuMemcpyDtoHAsync(memory, memory, ctypes.c_size_t(0), None) == INVALID_CONTEXT
-    for call in (allocate, partial(driver.cuStreamSynchronize, None)):
-        with pytest.raises(AssertionError, match="ended the capture"), emulation.capture():
+    library, context, memory = driver.library(), ctypes.c_void_p(), ctypes.c_void_p()
+    allocate = partial(library.cuMemHostAlloc, ctypes.byref(memory), ctypes.c_size_t(8), 0)
+    library.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    assert allocate() == library.cuCtxPushCurrent(context) == INVALID_CONTEXT
+    assert library.cuCtxPushCurrent_v2(context) == allocate() == 0
+    assert library.cuMemcpyDtoHAsync(memory, memory, ctypes.c_size_t(0), None) == INVALID_CONTEXT
+    for call in (allocate, partial(library.cuStreamSynchronize, None)):
+        with pytest.raises(AssertionError, match="ended the capture"), driver.capture():
             result = call()
         assert result == FORBIDDEN_IN_CAPTURE
-    assert driver.cuCtxPopCurrent_v2(ctypes.byref(context)) == 0
+    assert library.cuCtxPopCurrent_v2(ctypes.byref(context)) == 0
     with pytest.raises(RuntimeError, match="CUDA: "):
-        _cuda.Gpu(emulation.library(), 0, b"no cubin")
+        _cuda.Gpu(driver.library_path(), 0, b"no cubin")

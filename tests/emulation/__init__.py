@@ -1,55 +1,7 @@
-"""The GPU engine on a stand-in for the driver, which driver.cpp describes."""
+"""Running the GPU code without a GPU: an emulated driver, and on top of that a stand-in device for torch."""
 
-import ctypes
-from contextlib import contextmanager
-from functools import cache
-
-import torch
-
-from lazygraph import _cuda
-from lazygraph.engine.cuda import CudaEngine
-from tests import native
-
-NOT_LAUNCHES = ("memset", "upload", "download", "wait", "pin")
+import sys
 
 
-class Resident(torch.Tensor):
-    """To the emulated engine, this is on the device already."""
-
-    is_cpu = False
-
-
-def resident(structures):
-    return structures._map_tensors(lambda tensor: tensor.as_subclass(Resident))
-
-
-@cache
-def library():
-    return str(native.build("emulated_driver"))
-
-
-@cache
-def driver():
-    loaded = ctypes.CDLL(library())
-    loaded.take_calls.restype = ctypes.c_char_p
-    return loaded
-
-
-def engine(wrong_kernel=""):
-    return CudaEngine(_cuda.Gpu(library(), 0, b"\x7fELF" + wrong_kernel.encode()))
-
-
-def take_calls():
-    """What this thread has asked of the driver since the last time: kernels by name, and NOT_LAUNCHES."""
-    return driver().take_calls().decode().split()
-
-
-@contextmanager
-def capture():
-    """Work in this block does not run until `driver().replay()`."""
-    driver().begin_capture()
-    try:
-        yield
-    finally:
-        is_whole = driver().end_capture()
-    assert is_whole, "a call that a CUDA graph cannot hold ended the capture"
+def is_stand_in():
+    return "tests.emulation.stand_in" in sys.modules

@@ -198,7 +198,7 @@ OUTDATED(cuCtxPopCurrent)
 OUTDATED(cuMemcpyHtoDAsync)
 OUTDATED(cuMemcpyDtoHAsync)
 
-// The rest is for tests/emulation/__init__.py.
+// The rest is for driver.py.
 
 // Returns this thread's calls since it last asked.
 EXPORT const char* take_calls() {

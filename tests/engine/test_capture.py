@@ -28,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Synchronization debug mode", "ig
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("rules", ["nearest", "short triplets"])
+@pytest.mark.hardware
 def test_a_replay_follows_positions_and_cells(gpu, rules, dtype):
     smooth = {"smooth": lambda graph: coordination_numbers(graph, CosineEnvelope(3.0))}
     features = FEATURES | {"atom_features": FEATURES["atom_features"] | smooth}
@@ -53,6 +54,7 @@ def test_a_replay_follows_positions_and_cells(gpu, rules, dtype):
             torch.testing.assert_close(getattr(graph, kind), getattr(expected, kind))
 
 
+@pytest.mark.hardware
 def test_a_replay_with_forces_outgrows_its_capacity_and_recovers(gpu):
     batch, build = labelled((20, 30)).to(gpu), GraphBuilder(*RULES["short triplets"], dtype=torch.float64)
     capacity, expected = room(build(batch), 9, 9), response(build(batch))
@@ -69,6 +71,7 @@ def test_a_replay_with_forces_outgrows_its_capacity_and_recovers(gpu):
 
 
 @pytest.mark.parametrize("call", ["build", "padded from the host"])
+@pytest.mark.hardware
 def test_what_must_wait_refuses_to_be_captured(gpu, call):
     build, batch = GraphBuilder(Radius(3.0)), copper().to(gpu if call == "build" else "cpu")
     build(batch)
@@ -90,6 +93,7 @@ def test_torch_does_not_wait_where_the_host_has_the_data(gpu):
             build(resident)  # only the GPU knows its elements
 
 
+@pytest.mark.hardware
 def test_a_loader_builds_while_the_loop_captures(gpu):
     is_capturing, has_built = threading.Event(), threading.Event()
     builder, batch = GraphBuilder(*RULES["nearest"]), labelled((3, 4000))

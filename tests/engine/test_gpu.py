@@ -1,4 +1,4 @@
-"""What only a real GPU can show."""
+"""What emulated kernels alone cannot show: torch's devices, streams and memory."""
 
 import multiprocessing
 import os
@@ -27,6 +27,7 @@ def test_structures_on_either_device_give_the_same_graph(gpu):
         assert_identical(build(batch.to(gpu)), build(batch))
 
 
+@pytest.mark.hardware
 def test_work_is_queued_on_the_current_stream(gpu):
     build, batch = GraphBuilder(*RULES), mixed_batch(0).to(gpu)
     expected, positions = build(batch), batch.positions.clone()
@@ -39,6 +40,7 @@ def test_work_is_queued_on_the_current_stream(gpu):
 
 
 @pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.hardware
 def test_one_upload_and_one_wait(gpu, on_device):
     build, batch = GraphBuilder(*RULES), mixed_batch(0).replace(properties={"target": np.arange(8.0)})
     batch = batch.to(gpu) if on_device else batch
@@ -52,6 +54,7 @@ def test_one_upload_and_one_wait(gpu, on_device):
     assert names.count("cudaStreamSynchronize") == 0
 
 
+@pytest.mark.hardware
 def test_triton_does_not_compile_for_each_batch_size(gpu, monkeypatch):
     import triton
 
@@ -67,6 +70,7 @@ def test_triton_does_not_compile_for_each_batch_size(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("rule", [Radius(4.0), Nearest(12)])
+@pytest.mark.hardware
 def test_a_quarter_of_a_million_atoms_agree_with_the_cpu_on_every_run(gpu, rule):
     batch = mixed_batch(0, sizes=[200_000] + [25] * 2000)
     expected = GraphBuilder(rule, LineGraph(3.0), device="cpu")(batch)
@@ -81,6 +85,7 @@ def test_a_quarter_of_a_million_atoms_agree_with_the_cpu_on_every_run(gpu, rule)
     torch.testing.assert_close(graph.cosines.sort().values, expected.cosines.sort().values, rtol=0, atol=1e-6)
 
 
+@pytest.mark.hardware
 def test_memory_stays_flat_over_batches_of_uneven_size(gpu):
     build, rng = GraphBuilder(*RULES), np.random.default_rng(0)
     dataset = mixed_batch(0, sizes=rng.integers(1, 300, 256))
@@ -106,6 +111,7 @@ def test_forked_process_builds_on_the_cpu(gpu):
     assert child.exitcode == 0
 
 
+@pytest.mark.hardware
 def test_triplets_past_32_bits(gpu):
     if torch.cuda.mem_get_info()[0] < 45e9:
         pytest.skip("needs 45 GB free")

@@ -6,7 +6,7 @@ import torch
 from lazygraph import GraphBuilder, LazygraphError, LineGraph, Nearest, _cuda
 from lazygraph.engine import choice, cpu, selfcheck
 from lazygraph.engine.cpu import CpuEngine
-from tests import emulation
+from tests.emulation import driver
 from tests.engine.checks import assert_identical
 from tests.samples import mixed_batch
 
@@ -32,15 +32,15 @@ def emulate(monkeypatch, request):
     for name in ("check_search", "check_triplets"):
         check = getattr(selfcheck, name)
         monkeypatch.setattr(selfcheck, name, lambda *engines, check=check: check(*engines[:2], CPU))
-    return lambda wrong="": monkeypatch.setattr(choice, "cuda_engine", lambda gpu: emulation.engine(wrong))
+    return lambda wrong="": monkeypatch.setattr(choice, "cuda_engine", lambda gpu: driver.engine(wrong))
 
 
 def test_right_kernels_pass_and_all_of_them_run(emulate):
     emulate()
-    emulation.take_calls()
+    driver.take_calls()
     route = choice.find_route(GPU, has_line_graph=True)
     assert (route.search, route.line_graph, route.reason) == ("CUDA", "Triton", "")
-    assert set(emulation.take_calls()) - set(emulation.NOT_LAUNCHES) == set(_cuda.parameter_bytes())
+    assert set(driver.take_calls()) - set(driver.NOT_LAUNCHES) == set(_cuda.parameter_bytes())
 
 
 @pytest.mark.parametrize(
@@ -82,6 +82,7 @@ def test_an_error_falls_back_with_the_cause(monkeypatch):
         assert isinstance(choice._engine_for(GPU, False), CpuEngine)
 
 
+@pytest.mark.hardware
 def test_a_wrong_source_falls_back_on_the_gpu(gpu, monkeypatch, tmp_path):
     sources, name = _cuda.kernel_sources(), "cuda/kernels/nearest.cu"
     wrong = sources[name].replace("missing = rule.k", "missing = rule.k + 1")
@@ -93,6 +94,7 @@ def test_a_wrong_source_falls_back_on_the_gpu(gpu, monkeypatch, tmp_path):
     assert_identical(graph, GraphBuilder(Nearest(3), device="cpu")(mixed_batch(0)))
 
 
+@pytest.mark.hardware
 def test_the_direct_launch_of_triton_is_checked_on_the_gpu(gpu, monkeypatch):
     from lazygraph.engine import links, triplets
 
@@ -108,6 +110,7 @@ def test_the_direct_launch_of_triton_is_checked_on_the_gpu(gpu, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.hardware
 def test_a_first_build_during_a_capture_is_an_error_and_no_fallback(gpu):
     build, batch = GraphBuilder(Nearest(3), LineGraph()), mixed_batch(0).to(gpu)
     with (

@@ -11,7 +11,7 @@ from tests.engine.test_padded import FEATURES, RULES, energies, labelled, room
 pytestmark = pytest.mark.skipif(not hasattr(torch.library, "custom_op"), reason="needs torch 2.4")
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     torch.compiler.reset()
     return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"

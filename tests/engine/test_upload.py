@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lazygraph import LineGraph, Nearest, Radius
-from tests.emulation import Resident
+from tests.emulation.driver import Resident
 from tests.engine.checks import assert_identical, assert_matches_oracle
 from tests.samples import copper, mixed_batch
 

@@ -43,6 +43,7 @@ def test_dynamics_conserve_energy_only_with_radius(example):
 
 
 @pytest.mark.gpu
+@pytest.mark.hardware
 def test_captured_dynamics_grow_their_capacity_and_lose_no_step(example, monkeypatch):
     module, options = example("captured_dynamics"), ["--checks", "4", "--repeats", "3"]
     grown, drift = module.main(options)

@@ -1,4 +1,4 @@
-"""The side stream, on a real GPU. `torch.cuda._sleep` holds a stream back, so that a missing wait shows."""
+"""The side stream, on a GPU. `torch.cuda._sleep` holds a stream back, so that a missing wait shows."""
 
 import gc
 import multiprocessing
@@ -11,11 +11,12 @@ from torch.utils.data import DataLoader
 
 from lazygraph import BudgetSampler, Loader, StructureError
 from lazygraph.adapters import pinning
+from tests.emulation import is_stand_in
 from tests.training.helpers import assert_same, builder, labelled, tensors_of
 
 STALL = 20_000_000  # cycles, about 10 ms
 BATCH = 8
-STRUCTURES = labelled(12 * BATCH)
+STRUCTURES = labelled(12 * BATCH, most_atoms=2) if is_stand_in() else labelled(12 * BATCH)
 
 
 def direct_builds(build, structures=STRUCTURES):
@@ -38,6 +39,7 @@ def test_builds_on_one_side_stream_of_the_callers_gpu(gpu):
 
 
 @pytest.mark.parametrize("own_stream", [False, True])
+@pytest.mark.hardware
 def test_graphs_are_right_while_the_main_stream_is_busy(gpu, own_stream):
     build = builder(gpu)
     expected = direct_builds(build)
@@ -52,6 +54,7 @@ def test_graphs_are_right_while_the_main_stream_is_busy(gpu, own_stream):
         assert_same(copy, graph)
 
 
+@pytest.mark.hardware
 def test_the_loop_waits_for_a_slow_side_stream(gpu):
     def build(structures):
         late = torch.full((1000,), -1.0, device=gpu)
@@ -62,6 +65,7 @@ def test_the_loop_waits_for_a_slow_side_stream(gpu):
     assert [copy.unique().tolist() for copy in copies] == [[start] for start in range(0, 12 * BATCH, BATCH)]
 
 
+@pytest.mark.hardware
 def test_memory_dropped_during_a_build_is_not_reused_while_the_loop_reads_it(gpu):
     dropped = threading.Semaphore(1)
 
@@ -125,6 +129,7 @@ def test_an_error_leaves_the_stream_usable(gpu):
     assert_same(next(iter(Loader(STRUCTURES, build, batch_size=BATCH))), build(STRUCTURES[:BATCH]))
 
 
+@pytest.mark.hardware
 def test_a_loop_that_runs_ahead_of_the_gpu_piles_up_no_batches(gpu):
     size = 2**26
     loader = Loader(labelled(40, most_atoms=2), lambda _: torch.empty(size, dtype=torch.uint8, device=gpu))
@@ -163,6 +168,7 @@ def test_a_forked_worker_does_not_free_the_batches_that_it_inherits(gpu):
 
 @pytest.mark.filterwarnings("ignore:Sparse .* is in beta")
 @pytest.mark.parametrize("form", ["to_sparse", "to_sparse_csr"])
+@pytest.mark.hardware
 def test_a_batch_may_hold_sparse_tensors(gpu, form):
     [sparse] = Loader(STRUCTURES[:1], lambda _: getattr(torch.eye(3, device=gpu), form)())
     assert sparse.to_dense().trace() == 3
