@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from lazygraph import GraphBuilder, GraphTooLargeError, Radius
+from tests.emulation import is_stand_in
 from tests.engine.checks import assert_identical
 from tests.engine.test_padded import FEATURES, RULES, energies, labelled, room
 
@@ -63,6 +64,8 @@ def test_a_misfit_is_nan_and_checked_outside(device):
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_forces_pass_through_the_compiled_build(device, compiler):
+    if compiler == "inductor" and device != "cpu" and is_stand_in():
+        pytest.skip("Inductor compiles for a real GPU")
     batch, build = labelled().to(device), GraphBuilder(*RULES["nearest"], dtype=torch.float64, device=device)
     capacity, positions = room(build(batch), 3, 3), batch.positions.clone().requires_grad_()
 

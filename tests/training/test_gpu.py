@@ -143,7 +143,8 @@ def test_a_loop_that_runs_ahead_of_the_gpu_piles_up_no_batches(gpu):
 
 
 def test_both_devices_plan_the_same_batches(gpu):
-    plans = [list(BudgetSampler(STRUCTURES, builder(device), max_triplets=20_000)) for device in ("cpu", gpu)]
+    structures = labelled(12 * BATCH)
+    plans = [list(BudgetSampler(structures, builder(device), max_triplets=20_000)) for device in ("cpu", gpu)]
     assert plans[0] == plans[1]
     assert len(plans[0]) > 1
 

@@ -97,7 +97,15 @@ def allocated_bytes(device=None):
     return library.allocated_bytes(index_of(device))
 
 
+def restore_storage(storage, location):
+    """For `torch.load`, whose own way needs CUDA's allocator."""
+    if not location.startswith("cuda"):
+        return None
+    return torch.empty(0, dtype=torch.uint8).set_(storage).to(location).untyped_storage()
+
+
 def install():
+    torch.serialization.register_package(0, lambda storage: None, restore_storage)
     # Each name gets a function of its own, as torch's compiler looks them up by identity.
     functions = {name: lambda *_, **__: None for name in WITHOUT_EFFECT.split()}
     functions |= {
