@@ -8,7 +8,7 @@ from pathlib import Path
 
 EXTENSION = sysconfig.get_config_var("EXT_SUFFIX")
 BUILD_FILES = ("CMakeLists.txt", "MANIFEST.in", "pyproject.toml", "setup.py")
-DOCUMENTS = ("LICENSE", "README.md", "docs/install.md")
+DOCUMENTS = ("CHANGELOG.md", "LICENSE", "README.md", "docs/install.md")
 
 
 def leave_litter(clone: Path) -> None:

@@ -1,5 +1,7 @@
 """The first build on a GPU holds its kernels to the CPU's results, and falls back if they differ."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -70,6 +72,34 @@ def test_a_wrong_first_or_later_launch_of_triton_falls_back(emulate, monkeypatch
 
     monkeypatch.setattr(cpu, "expand_links", expand_wrongly)
     assert "`cosines` differs" in choice.triton_problem(GPU)
+
+
+@pytest.mark.parametrize(
+    ("check", "problem"), [("check_search", "cuda_problem"), ("check_triplets", "triton_problem")]
+)
+@pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError("full"), RuntimeError("CUDA: out of memory")])
+def test_a_passing_lack_of_memory_is_no_lasting_fallback(emulate, monkeypatch, check, problem, error):
+    emulate()
+    with monkeypatch.context() as patch:
+        patch.setattr(selfcheck, check, mock.Mock(side_effect=error))
+        with pytest.raises(type(error)):
+            getattr(choice, problem)(GPU)
+    assert getattr(choice, problem)(GPU) is None
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"),
+    [
+        (ModuleNotFoundError("No module named 'triton'"), "install triton"),
+        (RuntimeError("Failed to find C compiler."), "install a C compiler and Python's headers"),
+        (RuntimeError("Triton Error [CUDA]: device kernel image is invalid"), "Update the driver"),
+    ],
+)
+def test_a_failure_of_triton_comes_with_its_own_remedy(monkeypatch, error, remedy):
+    monkeypatch.setattr(selfcheck, "check_triplets", mock.Mock(side_effect=error))
+    problem = choice.triton_problem(GPU)
+    assert remedy in problem
+    assert ("C compiler" in problem) == ("C compiler" in remedy)
 
 
 def test_an_error_falls_back_with_the_cause(monkeypatch):
