@@ -11,6 +11,7 @@ from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import as_structure_error
 from lazygraph.io.options import Options
 from lazygraph.io.sources.entries import Entry, Naming
+from lazygraph.io.tables.structures import is_spreadsheet, split_spreadsheet
 
 # About a tenth of a second of work. Jobs never depend on the number of workers, so neither do results.
 _JOB_ENTRIES = 256
@@ -39,6 +40,8 @@ def unpack(entry: Entry, options: Options) -> Iterator[Entry]:
         yield entry
         return
     split = jarvis.split_file if options.reader == "alignn" else split_file
+    if options.format is None and is_spreadsheet(file.name):
+        split = split_spreadsheet
     try:
         with as_structure_error():
             parses = split(file, options.format, options.elements)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import io
 import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
 
 from lazygraph.errors import StructureError
+from lazygraph.io.formats.files import check_size
+from lazygraph.io.formats.parsing import LimitError
+from lazygraph.io.formats.text import excerpt
 
 Key = str | int
 
@@ -20,17 +22,45 @@ Key = str | int
 _WINDOW = 2**18
 # A cut within a word, such as -Infinity, is reported at the start of the word.
 _LONGEST_WORD = 16
-_DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")
+_STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[][{}]')
 _UNLESS_MARK = bytes(set(range(256)) - set(b'[]{}"'))
 _AS_STEP = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 
 
+def _as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python would keep only the last value of a repeated key."""
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise _repeated(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return members
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_as_dict)
+
+
+def read_lines(lines: Iterable[str]) -> Iterator[Any]:
+    """Yield the value on each line, or what is wrong with the line. A file that is cut short is refused."""
+    for number, line in enumerate(lines, 1):
+        try:
+            check_size(values=line.count(","))
+            if not line.isspace():
+                yield _DECODER.decode(line.rstrip("\n"))
+        except json.JSONDecodeError as error:
+            fault = _invalid(error.msg, line[error.pos :], number, error.colno)
+            if not line.endswith("\n") and line.startswith("{") and not line.endswith("}"):
+                raise fault from error
+            yield fault
+        except (StructureError, RecursionError) as error:
+            yield StructureError(f"line {number}: {error}")
+
+
 class Reader:
-    def __init__(self, stream: IO[str]) -> None:
+    def __init__(self, stream: IO[str], head: str = "") -> None:
         self._stream = stream
-        self._text = ""
+        self._text = head
         self._at = 0
+        self._line = self._column = 1  # Where `_text` begins in the file.
         self._has_ended = False
 
     def peek(self) -> str:
@@ -40,79 +70,87 @@ class Reader:
             if self._has_ended or len(self._text) - self._at >= _WINDOW:
                 return self._text[self._at : self._at + 1]
             more = self._stream.read(_WINDOW)
-            self._text, self._at, self._has_ended = self._text[self._at :] + more, 0, not more
+            self._extend([more])
+            self._has_ended = not more
 
     def value(self) -> Any:
         """Return the next value. If that is a `Large`, it must be read before the one after it."""
         self.peek()
-        try:
-            return self._decode()
-        except json.JSONDecodeError as error:
-            is_cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_WORD
-            if self._has_ended or not is_cut:
-                raise _invalid(error.msg, self._text, error.pos) from error
-            return Large(self)
+        return self._decode(may_be_cut=not self._has_ended)
 
     def whole_value(self) -> Any:
-        """Find the value's end before decoding it, so that one beyond the size limit is refused quickly."""
+        """Find the value's end before decoding it, so that one beyond the limits is refused quickly."""
         pieces, brackets = [self._text[self._at :]], _Brackets()
         while not brackets.close_in(pieces[-1]) and (more := self._stream.read(_WINDOW)):
             pieces.append(more)
-        self._text, self._at = "".join(pieces), 0
+        self._extend(pieces[1:])
         pieces.clear()
-        try:
-            return self._decode()
-        except json.JSONDecodeError as error:
-            raise _invalid(error.msg, self._text, error.pos) from error
+        return self._decode(may_be_cut=False)
 
-    def rest_of_dict(self) -> Any:
-        """Return the members that follow the one just read."""
-        self._text, self._at = '{"":0' + self._text[self._at :], 0
-        return {key: value for key, value in self.whole_value().items() if key}
-
-    def keys(self) -> Iterator[Key]:
-        """Enter a dict or a list, and stop before each of its values."""
+    def members(self) -> Iterator[tuple[Key, Any]]:
+        """Enter a dict or a list, and yield its keys or positions with their values."""
         closer = "}" if self.peek() == "{" else "]"
         self._at += 1
-        position = 0
+        position, keys = 0, set()
         while self.peek() != closer:
             if position:
                 self._pass(",")
-            if closer == "]":
-                yield position
-            else:
+            key = position
+            if closer == "}":
                 if self.peek() != '"':
-                    raise _invalid("Expecting a key", self._text, self._at)
+                    raise self._invalid("Expecting a key", self._at)
                 key = load(self.value())
+                if key in keys:
+                    raise _repeated(str(key))
+                keys.add(key)
                 self._pass(":")
-                yield key
+            yield key, self.value()
             position += 1
         self._at += 1
 
     def outline(self) -> Any:
         """Return the start of the next value, as if it ended there, without moving on."""
-        return Reader(io.StringIO(self._text[self._at : self._at + _WINDOW]))._up_to_the_cut()
+        closers, end = [], self._at
+        for token in _STRING_OR_BRACKET.finditer(self._text, self._at):
+            if token[0] in "[{":
+                closers.append("]" if token[0] == "[" else "}")
+            elif token[0] in "]}":
+                closers.pop()
+            else:
+                continue
+            end = token.end()
+        return json.loads(self._text[self._at : end] + "".join(reversed(closers)) or "null")
 
-    def _up_to_the_cut(self) -> Any:
-        opener = self.peek()
-        with suppress(json.JSONDecodeError):
-            return self._decode()
-        if opener not in ("[", "{"):
-            return None
-        found = {}
-        with suppress(StructureError):
-            for key in self.keys():
-                found[key] = self._up_to_the_cut()
-        return found if opener == "{" else list(found.values())
-
-    def _decode(self) -> Any:
-        value, self._at = _DECODER.raw_decode(self._text, self._at)
+    def _decode(self, may_be_cut: bool) -> Any:
+        try:
+            value, self._at = _DECODER.raw_decode(self._text, self._at)
+        except json.JSONDecodeError as error:
+            is_cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_WORD
+            if may_be_cut and is_cut:
+                return Large(self)
+            raise self._invalid(error.msg, error.pos) from error
+        except RecursionError:
+            raise too_deep() from None
         return value
+
+    def _extend(self, pieces: list[str]) -> None:
+        """Forget the text that has been decoded, and add more."""
+        self._line, self._column = self._place(self._at)
+        self._text, self._at = "".join([self._text[self._at :], *pieces]), 0
+
+    def _place(self, at: int) -> tuple[int, int]:
+        newline = self._text.rfind("\n", 0, at)
+        if newline < 0:
+            return self._line, self._column + at
+        return self._line + self._text.count("\n", 0, at), at - newline
 
     def _pass(self, mark: str) -> None:
         if self.peek() != mark:
-            raise _invalid(f"Expecting {mark!r}", self._text, self._at)
+            raise self._invalid(f"Expecting {mark!r}", self._at)
         self._at += 1
+
+    def _invalid(self, cause: str, at: int) -> StructureError:
+        return _invalid(cause, self._text[at : at + 100], *self._place(at))
 
 
 class Large:
@@ -137,7 +175,7 @@ def outline(value: Any) -> Any:
 def members(value: Any) -> Iterator[tuple[Any, Any]]:
     """Yield the keys and values of a dict, or the positions and items of a list."""
     if isinstance(value, Large):
-        return ((key, value.reader.value()) for key in value.reader.keys())  # noqa: SIM118
+        return value.reader.members()
     return iter(value.items()) if isinstance(value, dict) else enumerate(value)
 
 
@@ -145,12 +183,14 @@ class _Brackets:
     """Follows brackets and quotes through the pieces of one value, many times faster than decoding it."""
 
     def __init__(self) -> None:
-        self._depth = 0
+        self._depth = self._commas = 0
         self._is_quoted = False
         self._escape = b""
 
     def close_in(self, piece: str) -> bool:
         data = self._escape + piece.encode("latin-1", "replace")
+        self._commas += data.count(b",")
+        check_size(values=self._commas)
         if b"\\" in data:
             data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
         self._escape = b"\\" if data.endswith(b"\\") else b""
@@ -165,8 +205,17 @@ class _Brackets:
         return bool(((depths == 0) & np.logical_not(quoted)).any())
 
 
-def _invalid(cause: str, text: str, at: int) -> StructureError:
-    place = repr(text[at : at + 20]) if at < len(text) else "its end"
+def too_deep() -> LimitError:
+    return LimitError("its lists and dicts are nested too deeply. Write a record on each line.")
+
+
+def _repeated(key: str) -> StructureError:
+    return StructureError(f"a dict has the key {excerpt(key)} twice. Keep one, or give each its own.")
+
+
+def _invalid(cause: str, rest: str, line: int, column: int) -> StructureError:
+    found = excerpt(rest, 20) if rest.strip() else "its end"
     return StructureError(
-        f"this is not valid JSON, or is cut short ({cause.removesuffix(' at')} at {place}). Correct the file."
+        f"line {line}, column {column} is not valid JSON, or is cut short "
+        f"({cause.removesuffix(' at')} at {found}). Correct it."
     )

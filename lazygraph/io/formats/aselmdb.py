@@ -7,14 +7,13 @@ from shutil import copy
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from lazygraph.io.formats.datasets import recognize_fair
 from lazygraph.io.formats.extras import import_extra
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
 from lazygraph.io.formats.records import Found, split_records
-from lazygraph.io.formats.sets.published import PublicSet
 from lazygraph.io.formats.text import truncated
 
-_FAIR = PublicSet(id_key="sid", unused=("elements",))
 # The mapped pages count as the process's memory until the file is closed. Opening lists every id.
 _FEWEST_ROWS_AN_OPENING = 1024
 _MOST_OPENINGS = 500
@@ -69,4 +68,4 @@ def _as_record(row: Any) -> Found:
         f"data_{name}" if name in ("energy", "forces", "stress") and name in row else name: value
         for name, value in fields.items()
     }
-    return Found(fields | {"atoms": row.toatoms()}, public_set=_FAIR)
+    return Found(fields | {"atoms": row.toatoms()}, public_set=recognize_fair(fields))

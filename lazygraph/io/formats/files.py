@@ -24,6 +24,8 @@ from lazygraph.io.formats.text import decode
 # About four million atoms of XYZ. A file may hold any number of structures of this size.
 MAX_STRUCTURE_BYTES = 256 * 2**20
 MAX_STRUCTURE_LINES = 5_000_000
+# The cells of a table, or the values in one record of JSON or Parquet. Each takes up to 70 bytes in Python.
+MAX_VALUES = 20_000_000
 # A larger file of many structures is read in pieces, and must be in UTF-8.
 MAX_DECODED_BYTES = 8 * 2**20
 _PIECE = 2**16
@@ -107,8 +109,7 @@ class File:
             yield str(path)
 
     def read_text(self) -> str:
-        if self.size > MAX_STRUCTURE_BYTES:
-            raise _too_large()
+        check_size(size=self.size)
         if split_compression(self.name)[1] or self.size > MAX_STRUCTURE_LINES:
             with self.binary() as stream:
                 data = b"".join(iter(partial(stream.read, _PIECE), b""))
@@ -141,11 +142,13 @@ class File:
         yield "".join(above), ""
 
 
-def _too_large() -> LimitError:
-    return LimitError(
-        f"more than {MAX_STRUCTURE_BYTES // 2**20} MiB or {MAX_STRUCTURE_LINES:,} lines would have "
-        "to be read at once, which is the limit. Unpack or split the file."
-    )
+def check_size(size: int = 0, lines: int = 0, values: int = 0) -> None:
+    """Raise if so many bytes, lines or values are too much to read at once."""
+    if size > MAX_STRUCTURE_BYTES or lines > MAX_STRUCTURE_LINES or values > MAX_VALUES:
+        raise LimitError(
+            f"more than {MAX_STRUCTURE_BYTES // 2**20} MiB, {MAX_STRUCTURE_LINES:,} lines or {MAX_VALUES:,} "
+            "values would have to be read at once, which is the limit. Unpack or split the file."
+        )
 
 
 class _Metered(io.RawIOBase):
@@ -164,7 +167,6 @@ class _Metered(io.RawIOBase):
         self._file.bytes_pending += len(data)
         codes = np.frombuffer(data, np.uint8)  # NumPy counts several times as fast as `bytes.count`.
         self._file.lines_pending += max(int(np.count_nonzero(codes == end)) for end in b"\n\r")
-        if self._file.bytes_pending > MAX_STRUCTURE_BYTES or self._file.lines_pending > MAX_STRUCTURE_LINES:
-            raise _too_large()
+        check_size(size=self._file.bytes_pending, lines=self._file.lines_pending)
         buffer[: len(data)] = data
         return len(data)

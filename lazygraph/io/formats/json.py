@@ -1,50 +1,70 @@
-"""JSON of pymatgen, JARVIS, ALIGNN and ASE: one structure, or records in lists, dicts, tables or lines."""
+"""JSON of pymatgen, JARVIS, ALIGNN and ASE: one structure, or records in lists, dicts, tables or lines.
 
+A file may be larger than memory, which rules out `pandas.read_json`. Its layout is told from outlines.
+"""
+
+import io
+import re
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+from lazygraph.convert.toolkits import ID_KEYS
 from lazygraph.errors import StructureError
-from lazygraph.io.formats._json_shapes import (
-    holds_structure,
-    is_record,
-    is_row,
-    opened_members,
-)
-from lazygraph.io.formats._json_tables import Table, columns_in, holds_numbers, unnamed_row
-from lazygraph.io.formats._json_text import Key, Large, Reader, load, members, outline
-from lazygraph.io.formats.files import File
+from lazygraph.io.formats._json_text import Key, Large, Reader, load, members, outline, read_lines, too_deep
+from lazygraph.io.formats.fields import has_number
+from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import NoStructureError, Parse
-from lazygraph.io.formats.records import Found, as_record, split_records
+from lazygraph.io.formats.records import CONTAINERS, INDEX, Found, as_record, is_structure, split_records
+from lazygraph.io.formats.text import TAGS
+from lazygraph.labels import TARGET
 from lazygraph.report import LabelNote
 
 Path = tuple[Key, ...]
 
-# A list may begin with records whose structure is missing.
-_RECORDS_TRIED = 64
+# A file may begin with so many records whose structure is missing.
+_RECORDS_TRIED = 1024
 # A dict in which more members hold structures is neither one record nor a table, and its keys are ids.
 _MOST_COLUMNS = 8
-# Beyond so many members that are no records, the rest of a dict is read as one value.
-_MOST_LABELS = 1024
+_DEEPEST = 64
+_HEAD = 2**18
+_NAMES_STRUCTURES = re.compile(r"(\w+_)?(structures?|atoms|molecules?|cifs?)", re.IGNORECASE)
+# These keys are no ids: the first hold records, and the others describe them.
+_GROUPS = (*CONTAINERS, "train", "val", "valid", "validation", "test")
+_METADATA = (*ID_KEYS, *TAGS, "about", "comment", "description", "info", "meta", "metadata", "version")
 
 
 def split(file: File) -> Iterator[Parse]:
+    walk = _Walk(file)
     with file.text() as stream:
-        reader = Reader(stream)
-        if not (opener := reader.peek()):
+        head = stream.read(_HEAD)
+        if _has_lines(file.name, head):
+            lines = chain(io.StringIO(head + stream.readline()), stream)
+            yield from split_records(walk.with_notes(walk.sequence(read_lines(lines))))
+            return
+        reader = Reader(stream, head)
+        if not reader.peek():
             return
         first = reader.value()
-        if opener == "{" and _is_ase_database(outline(first)):
+        if _is_ase_database(outline(first)):
             from lazygraph.io.formats import through_ase
 
             yield from through_ase.split(file, "json")
             return
-        walk = _Walk(file)
-        yield from split_records(walk.with_notes(walk.top(opener, first, reader)))
+        yield from split_records(walk.with_notes(walk.document(first, reader)))
 
 
-def _is_ase_database(value: dict[str, Any]) -> bool:
+def _has_lines(name: str, head: str) -> bool:
+    """Tell whether each line holds a value. No single value has two dicts without a comma between them."""
+    if head.lstrip().startswith(("[", "{\n")):
+        return False
+    return split_compression(name)[0].lower().endswith((".jsonl", ".ndjson")) or '}\n{"' in head
+
+
+def _is_ase_database(value: Any) -> bool:
     """Its list of ids comes last, and so is not in the outline of a large one."""
+    if not isinstance(value, dict):
+        return False
     key, row = next(iter(value.items()), ("", None))
     has_row = key.isdigit() and isinstance(row, dict) and {"cell", "ctime", "numbers"} <= row.keys()
     return has_row or ("ids" in value and "nextid" in value)
@@ -56,179 +76,284 @@ class _Walk:
     def __init__(self, file: File) -> None:
         self._file = file
         self._left_out: dict[str, None] = {}
-        # What the first records under keys were like, by which the broken ones are told from metadata.
-        self._fields: set[str] = set()
-        self._depths: set[int] = set()
 
     def with_notes(self, records: Iterator[Found]) -> Iterator[Found]:
         """What was left out is known only at the end, so the last record tells of it."""
-        if (last := next(records, None)) is None:
+        last, count = next(records, None), 1
+        if last is None:
             return
-        for record in records:
-            yield last
-            last = record
+        try:
+            for record in records:
+                yield last
+                last, count = record, count + 1
+        except StructureError as error:
+            raise StructureError(f"after record {count}, {error}") from error
         cause = "stands beside the structures but cannot be matched to them, so it is left out."
-        notes = (
+        notes = [
             LabelNote(f"{name!r} {cause} Put its values in the records.", name) for name in self._left_out
-        )
+        ]
         yield last._replace(notes=tuple(notes))
 
-    def top(self, opener: str, first: Any, reader: Reader) -> Iterator[Found]:
+    def document(self, value: Any, reader: Reader) -> Iterator[Found]:
+        """Yield the records in a file's first value, and in any that follow it."""
         later = (load(reader.value()) for _ in iter(reader.peek, ""))
-        if opener == "[":
-            yield from self._sequence(load(item) for _, item in members(first))
-            if reader.peek():
-                raise StructureError("this is not valid JSON, as text follows the list. Correct the file.")
-            return
-        if opener == "{":
-            first, rest = _read_head(first)
-            if any(holds_structure(outline(member)) for member in first.values()) or as_record(first):
-                yield from self._dict(first, rest)
-                yield from self._items(enumerate(later, 1), ())
-                return
-        yield from self._sequence(chain([load(first)], later))
-
-    def _sequence(self, items: Iterator[Any]) -> Iterator[Found]:
-        head = list(islice(items, 1))
-        if not holds_structure(head):
-            head += islice(items, _RECORDS_TRIED)
-        if holds_structure(head):
-            yield from self._items(enumerate(chain(head, items)), ())
-        elif head:
-            raise NoStructureError(
-                "this JSON holds no structure of pymatgen, JARVIS or ASE. Save one as they do."
-            )
-
-    def _dict(self, head: dict[str, Any], rest: Iterator[tuple[str, Any]]) -> Iterator[Found]:
-        """The first members show whether it is a record, a table, or a dict of ids."""
-        seen = {key: outline(member) for key, member in head.items()}
-        pairs, last = chain(head.items(), rest), head[next(reversed(head))]
-        if sum(map(holds_structure, seen.values())) > _MOST_COLUMNS:
-            yield from self._by_key(seen, pairs)
-        elif _is_one_record(seen):
-            yield Found({key: load(member) for key, member in pairs})
-        elif isinstance(last, Large) and Table(seen).depends_on_the_rest():
-            yield from self._in_two_passes(pairs)
-        elif (key := (table := Table(seen)).main_key()) is None:
-            yield from self._by_key(seen, pairs)
+        parts = outline(value)
+        if isinstance(value, Large) and isinstance(parts, dict) and not _shows_layout(parts):
+            parts = self._survey()
+        if isinstance(parts, list):
+            yield from self.sequence(load(item) for _, item in members(value))
+        elif isinstance(parts, dict) and _holds_structure(parts):
+            yield from self._dict(value, parts)
         else:
-            keys = () if isinstance(head[key], Large) else self._pass_over(head[key])
-            yield from table.rows(key, head[key], keys, self._left_out)
-            for _, member in rest:
-                self._pass_over(member)
+            yield from self.sequence(chain([load(value)], later))
+        yield from self._items(enumerate(later, 1), ())
 
-    def _in_two_passes(self, first_pass: Iterator[tuple[str, Any]]) -> Iterator[Found]:
-        """Labels may follow the structures. So gather them first, and then read the file again."""
-        seen: dict[str, Any] = {}
-        keys: dict[str, Collection[Key]] = {}
-        has_ids = False
-        for name, member in first_pass:
-            self._file.restart_meter()
-            seen[name] = outline(member)
-            if holds_structure(seen[name]):
-                keys[name] = self._pass_over(member)
-            if has_ids := len(keys) > _MOST_COLUMNS:
-                break
-        for _, member in first_pass:
-            self._pass_over(member)
+    def sequence(self, items: Iterator[Any]) -> Iterator[Found]:
+        head = []
+        for item in islice(items, _RECORDS_TRIED):
+            head.append(item)
+            if _holds_structure(item):
+                yield from self._items(enumerate(chain(head, items)), ())
+                return
+        if head:
+            raise next((item for item in head if isinstance(item, StructureError)), _no_structure())
+
+    def _survey(self) -> dict[str, Any]:
+        """Read ahead for labels that follow the structures, and return the members of the file's dict."""
+        parts: dict[str, Any] = {}
         with self._file.text() as stream:
-            whole = Reader(stream).value()
-            if not has_ids and _is_one_record(seen):
-                yield Found(load(whole))
-            elif has_ids or (key := (table := Table(seen)).main_key()) is None:
-                yield from self._by_key(seen, opened_members(whole))
-            else:
-                for name, member in opened_members(whole):
-                    if name == key:
-                        yield from table.rows(key, member, keys[key], self._left_out)
-                        break
-                    self._pass_over(member)
+            for key, member in islice(members(Reader(stream).value()), _RECORDS_TRIED):
+                seen = outline(member)
+                if _holds_structure(seen) and _shows_layout(parts | {key: seen}):
+                    return parts | {key: seen}
+                parts[key] = self._skim(member)
+        return parts
 
-    def _pass_over(self, value: Any) -> Collection[Key]:
-        """Read a list or a dict to its end, and return its positions or keys."""
-        is_list, keys, count = isinstance(outline(value), list), [], 0
-        for key, member in members(value) if isinstance(value, Large | list | dict) else ():
-            load(member)
+    def _skim(self, value: Any) -> Any:
+        """Read a value to its end, and return it with None for each structure beyond its outline."""
+        seen = outline(value)
+        if not isinstance(value, Large) or not _holds_structure(seen) or is_structure(seen):
+            value = load(value)
             self._file.restart_meter()
-            keys += [] if is_list else [key]
-            count += 1
-        return range(count) if is_list else keys
+            return value
+        blanks = {}
+        for key, member in members(value):
+            self._skim(member)
+            blanks[key] = None
+        blanks |= members(seen)
+        return blanks if isinstance(seen, dict) else list(blanks.values())
 
-    def _by_key(self, seen: dict[str, Any], pairs: Iterable[tuple[str, Any]]) -> Iterator[Found]:
-        self._study(seen, 1)
-        return self._members(pairs, ())
-
-    def _study(self, value: dict[str, Any], depth: int) -> None:
-        for key, member in value.items():
-            if is_record(key, member):
-                self._fields.update(as_record(member) or ())
-                self._depths.add(depth)
-            elif isinstance(member, dict) and holds_structure(member):
-                self._study(member, depth + 1)
-
-    def _members(self, pairs: Iterable[tuple[str, Any]], above: Path) -> Iterator[Found]:
-        keys: Collection[Key] = ()
-        for key, member in pairs:
-            path, seen = (*above, key), outline(member)
-            if is_record(key, seen) or self._is_broken(seen, len(path)):
-                yield Found(member, path)
-            elif isinstance(seen, list) and holds_structure(seen):
-                yield from self._items(opened_members(member), path)
-            elif isinstance(seen, dict) and (holds_structure(seen) or self._holds_broken(seen, len(path))):
-                keys = seen.keys()
-                yield from self._members(opened_members(member), path)
-            elif above:
-                self._left_out |= {key: None} if holds_numbers(member) else {}
+    def _dict(self, value: Any, parts: dict[str, Any]) -> Iterator[Found]:
+        """`parts` show whether it is a record, a table, or a dict of ids."""
+        if _is_record("", parts):
+            yield Found(load(value))
+            return
+        main = _main_column(parts)
+        if main is None:
+            yield from self._members(value, parts, ())
+            return
+        for key, member in members(value):
+            if key != main:
+                self._skim(member)
+            elif _is_headed(parts):
+                yield from _headed_rows(member, parts)
             else:
-                columns = columns_in({key: member}, keys)
-                self._left_out |= {names[-1]: None for names, column in columns if holds_numbers(column)}
+                yield from self._rows(member, main, parts)
 
-    def _is_broken(self, value: Any, depth: int) -> bool:
-        """What is null, or has a record's keys but no structure, is a broken record. The rest is metadata."""
-        is_like = value is None or (isinstance(value, dict) and not self._fields.isdisjoint(value))
-        return depth in self._depths and is_like and not holds_structure(value)
+    def _rows(self, cells: Any, main: str, parts: dict[str, Any]) -> Iterator[Found]:
+        """Yield the rows of pandas' orient="columns", or of lists side by side."""
+        columns = {}
+        for path, column in _columns_beside(parts, parts[main]):
+            if isinstance(column, dict) or len(column) == len(parts[main]):
+                columns[path] = column
+            elif has_number(column):
+                self._left_out[path[-1]] = None
+        for position, (key, member) in enumerate(members(cells)):
+            cell = load(member)
+            record = dict(as_record(cell) or (cell if isinstance(cell, dict) else {}))
+            beside: dict[str, Any] = {}
+            for (*above, name), column in columns.items():
+                holder = beside
+                for step in above:
+                    holder = holder.setdefault(step, {})
+                holder["id" if name == "ids" else name] = (
+                    column.get(key) if isinstance(column, dict) else column[position]
+                )
+            record |= {f"column_{name}" if name in record else name: part for name, part in beside.items()}
+            yield Found(record, (key,), has_index=True)
 
-    def _holds_broken(self, value: dict[str, Any], depth: int) -> bool:
-        return any(inner is not None and self._is_broken(inner, depth + 1) for inner in value.values())
+    def _members(self, value: Any, parts: dict[str, Any], above: Path) -> Iterator[Found]:
+        """Where the keys are ids, a member without a structure is a broken record."""
+        holders = {key: part for key, part in parts.items() if _holds_structure(part)}
+        has_ids = not 0 < len(holders) <= _MOST_COLUMNS or any(
+            key not in _GROUPS and not isinstance(part, list) for key, part in holders.items()
+        )
+        for key, member in _opened_members(value, above):
+            path, seen = (*above, key), outline(member)
+            if is_structure(seen) or _is_record(key, seen):
+                yield Found(member, path)
+            elif isinstance(seen, list) and _holds_structure(seen):
+                yield from self._items(_opened_members(member, path), path)
+            elif isinstance(seen, dict) and (_holds_structure(seen) or _holds_broken_records(seen)):
+                yield from self._members(member, seen, path)
+            elif key in _METADATA or key.startswith("@"):
+                continue
+            elif has_ids and (isinstance(member, dict) or not has_number(member)):
+                yield Found(member, path)
+            elif has_number(member) and (has_ids or isinstance(member, list)):
+                self._left_out[key] = None
 
     def _items(self, items: Iterable[tuple[int, Any]], above: Path) -> Iterator[Found]:
         """Every item of a list is a record, whole or broken, unless it has records of its own."""
         for position, item in items:
             path, seen = (*above, position), outline(item)
-            if is_row(seen):
-                yield Found(unnamed_row(item), path)
-            elif as_record(seen) or not holds_structure(seen):
+            if _is_row(seen):
+                yield Found(_unnamed_row(item), path)
+            elif as_record(seen) or not _holds_structure(seen):
                 yield Found(load(item), path)
             elif isinstance(seen, list):
-                yield from self._items(opened_members(item), path)
+                yield from self._items(_opened_members(item, path), path)
             else:
                 yield from self._within(load(item), path)
 
     def _within(self, item: dict[str, Any], path: Path) -> Iterator[Found]:
         """Yield the records in an item, such as the steps of a relaxation, which share its other fields."""
-        holders = {key: value for key, value in item.items() if holds_structure(value)}
+        holders = {key: value for key, value in item.items() if _holds_structure(value)}
         shared = {key: value for key, value in item.items() if key not in holders}
         if shared and all(map(as_record, holders.values())):
             yield Found(item, path)
             return
-        for record in self._members(holders.items(), path):
+        for record in self._members(holders, holders, path):
             yield record._replace(value=shared | (as_record(record.value) or {}))
 
 
-def _read_head(value: Any) -> tuple[dict[str, Any], Iterator[tuple[str, Any]]]:
-    """Read a dict up to its first `Large` member, or until it is clear that its keys are ids."""
-    head, count, rest = {}, 0, opened_members(value)
-    for position, (key, member) in enumerate(rest):
-        head[key] = member
-        count += holds_structure(member)
-        if isinstance(member, Large) or count > _MOST_COLUMNS:
-            break
-        if position == _MOST_LABELS and isinstance(value, Large):
-            return head | value.reader.rest_of_dict(), iter(())
-    return head, rest
+def _no_structure() -> NoStructureError:
+    return NoStructureError("this JSON holds no structure of pymatgen, JARVIS or ASE. Save one as they do.")
 
 
-def _is_one_record(parts: dict[str, Any]) -> bool:
-    """A record holds a structure beside its labels. A dict of ids holds several structures, or records."""
-    count = sum(as_record(part) is not None for part in parts.values())
-    return as_record(parts) is not None and not count == len(parts) > 1
+def _values_of(value: Any) -> Collection[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def _holds_structure(value: Any) -> bool:
+    if isinstance(value, dict | str) and as_record(value):
+        return True
+    inner = _values_of(value)
+    return not {dict, list, str}.isdisjoint(map(type, inner)) and any(map(_holds_structure, inner))
+
+
+def _holds_broken_records(value: dict[str, Any]) -> bool:
+    return any(isinstance(inner, dict) and "structure" in inner for inner in value.values())
+
+
+def _is_record(key: Key, value: Any) -> bool:
+    """Tell a dict of a structure and its labels from one of structures under their ids."""
+    if not isinstance(value, dict) or as_record(value) is None:
+        return False
+    names = [name for name, member in value.items() if is_structure(member)]
+    if len(names) > _MOST_COLUMNS:
+        return False
+    has_labels = any(isinstance(member, int | float | list) and member != [] for member in value.values())
+    if not names or has_labels or any(map(_NAMES_STRUCTURES.fullmatch, names)):
+        return True
+    return len(names) == 1 and not _NAMES_STRUCTURES.fullmatch(str(key)) and not re.search(r"\d", names[0])
+
+
+def _is_row(value: Any) -> bool:
+    """Tell whether `value` is a list of a structure and its labels."""
+    if not isinstance(value, list):
+        return False
+    count = sum(as_record(cell) is not None for cell in value)
+    return count == 1 or (count > 1 and any(isinstance(cell, int | float | list) for cell in value))
+
+
+def _opened_members(value: Any, path: Path) -> Iterator[tuple[Any, Any]]:
+    """Yield the members of `value`, of which only those with many structures may stay `Large`."""
+    if len(path) > _DEEPEST:
+        raise too_deep()
+    for key, member in members(value):
+        stays = (
+            isinstance(member, Large)
+            and _holds_structure(member.outline)
+            and not _is_record(key, member.outline)
+            and not (isinstance(key, int) and _is_row(member.outline))
+        )
+        yield key, member if stays else load(member)
+
+
+def _is_headed(parts: dict[str, Any]) -> bool:
+    """Tell whether it has pandas' orient="split", which is Matbench's, or orient="table"."""
+    has_headings = isinstance(parts.get("columns"), list) or isinstance(parts.get("schema"), dict)
+    return has_headings and isinstance(parts.get("data"), list)
+
+
+def _shows_layout(parts: dict[str, Any]) -> bool:
+    """Tell whether the first members of a dict rule out that labels follow apart from their structures."""
+    holders = {key: part for key, part in parts.items() if _holds_structure(part)}
+    if _is_headed(parts):
+        return "index" in parts or "schema" in parts
+    for key, part in holders.items():
+        records = [cell for cell in _values_of(part) if as_record(cell) is cell and cell is not None]
+        # A list under another name may be a record's ionic steps, and a dict pandas' column of entries.
+        if records and (key in _GROUPS if isinstance(part, list) else "@class" not in records[0]):
+            return True
+    return len(holders) > _MOST_COLUMNS or is_structure(parts)
+
+
+def _main_column(parts: dict[str, Any]) -> str | None:
+    """Return the key of the structures to which the other members belong, if there is one."""
+    if _is_headed(parts):
+        return "data"
+    keys = [key for key, part in parts.items() if _holds_structure(part)]
+    if any(_is_record(key, parts[key]) or not any(map(as_record, _values_of(parts[key]))) for key in keys):
+        return None
+    usual = [key for key in keys if key in ("structure", "structures", "atoms", "cif")]
+    if len(keys) > 1 and len(usual) == 1:
+        return usual[0]
+    beside = [column for _, column in _columns_beside(parts, parts[keys[0]])]
+    is_keyed = any(isinstance(column, dict) for column in beside)
+    if len(keys) > 1 and is_keyed and len(keys) <= _MOST_COLUMNS:
+        raise StructureError(
+            f'it has several columns of structures, {keys}. Name the one to load "structure".'
+        )
+    return keys[0] if len(keys) == 1 and (is_keyed or (beside and isinstance(parts[keys[0]], list))) else None
+
+
+def _columns_beside(parts: dict[str, Any], structures: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield the path to each list of labels, and to each dict that has some of the keys of `structures`."""
+    for name, part in parts.items():
+        if not isinstance(part, list | dict) or _holds_structure(part):
+            continue
+        if isinstance(part, list) or (
+            isinstance(structures, dict) and not part.keys().isdisjoint(structures)
+        ):
+            yield (name,), part
+        else:
+            yield from (((name, *path), column) for path, column in _columns_beside(part, structures))
+
+
+def _headed_rows(rows: Any, parts: dict[str, Any]) -> Iterator[Found]:
+    if "columns" not in parts:
+        key = next(iter(parts["schema"].get("primaryKey") or ()), None)
+        for _, row in members(rows):
+            yield Found({INDEX if name == key else name: value for name, value in load(row).items()})
+        return
+    names, index = [str(name) for name in parts["columns"]], parts.get("index")
+    count = 0
+    for position, member in members(rows):
+        row, count = load(member), position + 1
+        if not isinstance(row, list) or len(row) != len(names):
+            raise StructureError(f"row {position} lacks a cell for each of {names}. Write the file again.")
+        label = {INDEX: index[position]} if index and position < len(index) else {}
+        yield Found(dict(zip(names, row, strict=True)) | label)
+    if index is not None and count != len(index):
+        raise StructureError(f"its index has {len(index)} entries for {count} rows. Write the file again.")
+
+
+def _unnamed_row(cells: list[Any]) -> dict[str, Any]:
+    """Return the record for a row of pandas' orient="values". As in a table, a lone label is the target."""
+    record = {f"column_{position}": cell for position, cell in enumerate(cells)}
+    labels = [name for name, cell in record.items() if not isinstance(cell, dict | str)]
+    if len(labels) == 1:
+        record[TARGET] = record.pop(labels[0])
+    return record

@@ -1,5 +1,6 @@
 """Records: dicts with a structure under one key, and an id, labels and text under others."""
 
+import re
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from functools import partial
@@ -10,15 +11,17 @@ import numpy as np
 from lazygraph.convert.frames import Frame
 from lazygraph.convert.toolkits import ID_KEYS, converter_for, find_id
 from lazygraph.errors import StructureError
-from lazygraph.io.formats._field_kinds import Kinds, Sample
-from lazygraph.io.formats._fields import sort_fields
-from lazygraph.io.formats._flat_rows import flat_layout, from_flat_row
-from lazygraph.io.formats._pymatgen_dicts import from_pymatgen_dict
+from lazygraph.io.formats._record_structures import (
+    flat_layout,
+    from_cif_text,
+    from_flat_row,
+    from_pymatgen_dict,
+)
+from lazygraph.io.formats.datasets import PublicSet, recognize
+from lazygraph.io.formats.fields import Fields, Kinds
 from lazygraph.io.formats.parsing import Parse, Parsed, as_structure_error, failing_as, parse_now
-from lazygraph.io.formats.sets import recognize
-from lazygraph.io.formats.sets.published import PublicSet
 
-STRUCTURE_KEYS = ("atoms", "structure")
+_STRUCTURE_KEYS = ("atoms", "structure", "cif")
 # The key for a row's entry in pandas' index, under the name that pyarrow gives it.
 INDEX = "__index_level_0__"
 
@@ -26,6 +29,7 @@ INDEX = "__index_level_0__"
 _OTHER_IDS = ("mbid", "entry_id")
 # Keys that hold a file's records and say nothing of them.
 CONTAINERS = ("data", "entries", "frames", "records", "samples", "structure", "structures", "atoms")
+_CIF_ITEM = re.compile(r"\s_(?:cell|atom_site|symmetry|space_group)[_.]")
 # Whether an array has a row for each atom shows best across records of different sizes.
 _RECORDS_COMPARED = 64
 _ATOMS_COMPARED = 50_000
@@ -34,7 +38,7 @@ _ATOMS_COMPARED = 50_000
 class Found(NamedTuple):
     """A record, with what the file around it says."""
 
-    value: Any
+    value: Any  # Or the error that stands in its place.
     path: tuple[str | int, ...] = ()  # The keys and positions that lead to it.
     has_index: bool = False  # Whether its key is a row of pandas' index, which may be a mere number.
     public_set: PublicSet | None = None  # Where the format shows it, and not the record.
@@ -47,13 +51,33 @@ def is_convertible(value: Any) -> bool:
     return (has_sites and ("lattice" in value or "@class" in value)) or converter_for(value) is not None
 
 
+def is_cif(value: Any) -> bool:
+    """Tell whether `value` is the text of a CIF, be it cut short."""
+    return isinstance(value, str) and "\n" in value and _CIF_ITEM.search(value) is not None
+
+
+def is_structure(value: Any) -> bool:
+    return is_cif(value) if isinstance(value, str) else is_convertible(value)
+
+
+def like_json(value: Any) -> Any:
+    """Return a cell of Parquet as JSON has it. Its dicts have null for each key that only others have."""
+    if isinstance(value, np.ndarray) and (value.dtype == object or not value.size):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: like_json(member) for key, member in value.items() if member is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | np.ndarray):
+        return [like_json(member) for member in value]
+    return value
+
+
 def as_record(value: Any) -> dict[str, Any] | None:
     """Return `value` as a record, or None if it neither is nor holds a structure."""
-    if is_convertible(value):
+    if is_structure(value):
         return {"structure": value}
     if not isinstance(value, dict):
         return None
-    if any(map(is_convertible, value.values())) or flat_layout(value):
+    if any(map(is_structure, value.values())) or flat_layout(value):
         return value
     has_id = any(isinstance(value.get(key), str | int) for key in ID_KEYS)
     return _lift_structure(value) if has_id else None
@@ -77,10 +101,7 @@ def _lift_structure(record: dict[str, Any]) -> dict[str, Any] | None:
 
 def to_frame(structure: Any) -> Frame:
     """Convert an object or its dict, leaving any disorder to be resolved later."""
-    converter = converter_for(structure)
-    if converter is None:
-        return from_pymatgen_dict(structure)
-    return converter(structure)
+    return (converter_for(structure) or from_pymatgen_dict)(structure)
 
 
 def split_records(values: Iterable[Any], may_change: bool = False) -> Iterator[Parse]:
@@ -88,7 +109,7 @@ def split_records(values: Iterable[Any], may_change: bool = False) -> Iterator[P
     records = (_Record(value if isinstance(value, Found) else Found(value), may_change) for value in values)
     kinds = Kinds()
     while group := _next_group(records):
-        atom_names = kinds.settle([Sample(one.fields, one.num_atoms, one.public_set) for one in group])
+        atom_names = kinds.settle([record.fields for record in group])
         yield from (partial(record.to_frame, atom_names) for record in group)
 
 
@@ -96,14 +117,16 @@ class _Record:
     def __init__(self, found: Found, may_change: bool) -> None:
         value = found.value if isinstance(found.value, dict) else {}
         record = dict(as_record(found.value) or _lift_structure(value) or value)
-        self.public_set = found.public_set or recognize(record, found.path)
-        self._parse, self.num_atoms = _take_structure(record, may_change)
-        self.id = _take_id(record, found, self.public_set)
+        public_set = found.public_set or recognize(record, found.path)
+        self._parse, num_atoms = _take_structure(record, may_change)
+        if isinstance(found.value, StructureError):
+            self._parse = Parsed(found.value)
+        self.id = _take_id(record, found, public_set)
         if len(found.path) > 1 and isinstance(group := found.path[0], str) and group not in CONTAINERS:
-            record.setdefault(self.public_set.group, group)
-        for name in self.public_set.unused:
+            record.setdefault(public_set.group, group)
+        for name in public_set.unused:
             record.pop(name, None)
-        self.fields = sort_fields(record)
+        self.fields = Fields(record, num_atoms, public_set)
         self.fields.notes.extend(found.notes)
         if may_change:
             self.fields.labels.update({name: values.copy() for name, values in self.fields.labels.items()})
@@ -120,7 +143,7 @@ class _Record:
                 frame.atom_properties["forces"] = frame.atom_properties["forces"].reshape(-1, 3)
             frame.tags |= self.fields.texts
             frame.notes += tuple(self.fields.notes)
-            self.public_set.convert(frame)
+            self.fields.public_set.convert(frame)
         frame.id = self.id or frame.id
         return frame
 
@@ -132,14 +155,20 @@ def _take_structure(record: dict[str, Any], may_change: bool) -> tuple[Parse, in
         row = {name: record.pop(name, None) for name in {*layout, "species"}}
         count = len(symbols) if isinstance(symbols := row[layout.symbols], list | tuple | np.ndarray) else 0
         return partial(from_flat_row, layout, deepcopy(row) if may_change else row), count
+    # Beside an object or its dict, a CIF is only text.
+    structures = structures or {
+        key: record.pop(key) for key, member in list(record.items()) if is_cif(member)
+    }
     keys = list(structures)
-    chosen = keys if len(keys) == 1 else [key for key in keys if key in STRUCTURE_KEYS]
+    chosen = keys if len(keys) == 1 else [key for key in keys if key in _STRUCTURE_KEYS]
     if len(chosen) != 1:
         found = f"several structures, {keys}" if keys else "no structure"
         return Parsed(
             StructureError(f'it holds {found}. Put the one to load under "atoms" or "structure".')
         ), 0
     structure = structures[chosen[0]]
+    if isinstance(structure, str):
+        return partial(from_cif_text, structure), 0
     if isinstance(structure, dict):  # Unlike an object, it can wait for a worker.
         return partial(to_frame, deepcopy(structure) if may_change else structure), count_atoms(structure)
     return parse_now(lambda: to_frame(structure).copy()), count_atoms(structure)
@@ -178,7 +207,7 @@ def _next_group(records: Iterator[_Record]) -> list[_Record]:
     group, atoms = [], 0
     for record in records:
         group.append(record)
-        atoms += record.num_atoms
+        atoms += record.fields.num_atoms
         if len(group) == _RECORDS_COMPARED or atoms > _ATOMS_COMPARED:
             break
     return group

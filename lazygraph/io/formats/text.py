@@ -12,6 +12,12 @@ from lazygraph.errors import StructureError
 # These are tags even where they look like a number or a flag, as in config_type=F for fluorine.
 TAGS = ("config_type", "head", "split", "formula", "date", "doi")
 NAME_TYPES = 'Name the elements of types 1, 2 and so on, as in elements=["Si", "O"].'
+# What scripts write in place of a result.
+FAILURE = re.compile(
+    r"fail(?:ed|ure)?|err(?:or)?|crash(?:ed)?|time[ _-]?out|timed[ _-]out|(?:un|not[ _-]?)converged|missing"
+    r"|pending|running|skipped|unknown|tbd|todo|\*+",
+    re.IGNORECASE,
+)
 # Fortran writes 1.0D-3, and Mathematica, which made QM9's files, 1.0*^-3.
 _EXPONENT = re.compile(r"(?<=[\d.])(?:[dD]|\*\^)(?=[-+]?\d)")
 # Text that has passed through a word processor or a PDF has these for a minus.

@@ -18,7 +18,7 @@ from lazygraph.convert.frames import Frame, as_numeric
 from lazygraph.convert.toolkits import PER_ATOM_DATA, from_ase
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import gro, lammps, poscar, vasp, xyz
-from lazygraph.io.formats._fields import flatten
+from lazygraph.io.formats.fields import flatten
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parse, parse_now
 from lazygraph.io.formats.text import decode

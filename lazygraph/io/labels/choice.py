@@ -156,7 +156,10 @@ class LabelChoice:
         """Return a parsed structure with the chosen labels, or raise if one of them is unusable."""
         if frame.units or not self.changes_nothing:
             for theirs, ours in frame.aliases:
-                if self.sources is not None and self.keeps(theirs):
+                if theirs in frame.properties:  # A stress as it was published, which may be renamed.
+                    if self.source_of(ours) == theirs:
+                        frame.units[theirs] = frame.units[ours]
+                elif self.sources is not None and self.keeps(theirs):
                     frame.atom_properties[theirs] = frame.atom_properties[ours]
             frame, conversion = self.apply(frame, overridden)
             frame.notes = (*filter(self._still_doubts, frame.notes), *conversion.notes)

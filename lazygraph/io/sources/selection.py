@@ -16,9 +16,8 @@ from lazygraph.io.formats.parsing import Parsed
 from lazygraph.io.labels.choice import LabelChoice, infinite_label
 from lazygraph.io.sources.entries import Entry, Naming
 from lazygraph.io.sources.listing import Archive, Collection, Origin, is_archive
-from lazygraph.io.tables.files import read_table
 from lazygraph.io.tables.matching import FileIndex, IdMatcher, match_files
-from lazygraph.io.tables.table import Table
+from lazygraph.io.tables.table import Table, read_table
 from lazygraph.report import Remark, Report
 
 # ALIGNN's files, in its order of preference. Records hold their structures, and tables name files.
@@ -98,7 +97,7 @@ class Selector:
             name for name in candidates if (implied := format_of(name)) and self.format in (None, implied)
         ]
         if not names and (self.format or collection.origin is Origin.GLOB):
-            return candidates
+            return candidates or collection.names
         chosen = set(names)
         self.report.ignored += [name for name in candidates if name not in chosen]
         return names

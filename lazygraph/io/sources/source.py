@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 from lazygraph.errors import StoreError, StructureError
 from lazygraph.io import store
 from lazygraph.io.formats.files import File
-from lazygraph.io.formats.records import is_convertible
+from lazygraph.io.formats.records import is_cif, is_convertible
 from lazygraph.io.labels.choice import LabelChoice
 from lazygraph.io.options import Options
-from lazygraph.io.sources.dataframes import dataframe_entries
-from lazygraph.io.sources.entries import Entry
+from lazygraph.io.sources.entries import Entry, Naming
 from lazygraph.io.sources.listing import (
     Archive,
     Collection,
@@ -30,9 +29,10 @@ from lazygraph.io.sources.listing import (
 from lazygraph.io.sources.objects import has_target, object_entries, stored_entries
 from lazygraph.io.sources.selection import Chosen, Selector
 from lazygraph.io.sources.stored import check_new_labels, renamed, stays_as_packed
-from lazygraph.io.tables.dataframes import dataframe_table, is_dataframe
 from lazygraph.io.tables.matching import IdMatcher
-from lazygraph.io.tables.table import Table
+from lazygraph.io.tables.sheet import is_dataframe
+from lazygraph.io.tables.structures import split_dataframe
+from lazygraph.io.tables.table import Table, dataframe_table
 from lazygraph.report import Report
 from lazygraph.structures import Structures
 from lazygraph.structures.provenance import Provenance, join_provenances, provenance_of
@@ -78,7 +78,7 @@ class Source:
         self._options = options
         self._closing = closing
         self._is_lone_path = is_path(source)
-        items = _as_items(source, options.choice)
+        items = _as_items(source)
         self._parts: Iterable[Part] = self._expand(items)
         self._listed: list[Part] = []
         if isinstance(items, list | tuple) and all(map(is_path, items)):
@@ -276,10 +276,11 @@ def _glob(pattern: str) -> list[str]:
     return [match for match in matches if "**" not in pattern or not Path(match).is_dir()]
 
 
-def _as_items(source: Any, choice: LabelChoice) -> Iterable[Any]:
+def _as_items(source: Any) -> Iterable[Any]:
     if is_dataframe(source):
-        are_paths = source.ndim == 1 and all(map(is_path, source))
-        return source.tolist() if are_paths else dataframe_entries(source, choice)
+        if source.ndim == 1 and all(is_path(item) and not is_cif(item) for item in source):
+            return list(source)
+        return (Entry(parse, str(row), Naming.OWN) for row, parse in enumerate(split_dataframe(source)))
     is_one_pair = has_target(source) and not is_path(source[1])
     if is_path(source) or is_convertible(source) or is_one_pair or isinstance(source, Structures | dict):
         return [source]

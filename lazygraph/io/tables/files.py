@@ -1,53 +1,180 @@
 """Tables in files: text, Excel workbooks and Parquet."""
 
-from importlib.util import find_spec
+import io
+import re
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice, zip_longest
+from typing import Any
+
+import numpy as np
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.extras import MissingExtraError
-from lazygraph.io.formats.files import File, split_compression
-from lazygraph.io.formats.parsing import as_structure_error
-from lazygraph.io.labels.choice import LabelChoice
-from lazygraph.io.tables import spreadsheet
-from lazygraph.io.tables.delimiters import find_delimiter
-from lazygraph.io.tables.headers import NamesFile
-from lazygraph.io.tables.parquet import parquet_table
-from lazygraph.io.tables.rows import rows_table
-from lazygraph.io.tables.table import Table
-from lazygraph.io.tables.workbook import workbook_table
+from lazygraph.io.formats.extras import import_extra
+from lazygraph.io.formats.files import File, check_size, split_compression
+from lazygraph.io.formats.parquet import unpacked_size
+from lazygraph.io.formats.parsing import LimitError
+from lazygraph.io.tables.cells import as_cell, is_numeral
+from lazygraph.io.tables.sheet import TOP_ROWS, NamesFile, Sheet, from_dataframe, from_grid
+
+_SEPARATORS = "\t;,| "
+_QUOTED_CELL = re.compile(r'"(?<![^\s;,|]")[^"]*(?:""[^"]*)*"')
+# A comma between digits may mark decimals, so it separates only where nothing else does.
+_FIRST_SEPARATOR = [
+    re.compile(text) for text in (r"[\t;|]|(?<!\d),|,(?!\d)", ",", r" (?=[-+.\d][-+.\deE]*$)")
+]
+_LINES_SAMPLED = 200
+_LAST_ROW = 2**20
 
 
-def read_table(file: File, names_file: NamesFile, choice: LabelChoice) -> Table:
+def read_sheet(file: File, names_file: NamesFile) -> Sheet:
     """Read a table. A row whose first cell passes `names_file` is never a title or a header."""
     name = split_compression(file.name)[0].lower()
-    read = _text_table
-    if name.endswith((".xlsx", ".xlsm")):
-        _require(file, "openpyxl", extra="excel")
-        read = workbook_table
-    elif name.endswith((".parquet", ".pq")):
-        _require(file, "pyarrow", extra="parquet")
-        read = parquet_table
+    if not name.endswith((".xlsx", ".xlsm", ".parquet", ".pq")):
+        return _read_text(file.location, file.read_text(), names_file)
+    with file.binary() as stream:
+        data = stream.read()
+    if name.endswith((".parquet", ".pq")):
+        return _read_parquet(file.location, data)
+    return _read_workbook(file.location, data, names_file)
+
+
+def _read_text(location: str, text: str, names_file: NamesFile) -> Sheet:
+    import pandas
+
+    if "\0" in text:
+        raise StructureError("this is not text. Save the table as CSV, .xlsx or .parquet.")
+    separator = _find_separator(text)
+    # A spreadsheet may end its rows with thousands of empty cells.
+    lines = [line.rstrip(separator) if line.endswith(16 * separator) else line for line in text.split("\n")]
+    text = "\n".join(lines)
+    if separator == " ":
+        # NumPy writes its header as a comment, whose mark would be a cell.
+        text = re.sub(r"(?m)^# +", "#", text)
+    rows = _QUOTED_CELL.sub("x", text).split("\n")
+    width = 1 + max(len(row.split()) if separator == " " else row.count(separator) for row in rows)
+    check_size(values=len(rows) * width)
     try:
-        with as_structure_error(), file.binary() as stream:
-            table = read(file.location, stream.read(), names_file, choice)
-    except StructureError as error:
-        raise StructureError(f"{file.location}: {error}") from error
-    table.refuse_repeats(table.ids)
-    return table
-
-
-def _text_table(location: str, data: bytes, names_file: NamesFile, choice: LabelChoice) -> Table:
-    text = spreadsheet.decode(data)
-    with spreadsheet.long_cells():
-        delimiter = find_delimiter(text)
-        table = rows_table(location, spreadsheet.read_rows(text, delimiter), delimiter, names_file, choice)
-    table.is_decoded = True
-    return table
-
-
-def _require(file: File, library: str, extra: str) -> None:
-    if find_spec(library) is None:
-        raise MissingExtraError(
-            f"{file.location} needs {library}. Install it with: pip install 'lazygraph[{extra}]', "
-            "or save the table as CSV.",
-            name=library,
+        # The added row gives pandas the width, which a title lacks, and makes the others count from 1.
+        grid = pandas.read_csv(
+            io.StringIO(f"{separator.join('x' * width)}\n{text}"),
+            sep=separator,
+            header=None,
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+            low_memory=False,
         )
+    except pandas.errors.ParserError as error:
+        if unclosed := re.search(r"inside string starting at row (\d+)", str(error)):
+            raise StructureError(
+                f"a quote on line {unclosed[1]} is never closed. Close or remove it."
+            ) from error
+        raise
+    sheet = from_grid(location, grid.to_numpy()[1:], list(grid.index[1:]), names_file)
+    sheet.separator = separator
+    return sheet
+
+
+def _find_separator(text: str) -> str:
+    """Return the separator that comes first in most lines."""
+    votes: Counter[str] = Counter()
+    for line in _QUOTED_CELL.sub("x", text[: 2**17]).split("\n")[:_LINES_SAMPLED]:
+        matches = (pattern.search(line.strip(" ")) for pattern in _FIRST_SEPARATOR)
+        votes.update(match[0] for match in islice(filter(None, matches), 1))
+    return max(_SEPARATORS, key=votes.__getitem__)
+
+
+def _read_workbook(location: str, data: bytes, names_file: NamesFile) -> Sheet:
+    """pandas would take an error such as #DIV/0!, or a formula without its result, for an empty cell."""
+    openpyxl = import_extra("openpyxl", "excel")
+    with zipfile.ZipFile(io.BytesIO(data)) as packed:
+        check_size(size=sum(member.file_size for member in packed.infolist()))
+    with warnings.catch_warnings():
+        # It warns of styles and extensions that it would lose in saving.
+        warnings.filterwarnings("ignore", module="openpyxl")
+        with (
+            closing(openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as values,
+            closing(openpyxl.load_workbook(io.BytesIO(data), read_only=True)) as formulas,
+        ):
+            if not values.worksheets:
+                raise StructureError(
+                    "this is Strict Open XML, or has no sheet. Save it as an Excel Workbook."
+                )
+            names = [sheet.title for sheet in values.worksheets if sheet.sheet_state == "visible"]
+            if len(names) > 1:
+                tops = {name: dict(islice(_rows(values[name], formulas[name]), TOP_ROWS)) for name in names}
+                names = _fitting_sheets(tops, names_file)
+                location += f", sheet {names[0]!r}"
+            if len(names) != 1:
+                raise StructureError(
+                    f"the labels could be in any of the sheets {names or values.sheetnames}. Leave only "
+                    "theirs visible, or pass targets=pandas.read_excel(path, sheet_name=...)."
+                )
+            rows = dict(_rows(values[names[0]], formulas[names[0]]))
+    grid = np.array(list(zip_longest(*rows.values())), object, ndmin=2).T
+    return from_grid(location, grid, list(rows), names_file)
+
+
+def _fitting_sheets(tops: dict[str, dict[int, list[Any]]], names_file: NamesFile) -> list[str]:
+    """Return the sheets that name files, or else those with a number beside another cell, or else all."""
+    with_files, with_numbers = [], []
+    for name, top in tops.items():
+        rows = [list(filter(None, map(as_cell, row))) for row in top.values()]
+        if any(names_file(cell) and not is_numeral(cell) for row in rows for cell in row):
+            with_files.append(name)
+        if any(len(row) > 1 and any(map(is_numeral, row)) for row in rows):
+            with_numbers.append(name)
+    return with_files or with_numbers or [name for name, top in tops.items() if top] or list(tops)
+
+
+def _rows(values: Any, formulas: Any) -> Iterator[tuple[int, list[Any]]]:
+    """Yield the rows that are not blank, with their numbers. The two sheets are one, opened in two ways."""
+    # The size that a sheet states may be wrong, and openpyxl would stop there.
+    values.reset_dimensions()
+    formulas.reset_dimensions()
+    size = width = count = 0
+    for line, (cells, sources) in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
+        if line > _LAST_ROW:
+            raise LimitError(f"it goes on past row {_LAST_ROW:,}, Excel's last. Save the table as CSV.")
+        filled = [index for index, source in enumerate(sources) if source.value is not None]
+        if filled:
+            row = [_value_of(cells[index], sources[index]) for index in range(filled[-1] + 1)]
+            # A text that is stored once may fill any number of cells.
+            size += sum(len(value) for value in row if isinstance(value, str))
+            width, count = max(width, len(row)), count + 1
+            check_size(size=size, lines=line, values=width * count)
+            yield line, row
+
+
+def _value_of(cell: Any, source: Any) -> Any:
+    # Programs other than spreadsheets write formulas without their results.
+    if cell.value is None and source.data_type == "f" and cell.data_type != "str":
+        return str(getattr(source.value, "text", source.value))
+    # A format such as 000 shows the zeros of an id that Excel took for a number.
+    if type(cell.value) is int and set(cell.number_format) == {"0"}:
+        return str(cell.value).zfill(len(cell.number_format))
+    return cell.value
+
+
+def _read_parquet(location: str, data: bytes) -> Sheet:
+    pyarrow = import_extra("pyarrow", "parquet")
+    from pyarrow import compute, parquet
+
+    metadata = parquet.read_metadata(io.BytesIO(data))
+    size, values = unpacked_size(map(metadata.row_group, range(metadata.num_row_groups)))
+    check_size(size=size, lines=metadata.num_rows, values=values)
+    # A text that is stored once may fill any number of cells, so it is measured before it is repeated.
+    flat = [column.path for column in metadata.schema if column.path == column.name]
+    stored = parquet.ParquetFile(io.BytesIO(data), read_dictionary=flat).read()
+    chunks = [chunk for column in stored.columns for chunk in column.chunks]
+    texts = [chunk for chunk in chunks if pyarrow.types.is_dictionary(chunk.type)]
+    lengths = (compute.binary_length(text.dictionary).take(text.indices) for text in texts)
+    check_size(size=sum(compute.sum(length).as_py() or 0 for length in lengths))
+    sheet = from_dataframe("it", stored.to_pandas())
+    return replace(sheet, location=location, lines=range(1, len(stored) + 1), has_header=True)

@@ -99,7 +99,7 @@ class IdMatcher:
 
     def claim(self, ids: Sequence[str]) -> Integers:
         """Return the row of each id, or -1, and count those rows as used."""
-        if mistaken := self.table.headings.intersection(ids) - self._row_of.keys():
+        if mistaken := self.table.titles.intersection(ids) - self._row_of.keys():
             raise StructureError(
                 f"{self.table.location}: the row of {min(mistaken)!r} holds no number, so it was taken for a "
                 "header. Give it its labels, or put a header such as id,label above it."

@@ -19,7 +19,7 @@ from pymatgen.entries.computed_entries import ComputedStructureEntry
 from lazygraph import StructureError, load
 from lazygraph.io.formats import _json_text, files, split_file
 from tests.io.formats.public_sets import FORCES, assert_labels, crystal, mptrj_record, save
-from tests.io.inputs import write
+from tests.io.inputs import cif, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -239,6 +239,91 @@ def test_a_cut_anywhere_is_refused(orient, path):
             load(path)
 
 
+@pytest.mark.parametrize(
+    "broken", [{"error": "timeout"}, {"error": "oom", "code": 9}, {}, "failed", None, []]
+)
+@pytest.mark.parametrize(("count", "layout"), [(1, "structures"), (2, "grouped"), (12, "records")])
+def test_no_member_of_a_dict_of_ids_vanishes(broken, count, layout, path):
+    good = {f"mp-{index}": CSCL if layout == "structures" else {"atoms": CSCL} for index in range(count)}
+    for value in ({"lost": broken} | good, good | {"lost": broken, "metadata": {"by": "me"}}):
+        save(path, {"train": value} if layout == "grouped" else value)
+        with pytest.raises(StructureError, match=r"lost \(.*holds no structure"):
+            load(path)
+        with pytest.warns(UserWarning, match="Skipped lost"):
+            assert load(path, errors="skip").ids == list(good)
+
+
+@pytest.mark.parametrize("repeated", ["a", "gap"])
+def test_a_repeated_key_is_refused(repeated, path):
+    text = json.dumps({name: {"atoms": CSCL, "gap": 1, "x": 2} for name in "abc"})
+    path.write_text(text.replace('"c":' if repeated == "a" else '"x":', f'"{repeated}":'))
+    with pytest.raises(StructureError, match=f"the key '{repeated}' twice"):
+        load(path, errors="skip")
+
+
+@pytest.mark.parametrize("orient", ["split", "columns", "index", "table", "records", "values"])
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_word_among_the_structures_costs_only_its_row(orient, row, path):
+    data = table(4)
+    data.iloc[row, 0] = "failed"
+    data.to_json(path, orient=orient)
+    with pytest.warns(UserWarning, match=rf"Skipped (mb-|a\.json@){row} "):
+        [labels] = load(path, errors="skip").properties.values()
+    assert labels.tolist() == [gap for gap in data.gap if gap != row / 2]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+@pytest.mark.parametrize("broken", ['{"atoms": {"sites": [', '{"atoms":', "failed", '{"a": 1, "a": 2}'])
+@pytest.mark.parametrize("line", [1, 3, 4])
+def test_a_broken_line_costs_only_itself(name, broken, line, tmp_path):
+    lines = [json.dumps({"id": name, "atoms": CSCL}) for name in "abc"]
+    lines.insert(line - 1, broken)
+    path = write(tmp_path, {name: "\n".join(lines) + "\n"}) / name
+    with pytest.raises(StructureError, match=f"@{line - 1} .*line {line}"):
+        load(path)
+    with pytest.warns(UserWarning, match=f"Skipped .*line {line}"):
+        assert load(path, errors="skip").ids == list("abc")
+
+
+def test_a_syntax_error_names_its_line_and_column(path):
+    text = json.dumps([{"atoms": CSCL, "gap": gap} for gap in range(5)], indent=1).replace(
+        '"gap": 3', '"gap": x'
+    )
+    with pytest.raises(json.JSONDecodeError) as expected:
+        json.loads(text)
+    with pytest.raises(StructureError, match=f"line {expected.value.lineno}, column {expected.value.colno} "):
+        load(write(path.parent, {path.name: text}) / path.name)
+
+
+def test_nesting_is_limited(path):
+    def nested(depth):
+        path.write_text('{"a":' * depth + json.dumps([{"atoms": CSCL}] * 3) + "}" * depth)
+        return path
+
+    assert len(load(nested(20))) == 3
+    for depth in (70, 100_000):
+        with pytest.raises(StructureError, match="nested too deeply"):
+            load(nested(depth))
+
+
+@pytest.mark.parametrize("orient", ["split", "columns", "index", "records"])
+def test_records_with_the_text_of_a_cif(orient, path):
+    data = table(2, material_id=["x", "y"]).drop(columns="structure").reset_index(drop=True)
+    data.assign(cif=[cif(["Cu1 Cu 0 0 0 1"]), cif(["Au1 Au 0 0 0 1"])]).to_json(path, orient=orient)
+    structures = load(path)
+    assert (structures.numbers.tolist(), structures.properties["gap"].tolist()) == ([29, 79], [0, 0.5])
+    assert structures.ids == (["0", "1"] if orient == "index" else ["x", "y"])
+
+
+@pytest.mark.parametrize(("word", "number"), [("failed", 2), ("failed", "2"), ("metal", 2), ("metal", "2.0")])
+@pytest.mark.parametrize("order", [1, -1])
+def test_words_among_numbers_mean_the_same_in_any_order(word, number, order):
+    records = [{"structure": CSCL, "gap": gap} for gap in [word] * 64 + [number]]
+    with pytest.warns(UserWarning, match="'gap' holds a word"):
+        structures = load(records[::order], primitive=False)
+    np.testing.assert_array_equal(structures.properties["gap"], ([np.nan] * 64 + [2])[::order])
+
+
 JSON = st.recursive(
     st.none() | st.integers() | st.floats(allow_nan=False) | st.text('[]{}"\\é, a'),
     lambda inner: st.lists(inner) | st.dictionaries(st.text('[}"\\a'), inner),
@@ -283,7 +368,6 @@ def test_a_large_file_is_never_held_whole(layout, tmp_path, monkeypatch):
     [
         ("[[", "0,"),
         ('{"a":[', "[0,0,0],"),
-        ("{", '"a":0,'),
         ('{"lattice":{},"sites":[', '{"abc":[0,0,0]},'),
         ('{"a":"', "x"),
     ],

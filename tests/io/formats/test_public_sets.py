@@ -133,7 +133,7 @@ def test_matpes(form, tmp_path):
         ["r2SCAN"] * 2,
         ["mp-1"] * 2,
     )
-    assert "MatPES's kbar" in dict(structures.report.converted)["stress"]
+    assert "-kbar" in dict(structures.report.converted)["stress"]
     assert records == [matpes_record(index) for index in range(2)]
 
 
@@ -189,14 +189,12 @@ def lemat_row(index):
     }
 
 
-def test_lemat_warns_once_for_a_folder(tmp_path):
+def test_lemat(tmp_path):
     write_parquet(tmp_path / "train-0.parquet", [lemat_row(index) for index in range(300)])
     write_parquet(tmp_path / "train-1.parquet", [lemat_row(index) for index in range(300, 302)])
-    with pytest.warns(UserWarning, match="LeMat's stress could not be confirmed") as caught:
-        structures = load(tmp_path, workers=2)
-    assert (len(caught), len(structures.report.warnings)) == (1, 1)
+    structures = load(tmp_path, workers=2)
     assert structures.ids == [f"agm{index}" for index in range(302)]
-    assert_labels(structures, [-index for index in range(302)], stress=None)
+    assert_labels(structures, [-index for index in range(302)])
     assert structures.properties["stress_tensor"].tolist() == [VASP_STRESS] * 302
     assert structures.atom_properties["magmoms"][2:4].tolist() == MOMENTS
     assert {name: texts[0] for name, texts in structures.tags.items()} == {
@@ -228,6 +226,19 @@ def test_parquet_of_pymatgen_s_dicts_with_pandas_index(tmp_path):
     assert not structures.tags
 
 
+@pytest.mark.parametrize("form", ["file", "DataFrame"])
+def test_parquet_s_nulls_are_no_site_properties(form, tmp_path):
+    supercell = crystal() * (2, 1, 1)
+    dicts = [supercell.copy({"magmom": [1, 2, 3, 4]}).as_dict(), supercell.as_dict()]
+    rows = [{"structure": one | {"properties": None}, "spins": []} for one in dicts]
+    rows[0]["spins"] = [1.0] * 4
+    path = write_parquet(tmp_path / "a.parquet", rows)
+    structures = load(path if form == "file" else pytest.importorskip("pandas").read_parquet(path))
+    assert structures.num_atoms.tolist() == [4, 2]
+    np.testing.assert_array_equal(structures.atom_properties["magmom"], [1, 2, 3, 4, np.nan, np.nan])
+    np.testing.assert_array_equal(structures.atom_properties["spins"], [1, 1, 1, 1, np.nan, np.nan])
+
+
 def test_alexandria(tmp_path):
     def entry(index):
         data = {"mat_id": f"agm{index}", "formula": "CsCl", "e_form": -index / 2, "stress": VASP_STRESS}
@@ -235,15 +246,13 @@ def test_alexandria(tmp_path):
         return ComputedStructureEntry(structure, -6.0 - index, data=data, entry_id=index).as_dict()
 
     text = json.dumps({"entries": [entry(1), entry(2)]})
-    with pytest.warns(UserWarning, match="Alexandria's stress .* 'raw_stress'"):
-        structures = load(write(tmp_path, {"a.json.bz2": bz2.compress(text.encode())}))
+    structures = load(write(tmp_path, {"a.json.bz2": bz2.compress(text.encode())}))
     assert structures.ids == ["agm1", "agm2"]
-    assert_labels(structures, [-7, -8], stress=None)
+    assert_labels(structures, [-7, -8])
     assert structures.properties["e_form"].tolist() == [-0.5, -1]
     assert structures.properties["raw_stress"].tolist() == [VASP_STRESS] * 2
     assert structures.atom_properties["magmoms"].tolist() == MOMENTS * 2
     assert structures.tags["formula"] == ["CsCl"] * 2
-    assert len(structures.report.warnings) == 1
 
 
 def test_alexandria_s_relaxations(tmp_path):
@@ -252,10 +261,9 @@ def test_alexandria_s_relaxations(tmp_path):
         for energy in (-1, -2)
     ]
     path = save(tmp_path / "a.json", {"agm1": [{"PREC": "high", "kpoints": [2, 2, 2], "steps": steps}]})
-    with pytest.warns(UserWarning, match="raw_stress"):
-        structures = load(path)
+    structures = load(path)
     assert structures.ids == ["agm1/0/steps/0", "agm1/0/steps/1"]
-    assert_labels(structures, [-1, -2], stress=None)
+    assert_labels(structures, [-1, -2])
     assert (structures.tags["mat_id"], structures.tags["PREC"]) == (["agm1"] * 2, ["high"] * 2)
 
 
@@ -297,11 +305,13 @@ def test_omol25(tmp_path):
     def row(name, charge, spin):
         atoms = molecule(name)
         atoms.calc = SinglePointCalculator(atoms, energy=-2e3, forces=np.ones((len(atoms), 3)))
-        data = {"sid": name, "charge": charge, "spin": spin, "data_id": "ani2x"}
+        data = {"source": name, "charge": charge, "spin": spin, "data_id": "ani2x"}
+        data["homo_lumo_gap"] = np.array([7.5, 6.5][: len(atoms) - 1])
         return atoms, data | {"lowdin_spins": np.arange(len(atoms)) / 2, "extra": {"gap": 3.0}}
 
     structures = load(write_aselmdb(tmp_path / "a.aselmdb", [row("H2O", 1, 2), row("O2", 0, 3)]))
     assert (structures.ids, structures.tags["data_id"]) == (["H2O", "O2"], ["ani2x"] * 2)
+    np.testing.assert_array_equal(structures.properties.pop("homo_lumo_gap"), [[7.5, 6.5], [7.5, np.nan]])
     assert {name: values.tolist() for name, values in structures.properties.items()} == {
         "energy": [-2e3] * 2,
         "charge": [1, 0],
@@ -334,9 +344,12 @@ def test_a_missing_library_names_its_extra_and_is_never_skipped(extra, module, t
         load(write(tmp_path, {f"a.{extra}": "x", "b.vasp": poscar(29)}), errors="skip")
 
 
-def test_a_stress_whose_unit_is_given_or_that_is_left_out_is_not_doubted():
+def test_lemat_s_stress_is_converted_once_under_either_name():
+    assert_labels(load([lemat_row(1)], units={"stress": "kbar"}), [-1], stress=-STRESS)
     labels = {"energy": "energy", "forces": "forces", "stress": "stress_tensor"}
     assert_labels(load([lemat_row(1)], labels=labels, units={"stress": "-kbar"}), [-1])
+    assert_labels(load([lemat_row(1)], labels=labels), [-1])
+    assert_labels(load([lemat_row(1) | {"stress": STRESS.tolist()}]), [-1])
     assert_labels(load([lemat_row(1)], labels=["energy", "forces"]), [-1], stress=None)
 
 

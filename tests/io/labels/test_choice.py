@@ -239,24 +239,23 @@ def test_the_occupants_of_mixed_sites_are_no_labels(tmp_path):
 def test_a_public_set_is_not_converted_twice(wrap):
     copper = AseAtomsAdaptor.get_structure(bulk("Cu")).as_dict()
     record = {"matpes_id": "m-1", "structure": copper, "energy": -4.0, "forces": [[0.0, 0.0, 0.0]]}
-    with pytest.warns(UserWarning, match=r"'stress' is already in lazygraph's units \(from MatPES"):
-        structures = load(wrap([record | {"stress": [1.0, 2, 3, 4, 5, 6]}]), units={"stress": "-kbar"})
+    structures = load(wrap([record | {"stress": [1.0, 2, 3, 4, 5, 6]}]), units={"stress": "-kbar"})
     np.testing.assert_allclose(structures.properties["stress"][0], -0.1 * units.GPa * TENSOR)
 
 
 def test_a_readers_doubt_ends_when_its_label_is_dropped_or_given_a_unit():
     record = {
-        "immutable_id": "a",
-        "lattice_vectors": 2.5 * np.eye(3),
-        "cartesian_site_positions": [[0, 0, 0]],
-        "species_at_sites": ["Cu"],
+        "lattice": 2.5 * np.eye(3),
+        "pbc": [True] * 3,
+        "positions": [[0, 0, 0]],
+        "species": ["Cu"],
         "energy": -4.0,
-        "stress_tensor": np.eye(3),
+        "stress": np.eye(3),
     }
     with pytest.warns(UserWarning, match="could not be confirmed"):
-        load([record], labels={"stress": "stress_tensor"})
+        load([record], labels={"stress": "raw_stress"})
     assert not load([record], labels=["energy"]).report.warnings
-    structures = load([record], labels={"stress": "stress_tensor"}, units={"stress": "GPa"})
+    structures = load([record], labels={"stress": "raw_stress"}, units={"stress": "GPa"})
     assert (structures.properties["stress"][0, 0, 0].item(), structures.report.warnings) == (units.GPa, [])
 
 

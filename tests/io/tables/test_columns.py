@@ -9,7 +9,7 @@ import pytest
 from ase.build import bulk
 
 from lazygraph import StructureError, load
-from tests.io.inputs import write
+from tests.io.inputs import cif, write
 
 IDS = ["café", "007", "1e5"]
 TEXTS = {
@@ -127,6 +127,49 @@ def test_tags_follow_skipped_rows_into_a_store(table, source, tmp_path):
     with pytest.warns(UserWarning, match="Skipped 007"):
         load(source, targets=targets, errors="skip", store=tmp_path / "store")
     assert load(tmp_path / "store").tags == {"split": ["a", "c"]}
+
+
+def test_a_date_saved_as_a_number_is_a_tag(folder, tmp_path):
+    structures = load(folder, targets=write(tmp_path, {"a.csv": "id,Date\n007,45301\n"}) / "a.csv")
+    assert (structures.tags, structures.properties) == ({"Date": ["45301"]}, {})
+
+
+def test_a_column_without_cells_is_ignored(table, source):
+    structures = load(source, targets=table(notes=None, gap=[1, 2, 3], todo=np.nan))
+    assert (list(structures.properties), structures.tags) == (["gap"], {})
+    with pytest.raises(StructureError, match="notes is"):
+        load(source, targets=table(notes=None, gap=[1, 2, 3]), labels=["notes"])
+
+
+def test_a_table_with_a_cif_in_each_row(table):
+    cifs = [cif([f"{symbol}1 {symbol} 0 0 0 1"]) for symbol in ("Au", "Cu", "Ag")]
+    source = table(**{"cif": cifs, "cif.conv": cifs[::-1]}, gap=[1.234, None, 3.5], formula=TEXTS["formula"])
+    structures = load(source)
+    assert (structures.ids, structures.numbers.tolist()) == (IDS, [79, 29, 47])
+    assert structures.tags["formula"][:2] == ["Au", "2H-MoS2"]
+    assert (list(structures.properties), list(structures.tags)) == (["gap"], ["formula"])
+    np.testing.assert_array_equal(structures.properties["gap"], [1.234, np.nan, 3.5])
+
+
+@pytest.mark.parametrize(
+    "broken", ["failed", None, cif(["Cu1 Cu 0 0 0 1"])[:60], cif(["Cu1 Cu 0 0 0 1"]) * 2]
+)
+def test_a_broken_cif_costs_only_its_row(broken, table):
+    source = table(cif=[cif(["Au1 Au 0 0 0 1"]), broken, cif(["Ag1 Ag 0 0 0 1"])], gap=[1, 2, 3])
+    with pytest.raises(StructureError, match="007"):
+        load(source)
+    with pytest.warns(UserWarning, match="Skipped .*007"):
+        structures = load(source, errors="skip")
+    assert (structures.numbers.tolist(), structures.properties["gap"].tolist()) == ([79, 47], [1, 3])
+
+
+def test_tables_of_cifs_without_ids_and_with_units(tmp_path):
+    text = f'cif,energy\n,meV\n"{cif(["Cu1 Cu 0 0 0 1"])}",-500\n"{cif(["Au1 Au 0 0 0 1"])}",-250\n'
+    structures = load(write(tmp_path, {"test.csv": text, "train.csv": text}) / "*.csv")
+    assert structures.ids == ["test.csv@0", "test.csv@1", "train.csv@0", "train.csv@1"]
+    assert structures.properties["energy"].tolist() == [-0.5, -0.25] * 2
+    with pytest.raises(StructureError, match=r"no column holds.*targets="):
+        load(write(tmp_path, {"a.csv": "id,gap\na,1\n"}) / "a.csv")
 
 
 def test_an_unknown_label_lists_the_columns(table, source):

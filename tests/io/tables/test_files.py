@@ -1,13 +1,16 @@
 """What is particular to workbooks and Parquet files as tables."""
 
 import sys
+import zipfile
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from lazygraph import LazygraphError, StructureError, load
-from tests.io.inputs import frame, poscar, write
+from lazygraph.io.formats import files
+from lazygraph.io.tables import files as table_files
+from tests.io.inputs import archive, frame, poscar, write
 
 ROWS = [["id", "gap"], ["café", 1.234], ["007", "2,5"], ["1e5", 1e-20]]
 GAPS = [1.234, 2.5, 1e-20]
@@ -51,10 +54,57 @@ def test_a_workbook_gives_its_exact_numbers(layout, source, tmp_path):
     assert (structures.numbers.tolist(), structures.properties["gap"].tolist()) == ([79, 29, 47], GAPS)
 
 
-def test_a_second_sheet_of_labels_is_not_dropped_in_silence(source, tmp_path):
-    path = workbook(tmp_path / "labels.xlsx", train=ROWS[:2], test=[ROWS[0], ROWS[3]])
-    with pytest.warns(UserWarning, match=r"only the sheet 'train' is read, and not \['test'\]"):
-        assert load(source, targets=path).numbers.tolist() == [79]
+def test_two_sheets_of_labels_are_refused(source, tmp_path):
+    path = workbook(tmp_path / "labels.xlsx", old=ROWS[:2], corrected=[["compound", "gap"], ["café", 2.5]])
+    with pytest.raises(StructureError, match=r"sheets \['old', 'corrected'\].*sheet_name"):
+        load(source, targets=path)
+    chosen = pd.read_excel(path, sheet_name="corrected")
+    assert load(source, targets=chosen).properties["gap"].tolist() == [2.5]
+
+
+def rewrite(path, old, new):
+    with zipfile.ZipFile(path) as original:
+        members = {name: original.read(name).decode() for name in original.namelist()}
+    assert any(old in text for text in members.values())
+    archive(path.with_suffix(".zip"), {name: text.replace(old, new) for name, text in members.items()})
+    return path.with_suffix(".zip").replace(path)
+
+
+def test_strict_open_xml_is_named(folder, tmp_path):
+    path = workbook(tmp_path / "labels.xlsx", data=ROWS)
+    rewrite(path, "schemas.openxmlformats.org/spreadsheetml/2006", "purl.oclc.org/ooxml/spreadsheetml")
+    rewrite(path, "schemas.openxmlformats.org/officeDocument/2006", "purl.oclc.org/ooxml/officeDocument")
+    with pytest.raises(StructureError, match="Strict Open XML"):
+        load(folder, targets=path)
+
+
+def test_a_row_past_the_end_of_a_sheet_is_refused(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(table_files, "_LAST_ROW", 1000)
+    path = rewrite(workbook(tmp_path / "labels.xlsx", data=ROWS), '<row r="4"', '<row r="1000000000"')
+    with pytest.raises(StructureError, match="past row 1,000"):
+        load(folder, targets=path)
+
+
+@pytest.mark.parametrize("kind", ["csv", "xlsx", "parquet"])
+@pytest.mark.parametrize("limit", ["MAX_STRUCTURE_BYTES", "MAX_STRUCTURE_LINES", "MAX_VALUES"])
+def test_every_kind_has_the_same_limits(kind, limit, folder, tmp_path, monkeypatch):
+    pytest.importorskip({"csv": "pandas", "xlsx": "openpyxl", "parquet": "pyarrow"}[kind])
+    # Workbooks and Parquet store this text once.
+    data, path = pd.DataFrame({"id": range(100), "note": "x" * 30_000}), tmp_path / f"labels.{kind}"
+    getattr(data, f"to_{kind.replace('xlsx', 'excel')}")(path, index=False)
+    monkeypatch.setattr(files, limit, 2**20 if limit == "MAX_STRUCTURE_BYTES" else 99)
+    with pytest.raises(StructureError, match=rf"labels\.{kind}: more than .* the limit"):
+        load(folder, targets=path)
+
+
+def test_empty_cells_far_to_the_right_are_no_columns(folder, tmp_path, monkeypatch):
+    def format_last_column(book):
+        book.active["XFD2"].number_format = "0.0"
+
+    monkeypatch.setattr(files, "MAX_VALUES", 100)
+    write(tmp_path, {"labels.csv": f"id,gap\ncafé,1.234{',' * 16_000}\n007,2.5\n1e5,1e-20\n"})
+    for path in (tmp_path / "labels.csv", workbook(tmp_path / "labels.xlsx", format_last_column, data=ROWS)):
+        assert load(folder, targets=path).properties["gap"].tolist() == GAPS
 
 
 def test_a_formula_without_a_result_is_neither_missing_nor_text(folder, tmp_path):

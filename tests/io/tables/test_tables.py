@@ -5,6 +5,8 @@ import gzip
 import numpy as np
 import pandas as pd
 import pytest
+from ase.build import bulk
+from ase.units import Hartree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -31,6 +33,11 @@ VARIANTS = {
     "formula quoting": CLEAN.replace("007", '="007"'),
     "titles": "Gaps, measured\nExported,2024\n,\n" + CLEAN,
     "units": CLEAN.replace("gap\n", "gap\n,eV\n"),
+    "units in brackets": CLEAN.replace("gap\n", "gap\nunit,[eV]\n"),
+    "no units": CLEAN.replace("gap\n", "gap\n,-\n"),
+    "units with the ids last": "gap,compound\neV,\n-1.25,café\n1234.5,007\n0,1e5\n",
+    "decimal commas first": "gap;id\n-1,25;café\n1234,5;007\n0;1e5\n",
+    "empty column": CLEAN.replace("\n", ",\n").replace("gap,", "gap,notes"),
     "commented header": "# " + CLEAN,
     "numpy's header": "# " + CLEAN.replace(",", " "),
     "pandas index twice": ",Unnamed: 0,id,gap\n0,0,café,-1.25\n1,1,007,1234.5\n2,2,1e5,0\n",
@@ -60,6 +67,7 @@ BROKEN = {
     "id,gap\ncafé,wide\n007,2\n": "café.*row 2.*'wide'",
     "id,gap\ncafé,1\n,2\n": "row 3.*id is empty",
     "id,gap\ncafé,1,5\n007,2,5\n": "row 2, 'café'.*no heading",
+    "id,gap,formula\ncafé,1,5,Au\n007,2,5,Cu\n": "row 2, 'café'.*no heading",
     "café,1,5\n007,2\n": "007.*row 2.*empty",
     'id,gap\ncafé,"1,234"\n007,2.5\n': "café.*decimal or a thousand",
     "id;gap\ncafé;1.234\n007;2,5\n": "café.*decimal or a thousand",
@@ -118,6 +126,33 @@ def test_each_column_may_have_its_own_decimal_mark(folder, tmp_path):
 def test_numbers_may_head_columns(folder, tmp_path):
     assert list(load_table(folder, tmp_path, "id,300,400\n007,1,2\n").properties) == ["300", "400"]
     assert list(load_table(folder, tmp_path, "compound,300K\n007,1\n").properties) == ["300K"]
+
+
+@pytest.mark.parametrize("heading", ["id", "compound"])
+@pytest.mark.parametrize(("unit", "energy"), [("Ha", -2 * Hartree), ("meV", -0.002), ("eV/atom", -2)])
+def test_a_row_of_units_is_obeyed(heading, unit, energy, tmp_path):
+    bulk("Cu", cubic=True).write(tmp_path / "a.vasp")
+    write(tmp_path, {"id_prop.csv": f"{heading},energy,Tc\n,{unit},K\na,-2,300\n"})
+    cubic = energy * 4 if unit == "eV/atom" else energy
+    assert load(tmp_path, primitive=False).properties["energy"].item() == pytest.approx(cubic)
+    reduced = load(tmp_path)
+    assert (reduced.num_atoms.tolist(), reduced.properties["Tc"].tolist()) == ([1], [300])
+    assert reduced.properties["energy"].item() == pytest.approx(cubic / 4)
+
+
+def test_an_unknown_unit_is_refused_unless_the_user_gives_one(source, tmp_path):
+    content = "id,energy,gap\n,furlongs,eV\n007,2,3\n"
+    with pytest.raises(StructureError, match=r"labels\.csv.*'furlongs'"):
+        load_table(source, tmp_path, content, errors="skip")
+    assert load_table(source, tmp_path, content, units={"energy": 0.5}).properties["energy"].tolist() == [1]
+    assert load_table(source, tmp_path, content, labels=["gap"]).properties["gap"].tolist() == [3]
+
+
+def test_an_index_and_a_column_that_both_name_the_files_are_refused(tmp_path):
+    files = write(tmp_path / "files", {"0.vasp": poscar(29), "1.vasp": poscar(47)})
+    with pytest.raises(StructureError, match="the index or 'entry'"):
+        load_table(files, tmp_path, ",entry,gap\n0,1,47\n1,0,29\n")
+    assert load_table(files, tmp_path, ",gap\n1,47\n0,29\n").numbers.tolist() == [47, 29]
 
 
 def test_booleans_are_labels(folder, tmp_path):
