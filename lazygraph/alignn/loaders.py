@@ -115,7 +115,7 @@ def get_train_val_loaders(
         dataset_array = import_extra("jarvis.db.figshare").data(dataset)
     structures, ids = gather_dataset(dataset_array, labels, id_tag)
     if primitive:
-        structures = load([structures], primitive=True, extensive=())
+        structures = load([structures], primitive=True)
     rows = labelled_rows(structures, labels)
     shares = (
         Share("train", n_train, train_ratio),

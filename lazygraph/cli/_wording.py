@@ -16,7 +16,7 @@ _AS_OPTIONS = {
     r"extensive=\[\.\.\.\]": "--extensive NAME",
     r"primitive=True": "--primitive",
     r"primitive=False": "--no-primitive",
-    r"units=\{'(.+?)': 1\}": r"--units \1=1",
+    r"""units=\{['"](.+?)['"]: "?(\w+)"?\}""": r"--units \1=\2",
     r"extensive=\[\]": "--extensive ''",
     r"\b(in|of|from) (labels|units)\.": r"\1 --\2.",
     r"^(labels|units) (?=names|gives|and)": r"--\1 ",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lazygraph.common.printable import printable
 from lazygraph.convert.frames import Block, nan_dtype
 from lazygraph.errors import StructureError
 from lazygraph.io.options import Options
@@ -59,7 +60,7 @@ class Assembly:
             matcher.claim([remark.id for remark in report.skipped])
             block, ranks, kept = matcher.label(block, report)
             atoms_read = atoms_read[kept]
-            for name in self._selection.per_atom_by_id:
+            for name in matcher.table.units:
                 block.properties[name] = (block.properties[name].T * atoms_read).T
         present = _count_present(block)
         self._written.append(_Written(ranks, present, report, outcome.large_file))
@@ -100,6 +101,7 @@ class Assembly:
         ranks = np.concatenate([np.empty(0, np.int64), *(part.ranks for part in self._written)])
         kept = np.flatnonzero(np.repeat(is_sound, [len(part.ranks) for part in self._written]))
         order = kept[ranks[kept].argsort(kind="stable")]
+        self._refuse_shared_rows(ranks[order])
         for name in self._present.keys() - present.keys():
             writer.remove(name)
         if not np.array_equal(order, np.arange(len(ranks))):
@@ -134,6 +136,16 @@ class Assembly:
             if self._options.grows(name):
                 cells = (atoms_read // atoms_kept).reshape(-1, *[1] * (values.ndim - 1))
                 block.properties[name] = (values / cells).astype(nan_dtype(values.dtype))
+
+    def _refuse_shared_rows(self, rows: Integers) -> None:
+        """Raise if several structures have the id of one row of labels. The `rows` are sorted."""
+        matcher = self._selection.matcher
+        if matcher and matcher.table.labels and len(repeats := rows[1:][rows[1:] == rows[:-1]]):
+            table, row = matcher.table, int(repeats[0])
+            raise StructureError(
+                printable(f"{table.place(row)}: several structures have the id {table.ids[row]!r}, ")
+                + "but the row has the labels of one. Give each structure an id and a row of its own."
+            )
 
     def _refuse_rare_names(self) -> None:
         if len(self._present) <= _MOST_RARE_NAMES:

@@ -25,6 +25,7 @@ from lazygraph.io.sources.entries import Entry
 from lazygraph.io.sources.source import Source
 from lazygraph.io.sources.stored import with_chosen_labels
 from lazygraph.io.store.columns import BlockWriter
+from lazygraph.labels import POSITIONS
 from lazygraph.report import LabelFault, Remark, Report, headlines, without_repeats
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import with_periodic_axes
@@ -113,7 +114,8 @@ def _read(
     """Split the source's files into jobs, have each job run, and gather the outcomes in `writer`."""
     selection = source.select()
     jobs = make_jobs(selection.entries, options)
-    outcomes = map_in_order(partial(_run_job, options, selection.labels_by_id), jobs, workers, executor)
+    from_table = list(selection.matcher.table.labels) if selection.matcher else []
+    outcomes = map_in_order(partial(_run_job, options, from_table), jobs, workers, executor)
     assembly = Assembly(selection, options, writer)
     with closing(outcomes), progress_bar("Reading", selection.expected_count) as bar:
         for outcome in outcomes:
@@ -139,7 +141,7 @@ def _run_job(options: Options, from_table: Sequence[str], job: Job) -> Outcome:
                 offered |= dict.fromkeys([*frame.properties, *frame.atom_properties, *frame.tags])
                 frame = _label(frame, entry, options.choice, from_table)
                 if not entry.is_final:
-                    frame = check(frame, options.disorder, report)
+                    frame = check(frame, options.disorder, report, POSITIONS in options.choice.units)
         except StructureError as error:
             entry.leave_out(error, options, report)
         else:

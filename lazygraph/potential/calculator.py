@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from ase import Atoms
 from ase.calculators import calculator
-from ase.stress import full_3x3_to_voigt_6_stress
 
 from lazygraph.builder import GraphBuilder
 from lazygraph.graph import Graph
+from lazygraph.labels import as_voigt
 from lazygraph.potential.evaluation import Model, evaluate, has_volume
 
 
@@ -47,4 +47,4 @@ class Calculator(calculator.Calculator):
         if stress is None:
             self.results["stress"] = np.zeros(6)
         elif has_volume(graph)[0]:  # Else ASE says that there is none, as a zero would end a relaxation.
-            self.results["stress"] = full_3x3_to_voigt_6_stress(stress[0].numpy(force=True).astype(float))
+            self.results["stress"] = as_voigt(stress[0].numpy(force=True).astype(float))

@@ -126,8 +126,8 @@ def test_a_refusal_has_the_index_of_its_structure(collate):
 @pytest.mark.parametrize("collate", POTENTIALS, indirect=True)
 def test_labels_under_other_names_are_not_left_out_in_silence(collate):
     structures = made_up_crystals()
-    with pytest.warns(UserWarning, match=r"no energy, though the structures have \['REF_energy'\]"):
-        collate(structures.replace(properties={"REF_energy": structures.properties["energy"]}))
+    with pytest.warns(UserWarning, match=r"no energy, though the structures have \['dft_energy'\]"):
+        collate(structures.replace(properties={"dft_energy": structures.properties["energy"]}))
 
 
 @pytest.mark.parametrize("collate", NEWER, indirect=True)

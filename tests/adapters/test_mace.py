@@ -213,3 +213,18 @@ def test_torch_gives_the_shifts_that_the_native_code_does(monkeypatch, dtype):
     assert native.shifts.abs().max() > 1
     for name in ("shifts", "unit_shifts"):
         torch.testing.assert_close(native[name], by_torch[name])
+
+
+def test_maces_own_names_are_read_by_default():
+    frames = Structures.from_objects(varied_atoms()[:3])
+    labels = {"energy": torch.arange(3.0), "stress": torch.rand(3, 6)}
+    forces = torch.rand(len(frames.numbers), 3)
+    usual = frames.replace(properties=labels, atom_properties={"forces": forces})
+    marked = frames.replace(
+        properties={f"REF_{name}": values for name, values in labels.items()},
+        atom_properties={"REF_forces": forces},
+    )
+    found, expected = map(Collate(ELEMENTS, CUTOFF), (marked, usual))
+    for name in ("energy", "forces", "stress"):
+        assert torch.equal(found[name], expected[name])
+        assert found[f"{name}_weight"].tolist() == [1, 1, 1]

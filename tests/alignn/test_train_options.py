@@ -281,8 +281,9 @@ def test_the_record_says_how_a_store_was_read():
     for store in ("whole", "copy", "saved"):
         assert "Warning" not in train(store).stderr
         assert read_json("ours/lazygraph.json")["reading"] == {"reader": "lazygraph", "primitive": False}
-    assert "holds primitive cells" in run("predict", "ours", "reduced").stderr
-    assert "the run reduces cells" in train("reduced", "--no-primitive").stderr
+    assert "holds primitive cells" in run("predict", "ours", "reduced", exit_code=1).stderr
+    assert "cannot honour --no-primitive" in train("reduced", "--no-primitive", exit_code=1).stderr
+    train("reduced")
     assert read_json("ours/lazygraph.json")["reading"] == {
         "reader": "lazygraph",
         "primitive": True,
@@ -294,7 +295,7 @@ def test_the_record_says_how_a_store_was_read():
     del manifest["reading"]
     Path("whole/manifest.json").write_text(json.dumps(manifest))
     for flag in ("--primitive", "--no-primitive"):
-        assert "does not say whether its cells were reduced" in train("whole", flag).stderr
+        assert ("reduced to primitive cells" in train("whole", flag).stderr) == (flag == "--primitive")
         assert read_json("ours/lazygraph.json")["reading"]["primitive"] == (flag == "--primitive")
 
 

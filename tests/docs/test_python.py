@@ -167,8 +167,7 @@ def test_example_runs(example, run):
 def test_readme_reduces_a_cell_and_finds_its_label(run):
     pytest.importorskip("ase.build").bulk("Cu", cubic=True).write("cifs/copper.cif")
     Path("cifs/id_prop.csv").write_text("copper,1.5\n")
-    with pytest.warns(UserWarning, match="extensive"):
-        graph = run(example_with("graph", "README.md")).graph
+    graph = run(example_with("graph", "README.md")).graph
     assert (graph.num_triplets.tolist(), graph.properties["target"].tolist()) == ([132], [1.5])
 
 

@@ -1,7 +1,10 @@
 """Workers and executors change nothing but the time."""
 
 import io
+import pickle
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -88,3 +91,31 @@ def test_progress_shows_only_on_a_terminal(is_terminal, sources, monkeypatch):
     monkeypatch.setattr("lazygraph.io.parallel.QUIET_SECONDS", 0)
     load(sources[1])
     assert ("Reading" in stream.getvalue(), bool(stream.getvalue())) == (is_terminal, is_terminal)
+
+
+def test_no_two_calls_look_alike_to_an_executor_that_remembers(tmp_path):
+    class Remembering(ThreadPoolExecutor):
+        """As Dask's does for as long as a result is alive."""
+
+        def submit(self, *call):
+            return results.setdefault(pickle.dumps(call), super().submit(*call))
+
+    results = {}
+    with Remembering(1) as executor:
+        for number in (29, 47):
+            folder = write(tmp_path, {"a.vasp": poscar(number)})
+            assert load(folder, executor=executor).numbers.tolist() == [number]
+
+
+@pytest.mark.slow
+def test_a_script_without_a_guard_is_told_so_where_python_does_not_fork(tmp_path):
+    script = """
+import multiprocessing, lazygraph
+multiprocessing.set_start_method("spawn", force=True)
+lazygraph.load("a.vasp", workers=2, store="store")
+"""
+    write(tmp_path, {"a.vasp": poscar(29), "script.py": script})
+    result = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=120, check=False
+    )
+    assert 'if __name__ == "__main__"' in result.stderr.splitlines()[-1]

@@ -103,8 +103,10 @@ def test_a_wrong_unit_is_suspected(symbol, scale, unit):
     atoms = bulk(symbol, "rocksalt", 5.64) if symbol == "NaCl" else bulk(symbol)
     assert not load(atoms).report.warnings
     atoms.set_cell(atoms.cell * scale, scale_atoms=True)
-    with pytest.warns(UserWarning, match=f"density.*{unit}"):
+    expect, kind = (pytest.raises, StructureError) if unit == "nm" else (pytest.warns, UserWarning)
+    with expect(kind, match=f"density.*{unit}"):
         load(atoms)
+    assert not load(atoms, units={"positions": unit}).report.warnings
 
 
 def test_vacuum_is_no_wrong_unit():

@@ -16,8 +16,8 @@ from lazygraph.structures.elements import SYMBOLS
 _FARTHEST = 1e15
 # Periodic vectors count as dependent when they span less than this share of their lengths' product.
 _FLAT = 1e-9
-# In Å³ an atom. Diamond has 5.7, and hydrogen at 400 GPa has 1.3. A cell in nm has a thousandth.
-_DENSEST = 1.0
+# In Å³ an atom. Hydrogen at 400 GPa has 1.3. Caesium in nm would seem to have 0.12.
+_DENSEST = 0.25
 # Caesium has 117, but any cell above this is worth a look for bonds. A cell in bohr has 6.7 times its due.
 _ROOMY = 35.0
 # Bonds stay within 1.3 times the sum of the covalent radii. In bohr they seem 1.9 times as long.
@@ -28,11 +28,12 @@ _NEARBY_SHIFTS = np.array(list(product((-1, 0, 1), repeat=3)))[:, None]
 _NOBLE_GASES = (2, 10, 18, 36, 54, 86)
 
 
-def check(frame: Frame, disorder: str, report: Report) -> Frame:
+def check(frame: Frame, disorder: str, report: Report, has_known_unit: bool) -> Frame:
     """Return `frame` with a row for each site and any doubts, or raise if it could have no graph."""
     _check_geometry(frame)
     frame = resolve_disorder(frame, disorder, report)
-    frame.notes += _doubt_unit(frame)
+    if frame.pbc.all() and not has_known_unit:
+        frame.notes += _check_density(frame)
     return frame
 
 
@@ -63,13 +64,14 @@ def _span(vectors: list[list[float]]) -> float:
     return abs(sum(map(mul, normal, third[0]))) if third else hypot(*normal)
 
 
-def _doubt_unit(frame: Frame) -> tuple[str, ...]:
-    """Return a note if a crystal is too dense, or too sparse to have a single bond."""
-    if not frame.pbc.all():
-        return ()
+def _check_density(frame: Frame) -> tuple[str, ...]:
+    """Refuse a crystal that is too dense to exist. One without bonds gets a note, as it may be a gas."""
     volume = _span(frame.cell.tolist()) / len(frame.numbers)
     if volume < _DENSEST:
-        return (f"its density, {volume:.3g} Å³ an atom, is too high. Are its lengths in nm rather than Å?",)
+        raise StructureError(
+            f"its density, {volume:.3g} Å³ an atom, is too high for lengths in Å. If they are in nm, pass "
+            'units={"positions": "nm"}.'
+        )
     if volume > _ROOMY and not _is_lone_atom(frame) and not _has_bond(frame):
         return (
             f"its density, {volume:.3g} Å³ an atom, is too low for bonds. Are its lengths in bohr or pm?",

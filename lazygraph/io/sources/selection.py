@@ -1,9 +1,8 @@
 """Which files of a collection are read, in which order, and with which labels."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +43,6 @@ class Selector:
     matcher: IdMatcher | None = None
     table: Table | None = None  # The last that was read.
     has_records: bool = False  # Whether one of `RECORD_FILES` was chosen.
-    per_atom: tuple[str, ...] = ()  # The totals that this table states per atom.
     offered: dict[str, None] = field(default_factory=dict)  # The tables' own names for their columns.
 
     def match_by_id(self) -> None:
@@ -74,7 +72,7 @@ class Selector:
             # A table that names no file may name the frames in them.
             if any(files) or not (names and is_only_part and (self.targets or len(others) <= 1)):
                 self._note_unlisted(names, set(filter(None, files)))
-                return Chosen(table.ids, _labelled_entries(collection, files, table, self.per_atom))
+                return Chosen(table.ids, _labelled_entries(collection, files, table))
             self.matcher, naming = IdMatcher(table), Naming.OWN
         return Chosen(names, _unlabelled_entries(collection, names, naming))
 
@@ -124,7 +122,7 @@ class Selector:
                 self.report.ignored.append(name)
 
     def _read(self, table: File | Table, index: FileIndex | None) -> Table:
-        """Return the table with the chosen labels, in lazygraph's units."""
+        """Return the table with the chosen labels, in lazygraph's units. Totals per atom stay in its `units`."""
         if isinstance(table, File):
             table = read_table(table, lambda cell: bool(index and index.find(cell)), self.choice)
         self.report.warnings += table.notes
@@ -137,18 +135,17 @@ class Selector:
             conversion = self.choice.conversion(chosen, table.units)
         except StructureError as error:
             raise StructureError(f"{table.location}: {error}") from error
-        labels, tags = conversion.shape_and_scale(chosen, row_axes=1), self.choice.rename_tags(table.tags)
-        table = copy.copy(table)
-        table.labels, table.tags = labels, tags
         self.report.converted += conversion.converted
-        self.per_atom = conversion.per_atom
-        self.table = table
-        return table
+        self.table = replace(
+            table,
+            labels=conversion.shape_and_scale(chosen, row_axes=1),
+            tags=self.choice.rename_tags(table.tags),
+            units=dict.fromkeys(conversion.per_atom, "eV/atom"),
+        )
+        return self.table
 
 
-def _labelled_entries(
-    collection: Collection, files: list[str | None], table: Table, per_atom: tuple[str, ...]
-) -> Iterator[Entry]:
+def _labelled_entries(collection: Collection, files: list[str | None], table: Table) -> Iterator[Entry]:
     """Yield an entry for each row, with its file and labels."""
     missing = f"{collection.root} has no such file. Add the file, or remove the row."
     # Bad rows come first, so that their error need not wait for the files above them.
@@ -159,19 +156,11 @@ def _labelled_entries(
     for row in collection.reading_order(files):
         if (name := files[row]) is not None and row not in table.faults:
             file = collection.file(name)
-            labels = {key: values[row] for key, values in table.labels.items()}
-            tags = {key: texts[row] for key, texts in table.tags.items()}
-            yield Entry(
-                file,
-                table.ids[row],
-                Naming.GIVEN,
-                file.location,
-                row,
-                labels,
-                size=file.size,
-                tags=tags,
-                per_atom=per_atom,
-            )
+            entry = Entry(file, table.ids[row], Naming.GIVEN, file.location, row, size=file.size)
+            entry.labels = {key: values[row] for key, values in table.labels.items()}
+            entry.tags = {key: texts[row] for key, texts in table.tags.items()}
+            entry.per_atom = tuple(table.units)
+            yield entry
 
 
 def _unlabelled_entries(collection: Collection, names: list[str], naming: Naming) -> Iterator[Entry]:

@@ -60,8 +60,6 @@ class Selection(NamedTuple):
 
     entries: Iterator[Entry]
     matcher: IdMatcher | None  # For a table that names structures, and not files.
-    labels_by_id: list[str]  # The labels of that table.
-    per_atom_by_id: tuple[str, ...]  # The totals among them that it states per atom.
     expected_count: int | None
     # These two grow as the entries are read.
     report: Report
@@ -171,15 +169,8 @@ class Source:
             selector.match_by_id()
         chosen = {part: selector.choose(part, is_only_part) for part in collections}
         count = sum(len(part.names) for part in collections)
-        return Selection(
-            entries=self._entries(chosen),
-            matcher=selector.matcher,
-            labels_by_id=list(selector.matcher.table.labels) if selector.matcher else [],
-            per_atom_by_id=selector.per_atom if selector.matcher else (),
-            expected_count=count if count > _MANY_FILES else None,
-            report=selector.report,
-            offered=selector.offered,
-        )
+        expected = count if count > _MANY_FILES else None
+        return Selection(self._entries(chosen), selector.matcher, expected, selector.report, selector.offered)
 
     def _entries(self, chosen: dict[Collection, Chosen]) -> Iterator[Entry]:
         uses = Counter(name for files in chosen.values() for name in files.ids) if len(chosen) > 1 else None
