@@ -281,8 +281,8 @@ def test_the_record_says_how_a_store_was_read():
     for store in ("whole", "copy", "saved"):
         assert "Warning" not in train(store).stderr
         assert read_json("ours/lazygraph.json")["reading"] == {"reader": "lazygraph", "primitive": False}
-    assert "holds primitive cells" in run("predict", "ours", "reduced", exit_code=1).stderr
-    assert "cannot honour --no-primitive" in train("reduced", "--no-primitive", exit_code=1).stderr
+    assert "holds primitive cells" in run("predict", "ours", "reduced", fails=True).stderr
+    assert "cannot honour --no-primitive" in train("reduced", "--no-primitive", fails=True).stderr
     train("reduced")
     assert read_json("ours/lazygraph.json")["reading"] == {
         "reader": "lazygraph",

@@ -84,11 +84,9 @@ def load_files_without_a_known_extension(_):
     lazygraph.load("relaxed")
 
 
-@under("properties-were-not-scaled")
+@under("cells-were-not-reduced")
 def load_a_conventional_cell(_):
-    bulk("Cu", cubic=True).write("cifs/Cu.cif")
-    add_row("Cu.cif,1.0")
-    lazygraph.load("cifs")
+    lazygraph.load({"atoms": bulk("Cu", cubic=True), "magnetization": 8.0})
 
 
 @under("a-store-cannot-be-written")

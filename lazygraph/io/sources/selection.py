@@ -122,7 +122,7 @@ class Selector:
                 self.report.ignored.append(name)
 
     def _read(self, table: File | Table, index: FileIndex | None) -> Table:
-        """Return the table with the chosen labels, in lazygraph's units. Totals per atom stay in its `units`."""
+        """Return the table with the chosen labels, converted. Only totals per atom stay in its `units`."""
         if isinstance(table, File):
             table = read_table(table, lambda cell: bool(index and index.find(cell)), self.choice)
         self.report.warnings += table.notes

@@ -88,7 +88,9 @@ class Source:
     def store_that_serves(self, destination: str | os.PathLike[str] | None) -> store.StoredStructures | None:
         """Return the source if it is a store that needs no reading. Raise if packing would spoil a source."""
         stores = [part for part in self._listed if isinstance(part, store.StoredStructures)]
-        is_final = [stays_as_packed(part, self._options) for part in stores]
+        is_final = [
+            stays_as_packed(part, self._options, self._selector.targets is not None) for part in stores
+        ]
         is_unchanged = all(is_final) and self._selector.targets is None
         path = destination and Path(destination).expanduser().resolve()
         is_in_place = any(part._path == path for part in stores)
@@ -177,7 +179,7 @@ class Source:
         top = common_folder([f"{part.top}/" for part in chosen])
         for number, part in enumerate(self._parts):
             if isinstance(part, store.StoredStructures):
-                is_final = stays_as_packed(part, self._options)
+                is_final = stays_as_packed(part, self._options, self._selector.targets is not None)
                 entries = stored_entries(self._admit(part, is_final), is_final)
             elif isinstance(part, Collection):
                 is_final, entries = False, (chosen.get(part) or self._selector.choose(part)).entries

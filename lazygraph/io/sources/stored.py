@@ -17,10 +17,10 @@ from lazygraph.structures.mixtures import MAIN_OCCUPANT, is_occupant
 from lazygraph.structures.provenance import Provenance, provenance_of
 
 
-def stays_as_packed(store: StoredStructures, options: Options) -> bool:
+def stays_as_packed(store: StoredStructures, options: Options, has_table: bool) -> bool:
     """Tell whether the store's cells are those that `options` ask for. Raise if they cannot be made so."""
     provenance = provenance_of(store)
-    if (unmet := _unmet_option(store, provenance, options)) is not None:
+    if (unmet := _unmet_option(store, options, has_table)) is not None:
         raise StoreError(
             f"The store {store._path} cannot honour {unmet}. Leave that out, or load the original files."
         )
@@ -34,8 +34,9 @@ def stays_as_packed(store: StoredStructures, options: Options) -> bool:
     )
 
 
-def _unmet_option(store: StoredStructures, provenance: Provenance, options: Options) -> str | None:
+def _unmet_option(store: StoredStructures, options: Options, has_table: bool) -> str | None:
     """Return an option that asks to undo a part of the packing, and why it does."""
+    provenance = provenance_of(store)
     if options.elements:
         return "elements, since it holds elements and no atom types"
     if options.reader == "alignn" and provenance.reader != "alignn":
@@ -50,7 +51,9 @@ def _unmet_option(store: StoredStructures, provenance: Provenance, options: Opti
         return f"tolerance={options.tolerance:g}, since its cells were reduced with another"
     for name, source in options.choice.pick({name: name for name in store.properties}).items():
         was_scaled = None if provenance.extensive is None else source in provenance.extensive
-        if options.extensive is not None and options.grows(name) != was_scaled:
+        # Beside a table, `extensive` may be meant only to say that its labels are not to be scaled.
+        is_stated = options.extensive is not None and (name in options.extensive or not has_table)
+        if is_stated and options.grows(name) != was_scaled:
             scaled = (
                 "labels that it does not record" if was_scaled is None else list(provenance.extensive or ())
             )

@@ -23,7 +23,7 @@ def table(**labels):
 
 @pytest.fixture(params=["new", "slice", "joined", "old", "old slice", "version 1"])
 def reduced(request, tmp_path):
-    """A store of a reduced cell, which shows that in its manifest, or only in its report, or hardly at all."""
+    """A store of a reduced cell, which shows that in its manifest, only in its report, or hardly."""
     structures, path = load(copper(energy=8.0, gap=1.0)), tmp_path / "reduced"
     if request.param == "joined":
         structures = structures + load(copper(), primitive=False)[:0]
