@@ -9,7 +9,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from lazygraph import features, potential, transforms
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import GraphTooLargeError, LazygraphError, StoreError, StructureError
-from lazygraph.graph import Graph
+from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.io.loading import load
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
@@ -29,6 +29,7 @@ __all__ = [
     "Loader",
     "Nearest",
     "Radius",
+    "ReducedGraph",
     "StoreError",
     "StructureError",
     "Structures",

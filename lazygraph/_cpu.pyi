@@ -4,11 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lazygraph.engine.classes import Reduction
 from lazygraph.engine.job import Capacity
 from lazygraph.engine.limits import Limits
 from lazygraph.engine.plan import Plan
 
 def simd_levels() -> list[str]: ...
+def find_classes(reduction: Reduction, threads: int, /) -> None: ...
+def write_classes(reduction: Reduction, threads: int, /) -> None: ...
 def fractions(
     addresses: tuple[int, ...], num_structures: int, num_atoms: int, steps_per_unit: float, /
 ) -> tuple[Tensor, Tensor]: ...

@@ -1,7 +1,9 @@
 from torch import Tensor
 
+from lazygraph.engine.classes import Reduction
 from lazygraph.engine.plan import Plan
 
+SCRATCH_BYTES_PER_MEMBER: int
 TILE_SIZE: int
 
 class Steps:
@@ -24,6 +26,8 @@ class Steps:
 
 class Gpu:
     def __init__(self, library: str, ordinal: int, cubin: bytes, /) -> None: ...
+    def find_classes(self, reduction: Reduction, stream: int, /) -> None: ...
+    def write_classes(self, reduction: Reduction, stream: int, /) -> None: ...
     def start(self, stream: int, plan: Plan, sources: list[Tensor], /) -> Steps: ...
 
 def kernel_sources() -> dict[str, str]: ...

@@ -26,6 +26,7 @@ from lazygraph.engine.job import Capacity, Job
 from lazygraph.engine.oversize import explain_out_of_memory
 from lazygraph.engine.padding import build_padded
 from lazygraph.engine.plan import Plan
+from lazygraph.engine.symmetry import check_tolerance, classify, count_classes, reduce_graph
 from lazygraph.errors import GraphTooLargeError, taken_from
 from lazygraph.graph import Graph
 from lazygraph.graph.featurizer import FeatureError, Features, Featurizer, check_callable
@@ -82,6 +83,7 @@ class GraphBuilder:
         atom_features, edge_features, triplet_features, structure_features: name -> a callable from the
             `Graph` to a tensor with a row for each. They run in this order, and can read earlier ones.
         defer_features: leaves the features to `Graph.with_geometry`, which would compute them again anyway.
+        symmetry: returns each graph's `reduce_symmetry(symmetry_tolerance)`, a `ReducedGraph`.
         transforms: callables from `Structures` to `Structures`, which run in order before the search.
         device: where to build. None is the current CUDA device at each call, or else the CPU.
         dtype: of the geometry and the features. None is torch's default. Edges are decided in float64
@@ -96,6 +98,7 @@ class GraphBuilder:
     # Older pickles lack these.
     defer_features: bool = False
     label_dtype: torch.dtype | None = None
+    symmetry: bool = False
 
     def __init__(
         self,
@@ -107,6 +110,8 @@ class GraphBuilder:
         triplet_features: Features | None = None,
         structure_features: Features | None = None,
         defer_features: bool = False,
+        symmetry: bool = False,
+        symmetry_tolerance: float = 1e-4,
         transforms: Iterable[Callable[[Structures], Structures]] = (),
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
@@ -116,6 +121,13 @@ class GraphBuilder:
         max_bytes: float | None = None,
     ) -> None:
         check_choice("defer_features", defer_features, (True, False))
+        check_choice("symmetry", symmetry, (True, False))
+        check_tolerance("symmetry_tolerance", symmetry_tolerance)
+        if symmetry and defer_features:
+            raise ValueError(
+                "symmetry and defer_features exclude each other, as a reduced graph has no positions. "
+                "For forces, leave symmetry out, and call reduce_symmetry in the model."
+            )
         check_choice("dtype", dtype, _DTYPES)
         check_choice("label_dtype", label_dtype, (None, torch.float32, torch.float64))
         check_choice("index_dtype", index_dtype, (torch.int64, torch.int32))
@@ -138,6 +150,7 @@ class GraphBuilder:
         if self._featurizer is not None and isinstance(neighbors, Radius):
             self._featurizer.warn_of_wide_envelopes(self._plan.cutoff)
         self.defer_features = defer_features
+        self.symmetry, self.symmetry_tolerance = symmetry, symmetry_tolerance
         if not isinstance(transforms, Iterable):
             raise TypeError(f"transforms is {transforms!r}, but must be a list of transforms.")
         self.transforms = tuple(transforms)
@@ -190,6 +203,8 @@ class GraphBuilder:
         size. A batch that does not fit or is refused has NaN as its geometry, and `Graph.check` says why.
         The built-in transforms draw on the host, so they do wait, and cannot be captured or compiled.
         """
+        if self.symmetry:
+            raise ValueError("A reduced graph has no fixed shapes. To pad, make a builder without symmetry.")
         check_whole_number("max_edges", max_edges, highest=_MAX_CAPACITY)
         if (max_triplets is None) != (self._line_graph is None):
             raise ValueError(
@@ -236,7 +251,7 @@ class GraphBuilder:
 
     def _finish(self, build: Callable[[Structures, Job], Graph], structures: Structures, job: Job) -> Graph:
         has_gradients = requires_gradients(structures)
-        if self._featurizer is None and self.label_dtype is None and not has_gradients:
+        if self._featurizer is None and self.label_dtype is None and not has_gradients and not self.symmetry:
             return build(structures, job)._round_floats(job.dtype)
         # Half precision comes last: a distance in bfloat16 can be off by a good part of a Gaussian's width.
         plan, device, _, index, threads, max_bytes, capacity, labels = job  # Older compilers lack _replace.
@@ -248,25 +263,45 @@ class GraphBuilder:
             graph = graph.with_geometry()
         elif has_gradients:
             attach_gradients(graph)
-        if self._featurizer is not None:
-            if not job.capacity:
-                remember_on_host(graph.numbers, structures.numbers)
+        if self._featurizer is not None and not job.capacity:
+            remember_on_host(graph.numbers, structures.numbers)
+        if self.symmetry:
+            graph = self._reduce(graph, job)
+        elif self._featurizer is not None:
             if self.defer_features:
                 self._featurizer.defer(graph)
             else:
                 self._featurizer.fill(graph)
         return graph._round_floats(job.dtype)
 
+    def _reduce(self, graph: Graph, job: Job) -> Graph:
+        # Bases of distances and cosines cannot split a class, so they need only a row for each.
+        featurizer = self._featurizer
+        late = ("edge", "triplet") if featurizer is not None and featurizer.reads_only_classes() else ()
+        if featurizer is not None:
+            featurizer.fill(graph, skipped=late)
+        reduced = reduce_graph(graph, classify(graph, self.symmetry_tolerance, job.threads))
+        if featurizer is not None and late:
+            featurizer.fill(reduced, skipped=("atom",))
+        return reduced
+
     def count(self, structures: Any) -> Counts:
         """Return each structure's atoms, edges and triplets, before transforms and without building.
+
+        With `symmetry` it builds, and counts classes. It does not if there are transforms, which may break
+        the symmetry.
 
         Its memory is bounded. Takes what a call takes, and any map-style dataset of those, such as
         a `Subset` or a `ConcatDataset`.
         """
+        count = self._count_classes if self.symmetry and not self.transforms else self._count
         if isinstance(structures, Structures) or not isinstance(structures, Dataset):
-            return Counts(*self._count(gather_objects(structures)))
+            return Counts(*count(gather_objects(structures)))
         chunks = gather_in_chunks(structures, gather_objects)
-        return Counts(*torch.cat(list(map_chunks(self._count, chunks)), dim=1))
+        return Counts(*torch.cat(list(map_chunks(count, chunks)), dim=1))
+
+    def _count_classes(self, structures: Structures) -> Tensor:
+        return count_classes(self, structures, self._count(structures))
 
     def _count(self, structures: Structures) -> Tensor:
         job = self._job()

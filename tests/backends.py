@@ -42,5 +42,5 @@ def select_backend(name, monkeypatch):
     else:
         pytest.importorskip("triton")
         engine = driver.engine() if name == "emulated" else CpuEngine(choice.simd_level(), triton=True)
-    monkeypatch.setattr(choice, "choose_engine", lambda job: engine)
+    monkeypatch.setattr(choice, "engine_for", lambda device, has_line_graph: engine)
     return Backend(name, "cuda" if name == "moved+triton" else "cpu")

@@ -44,7 +44,7 @@ USES = {
     "__main__": {"cli"},
 }
 # Convenience methods, such as `Structures.save`, import these when they are called.
-WHEN_CALLED = {"structures": {"io.store", "convert"}, "graph": {"adapters"}}
+WHEN_CALLED = {"structures": {"io.store", "convert"}, "graph": {"adapters", "engine"}}
 COMPILED = {"_cpu", "_cuda"}
 
 

@@ -17,6 +17,7 @@
 #include "cpu/gate.hpp"
 #include "cpu/repeats.hpp"
 #include "cpu/shifts.hpp"
+#include "cpu/symmetry.hpp"
 #include "cpu/tensors.hpp"
 #include "geometry/padding.hpp"
 
@@ -260,6 +261,7 @@ NB_MODULE(_cpu, module) {
     module.def("cartesian_shifts", lazygraph::cpu::cartesian_shifts_at);
     module.def("deal", lazygraph::cpu::deal_arrays);
     module.def("simd_levels", lazygraph::cpu::simd_levels);
+    lazygraph::cpu::define_symmetry(module);
     lazygraph::cpu::define_expand(module);
     lazygraph::cpu::define_gate(module);
     module.def("find_repeats", lazygraph::cpu::find_repeats,

@@ -3,6 +3,7 @@
 
 #include "cuda/grid.hpp"
 #include "geometry/outputs.hpp"
+#include "geometry/reduction.hpp"
 
 // Every kernel with its parameter, in the order that they run.
 #define LG_KERNELS(X)             \
@@ -22,7 +23,9 @@
     X(write_edges, Search)        \
     X(link_edges, Search)         \
     X(scan_links, Search)         \
-    X(pad_graph, Search)
+    X(pad_graph, Search)          \
+    X(find_classes, Reduction)    \
+    X(write_classes, Reduction)
 
 namespace lazygraph::cuda {
 
@@ -30,6 +33,8 @@ constexpr int kWarpSize = 32;
 // Small blocks spread the 1,600 warps of a typical batch over all multiprocessors.
 constexpr int kBlockSize = 128;
 constexpr int kWarpsPerBlock = kBlockSize / kWarpSize;
+// One block reduces a whole structure by its symmetry, and mostly waits for memory.
+constexpr int kReductionBlockSize = 512;
 // Of a running sum.
 constexpr int kItemsPerThread = 16;
 constexpr int kTileSize = kBlockSize * kItemsPerThread;

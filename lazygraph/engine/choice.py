@@ -69,7 +69,7 @@ def default_gpu() -> torch.device | None:
 
 
 def choose_engine(job: Job) -> Engine:
-    return _engine_for(job.device, job.plan.has_line_graph)
+    return engine_for(job.device, job.plan.has_line_graph)
 
 
 def find_route(device: torch.device, has_line_graph: bool) -> Route:
@@ -138,7 +138,7 @@ def _refuse_during_capture() -> None:
 
 
 @cache
-def _engine_for(device: torch.device, has_line_graph: bool) -> Engine:
+def engine_for(device: torch.device, has_line_graph: bool) -> Engine:
     route = find_route(device, has_line_graph)
     if route.reason:
         work = "edges and triplets" if has_line_graph and route.line_graph == route.search else "edges"

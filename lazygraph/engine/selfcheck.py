@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lazygraph.engine.job import CPU, Capacity, Engine, Job, Stage
+from lazygraph.engine.classes import find_classes
+from lazygraph.engine.job import CPU, Capacity, Engine, Fields, Job, Stage
 from lazygraph.engine.plan import Plan
 from lazygraph.errors import LazygraphError
 from lazygraph.rules import LineGraph, Nearest
@@ -19,13 +20,15 @@ Arrays = dict[str, NDArray[np.generic]]
 
 
 def check_search(engine: Engine, reference: Engine, device: torch.device) -> None:
-    """Raise unless every CUDA kernel gives the reference's edges, links and padding. It needs no Triton."""
+    """Raise unless every CUDA kernel gives the reference's results. It needs no Triton."""
     geometry, job = _sample(_LARGE), _job(LineGraph())
     expected = _build(reference, geometry, job, Stage.FILL)
     _compare(_build(engine, geometry, job._replace(device=device), Stage.FILL), expected)
     geometry, job = _sample(_SMALL), _job(None)._replace(capacity=Capacity(100, 0))
     expected = _build(reference, geometry, job, Stage.FILL)
     _compare(_build(engine, geometry, job._replace(device=device), Stage.FILL), expected)
+    graph = reference.run(_symmetric_sample(), [], _job(LineGraph()), Stage.EXPAND)[0]
+    _compare(_classes(engine, graph, device), _classes(reference, graph, CPU))
 
 
 def check_triplets(engine: Engine, reference: Engine, device: torch.device) -> None:
@@ -78,6 +81,28 @@ def _sample(side: int) -> list[torch.Tensor]:
     ptr = np.cumsum([0, len(sites), 1, 3])
     arrays = np.arange(len(positions)) % 90 + 1, positions, np.stack([side * skew, skew, 0 * skew]), pbc, ptr
     return [torch.from_numpy(np.ascontiguousarray(array)) for array in arrays]
+
+
+def _symmetric_sample() -> list[torch.Tensor]:
+    """A cubic crystal with one foreign atom and errors of rounding, and a straight molecule."""
+    sites = np.indices((5, 5, 5)).reshape(3, -1).T
+    positions = 2.5 * np.concatenate([sites, sites[:3]])
+    positions += 1e-6 * np.sin(np.arange(positions.size) ** 2.0).reshape(-1, 3)
+    numbers = np.full(len(positions), 6)
+    numbers[0] = 7
+    cells, pbc = np.stack([12.5 * np.eye(3), np.zeros((3, 3))]), np.array([[True] * 3, [False] * 3])
+    arrays = numbers, positions, cells, pbc, np.cumsum([0, len(sites), 3])
+    return [torch.from_numpy(np.ascontiguousarray(array)) for array in arrays]
+
+
+def _classes(engine: Engine, graph: Fields, device: torch.device) -> Arrays:
+    graph = {name: tensor.to(device) for name, tensor in graph.items()}
+    columns = {"atom": graph["positions"][:, :1] < 1}
+    return {
+        f"{kind} classes' {name}": tensor.numpy(force=True)
+        for kind, classes in find_classes(engine, graph, columns, 1e-4, threads=1).items()
+        for name, tensor in classes._asdict().items()
+    }
 
 
 def _build(engine: Engine, geometry: list[torch.Tensor], job: Job, stage: Stage) -> Arrays:

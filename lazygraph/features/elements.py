@@ -107,7 +107,7 @@ class ElementTable:
         return table.index_select(0, self._rows_of(graph.numbers))
 
     def _table_for(self, graph: Graph) -> Tensor:
-        key = graph.device, graph.vectors.dtype
+        key = graph.device, graph.distances.dtype
         if is_stand_in(graph.numbers):  # Real and fake tensors do not mix, so this copy is not kept.
             return torch.tensor(self._table).to(*key)
         if key not in self._copies or is_stand_in(self._copies[key]):  # which torch 2.4's export leaves here

@@ -5,20 +5,24 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
-from lazygraph.common.arguments import check_whole_number
+from lazygraph.common.arguments import check_choice, check_whole_number
 from lazygraph.common.tracing import is_compiling
-from lazygraph.graph.edges import find_reverses, select, tabulate
+from lazygraph.graph.edges import find_reverses, select, sum_rows, tabulate
 from lazygraph.graph.geometry import recompute
 
 if TYPE_CHECKING:
     import dgl
     from numpy.typing import ArrayLike
     from torch_geometric.data import Batch
+    from typing_extensions import Self
+
+EdgeEnd = Literal["centre", "neighbor"]
+TripletEnd = Literal["first", "second"]
 
 
 class FeatureSource(Protocol):
@@ -27,6 +31,8 @@ class FeatureSource(Protocol):
     def fill(self, graph: Graph, *, same_geometry: bool = False) -> None: ...
 
     def names(self, kind: str) -> Container[str]: ...
+
+    def basis(self, kind: str, name: str) -> Callable[[Tensor], Tensor] | None: ...
 
 
 class Graph:
@@ -93,6 +99,8 @@ class Graph:
     _verdict: Tensor | None = None
     _judge: Callable[[Tensor], None] | None = None
 
+    _is_reduced = False
+
     def __init__(self, **fields: Any) -> None:
         self.tags, self.atom_features, self.edge_features = {}, {}, {}
         self.triplet_features, self.structure_features = {}, {}
@@ -117,7 +125,8 @@ class Graph:
         sizes = {"structures": self.num_structures, "atoms": len(self.numbers), "edges": len(self.distances)}
         if self.cosines is not None:
             sizes["triplets"] = len(self.cosines)
-        return f"Graph({', '.join(f'{size:,} {name}' for name, size in sizes.items())}, on {self.device})"
+        listed = ", ".join(f"{size:,} {name}" for name, size in sizes.items())
+        return f"{type(self).__name__}({listed}, on {self.device})"
 
     def with_geometry(
         self, positions: Tensor | None = None, cell: Tensor | None = None, strain: Tensor | None = None
@@ -157,6 +166,28 @@ class Graph:
         self._recipe.fill(graph, same_geometry=True)
         return graph._round_floats(self.vectors.dtype)
 
+    def reduce_symmetry(self, tolerance: float = 1e-4) -> ReducedGraph:
+        """Return a graph with one atom, edge and triplet for each class that a network cannot tell apart.
+
+        Members of a class have the same element, occupants and features, distances (in Å) and cosines within
+        `tolerance`, and the same classes before and after them. Gradients reach this graph's geometry.
+        """
+        from lazygraph.engine.symmetry import classify, reduce_graph
+
+        return reduce_graph(self, classify(self, tolerance))
+
+    def sum_atoms(self, values: Tensor) -> Tensor:
+        """Return (B, ...): for each structure, the sum of its atoms' rows of `values`."""
+        return sum_rows(values, self.batch, self.num_structures)
+
+    def sum_edges(self, values: Tensor, into: EdgeEnd = "centre") -> Tensor:
+        """Return (N, ...): for each atom, the sum of the rows of the edges that have it at that end."""
+        return sum_rows(values, self._atoms_at(into), self.numbers.shape[0])
+
+    def sum_triplets(self, values: Tensor, into: TripletEnd = "first") -> Tensor:
+        """Return (E, ...): for each edge, the sum of the rows of the triplets that have it in that place."""
+        return sum_rows(values, self._edges_at(into), self.distances.shape[0])
+
     def reverse_index(self) -> Tensor:
         """Return (E,): for each edge `i -> j`, the id of `j -> i` with the opposite shift, or -1."""
         return find_reverses(self.edge_index, self.shifts)
@@ -186,7 +217,7 @@ class Graph:
         device: torch.device | str | int | torch.dtype | None = None,
         dtype: torch.dtype | bool | None = None,
         non_blocking: bool = False,
-    ) -> Graph:
+    ) -> Self:
         """Return the graph on another device, or with its floats in another dtype, or both.
 
         Labels go no lower than float32, and stay in the builder's `label_dtype` if it has one.
@@ -203,7 +234,7 @@ class Graph:
             graph = self._convert(dtype, self._label_dtype or torch.promote_types(dtype, torch.float32))
         return graph._map_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
-    def pin_memory(self) -> Graph:
+    def pin_memory(self) -> Self:
         """Pin the tensors that are on the CPU, so that `DataLoader(pin_memory=True)` suits any builder."""
         return self._map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
 
@@ -224,6 +255,16 @@ class Graph:
         from lazygraph.adapters.pyg import to_batch
 
         return to_batch(self)
+
+    def _atoms_at(self, end: EdgeEnd) -> Tensor:
+        check_choice("into", end, ("centre", "neighbor"))
+        return self.edge_index[0 if end == "centre" else 1]
+
+    def _edges_at(self, end: TripletEnd) -> Tensor:
+        check_choice("into", end, ("first", "second"))
+        if self.triplet_index is None:
+            raise ValueError("This graph has no triplets. Give the GraphBuilder a LineGraph().")
+        return self.triplet_index[0 if end == "first" else 1]
 
     def _drop_stale_features(self) -> None:
         for kind, features in (("edge", self.edge_features), ("triplet", self.triplet_features)):
@@ -246,19 +287,19 @@ class Graph:
         for name, value in fields.items():  # which is slower, but all that older compilers follow
             setattr(self, name, value)
 
-    def _round_floats(self, dtype: torch.dtype) -> Graph:
+    def _round_floats(self, dtype: torch.dtype) -> Self:
         """Labels are left as they are."""
-        return self if self.vectors.dtype is dtype else self._convert(dtype, None)
+        return self if self.distances.dtype is dtype else self._convert(dtype, None)
 
-    def _convert(self, dtype: torch.dtype, label_dtype: torch.dtype | None) -> Graph:
+    def _convert(self, dtype: torch.dtype, label_dtype: torch.dtype | None) -> Self:
         fields = {
             name: _floats_as(label_dtype if name in _LABELS else dtype, value)
             for name, value in self._fields().items()
         }
-        return assemble(fields)
+        return assemble(fields, self._is_reduced)
 
-    def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Graph:
-        return assemble(_map_values(change, self._fields()))
+    def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return assemble(_map_values(change, self._fields()), self._is_reduced)
 
     def _fields(self) -> dict[str, Any]:
         # Older releases of the compiler cannot list the attributes of a graph that it saw being made.
@@ -267,13 +308,71 @@ class Graph:
         return vars(self)
 
 
+class _Absent:
+    """Something that a `Graph` has and a `ReducedGraph` cannot. Asking for it says why."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, graph: object, owner: type | None = None) -> NoReturn:
+        raise AttributeError(
+            f"A ReducedGraph has no {self.name}, as each of its atoms and edges stands for several, "
+            "in different places and directions. Use the whole Graph, and call reduce_symmetry last."
+        )
+
+
+class ReducedGraph(Graph):
+    """A graph with one atom, edge and triplet for each class, as `Graph.reduce_symmetry` returns it.
+
+    `numbers`, `batch`, `edge_index`, `distances`, `triplet_index`, `cosines`, the features and the occupants
+    of mixed sites have a row for each class. Floats are the means of the members'. `num_atoms`, `num_edges`,
+    `num_triplets` and the labels are those of the whole graph, and so are the results of the `sum_` methods.
+
+    Attributes:
+        atom_multiplicity, edge_multiplicity, triplet_multiplicity: int64, the members of each class.
+        atom_class, edge_class, triplet_class: the class of each atom, edge and triplet of the whole graph.
+    """
+
+    atom_multiplicity: Tensor
+    edge_multiplicity: Tensor
+    triplet_multiplicity: Tensor | None = None
+    atom_class: Tensor
+    edge_class: Tensor
+    triplet_class: Tensor | None = None
+    _is_reduced = True
+
+    if not TYPE_CHECKING:
+        positions, vectors, shifts, ptr = _Absent(), _Absent(), _Absent(), _Absent()
+        with_geometry, select_edges, reverse_index, neighbor_table = (_Absent() for _ in range(4))
+        reduce_symmetry, to_dgl, to_dgl_line_graph, to_pyg = (_Absent() for _ in range(4))
+
+    def edge_weights(self, into: EdgeEnd = "centre") -> Tensor:
+        """Return, as int64, how many edges of each class have one given atom at that end."""
+        return self.edge_multiplicity // self.atom_multiplicity.index_select(0, self._atoms_at(into))
+
+    def triplet_weights(self, into: TripletEnd = "first") -> Tensor:
+        """Return, as int64, how many triplets of each class have one given edge in that place."""
+        edges = self._edges_at(into)
+        assert self.triplet_multiplicity is not None
+        return self.triplet_multiplicity // self.edge_multiplicity.index_select(0, edges)
+
+    def sum_atoms(self, values: Tensor) -> Tensor:
+        return sum_rows(values, self.batch, self.num_structures, self.atom_multiplicity)
+
+    def sum_edges(self, values: Tensor, into: EdgeEnd = "centre") -> Tensor:
+        return sum_rows(values, self._atoms_at(into), self.numbers.shape[0], self.edge_weights(into))
+
+    def sum_triplets(self, values: Tensor, into: TripletEnd = "first") -> Tensor:
+        return sum_rows(values, self._edges_at(into), self.distances.shape[0], self.triplet_weights(into))
+
+
 DECLARED = tuple(Graph.__annotations__)
 _LABELS = ("properties", "atom_properties")
 
 
-def assemble(fields: dict[str, Any]) -> Graph:
+def assemble(fields: dict[str, Any], is_reduced: bool = False) -> Any:
     """Make a graph of another's fields, whose names were checked when that was made."""
-    graph = Graph()
+    graph = ReducedGraph() if is_reduced else Graph()
     graph._set(fields)
     return graph
 

@@ -15,6 +15,20 @@ def tally(owners: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
     return owners.new_zeros(size, dtype=torch.int64).index_add(0, owners, weights.long())
 
 
+def sum_rows(values: Tensor, owners: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
+    """Return (size, ...): for each owner the sum of its rows of `values`, each times its weight."""
+    if values.shape[:1] != owners.shape:
+        raise ValueError(f"values has shape {tuple(values.shape)}, but needs {owners.shape[0]:,} rows.")
+    # In half precision a sum stops growing after a few hundred.
+    terms = values.to(
+        torch.promote_types(values.dtype, torch.float32 if values.is_floating_point() else torch.int64)
+    )
+    if weights is not None:
+        terms = terms * weights.view(-1, *[1] * (values.dim() - 1))
+    sums = terms.new_zeros(size, *values.shape[1:]).index_add(0, owners, terms)
+    return sums.to(values.dtype) if values.is_floating_point() else sums
+
+
 def classify(edge_index: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
     """Return a number under 2 E for each edge, and that of its reverse. Only copies of an edge share one."""
     (centres, neighbors), shifts = edge_index.long(), shifts.long()

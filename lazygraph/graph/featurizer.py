@@ -50,8 +50,8 @@ class Featurizer:
     def defer(self, graph: Graph) -> None:
         graph._recipe, graph._is_deferred = Recipe(self), True
 
-    def fill(self, graph: Graph, *, same_geometry: bool = False) -> None:
-        """Run the features in order, so that each can read those before it.
+    def fill(self, graph: Graph, *, same_geometry: bool = False, skipped: Container[str] = ()) -> None:
+        """Run the features in order, so that each can read those before it. `skipped` are kinds of them.
 
         With `same_geometry`, the graph has only lost edges since they last ran.
         """
@@ -60,10 +60,20 @@ class Featurizer:
         device = graph.device.type
         with torch.autocast(device, enabled=False) if device in ("cpu", "cuda") else nullcontext():
             for kind, named in self.features.items():
+                if kind in skipped:
+                    continue
                 filled = getattr(graph, f"{kind}_features")
                 for name, feature in named.items():
                     if not (same_geometry and name in filled and _is_by_row(feature)):
                         filled[name] = _checked(feature(graph), kind, name, graph)
+
+    def reads_only_classes(self) -> bool:
+        """Whether each feature is a built-in one of an element, a distance or a cosine."""
+        return all(
+            _is_basis(kind, feature) or (kind == "atom" and _is_by_row(feature))
+            for kind, named in self.features.items()
+            for feature in named.values()
+        )
 
     def warn_of_wide_envelopes(self, cutoff: float) -> None:
         """`cutoff` is the `Radius`'s. An envelope may be the feature, or an argument of its `partial`."""
@@ -104,6 +114,11 @@ class Recipe:
     def names(self, kind: str) -> Container[str]:
         return self._find().features.get(kind, {})
 
+    def basis(self, kind: str, name: str) -> Callable[[Tensor], Tensor] | None:
+        """Return the feature, if it is a built-in function of an edge's distance or a triplet's cosine."""
+        feature: Any = self._featurizer and self._featurizer.features.get(kind, {}).get(name)
+        return feature if _is_basis(kind, feature) else None
+
     def _find(self) -> Featurizer:
         if self._featurizer is None:
             raise FeatureError(
@@ -132,6 +147,10 @@ def _is_by_row(feature: Feature) -> bool:
     return type(feature).__module__.startswith("lazygraph.features.")
 
 
+def _is_basis(kind: str, feature: Feature) -> bool:
+    return _is_by_row(feature) and getattr(feature, "field", None) == _ROWS_OF[kind]
+
+
 def _checked(values: object, kind: str, name: str, graph: Graph) -> Tensor:
     title, rows = f"The {kind} feature {name!r}", getattr(graph, _ROWS_OF[kind]).shape[0]
     if not isinstance(values, Tensor):
@@ -142,11 +161,11 @@ def _checked(values: object, kind: str, name: str, graph: Graph) -> Tensor:
         )
     if values.requires_grad and not _follows_gradients(graph):
         raise _trainable(title)
-    return values.to(graph.device, graph.vectors.dtype if values.is_floating_point() else None)
+    return values.to(graph.device, graph.distances.dtype if values.is_floating_point() else None)
 
 
 def _follows_gradients(graph: Graph) -> bool:
-    geometry = [getattr(graph, name) for name in _INPUTS]
+    geometry = [getattr(graph, name) for name in (["distances"] if graph._is_reduced else _INPUTS)]
     inputs = [*geometry, *graph.properties.values(), *graph.atom_properties.values()]
     return any(tensor.requires_grad for tensor in inputs)
 

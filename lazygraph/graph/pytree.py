@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
 from lazygraph.common.tracing import is_recording
-from lazygraph.graph.core import DECLARED, Graph, assemble
+from lazygraph.graph.core import DECLARED, Graph, ReducedGraph, assemble
 
 
 @dataclass(frozen=True)
@@ -23,16 +24,21 @@ class Layout:
 
 
 def register() -> None:
+    _register(Graph)
+    _register(ReducedGraph)
+
+
+def _register(kind: type[Graph]) -> None:
     options: dict[str, Any] = {
-        "serialized_type_name": "lazygraph.Graph",
+        "serialized_type_name": f"lazygraph.{kind.__name__}",
         "to_dumpable_context": lambda layout: [layout.names, layout.constants],
         "from_dumpable_context": lambda dumped: Layout(tuple(dumped[0]), dumped[1]),
     }
     if "flatten_with_keys_fn" in inspect.signature(pytree.register_pytree_node).parameters:  # from torch 2.3
         options["flatten_with_keys_fn"] = _flatten_with_keys
-    pytree.register_pytree_node(Graph, _flatten, _unflatten, **options)
+    pytree.register_pytree_node(kind, _flatten, partial(_unflatten, is_reduced=kind._is_reduced), **options)
     fx_pytree.register_pytree_flatten_spec(
-        Graph, lambda graph, spec: [getattr(graph, name) for name in spec.context.names]
+        kind, lambda graph, spec: [getattr(graph, name) for name in spec.context.names]
     )
 
 
@@ -54,8 +60,8 @@ def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Any]], Layout]:
     return list(zip(map(pytree.GetAttrKey, layout.names), values, strict=True)), layout
 
 
-def _unflatten(values: Iterable[Any], layout: Layout) -> Graph:
-    graph = assemble({"ids": (), **layout.rest, **dict(zip(layout.names, values, strict=True))})
+def _unflatten(values: Iterable[Any], layout: Layout, is_reduced: bool) -> Graph:
+    graph = assemble({"ids": (), **layout.rest, **dict(zip(layout.names, values, strict=True))}, is_reduced)
     graph.tags = dict(graph.tags)
     return graph
 

@@ -36,7 +36,8 @@ class BudgetSampler(Sampler[list[int]]):
 
     Args:
         structures: what the loader is given.
-        build: a `GraphBuilder` or a `Collate`, which counts the edges and triplets, once.
+        build: a `GraphBuilder` or a `Collate`, which counts the edges and triplets, once. If it reduces
+            graphs by their symmetry, the budgets are of classes.
         max_atoms, max_edges, max_triplets, max_structures: the most in one batch. Give one or more.
         oversize: for a structure that is over a budget by itself: `"raise"`, `"skip"` it with a warning, or
             give it a batch `"alone"`.
@@ -155,6 +156,8 @@ def _measure(dataset: Any, build: Collate, kinds: list[str]) -> Integers:
         )
     if "triplets" in kinds and getattr(build, "line_graph", True) is None:
         raise ValueError("max_triplets would limit nothing, as build has no LineGraph. Use max_edges.")
+    if getattr(build, "symmetry", False):  # Only the graph tells which atoms are alike.
+        needs_search = True
 
     sizes = np.ones((len(kinds), len(dataset)), dtype=np.int64)
     if kinds == ["structures"] or not len(dataset):

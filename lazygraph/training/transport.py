@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lazygraph.common.pipes import SHARED_FROM_BYTES, bytes_of, is_plain, view_of
-from lazygraph.graph import Graph
+from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.structures import Structures
 
 _ALIGNMENT = 64
@@ -31,7 +31,7 @@ class _Packed(NamedTuple):
 
 
 def register() -> None:
-    for kind in (Structures, Graph):
+    for kind in (Structures, Graph, ReducedGraph):
         ForkingPickler.register(kind, _pack)
 
 

@@ -54,8 +54,10 @@ def public_names(module):
         if not inspect.ismodule(value):
             yield name
         classes = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("lazygraph")]
+        # What an exported base class has is listed under that class.
+        inherited = {key for base in classes[1:] if base.__name__ in module.__all__ for key in vars(base)}
         for key, member in chain.from_iterable(vars(base).items() for base in classes):
-            if isinstance(member, MEMBERS) and not key.startswith("_") and key not in HOOKS:
+            if isinstance(member, MEMBERS) and not key.startswith("_") and key not in {*HOOKS, *inherited}:
                 yield f"{name}.{key}"
 
 

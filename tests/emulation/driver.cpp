@@ -20,6 +20,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 using namespace lazygraph::cuda;
+using lazygraph::Reduction;
 
 // The package's own declarations are those of cuda.h, with an int for each enum.
 template <class T> using Plain = std::conditional_t<std::is_enum_v<T>, int, T>;
@@ -66,6 +67,8 @@ const std::map<std::string, CUfunc_st> kWrongKernels = {
          search.rule.exclude = lazygraph::Exclude::nothing, link_edges(search);
      })},
     {"pad_graph", function_of<Search>([](Search search) { search.rule.cutoff = 1, pad_graph(search); })},
+    {"find_classes",
+     function_of<Reduction>([](Reduction batch) { batch.tolerance = 0, find_classes(batch); })},
 };
 
 std::atomic<bool> is_initialized;

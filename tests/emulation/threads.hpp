@@ -11,6 +11,7 @@
 #include <functional>
 #include <memory>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #ifdef __SANITIZE_ADDRESS__
@@ -195,8 +196,10 @@ inline long long __double_as_longlong(double value) {
 }
 
 template <class T> T atomicAdd(T* target, T value) { return (*target += value) - value; }
-inline void atomicMax(unsigned long long* target, unsigned long long value) {
-    *target = value > *target ? value : *target;
+template <class T> void atomicMax(T* target, T value) { *target = value > *target ? value : *target; }
+template <class T> void atomicMin(T* target, T value) { *target = value < *target ? value : *target; }
+inline int atomicCAS(int* target, int expected, int value) {
+    return *target == expected ? std::exchange(*target, value) : *target;
 }
 
 inline void run_grid(dim3 blocks, unsigned threads, const std::function<void()>& kernel) {

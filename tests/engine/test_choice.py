@@ -34,7 +34,7 @@ def test_fallbacks(monkeypatch, no_cuda, no_triton, has_line_graph, search, line
 
 
 def test_other_device_gets_the_cpus_graph_and_one_warning():
-    choice._engine_for.cache_clear()
+    choice.engine_for.cache_clear()
     build = GraphBuilder(Nearest(3), LineGraph(), device="meta")
     with pytest.warns(UserWarning, match="on the CPU and moves them to meta, because") as caught:
         graphs = [build(mixed_batch(0)) for _ in range(2)]

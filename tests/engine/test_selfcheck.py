@@ -13,7 +13,7 @@ from tests.engine.checks import assert_identical
 from tests.samples import mixed_batch
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-CACHES = choice.cuda_engine, choice.cuda_problem, choice.triton_problem, choice._engine_for
+CACHES = choice.cuda_engine, choice.cuda_problem, choice.triton_problem, choice.engine_for
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +52,7 @@ def test_right_kernels_pass_and_all_of_them_run(emulate):
         ("write_edges", "vectors"),
         ("link_edges", "links"),
         ("pad_graph", "cell"),
+        ("find_classes", "atom classes' of"),
     ],
 )
 def test_a_wrong_kernel_falls_back_with_the_cause(emulate, kernel, field):
@@ -59,7 +60,7 @@ def test_a_wrong_kernel_falls_back_with_the_cause(emulate, kernel, field):
     with pytest.warns(
         UserWarning, match=f"edges on the CPU.*CUDA kernels failed their self-check.*`{field}`"
     ):
-        assert isinstance(choice._engine_for(GPU, False), CpuEngine)
+        assert isinstance(choice.engine_for(GPU, False), CpuEngine)
 
 
 @pytest.mark.parametrize("wrong_launch", [0, 1])
@@ -109,7 +110,7 @@ def test_an_error_falls_back_with_the_cause(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr("lazygraph.engine.nvrtc.Nvrtc.find", find_none)
     with pytest.warns(UserWarning, match="NVRTC is missing"):
-        assert isinstance(choice._engine_for(GPU, False), CpuEngine)
+        assert isinstance(choice.engine_for(GPU, False), CpuEngine)
 
 
 @pytest.mark.hardware

@@ -219,7 +219,7 @@ def test_prediction_keeps_to_its_budget_and_to_the_free_memory(stand_in, gpu, mo
 
 @pytest.fixture
 def first_build():
-    caches = choice.cuda_problem, choice._engine_for
+    caches = choice.cuda_problem, choice.engine_for
     for remembered in caches:
         remembered.cache_clear()
     yield

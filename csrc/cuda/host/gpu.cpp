@@ -32,11 +32,11 @@ Stream::~Stream() {
     driver_.cuCtxPopCurrent_v2(&popped);
 }
 
-void Stream::launch(Kernel kernel, const void* parameter, int64_t blocks, int rows) const {
+void Stream::launch(Kernel kernel, const void* parameter, int64_t blocks, int rows, int threads) const {
     void* parameters[] = {const_cast<void*>(parameter)};
     if (blocks > 0)
         driver_.check(driver_.cuLaunchKernel(gpu_.kernels_[size_t(kernel)], unsigned(blocks), unsigned(rows),
-                                             1, kBlockSize, 1, 1, 0, stream_, parameters, nullptr));
+                                             1, unsigned(threads), 1, 1, 0, stream_, parameters, nullptr));
 }
 
 void Stream::clear(void* target, size_t bytes) const {

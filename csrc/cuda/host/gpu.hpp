@@ -40,8 +40,9 @@ public:
     Stream(const Stream&) = delete;
     ~Stream();
 
-    // Blocks have kBlockSize threads. No blocks are no launch.
-    void launch(Kernel kernel, const void* parameter, int64_t blocks, int rows = 1) const;
+    // No blocks are no launch.
+    void launch(Kernel kernel, const void* parameter, int64_t blocks, int rows = 1,
+                int threads = kBlockSize) const;
     void clear(void* target, size_t bytes) const;
     void upload(void* target, const void* pinned, size_t bytes) const;
     void download(void* pinned, const void* source, size_t bytes) const;

@@ -1,6 +1,7 @@
 // lazygraph._cuda: the kernels' sources, and the steps that launch them once they are compiled.
 #include "binding.hpp"
 #include "cuda/host/steps.hpp"
+#include "reduction_binding.hpp"
 
 namespace lazygraph::cuda {
 namespace {
@@ -84,6 +85,13 @@ void fill(Steps& steps, const nb::dict& tensors, int64_t num_edges, int64_t num_
     unlocked([&] { steps.fill(targets); });
 }
 
+template <Kernel kernel> void launch_reduction(Gpu& gpu, nb::handle record, uintptr_t stream) {
+    const Reduction reduction = read_reduction(record);
+    unlocked([&] {
+        Stream(gpu, stream).launch(kernel, &reduction, reduction.num_structures, 1, kReductionBlockSize);
+    });
+}
+
 // They are part of this module, so that they cannot disagree with its structs.
 nb::dict kernel_sources() {
     nb::dict sources;
@@ -102,12 +110,15 @@ void define(nb::module_& module) {
     module.def("kernel_sources", kernel_sources);
     module.def("parameter_bytes", parameter_bytes);
     module.def("ignore_other_threads_captures", ignore_other_threads_captures);
+    module.attr("SCRATCH_BYTES_PER_MEMBER") = Reduction::kBytesPerMember;
     module.attr("TILE_SIZE") = kTileSize;
     nb::class_<Gpu>(module, "Gpu")
         .def("__init__",
              [](Gpu* gpu, const char* library, int ordinal, const nb::bytes& cubin) {
                  new (gpu) Gpu(Driver::open(library), ordinal, cubin.data());
              })
+        .def("find_classes", launch_reduction<Kernel::find_classes>)
+        .def("write_classes", launch_reduction<Kernel::write_classes>)
         .def("start", start, nb::keep_alive<0, 1>());
     nb::class_<Steps>(module, "Steps")
         .def_prop_ro("bytes", &Steps::bytes)

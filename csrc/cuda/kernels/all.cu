@@ -5,6 +5,7 @@
 #include "cuda/kernels/fill.cu"
 #include "cuda/kernels/nearest.cu"
 #include "cuda/kernels/prepare.cu"
+#include "cuda/kernels/symmetry.cu"
 
 namespace lazygraph::cuda {
 

@@ -8,8 +8,8 @@
 namespace lazygraph::cuda {
 
 // Returns the sum over the threads before this one, and sets `total` to the sum over the block.
-__device__ inline int64_t sum_before(int64_t value, int64_t& total) {
-    __shared__ int64_t warp_totals[kWarpsPerBlock];
+template <int kWarps = kWarpsPerBlock> __device__ int64_t sum_before(int64_t value, int64_t& total) {
+    __shared__ int64_t warp_totals[kWarps];
     int64_t sum = value;
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
         const int64_t earlier = __shfl_up_sync(kAllLanes, sum, distance);
@@ -19,7 +19,7 @@ __device__ inline int64_t sum_before(int64_t value, int64_t& total) {
     if (lane() == kWarpSize - 1) warp_totals[warp] = sum;
     __syncthreads();
     total = 0;
-    for (int other = 0; other < kWarpsPerBlock; ++other) {
+    for (int other = 0; other < kWarps; ++other) {
         if (other < warp) sum += warp_totals[other];
         total += warp_totals[other];
     }

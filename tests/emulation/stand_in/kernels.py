@@ -29,10 +29,28 @@ class Gpu:
 
     def start(self, stream, plan, sources):
         check_devices([source for source in sources if not source.is_cpu], self.device, "CUDA")
+        self.check_stream(stream)
+        return Steps(self.launch_layer.start(stream, plan, sources), self.device)
+
+    def find_classes(self, reduction, stream):
+        self.reduce("find_classes", reduction, stream)
+
+    def write_classes(self, reduction, stream):
+        self.reduce("write_classes", reduction, stream)
+
+    def reduce(self, step, reduction, stream):
+        records = reduction, reduction.atoms, reduction.edges, reduction.triplets
+        tensors = [value for record in records for value in vars(record).values() if torch.is_tensor(value)]
+        check_devices(tensors, self.device, "CUDA")
+        self.check_stream(stream)
+        getattr(self.launch_layer, step)(reduction, stream)
+        for name in driver.take_calls():
+            log.note(f"driver::{name}")
+
+    def check_stream(self, stream):
         if stream != torch.cuda.current_stream(self.device).cuda_stream:
             raise RuntimeError(f"CUDA was given a stream that is not the current one of {self.device}")
         driver.take_calls()
-        return Steps(self.launch_layer.start(stream, plan, sources), self.device)
 
 
 class Steps:
