@@ -1,15 +1,13 @@
-"""`lazygraph train` beside ALIGNN's trainer on lazygraph's loaders, and `predict` beside an older lazygraph.
+"""`lazygraph train` beside ALIGNN's trainer on our loaders, and both commands beside an older lazygraph.
 
 Both use ALIGNN's published model on real crystals, on one thread. Times are CPU times.
 """
 
 import argparse
 import contextlib
-import csv
 import io
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -78,18 +76,18 @@ def compare_epochs(crystals: Structures, rounds: int) -> None:
     print_table("An epoch", [row | {"Target": "1"}])
 
 
-def predict_with(checkout: Path) -> tuple[float, list[float]]:
-    """Return the time of the whole command, with its imports and its reading, and its predictions."""
-    command = [sys.executable, "-m", "lazygraph", "predict", "run", "crystals.extxyz", "--device", "cpu"]
+def measure(checkout: Path, command: str) -> tuple[float, float]:
+    """Return the seconds and the peak MB of the whole command, with its imports and its reading."""
     environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    rows = csv.DictReader(io.StringIO(subprocess.check_output(command, env=environment, text=True)))
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, [
-        float(row["prediction"]) for row in rows
-    ]
+    arguments = [sys.executable, "-m", "lazygraph", *command.split(), "--device", "cpu"]
+    process = subprocess.Popen(arguments, env=environment, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"`lazygraph {command}` failed in {checkout}.")
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 
-def compare_predictions(crystals: Structures, older: Path, displacement: float) -> None:
+def write_inputs(crystals: Structures, displacement: float) -> None:
     import ase.io
 
     config = TrainingConfig(**PUBLISHED)
@@ -100,17 +98,41 @@ def compare_predictions(crystals: Structures, older: Path, displacement: float) 
     for seed, atoms in enumerate(frames):
         atoms.rattle(displacement, seed)
     ase.io.write("crystals.extxyz", frames)
-    (slow, expected), (fast, found) = map(predict_with, (older, Path(__file__).resolve().parents[1]))
-    row = {"Older": f"{slow:.0f} s", "Now": f"{fast:.0f} s", "Ratio": f"{slow / fast:.2f}", "Target": "2"}
-    difference = np.abs(np.subtract(found, expected)).max()
-    print_table(f"Predicting {len(crystals):,} crystals", [row | {"Largest difference": f"{difference:.1e}"}])
+    Path("property.json").write_text(json.dumps(PUBLISHED | {"epochs": 1}))
+    read_data("forces")[:12].save("forces")
+    forces = {"calculate_gradient": True, "gradwise_weight": 1.0, "stresswise_weight": 0.1}
+    sizes = {"n_train": 8, "n_val": 2, "n_test": 2, "batch_size": 2, "epochs": 1}
+    Path("forces.json").write_text(json.dumps(PUBLISHED | sizes | {"model": PUBLISHED["model"] | forces}))
+
+
+def compare_with_older(crystals: Structures, older: Path, displacement: float) -> None:
+    write_inputs(crystals, displacement)
+    train = "train --no-primitive --output_dir {} --root_dir"
+    commands = {
+        f"Predict {len(crystals):,} crystals": "predict run crystals.extxyz --output {}.csv",
+        "Train on a property": f"{train} crystals.extxyz --config_name property.json --target_key {TARGET}",
+        "Train on forces and stress": f"{train} forces --config_name forces.json --target_key energy",
+    }
+    rows = []
+    for work, command in commands.items():
+        old_time, old_peak = measure(older, command.format("older"))
+        time_now, peak = measure(Path(__file__).resolve().parents[1], command.format("now"))
+        rows.append(
+            {"Work": work, "Older": f"{old_time:.0f} s, {old_peak:,.0f} MB"}
+            | {"Now": f"{time_now:.0f} s, {peak:,.0f} MB", "Times as fast": f"{old_time / time_now:.2f}"}
+        )
+    print_table("Whole commands", rows)
+    expected, found = (
+        np.loadtxt(f"{name}.csv", delimiter=",", skiprows=1, usecols=1) for name in ("older", "now")
+    )
+    print(f"The predictions differ by at most {np.abs(found - expected).max():.1e}.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2, help="of the epochs; 0 leaves them out")
-    parser.add_argument("--older", type=Path, help="a built checkout of another commit, to predict with")
-    parser.add_argument("--crystals", type=int, default=2000, help="to predict")
+    parser.add_argument("--older", type=Path, help="a built checkout of another commit")
+    parser.add_argument("--crystals", type=int, default=2000, help="to predict; at least 113")
     parser.add_argument("--displace", type=float, default=0, help="Å for each atom, to break the symmetry")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -120,7 +142,7 @@ def main() -> None:
         if options.rounds:
             compare_epochs(crystals, options.rounds)
         if older:
-            compare_predictions(crystals[: options.crystals], older, options.displace)
+            compare_with_older(crystals[: options.crystals], older, options.displace)
         os.chdir(home)
 
 

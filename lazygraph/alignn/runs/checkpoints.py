@@ -69,8 +69,8 @@ class Checkpoint:
                         "Unpack it, and name one model's folder."
                     )
                 return _read(files[0], path)
-        except (EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise LazygraphError(f"{path} is damaged ({error}). Download it again.") from error
+        except (EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise LazygraphError(f"{path} is damaged or locked ({error}). Download it again.") from error
 
 
 def _best_weights(folder: Any) -> Any:

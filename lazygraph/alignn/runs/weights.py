@@ -29,6 +29,7 @@ _STORAGES = {
     "BFloat16Storage": torch.bfloat16,
     "LongStorage": torch.int64,
     "IntStorage": torch.int32,
+    "BoolStorage": torch.bool,
     "ByteStorage": torch.uint8,
 }
 
