@@ -50,6 +50,9 @@ def test_predict_repeats_the_trainers_test_results_for_the_other_force_fields(na
     folder = reference.shared_path("data/alignn_sample_ff")
     write_config(SMALL_MODEL | {"name": name}, epochs=1, neighbor_strategy="radius_graph", cutoff=3.2)
     train(folder)
+    assert not read_json("ours/config.json")["model"]["energy_mult_natoms"], (
+        "forces would be multiplied twice"
+    )
     expected = [
         np.ravel(result["pred_out"]) for result in json.loads(Path("ours/Test_results.json").read_text())
     ]

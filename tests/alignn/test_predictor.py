@@ -97,6 +97,15 @@ def test_forces_and_stress_are_the_derivatives_of_the_energy(model):
     assert slope == pytest.approx(atoms.get_volume() * (stress * strain).sum(), rel=1e-4)
 
 
+def test_atoms_without_neighbors_feel_no_force():
+    from ase import Atoms
+
+    calculator = Predictor(untrained_folder(FORCE_FIELD, neighbor_strategy="pure_torch")).calculator()
+    one, two = Atoms("Si"), Atoms("Si2", [[0, 0, 0], [9, 0, 0]])
+    assert calculator.get_potential_energy(two) == pytest.approx(2 * calculator.get_potential_energy(one))
+    assert calculator.get_forces(two).tolist() == [[0, 0, 0]] * 2
+
+
 def test_the_calculator_says_what_it_cannot_give():
     from ase.build import molecule
     from ase.calculators.calculator import PropertyNotImplementedError

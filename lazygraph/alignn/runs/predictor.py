@@ -120,7 +120,7 @@ class Predictor:
         if causes := _departures_from_gradient(self._config):
             warnings.warn(
                 f"{self._path} gives the forces that it was trained to give. They are not the gradient of "
-                f"its energy, as {' and '.join(causes)}, so dynamics will not conserve energy.",
+                f"its energy, so dynamics will not conserve energy: {'; '.join(causes)}.",
                 stacklevel=3,
             )
 

@@ -35,10 +35,8 @@ def train(run: Run, rank: Rank) -> None:
     if run.state:
         _say(rank, f"Resuming after epoch {run.state['epoch']}.")
     sizes = "{:,} structures train, {:,} validate and {:,} test".format(*map(len, run.sets.values()))
-    _say(
-        rank,
-        f"{sizes}, on {rank.device}" + f" and {rank.world_size - 1} more" * (rank.world_size > 1) + ".",
-    )
+    others = f" and {rank.world_size - 1} more" if rank.world_size > 1 else ""
+    _say(rank, f"{sizes}, on {rank.device}{others}.")
     precision = " Products: TF32." if run.uses_tf32(rank.device) else ""
     _say(rank, describe_back_ends(network, loop.graphs) + precision)
     if rank.writes:
@@ -77,10 +75,7 @@ def _prepare_folder(run: Run, rank: Rank) -> None:
     if not run.state and (aside := move_aside(folder, run.named)):
         _say(rank, f"The files that this run replaces are kept in {aside}.")
         if (folder / CONFIG_NAME).exists():
-            _say(
-                rank,
-                f"{folder / CONFIG_NAME} becomes this run's own, with all that its flags have set.",
-            )
+            _say(rank, f"{folder / CONFIG_NAME} becomes this run's own, with all that its flags have set.")
     record = {
         "reading": run.reading.to_record(),
         "graph": config.graph_options(),
