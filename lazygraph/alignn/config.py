@@ -145,18 +145,19 @@ class ModelConfig:
         return (self.energy_mult_natoms and not self.mlp_first) + (self.force_mult_natoms or self.moves_atoms)
 
 
-def _keys(first: str, last: str) -> list[str]:
-    names = list(ModelConfig.__annotations__)
+def _fields_between(first: str, last: str, kind: type = ModelConfig) -> list[str]:
+    """Return the names of a class's fields from `first` to `last`, in the order of their definition."""
+    names = list(kind.__annotations__)
     return names[names.index(first) : names.index(last) + 1]
 
 
-_ATOMWISE_KEYS = [*_keys("name", "classification"), *_keys("atomwise_output_features", "penalty_threshold")]
+_ATOMWISE_KEYS = [key for key in _fields_between("name", "penalty_threshold") if key != "num_classes"]
 _MODEL_KEYS = {
-    CLASSIC: _keys("name", "num_classes"),
+    CLASSIC: _fields_between("name", "num_classes"),
     ATOMWISE: _ATOMWISE_KEYS,
-    PURE: _ATOMWISE_KEYS + _keys("use_zbl", "num_heads"),
+    PURE: _ATOMWISE_KEYS + _fields_between("use_zbl", "num_heads"),
     SMOOTH: [key for key in _ATOMWISE_KEYS if key not in ("use_cutoff_function", "multiply_cutoff")]
-    + _keys("conv_type", "mlp_first"),
+    + _fields_between("conv_type", "mlp_first"),
     EALIGNN: [*_ATOMWISE_KEYS, "remove_torque"],
 }
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -300,9 +301,8 @@ class Config:
         return is_on and self.neighbor_strategy == "pure_torch"
 
 
-_FIELDS = list(Config.__annotations__)
-PREDICTION_KEYS = _FIELDS[: _FIELDS.index("target")]
-_CONFIG_KEYS = _FIELDS[: _FIELDS.index("unused")]
+PREDICTION_KEYS = _fields_between("atom_features", "model", Config)
+_CONFIG_KEYS = _fields_between("atom_features", "progress", Config)
 _UNUSED_KEYS = (
     *("version", "dataset", "id_tag", "criterion", "warmup_steps", "n_early_stopping", "num_workers"),
     *("pin_memory", "write_checkpoint", "store_outputs", "log_tensorboard", "normalize_graph_level_loss"),

@@ -31,13 +31,13 @@ class NetworkGraphs:
     def count(self, structures: Structures) -> Counts:
         return self.strategy.count(structures, device=self.device)
 
-    def __call__(self, structures: Structures) -> Graph:
+    def __call__(self, items: Structures) -> Graph:
         config = self.config
-        check_elements(structures)
+        check_elements(items)
         if config.uses_zbl:
-            refuse_mixed(structures, "a pure_torch force field, for the repulsion of its nuclei,")
-        inputs = unchecked(**vars(structures))
-        inputs.cell = complete_cells(structures)
+            refuse_mixed(items, "a pure_torch force field, for the repulsion of its nuclei,")
+        inputs = unchecked(**vars(items))
+        inputs.cell = complete_cells(items)
         if config.model.is_wrapped:  # ALIGNN's own classes also read volumes and fractional coordinates.
             of_cells, of_atoms = geometry_inputs(self.strategy, *cells.fractions_and_volumes(inputs))
             inputs.properties = inputs.properties | of_cells

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -102,6 +103,7 @@ class Alignn(nn.Module):
                 raise ValueError("The model's alignn_layers need triplets. Build the graph with a LineGraph.")
             angles = Edges(graph.triplet_index[0], graph.triplet_index[1], len(edges))
             triplets = self.angle_embedding(cosines)
+        layer: Any
         for layer in self.alignn_layers:
             is_last = layer is self.alignn_layers[-1]
             atoms, edges = layer.node_update(bonds, atoms, edges)
