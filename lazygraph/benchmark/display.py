@@ -56,7 +56,14 @@ def _own_figures(survey: Survey, result: Result) -> dict[str, str]:
         ),
         "A cache would weigh": about + format_bytes(result.cache_bytes),
         "  against the structures": f"{format_number(result.cache_bytes / survey.structure_bytes)}×",
+        "Symmetry leaves fewer edges": _times(result.symmetry.fewer_edges),
+        "  and fewer triplets": _times(result.symmetry.fewer_triplets),
+        "  in milliseconds a batch": format_number(figures.milliseconds_per_reduced_batch),
     }
+
+
+def _times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{format_number(ratio)}×"
 
 
 def _comparisons(survey: Survey) -> Iterator[RenderableType]:

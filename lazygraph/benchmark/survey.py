@@ -7,8 +7,9 @@ import torch
 
 from lazygraph.benchmark.comparison import PEERS, Comparison, compare_with
 from lazygraph.benchmark.machine import Machine, describe_machine
+from lazygraph.benchmark.reduction import Gain, measure_gain
 from lazygraph.benchmark.throughput import Throughput, measure_throughput, weigh_cache, weigh_structures
-from lazygraph.benchmark.workload import Workload, draw_sample, fill_batches
+from lazygraph.benchmark.workload import Workload, draw_indices, draw_sample, fill_batches
 from lazygraph.engine.choice import find_route
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
@@ -23,6 +24,7 @@ class Result:
     line_graph: str | None
     throughput: Throughput
     cache_bytes: int
+    symmetry: Gain
     peers: list[Comparison]
 
 
@@ -63,13 +65,14 @@ def run_survey(
         cache_bytes = (
             weigh_cache(workload.builder(), sample, batch_size) * atoms // max(len(sample.numbers), 1)
         )
+        gain = measure_gain(workload.builder(), structures, draw_indices(len(structures), len(sample)))
         peers = []
         for peer in PEERS if compare else ():
             announce(f"Comparing {rule} with {peer.name}")
             peers.append(compare_with(peer, workload))
         route = find_route(device, line_graph is not None)
         line_graph_code = route.line_graph if line_graph else None
-        results.append(Result(rule, route.search, line_graph_code, throughput, cache_bytes, peers))
+        results.append(Result(rule, route.search, line_graph_code, throughput, cache_bytes, gain, peers))
     return Survey(
         source=source,
         structures=len(structures),

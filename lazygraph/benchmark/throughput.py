@@ -20,22 +20,24 @@ class Throughput:
     edges_per_second: float
     triplets_per_second: float | None
     milliseconds_per_batch: float
+    milliseconds_per_reduced_batch: float
     peak_memory_bytes: int | None
 
 
 def measure_throughput(workload: Workload) -> Throughput:
     build, batches = workload.builder(), workload.batches
     counts = [build.count(batch) for batch in batches]
-    timings = time_interleaved(
-        {"build": one_pass(build, batches)}, seconds=workload.seconds, synchronize=workload.synchronize
+    seconds, reduced_seconds = (
+        _time_pass(build, workload),
+        _time_pass(workload.builder(symmetry=True), workload),
     )
-    seconds = timings["build"].median
     triplets = sum(int(count.num_triplets.sum()) for count in counts)
     return Throughput(
         structures_per_second=sum(map(len, batches)) / seconds,
         edges_per_second=sum(int(count.num_edges.sum()) for count in counts) / seconds,
         triplets_per_second=triplets / seconds if workload.line_graph else None,
         milliseconds_per_batch=1e3 * seconds / len(batches),
+        milliseconds_per_reduced_batch=1e3 * reduced_seconds / len(batches),
         peak_memory_bytes=_peak_bytes(workload),
     )
 
@@ -50,6 +52,11 @@ def weigh_cache(build: GraphBuilder, structures: Structures, batch_size: int) ->
     graphs = map(build, split_batches(structures, batch_size))
     tensors = (getattr(graph, name) for graph in graphs for name in _CACHED_FIELDS)
     return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def _time_pass(build: GraphBuilder, workload: Workload) -> float:
+    work = {"build": one_pass(build, workload.batches)}
+    return time_interleaved(work, seconds=workload.seconds, synchronize=workload.synchronize)["build"].median
 
 
 def _peak_bytes(workload: Workload) -> int | None:

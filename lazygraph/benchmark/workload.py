@@ -11,6 +11,7 @@ from lazygraph.benchmark.timing import synchronizer
 from lazygraph.builder import GraphBuilder
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
+from lazygraph.structures.ragged import Integers
 
 
 @dataclass(frozen=True)
@@ -24,17 +25,23 @@ class Workload:
     threads: int
     seconds: float
 
-    def builder(self) -> GraphBuilder:
-        return GraphBuilder(self.neighbors, self.line_graph, device=self.device, threads=self.threads)
+    def builder(self, symmetry: bool = False) -> GraphBuilder:
+        return GraphBuilder(
+            self.neighbors, self.line_graph, symmetry=symmetry, device=self.device, threads=self.threads
+        )
 
     def synchronize(self) -> None:
         synchronizer(self.device)()
 
 
+def draw_indices(count: int, size: int) -> Integers:
+    """Return up to `size` of the numbers below `count`, shuffled in the same way on every run."""
+    return np.random.default_rng(0).choice(count, min(size, count), replace=False)
+
+
 def draw_sample(structures: Structures, size: int) -> Structures:
     """Return up to `size` structures without their labels, shuffled in the same way on every run."""
-    drawn = np.random.default_rng(0).choice(len(structures), min(size, len(structures)), replace=False)
-    return structures[drawn].replace(properties=None, atom_properties=None)
+    return structures[draw_indices(len(structures), size)].replace(properties=None, atom_properties=None)
 
 
 def split_batches(structures: Structures, batch_size: int) -> list[Structures]:

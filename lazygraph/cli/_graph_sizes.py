@@ -1,10 +1,13 @@
 """The sizes of a dataset's graphs, for `lazygraph inspect`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lazygraph.benchmark.reduction import measure_gain
+from lazygraph.benchmark.workload import draw_indices
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import LazygraphError
 from lazygraph.io.parallel import progress_bar
@@ -18,6 +21,7 @@ Sizes = dict[str, Integers]
 # triplet_index and cosines. Features would come on top.
 _CACHED_BYTES = {"atoms": 0, "edges": 16 + 12 + 12 + 4, "triplets": 16 + 4}
 _COUNTED_AT_ONCE = 4096
+_REDUCED_SAMPLE = 4096
 _LARGEST = 5
 _BINS = 40
 
@@ -49,6 +53,8 @@ def describe_graphs(
     structures: Structures, build: GraphBuilder, sizes: Sizes, refused: list[Remark]
 ) -> dict[str, Any]:
     cached = np.sum([_CACHED_BYTES[name] * values for name, values in sizes.items()], axis=0)
+    connected = np.flatnonzero(sizes["edges"])  # which leaves out the refused
+    gain = measure_gain(build, structures, connected[draw_indices(len(connected), _REDUCED_SAMPLE)])
     return {
         "rule": _name_rule(build),
         "sizes": {name: _spread(values) for name, values in sizes.items() if len(values)},
@@ -57,6 +63,7 @@ def describe_graphs(
             for index in (-cached).argsort(kind="stable")[:_LARGEST].tolist()
         ],
         "cache_bytes": int(cached.sum()),
+        "symmetry": asdict(gain),
         "refused": [remark._asdict() for remark in refused],
     }
 

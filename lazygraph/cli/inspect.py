@@ -94,6 +94,13 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"Tags: {', '.join(facts['tags'])}"
     yield f"Store: {format_bytes(store_size)}"
     yield f"Cache of its graphs: {format_bytes(cache_size)}, {cache_size / store_size:,.1f}× as much"
+    gain = graphs["symmetry"]
+    if gain["structures"]:
+        fewer = [
+            f"{gain[f'fewer_{name}']:,.1f}× fewer {name}" for name in graphs["sizes"] if gain[f"fewer_{name}"]
+        ]
+        sample = f" in a sample of {gain['structures']:,}" if gain["structures"] < facts["structures"] else ""
+        yield f"Reduced by symmetry: {', '.join(fewer)}{sample}"
 
     labels = [
         [

@@ -1,0 +1,54 @@
+"""`lazygraph inspect` and `lazygraph bench` report the reduction."""
+
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from lazygraph import GraphBuilder, LineGraph, Nearest
+from lazygraph.benchmark import reduction, throughput, timing
+from lazygraph.cli import app
+from lazygraph.structures import concatenate
+from tests.samples import copper
+
+# Cubic copper has 4 atoms, 48 edges and 528 triplets, in 1, 1 and 4 classes.
+GAIN = {"structures": 3, "fewer_atoms": 4, "fewer_edges": 48, "fewer_triplets": 132}
+
+
+@pytest.fixture
+def store(tmp_path):
+    concatenate([copper(ids=[name]) for name in "abc"]).save(tmp_path / "copper")
+    return str(tmp_path / "copper")
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+
+def test_inspect(store):
+    assert json.loads(run("inspect", store, "--json"))["graphs"]["symmetry"] == GAIN
+    assert "by symmetry: 4.0× fewer atoms, 48.0× fewer edges, 132.0× fewer triplets\n" in run(
+        "inspect", store
+    )
+    assert "48.0× fewer edges\n" in run("inspect", store, "--no-line-graph")
+    assert "symmetry" not in run("inspect", store, "--radius", "1")
+
+
+def test_bench(store, monkeypatch):
+    monkeypatch.setattr(timing, "_SHORTEST_TURN", 1e-9)
+    monkeypatch.setattr(throughput, "_peak_bytes", lambda workload: None)
+    command = "bench", store, "--device", "cpu", "--seconds", "0", "--nearest", "12"
+    (result,) = json.loads(run(*command, "--json"))["results"]
+    assert result["symmetry"] == GAIN
+    assert result["throughput"]["milliseconds_per_reduced_batch"] > 0
+    assert "and fewer triplets 132×" in " ".join(run(*command).split())
+
+
+def test_the_sample_leaves_out_giants_and_stops_when_it_is_large(monkeypatch):
+    monkeypatch.setattr(reduction, "_MOST_MEMBERS", 1200)
+    structures = concatenate([copper((3, 1, 1)), copper(), copper(), copper()])
+    gain = reduction.measure_gain(
+        GraphBuilder(Nearest(12), LineGraph(), device="cpu"), structures, np.arange(4)
+    )
+    assert vars(gain) == GAIN | {"structures": 2}
