@@ -45,6 +45,8 @@ def split(file: File) -> Iterator[Parse]:
     # A trajectory ends each frame with ENDMDL or END, or with neither, and may give each a cell of its own.
     header: list[str] = []
     for text, end in file.sections("END", lambda line: line[:6].strip() in ("END", "ENDMDL")):
+        if not text:
+            continue
         if hidden := _HIDDEN_ATOM.search(text):
             raise StructureError(f"the line {hidden[0]!r} has characters before its record. Remove them.")
         if not end and "\nMODEL" in "\n" + text:

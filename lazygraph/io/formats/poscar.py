@@ -31,7 +31,7 @@ _HEADER = re.compile(
 # Until VASP 5.2 a blank line stood where "Direct configuration=" does.
 _MARK = re.compile(r"\s*(?:$|direct\b|cartesian\b)", re.IGNORECASE)
 _ROW = re.compile(r"\s*[-+]?[\d.]\S*\s*[-+\s][\d.]")
-_SHORTEST_HEADER = 6
+_SHORTEST_HEADER, _LONGEST_HEADER = 6, 1000
 
 
 def split(file: File) -> Iterator[Parse]:
@@ -57,13 +57,16 @@ def split_xdatcar(file: File) -> Iterator[Parse]:
                 count = sum(_species_and_counts(_rows(header))[1])
             elif not (is_first_row and header and not "".join(above[:-1]).strip()):
                 above.append(line)
+                if len(above) > _LONGEST_HEADER:
+                    break
                 continue
             rows = [line, *islice(stream, max(0, count - 1))]
             if len(rows) < count:
                 raise truncated(f"the last frame has {len(rows)} of its {count} atoms")
             yield partial(parse_poscar, header + (above[-1].strip() or "Direct") + "\n" + "".join(rows))
             above = []
-    if rest := "".join(above).strip():
+    rest = "".join(above)
+    if rest.strip() or len(above) > _LONGEST_HEADER:
         raise truncated(f"no frame follows {excerpt(rest)}")
 
 

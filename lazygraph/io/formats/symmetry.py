@@ -96,7 +96,15 @@ def _candidate_pairs(fractions: Floats, cell: Floats, distance: float) -> Intege
     if len(fractions) <= _FEW_POINTS:
         return _all_pairs(len(fractions))
     reach = distance * np.linalg.norm(np.linalg.inv(cell), axis=0).max()
-    return cKDTree(fractions, boxsize=1.0).query_pairs(reach, p=np.inf, output_type="ndarray").T
+    if len(fractions) ** 2 <= 2 * MAX_IMAGES:
+        return cKDTree(fractions, boxsize=1.0).query_pairs(reach, p=np.inf, output_type="ndarray").T
+    # The pairs in a pile of points grow as its square, so each copy is paired only with its first.
+    _, firsts, pile = np.unique(fractions.round(6), axis=0, return_index=True, return_inverse=True)
+    tree = cKDTree(fractions[firsts], boxsize=1.0)
+    if tree.count_neighbors(tree, reach, p=np.inf) - len(firsts) > 2 * MAX_IMAGES:
+        raise LimitError(f"more than {MAX_IMAGES:,} pairs of atoms overlap. Check the cell and the sites.")
+    pairs = np.sort(firsts[tree.query_pairs(reach, p=np.inf, output_type="ndarray")]).T
+    return np.hstack([pairs, [firsts[pile.ravel()], np.arange(len(fractions))]])
 
 
 @lru_cache(maxsize=_FEW_POINTS)

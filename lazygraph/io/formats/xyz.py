@@ -57,8 +57,8 @@ def split(file: File, elements: Mapping[int, int]) -> Iterator[Parse]:
             line_number = (
                 first_line + count + (_skip_qm9_trailer(stream) if _QM9_COMMENT.fullmatch(comment) else 0)
             )
-            vectors = []
-            while (line := next(stream, "")).lstrip().startswith("VEC"):
+            vectors: list[str] = []
+            while (line := next(stream, "")).lstrip().startswith("VEC") and len(vectors) <= 3:
                 vectors.append(line)
             line_number += len(vectors)
             yield partial(parse_frame, comment, "".join(lines), vectors, first_line, elements)

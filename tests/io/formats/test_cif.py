@@ -52,6 +52,14 @@ def test_atoms_listed_beside_their_operations_count_once(tmp_path):
     assert read(tmp_path, "a.cif", text).num_atoms.tolist() == [2]
 
 
+def test_many_copies_of_an_atom_count_once(tmp_path):
+    sites = ["A Fe 0 0 0 1", "B Fe .5 .5 .5 1", "C Fe .999 0 0 1"] * 5000
+    assert read(tmp_path, "a.cif", cif(sites, 2.87)).numbers.tolist() == [26, 26]
+    pile = [f"A Fe {index / 1e6:.6f} 0 0 1" for index in range(4000)]
+    with pytest.raises(StructureError, match="pairs of atoms overlap"):
+        read(tmp_path, "a.cif", cif(pile, 2.87))
+
+
 def test_rounded_special_positions_become_exact(tmp_path):
     text = cif(["Mg1 Mg 0.3333 0.6667 0.25 1"], 3.2, "_space_group_IT_number 194").replace(
         "gamma 90", "gamma 120"

@@ -31,16 +31,16 @@ def split(file: File) -> Iterator[Parse]:
     document = parse_document(file.read_text())
     blocks = [(raw, None if pdb.is_mmcif(raw) else CifBlock(raw)) for raw in document]
     has_atoms = any(block is None or block.column(*_COORDINATES) for _, block in blocks)
-    blank = [raw for raw, block in blocks if has_atoms and block and block.is_blank(*_COORDINATES)]
+    blank = [raw.name for raw, block in blocks if has_atoms and block and block.is_blank(*_COORDINATES)]
     notes = tuple(
-        f"block {excerpt(raw.name)} gives no coordinates, and is left out."
-        for raw in blank
-        if not raw.name.startswith(_PAULING)
+        f"block {excerpt(name)} gives no coordinates, and is left out."
+        for name in blank
+        if not name.startswith(_PAULING)
     )
     for raw, block in blocks:
         if block is None:
             yield from pdb.split_mmcif(raw)
-        elif raw in blank:
+        elif has_atoms and block.is_blank(*_COORDINATES):
             continue
         elif is_magnetic(block):
             yield partial(_parse_magnetic_block, block, raw.as_string())
