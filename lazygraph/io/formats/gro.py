@@ -11,7 +11,7 @@ from lazygraph.convert.frames import Frame
 from lazygraph.convert.toolkits import from_ase
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.atom_names import elements_of_names
-from lazygraph.io.formats.files import File
+from lazygraph.io.formats.files import File, check_size
 from lazygraph.io.formats.parsing import Parse
 from lazygraph.io.formats.text import excerpt, is_number
 from lazygraph.structures.elements import atomic_numbers
@@ -28,6 +28,7 @@ def split(file: File) -> Iterator[Parse]:
                     f"{excerpt(count)} follows the title {excerpt(title)}, where a number of atoms should. "
                     "Check that the file is whole, and the count of the frame before."
                 )
+            check_size(lines=int(count))
             lines, box = list(islice(stream, int(count))), next(stream, "")
             if len(box.split()) not in (3, 9) or not all(map(is_number, box.split())):
                 raise StructureError(

@@ -20,9 +20,7 @@ _ATOM_WIDTH, _BOND_WIDTH = 32, 9
 _NO_VALUE = ("n/a", "na", "nan", "none", "null", "-")
 _DATA_FIELD = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.+)(?:\n\s*$|\Z)", re.MULTILINE)
 _V2000_ATOM = re.compile(r"(?!M  |[>AGV] ).{31} ?[^\s\d]")
-_V3000_ATOMS = re.compile(
-    r"^M  V30 COUNTS +(\d+).*\n(?:.*\n)??M  V30 BEGIN ATOM\s*\n((?s:.*?))^M  V30 END ATOM", re.MULTILINE
-)
+_V3000_COUNT = re.compile(r"^M  V30 COUNTS +(\d+)", re.MULTILINE)
 _V3000_CHARGE = re.compile(r" CHG=([-+]?\d+)")
 _CHARGE_LINE = re.compile(r"^M  CHG(.*)", re.MULTILINE)
 # What the codes in a V2000 atom's line stand for.
@@ -64,9 +62,11 @@ def _is_complete(record: str) -> bool:
 def parse_record(record: str, title_is_id: bool) -> Frame:
     lines = record.split("\n")
     counts = lines[_COUNTS_LINE] if len(lines) > _COUNTS_LINE else ""
-    if "V3000" in counts and (block := _V3000_ATOMS.search(record.replace("-\nM  V30 ", ""))):
-        count, atoms = int(block[1]), [line.split()[3:7] for line in block[2].splitlines()]
-        charges = _V3000_CHARGE.findall(block[2])
+    if "V3000" in counts and (stated := _V3000_COUNT.search(record)):
+        # A line that ends in a hyphen goes on in the next.
+        block = record.replace("-\nM  V30 ", "").partition("BEGIN ATOM")[2].partition("M  V30 END ATOM")[0]
+        count, atoms = int(stated[1]), [line.split()[3:7] for line in block.strip().splitlines()]
+        charges = _V3000_CHARGE.findall(block)
     elif counts[:3].strip().isdecimal():
         # The columns are fixed, and large coordinates touch.
         count, atom_lines = int(counts[:3]), list(takewhile(_V2000_ATOM.match, lines[_COUNTS_LINE + 1 :]))
@@ -76,6 +76,7 @@ def parse_record(record: str, title_is_id: bool) -> Frame:
         charges = charges or [_CHARGE_CODES.get(line[36:39].strip(), 0) for line in atom_lines]
     else:
         raise StructureError(f"line 4 of the molecule is {excerpt(counts)}. It must count atoms and bonds.")
+    atoms = [atom for atom in atoms if len(atom) == 4]
     if len(atoms) != count:
         raise StructureError(f"the molecule counts {count} atoms, but lists {len(atoms)}. Correct it.")
     positions = to_floats([atom[1:] for atom in atoms]).reshape(count, 3)

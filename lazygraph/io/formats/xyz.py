@@ -12,8 +12,8 @@ import numpy as np
 from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Columns, Frame
 from lazygraph.convert.toolkits import ase_fillings, charge_labels, find_id, structure_labels
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.files import MAX_STRUCTURE_LINES, File
-from lazygraph.io.formats.parsing import LimitError, Parse, failing_as
+from lazygraph.io.formats.files import File, check_size
+from lazygraph.io.formats.parsing import Parse, failing_as
 from lazygraph.io.formats.text import NAME_TYPES, excerpt, is_number, to_floats, truncated
 from lazygraph.io.formats.xyz_comment import BOOLEANS, INTEGER, Comment, parse_comment
 from lazygraph.labels import POSITIONS, usual_name
@@ -71,12 +71,8 @@ def _atom_count(line: str, line_number: int) -> int:
             f"line {line_number} is {excerpt(line)}, where a number of atoms should start a frame. "
             "Check the count of the frame before, and the file's format."
         )
-    if (count := int(words[0])) > MAX_STRUCTURE_LINES:
-        raise LimitError(
-            f"line {line_number} announces {count:,} atoms, and the limit is {MAX_STRUCTURE_LINES:,} lines "
-            "for a structure. Correct the count, or split the structure."
-        )
-    return count
+    check_size(lines=int(words[0]))
+    return int(words[0])
 
 
 def _skip_qm9_trailer(stream: Iterator[str]) -> int:
@@ -114,7 +110,7 @@ def _parse_atoms(
 
     numbers = _parse_elements(columns, elements, is_lammps)
     positions = columns.pop("pos").astype(np.float64, copy=False).reshape(len(rows), 3)
-    notes: tuple[str, ...] = faults + comment.notes
+    notes = (*faults, *comment.notes)
     if not is_whole:
         # GAMESS puts the nuclear charge before the coordinates, and others an index.
         if any(np.array_equal(positions[:, 0], column) for column in (numbers, np.arange(1, len(rows) + 1))):

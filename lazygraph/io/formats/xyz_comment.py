@@ -51,7 +51,7 @@ class Comment:
     layout: dict[str, Any] = field(default_factory=dict)  # Lattice, pbc and Properties, in lower case.
     tags: dict[str, str] = field(default_factory=dict)
     units: dict[str, str] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
 
 
 def parse_comment(line: str) -> Comment:
@@ -62,7 +62,7 @@ def parse_comment(line: str) -> Comment:
     if not is_extended:
         pairs = [(key.lower(), text, []) for key, text in _CHARGE_OR_SPIN.findall(line)] + pairs
         if "energy" not in keys and _ENERGY_IN_PROSE.search(line):
-            comment.notes += (_UNREAD_ENERGY,)
+            comment.notes.append(_UNREAD_ENERGY)
     for key, written, rest in pairs:
         text = _unquote(written)
         if key in ID_KEYS:
@@ -117,13 +117,13 @@ def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]
     # In quotes, "4,4" is a list to ASE.
     is_list = is_quoted and not is_label and " " not in text and "*" not in text
     if key not in TAGS and not is_list and (is_garbled(text) or _GROUPED.fullmatch(text)):
-        comment.notes += (garbled(key, text),)
+        comment.notes.append(garbled(key, text))
         return
     value = _parse_value(text)
     if isinstance(value, str):
         comment.tags[key] = _unescape(value)
         if is_label and ("_" not in key or not is_quoted):
-            comment.notes += (f"{key} is {excerpt(text)}, which is no number, so it is kept as a tag.",)
+            comment.notes.append(f"{key} is {excerpt(text)}, which is no number, so it is kept as a tag.")
         return
     comment.values[key] = value
     following = rest[0].strip("()[],;") if rest else ""
@@ -133,8 +133,8 @@ def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]
         comment.tags[key] = json.dumps(value)
         _lift(value, comment.values)
     elif is_number(following) and (is_label or is_extended):
-        comment.notes += (
-            LabelFault(f"several numbers follow {key}=. Put a list between double quotes.", key),
+        comment.notes.append(
+            LabelFault(f"several numbers follow {key}=. Put a list between double quotes.", key)
         )
     elif has_unit and (is_unit(following) or following.lower() in _ATOMIC_UNITS):
         comment.units[key] = following

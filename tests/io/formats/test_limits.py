@@ -37,8 +37,9 @@ def test_what_is_known_to_be_too_large_is_refused_unread(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 100)
     with pytest.raises(StructureError, match="which is the limit"):
         files.File("a.cif", "a.cif", 101, lambda: pytest.fail("it was opened")).read_text()
-    with pytest.raises(StructureError, match="5,000,001 atoms, and the limit"):
-        load(write(tmp_path, {"a.xyz": "5000001\n\nH 0 0 0\n"}))
+    for name, text in {"a.xyz": "5000001\n\nH 0 0 0\n", "a.gro": "title\n5000001\n"}.items():
+        with pytest.raises(StructureError, match="5,000,000 lines"):
+            load(write(tmp_path, {name: text}) / name)
 
 
 @pytest.mark.parametrize("piece", [1, 3, 7, 100])

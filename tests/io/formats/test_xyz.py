@@ -64,7 +64,7 @@ def test_unnamed_columns_are_reported(tmp_path):
         (frame("a") + "1\n", "announces 1 atoms, but 0 follow"),
         ("1\n\nH 0 0 0\nH 0 0 1\n", "line 4 is 'H 0 0 1'"),
         ("1\n\n1 0 0 0\n1 0 0 1\n", "line 4 is '1 0 0 1'"),
-        ("999999999999\n\nH 0 0 0\n", "announces"),
+        ("999999999999\n\nH 0 0 0\n", "the limit"),
         ("1\n\nH 0 0,5 0\n", "'0,5' stands where a number should"),
         ("1\n\nH 0 nan 0\n", "finite"),
         ("1\n\nQq 0 0 0\n", "not an element"),
