@@ -161,7 +161,9 @@ def _parse_dump(header: str, columns: list[str], rows: str, units: str, elements
     cells["element"] = tuple(SYMBOLS[numbers[kind]] for kind in kinds)
     body = "\n".join(map(" ".join, zip(*cells.values(), strict=True)))
     text = f"{_STEP}\n{header}ITEM: ATOMS {' '.join(cells)}\n{body}\n"
-    return _frame(read_lammps_dump_text(io.StringIO(text), units=units), units)
+    atoms = read_lammps_dump_text(io.StringIO(text), units=units)
+    atoms.info["timestep"] = int(header.split()[0])  # ASE 3.23 drops it.
+    return _frame(atoms, units)
 
 
 def _units(text: str) -> str:

@@ -29,6 +29,7 @@ _POTENTIAL = re.compile(r"\s*(?:(?:PAW|US|NC)\S*\s+)?([A-Z][a-z]?)(?![A-Za-z])")
 # With two spaces, this ends an ionic step. The electronic iterations write it with one.
 _ENERGY = "energy  without entropy"
 _FORCES = "TOTAL-FORCE"
+_CELL = "direct lattice vectors"
 _PREDICTION = re.compile(r"ML FORCE on cell|TOTAL-FORCE \(eV/Angst\) \(ML\)|ML FREE ENERGIE")
 # An OUTCAR lists xx, yy, zz, xy, yz, zx.
 _TO_VOIGT = [0, 1, 2, 4, 5, 3]
@@ -169,11 +170,12 @@ def _outcar_frame(run: Run, text: str) -> Frame:
     _check_convergence(run, iterations, np.abs(to_floats(changes.groups())).max() if changes else inf)
     if "EDIFF was not reached" in text and run.tolerance:
         raise LeftOutError("did not converge, as VASP reports.")
-    if _FORCES not in text or "direct lattice vectors" not in text:
+    above_forces = text.rpartition(_FORCES)[0]
+    if _CELL not in above_forces:
         raise LeftOutError("lacks its positions or its cell. VASP prints them for every step if NWRITE is 2.")
 
     atoms = _rows_below(text, _FORCES, 1, len(run.numbers), slice(6))
-    cell = _rows_below(text, "direct lattice vectors", 0, 3, slice(3))
+    cell = _rows_below(above_forces, _CELL, 0, 3, slice(3))
     frame = Frame(run.numbers, atoms[:, :3], cell, PERIODIC, atom_properties={"forces": atoms[:, 3:]})
     energies = text.rpartition("FREE ENERGIE")[2]
     for name, mark in (("energy", "energy(sigma->0) ="), ("free_energy", "TOTEN")):

@@ -129,6 +129,15 @@ def test_elements_must_agree_with_the_file(text, tmp_path):
         read(tmp_path, "a.lmp", text, elements=["Br", "K"])
 
 
+@pytest.mark.parametrize("positions", ["x y z", "xu yu zu", "xs ys zs", "xsu ysu zsu"])
+def test_columns_that_dumps_often_have(positions, tmp_path):
+    text = dump("mol type q ix c_pe v_a c_s[1]", ("1 1 0.5 0 -3 1 2", "1 2 -0.5 0 -4 1 2"))
+    structures = read(tmp_path, "a.dump", text.replace("x y z", positions), elements=["K", "Br"])
+    assert structures.numbers.tolist() == [19, 35]
+    assert structures.positions[1].tolist() == [8 if "xs" in positions else 2] * 3
+    assert structures.atom_properties["c_pe"].flatten().tolist() == [-3, -4]
+
+
 def test_scaled_positions_in_a_tilted_box(tmp_path):
     box = "xy xz yz pp pp ff\n-2 4 -1\n0 4 0\n0 4 0\n"
     text = dump("type", "12").replace("pp pp pp\n0 4\n0 4\n0 4\n", box).replace("x y z", "xs ys zs")
