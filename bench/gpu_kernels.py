@@ -16,7 +16,7 @@ import torch
 from bench import gpu_host
 from bench.markdown_table import print_table
 from lazygraph import _cuda
-from lazygraph.alignn.fused.choice import trial
+from lazygraph.alignn.conv.backends import Variant, trial
 from lazygraph.engine import cubins
 from lazygraph.engine.job import CPU
 from lazygraph.engine.links import add_triplets, expand_links
@@ -26,11 +26,11 @@ from lazygraph.features import BesselBasis, FourierBasis, GaussianBasis, Spheric
 ARCHITECTURES = (80, 90)
 # One for each Triton kernel of the features.
 BASES = GaussianBasis(0, 8, 80), BesselBasis(8.0, 8), FourierBasis(15), SphericalHarmonics(3)
-# The width of the fused convolution, and the types of its features and of its matrix products.
 CONVOLUTIONS = (
-    (256, torch.float32, torch.float32),
-    (256, torch.float32, torch.bfloat16),
-    (90, torch.float32, torch.float32),
+    Variant(CPU, 256, torch.float32, torch.float32),
+    Variant(CPU, 256, torch.float32, torch.bfloat16, has_weights=True),
+    Variant(CPU, 90, torch.float32, torch.float32, has_weights=True),
+    Variant(CPU, 256, torch.float32, torch.float32, has_edges=False),
 )
 
 _REPORT = re.compile(
@@ -89,10 +89,10 @@ def launch_graphs() -> None:
 
 
 def launch_convolutions() -> None:
-    from lazygraph.alignn.fused import kernels
+    from lazygraph.alignn.conv import triton_backend
 
     for variant in CONVOLUTIONS:
-        trial(kernels, CPU, *variant)
+        trial(triton_backend, variant)
 
 
 def triton_usage(architecture: int, launch: Callable[[], None] = launch_graphs) -> Iterator[Usage]:

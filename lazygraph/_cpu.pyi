@@ -48,9 +48,21 @@ def expand(
     threads: int,
     /,
 ) -> Any: ...
-def gate_forward(gating: tuple[Any, ...], y: int, sums: list[int], simd: str, /) -> None: ...
+def gate_forward(gating: Any, y: Any, out: Any, sums: Any, simd: str, threads: int) -> None: ...
 def gate_backward(
-    gating: tuple[Any, ...], slopes: list[int], dnodes: int, dnorm: int, simd: str, /
+    gating: Any,
+    dout: Any,
+    dsums: Any,
+    dnorm: Any,
+    dnodes: Any,
+    dweights: Any,
+    tdnodes: Any,
+    simd: str,
+    threads: int,
+) -> None: ...
+def update_forward(update: Any, x: Any, out: Any, simd: str, threads: int) -> None: ...
+def update_backward(
+    update: Any, dout: Any, dnorm: Any, down: Any, dsums: Any, tdown: Any, simd: str, threads: int
 ) -> None: ...
 def find_repeats(rows: int, num_rows: int, row_bytes: int, kinds: int, examples: int, /) -> int: ...
 def build(

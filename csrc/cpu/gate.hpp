@@ -1,4 +1,4 @@
-// lazygraph._cpu.gate_forward and gate_backward: the gating of ALIGNN's convolution, for a block of edges.
+// The C++ back end of ALIGNN's layers, for a chunk of edges or nodes. See lazygraph/alignn/conv/gating.py.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -4,7 +4,7 @@ It may import every part but `benchmark` and `cli`.
 """
 
 from lazygraph.alignn.collate import Collate
-from lazygraph.alignn.fused.model import fuse
+from lazygraph.alignn.conv.fuse import fuse
 from lazygraph.alignn.loaders import get_train_val_loaders
 from lazygraph.alignn.runs.predictor import Predictor
 

@@ -19,7 +19,7 @@ from tests.native import ROOT
 
 NEEDS = {"lazygraph.adapters.chgnet": "chgnet", "lazygraph.adapters.matgl": "matgl"}
 # Its `__all__` is for `load` and the commands. A user has `load` and `Structures.save`.
-INTERNAL = ("lazygraph.io.store",)
+INTERNAL = ("lazygraph.io.store", "lazygraph.alignn.conv")
 MEMBERS = (FunctionType, classmethod, staticmethod, property, cached_property)
 # Torch and ASE call these.
 HOOKS = ("forward", "extra_repr", "calculate")

@@ -3,6 +3,8 @@
 It may import `engine`. It imports Triton at the first use on a GPU, and never DGL or ALIGNN.
 """
 
-from lazygraph.alignn.conv.layers import Dense, EdgeGatedConv, Edges, Embedding, backend_name
+from lazygraph.alignn.conv.backends import backend_name
+from lazygraph.alignn.conv.gating import Edges
+from lazygraph.alignn.conv.layers import Dense, EdgeGatedConv, Embedding
 
 __all__ = ["Dense", "EdgeGatedConv", "Edges", "Embedding", "backend_name"]

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from lazygraph.alignn import fuse
-from lazygraph.alignn.fused import layers
-from lazygraph.alignn.fused.classes import Fused
+from lazygraph.alignn.conv import layers
+from lazygraph.alignn.conv.fuse import FusedLayer
 from tests.alignn import reference
-from tests.alignn.fused.models import (
+from tests.alignn.conv.models import (
     KINDS,
     assert_same,
     both_models,
@@ -35,39 +35,37 @@ def batches(kind="torch"):
 
 
 def fused_names(model):
-    return [name for name, module in model.named_modules() if isinstance(module, Fused)]
+    return [name for name, module in model.named_modules() if isinstance(module, FusedLayer)]
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The options that each fused convolution is run with."""
-    seen, convolve = [], layers.convolve
-    monkeypatch.setattr(
-        layers, "convolve", lambda *it, **options: seen.append(options) or convolve(*it, **options)
-    )
+    """Whether each fused convolution updates its edges, and whether it may overwrite them."""
+    seen, convolve = [], layers.fused_convolution
+    monkeypatch.setattr(layers, "fused_convolution", lambda *it: seen.append(it[-2:]) or convolve(*it))
     return seen
 
 
 @both_kinds
 def test_same_object_state_and_classes_even_if_fused_twice(kind):
     model = plain_model(kind)
-    state, text = model.state_dict(keep_vars=True), repr(model)
+    state, kinds = model.state_dict(keep_vars=True), {module: type(module) for module in model.modules()}
     classes = {type(module): dict(vars(type(module))) for module in model.modules()}
     assert fuse(fuse(model)) is model
-    assert len(fused_names(model)) == 8
+    assert len(fused_names(model)) == 10
     assert [(name, id(it)) for name, it in model.state_dict(keep_vars=True).items()] == [
         (name, id(it)) for name, it in state.items()
     ]
-    assert repr(model) == text
+    assert all(type(module) is plain for module, plain in kinds.items())
+    assert not any(getattr(module, hooks) for module in model.modules() for hooks in layers.HOOKS)
     assert all(dict(vars(plain)) == members for plain, members in classes.items())
-    assert isinstance(model, type(plain_model(kind)))
 
 
 @both_kinds
-def test_the_last_edges_are_skipped_and_triplets_may_be_overwritten(kind, calls):
+def test_the_last_edges_are_skipped_and_features_may_be_overwritten(kind, calls):
     fuse(plain_model(kind))(batches(kind)())
-    assert [call["is_read"] for call in calls] == [True, True, True, False, True, False]
-    assert [call["is_spare"] for call in calls] == [False, True, False, True, False, False]
+    assert [update_edges for update_edges, _ in calls] == [True, True, True, False, True, False]
+    assert [overwrite for _, overwrite in calls] == [True] * 6
 
 
 @pytest.mark.parametrize(
@@ -140,8 +138,7 @@ class Doubled(nn.Linear):
         ("gcn_layers.1", "edge_gate", Doubled(12, 12), "its edge_gate is a Doubled"),
         ("gcn_layers.0", "src_gate", nn.Linear(12, 12, bias=False), "its src_gate lacks a weight or a bias"),
         ("alignn_layers.1.node_update", "residual", False, "it has no residual connection"),
-        ("angle_embedding", "0.gamma", nn.Parameter(torch.ones(())), "the width of its basis is a tensor"),
-        ("angle_embedding", "3", nn.Tanh(), "its layers are not ALIGNN's three"),
+        ("angle_embedding.1", "layer.2", nn.Tanh(), "its 2 is a Tanh"),
     ],
 )
 def test_an_unknown_layer_stays_and_is_named(kind, layer, part, replacement, reason):
@@ -150,8 +147,27 @@ def test_an_unknown_layer_stays_and_is_named(kind, layer, part, replacement, rea
     setattr(plain.get_submodule(owner), name, replacement)
     with pytest.warns(UserWarning, match=rf"{layer} \({reason}\)"):
         fused = fuse(copy.deepcopy(plain.double()))
-    assert len(fused_names(fused)) == 7
+    assert len(fused_names(fused)) == 9
     compare(plain, fused, batches(kind))
+
+
+@both_kinds
+def test_a_basis_may_learn_its_width(kind):
+    plain = plain_model(kind, calculate_gradient=False)
+    plain.angle_embedding[0].gamma = nn.Parameter(torch.ones((), dtype=torch.float64))
+    compare(plain, fuse(copy.deepcopy(plain)), batches(kind))
+
+
+def test_a_hook_from_before_fusing_runs_until_it_is_removed():
+    model, seen = plain_model("dgl"), []
+    handle = model.gcn_layers[1].register_forward_hook(
+        lambda _, inputs, outputs: seen.append(outputs[1].shape)
+    )
+    g, _, _ = batch = batches("dgl")()
+    fuse(model)(batch)
+    handle.remove()
+    model(batches("dgl")())
+    assert seen == [(g.num_edges(), 12)]
 
 
 @pytest.mark.parametrize("conv_type", ["n_alignn", "t_alignn"])
@@ -211,7 +227,7 @@ def test_the_entry_point_for_lammps(export):
         )
 
     assert_same(run(export(fused)), run(plain))
-    assert len(fused_names(fused)) == 8
+    assert len(fused_names(fused)) == 10
 
 
 @pytest.mark.slow
@@ -233,7 +249,7 @@ def test_under_ddp(forces, tmp_path, monkeypatch):
             found = results(wrapped, batches()())
     finally:
         torch.distributed.destroy_process_group()
-    assert len(fused_names(wrapped)) == 8
+    assert len(fused_names(wrapped)) == 10
     assert_same({name.removeprefix("module."): it for name, it in found.items()}, results(plain, batches()()))
 
 

@@ -1,12 +1,12 @@
 import pytest
 
-from lazygraph.alignn.fused import choice, rowwise
+from lazygraph.alignn.conv import backends, products
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
     """37 rows of the tests' width, so that a node's edges lie in several chunks."""
-    monkeypatch.setattr(rowwise, "CPU_CHUNK", 37 * 16)
+    monkeypatch.setattr(products, "CPU_CHUNK", 37 * 16)
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def interpreter(request, monkeypatch):
     pytest.importorskip("triton", minversion="3.6")
     if request.config.getoption("--gpu"):
         pytest.skip("Triton does not interpret in a run on the GPU")
-    monkeypatch.setattr(choice, "runs_triton", lambda device: True)
-    choice.checked_backend.cache_clear()
+    monkeypatch.setattr(backends, "runs_triton", lambda device: True)
+    backends.checked_backend.cache_clear()
     yield
-    choice.checked_backend.cache_clear()
+    backends.checked_backend.cache_clear()

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from lazygraph.alignn.fused import choice, chunked
+from lazygraph.alignn.conv import backend_name
 from lazygraph.structures import concatenate
 from tests.alignn import reference
-from tests.alignn.fused.models import (
+from tests.alignn.conv.models import (
     KINDS,
     assert_same,
     both_models,
@@ -165,7 +165,7 @@ def test_whole_model_in_the_interpreter(interpreter, monkeypatch):
     sorts, sort = [], torch.Tensor.sort
     plain, fused = both_models("torch", torch.float32, gcn_layers=1)
     new_batch = partial(make_batch, "torch", molecule([0, 0, 0], [1, 1, 0], [0, 1, 1.3]), torch.float32)
-    assert choice.choose_backend(torch.device("cpu"), 12, torch.float32, torch.float32) is not chunked
+    assert backend_name(torch.device("cpu"), 12) == "Triton"
     expected, batch = results(plain, new_batch()), new_batch()
     monkeypatch.setattr(
         torch.Tensor, "sort", lambda it, **options: sorts.append(len(it)) or sort(it, **options)
@@ -175,6 +175,7 @@ def test_whole_model_in_the_interpreter(interpreter, monkeypatch):
 
 
 @with_and_without_forces
+@pytest.mark.hardware
 def test_whole_model_on_the_gpu(forces, gpu):
     models = both_models("torch", torch.float32, calculate_gradient=forces, hidden_features=90)
     compare(

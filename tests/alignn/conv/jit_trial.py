@@ -5,16 +5,15 @@ from unittest import mock
 
 from bench.gpu_kernels import ARCHITECTURES, CONVOLUTIONS, launch_convolutions, triton_usage
 from bench.idle_triton import IdleDriver
-from lazygraph.alignn.fused import choice, kernels
-from lazygraph.engine.job import CPU
+from lazygraph.alignn.conv import backends, triton_backend
 
 
 def main():
     usages = [usage for number in ARCHITECTURES for usage in triton_usage(number, launch_convolutions)]
     driver, compiled = IdleDriver(ARCHITECTURES[-1]), []
     for num_nodes, num_edges in (5, 11), (16, 32), (2, 1):
-        with mock.patch.multiple(choice, _NUM_NODES=num_nodes, _NUM_EDGES=num_edges):
-            choice.trial(kernels, CPU, *CONVOLUTIONS[0])
+        with mock.patch.multiple(backends, _NUM_NODES=num_nodes, _NUM_EDGES=num_edges):
+            backends.trial(triton_backend, CONVOLUTIONS[0])
         compiled.append(len(driver.loaded))
     print(json.dumps({"usages": usages, "compiled": compiled}))
 

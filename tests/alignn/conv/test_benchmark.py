@@ -7,7 +7,7 @@ import torch
 
 from bench import fused as bench
 from tests.alignn import reference
-from tests.alignn.fused.models import compounds
+from tests.alignn.conv.models import compounds
 
 pytestmark = [reference.QUIET, pytest.mark.slow, pytest.mark.usefixtures("needs_alignn")]
 

@@ -1,15 +1,16 @@
 """Rows that repeat are computed once, and the results are the plain model's."""
 
+import sys
 from functools import partial
 
 import pytest
 import torch
 
-from lazygraph.alignn.fused import convolution, repeats
-from lazygraph.alignn.fused.repeats import map_distinct
+from lazygraph.alignn.conv import products
+from lazygraph.alignn.conv.products import map_distinct
 from lazygraph.benchmark.prototypes import load_prototypes
 from tests.alignn import reference
-from tests.alignn.fused.models import KINDS, assert_same, both_models, compare, make_batch
+from tests.alignn.conv.models import KINDS, assert_same, both_models, compare, make_batch
 
 pytestmark = [reference.QUIET, pytest.mark.filterwarnings("error:.*fuse", "ignore:The structures have no")]
 
@@ -25,24 +26,24 @@ def models(kind, dtype=torch.float64, forces=False):
 @pytest.fixture
 def sharers(monkeypatch, small_chunks):
     """The parts of a fused model that were spared some rows."""
-    names, find = set(), repeats.find_repeats
+    names, find = set(), products.find_repeats
 
-    def noting(name, rows):
+    def noting(rows):
         distinct, kinds = find(rows)
         if len(distinct) < len(rows):
-            names.add("angles" if rows.ndim == 1 else name)
+            is_for_nodes = sys._getframe(1).f_code is map_distinct.__code__
+            names.add("embeddings" if rows.ndim == 1 else "nodes" if is_for_nodes else "edges")
         return distinct, kinds
 
-    monkeypatch.setattr(repeats, "find_repeats", partial(noting, "nodes"))
-    monkeypatch.setattr(convolution, "find_repeats", partial(noting, "edges"))
+    monkeypatch.setattr(products, "find_repeats", noting)
     return names
 
 
 def count_computed(rows):
     """Return how many of the rows are computed, having checked that each gets its own result."""
     counts = []
-    found = map_distinct(lambda it: counts.append(len(it)) or torch.stack([it, -it]), rows, dim=1)
-    torch.testing.assert_close(found, torch.stack([rows, -rows]), rtol=0, atol=0, equal_nan=True)
+    found = map_distinct(lambda it: counts.append(len(it)) or -it, rows)
+    torch.testing.assert_close(found, -rows, rtol=0, atol=0, equal_nan=True)
     return sum(counts)
 
 
@@ -89,7 +90,7 @@ def test_training_and_prediction(kind, dtype, sharers):
     expected = compare(plain, fused, new_batch)
     with torch.inference_mode():
         assert_same({"out": fused(new_batch())["out"]}, {"out": expected["out"]})
-    assert sharers == {"angles", "nodes", "edges"}
+    assert sharers == {"embeddings", "nodes", "edges"}
 
 
 def test_forces_share_products_but_no_angle(sharers):
@@ -102,7 +103,7 @@ def test_a_hook_sees_a_row_for_every_angle_and_may_change_each(sharers):
     for model in both:
         model.angle_embedding.register_forward_hook(lambda _, __, z: z + torch.arange(len(z))[:, None].sin())
     compare(*both, partial(make_batch, "torch", symmetric()))
-    assert "angles" in sharers
+    assert sharers == {"nodes", "edges"}
 
 
 def test_the_embedding_alone_takes_a_column_of_cosines():
@@ -120,4 +121,4 @@ def test_a_loss_on_the_gradients_of_the_weights(sharers):
 
     expected, found = map(second_gradients, models("torch"))
     assert_same(found, expected)
-    assert "angles" in sharers
+    assert "embeddings" in sharers

@@ -1,0 +1,103 @@
+"""What a back end is given. It does all the work of a layer but the matrix products.
+
+Each node has four projections of C columns, `a`, `b`, `v` and `own`. For an edge e from s to t:
+
+    m       = product[e] + a[s] + b[t]                                          gate_forward
+    gate    = weights[e] * sigmoid(m)
+    sums[t] = the sum of gate * v[s], and beside it the sum of gate
+    out[e]  = y[e] + silu(layer_norm(m))
+
+    mean    = sums[t, :C] / (sums[t, C:] + constant)                            update_forward
+    out[t]  = x[t] + silu(layer_norm(own[t] + mean))
+
+`gate_backward` overwrites the product with its gradient, and gives those of the norm, as (2, C), of `a`, `b`
+and `v`, and of the weights. `update_backward` gives those of the norm, of `own` and of the sums. A back end
+that `IS_CHUNKED` gets some rows at a time, and adds to sums that start as zeros. Its `SUMS` is the type of
+the sums above, or None for that of the norm.
+
+A name that starts with `d` is a gradient. One that starts with `t` is a tangent: the rate at which the value
+changes as the inputs move in some direction. Given tangents, each function computes the tangents of its
+results in their place, and `x` and `y` are tangents too. Only the gradients of the product and the
+projections then come both ways, because the gradients of the matrices need both.
+
+An output may be the same tensor as the input of its shape. Tensors are contiguous, except that `own` may be
+a part of the projections. Its gradients and tangents are laid out as it is.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Groups(NamedTuple):
+    """Node n has the edges `order[ptr[n] : ptr[n + 1]]`, ascending."""
+
+    order: Tensor
+    ptr: Tensor
+
+
+class Edges:
+    """The edges that a convolution runs on. In a line graph they are triplets, and its nodes are edges.
+
+    Sources, targets and weights are each (E,), in any order. Give all layers the same object, so that a GPU
+    sorts the edges only once.
+    """
+
+    def __init__(
+        self, sources: Tensor, targets: Tensor, num_nodes: int, weights: Tensor | None = None
+    ) -> None:
+        self.sources, self.targets = sources.long().contiguous(), targets.long().contiguous()
+        self.num_nodes, self.weights = num_nodes, weights
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    @cached_property
+    def by_source(self) -> Groups:
+        return self._group(self.sources)
+
+    @cached_property
+    def by_target(self) -> Groups:
+        return self._group(self.targets)
+
+    def _group(self, nodes: Tensor) -> Groups:
+        # Stable, so that sums have one order. Unlike `bincount`, the search does not wait for the GPU.
+        ascending, order = nodes.sort(stable=True)
+        bounds = torch.arange(self.num_nodes + 1, device=nodes.device)
+        return Groups(order, torch.searchsorted(ascending, bounds))
+
+
+class Norm(NamedTuple):
+    """A layer norm. A back end computes in the type of its gain."""
+
+    gain: Tensor
+    shift: Tensor
+    eps: float
+
+
+class Gating(NamedTuple):
+    """The inputs of `gate_forward`. `edges` says only where the edges lie."""
+
+    edges: Edges
+    norm: Norm
+    product: Tensor  # (E, C)
+    nodes: Tensor  # (N, 4C), the projections
+    weights: Tensor | None = None  # (E,)
+    tproduct: Tensor | None = None
+    tnodes: Tensor | None = None
+    tweights: Tensor | None = None
+
+
+class Update(NamedTuple):
+    """The inputs of `update_forward`. Without sums and without `x`, it is the end of a dense layer."""
+
+    norm: Norm
+    own: Tensor  # (N, C)
+    sums: Tensor | None = None  # (N, 2C)
+    constant: float = 0.0
+    town: Tensor | None = None
+    tsums: Tensor | None = None
