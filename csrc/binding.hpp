@@ -32,9 +32,10 @@ inline nb::tuple to_python(const Verdict& verdict) {
     return nb::make_tuple(verdict.fault, verdict.structure, verdict.edges, verdict.triplets);
 }
 
-// From a lazygraph.engine.plan.Plan.
-inline Rule read_rule(nb::handle plan) {
-    return {field<double>(plan, "cutoff"),
+// From a lazygraph.engine.plan.Plan, and its table of pair cutoffs on the searching device, or None.
+inline Rule read_rule(nb::handle plan, nb::handle pair_cutoffs) {
+    return {pair_cutoffs.is_none() ? nullptr : as_pointer<double>(pair_cutoffs.attr(interned("data_ptr"))()),
+            field<double>(plan, "cutoff"),
             field<double>(plan, "min_distance"),
             field<double>(plan, "tie_tolerance"),
             field<double>(plan, "line_cutoff"),

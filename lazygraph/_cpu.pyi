@@ -70,6 +70,7 @@ def build(
     num_structures: int,
     num_atoms: int,
     plan: Plan,
+    pair_cutoffs: Tensor | None,
     limits: Limits,
     stage: int,
     capacity: Capacity | None,

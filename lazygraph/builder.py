@@ -25,7 +25,7 @@ from lazygraph.engine.inputs import requires_gradients
 from lazygraph.engine.job import Capacity, Job
 from lazygraph.engine.oversize import explain_out_of_memory
 from lazygraph.engine.padding import build_padded
-from lazygraph.engine.plan import Plan
+from lazygraph.engine.plan import CUTOFF_SLACK, Plan
 from lazygraph.engine.symmetry import check_tolerance, classify, count_classes, reduce_graph
 from lazygraph.errors import GraphTooLargeError, taken_from
 from lazygraph.graph import Graph
@@ -148,7 +148,7 @@ class GraphBuilder:
         features = {kind: named for kind, named in kinds.items() if named}
         self._featurizer = Featurizer(features) if features else None
         if self._featurizer is not None and isinstance(neighbors, Radius):
-            self._featurizer.warn_of_wide_envelopes(self._plan.cutoff)
+            self._featurizer.warn_of_wide_envelopes(neighbors._shortest_cutoff() + CUTOFF_SLACK)
         self.defer_features = defer_features
         self.symmetry, self.symmetry_tolerance = symmetry, symmetry_tolerance
         if not isinstance(transforms, Iterable):

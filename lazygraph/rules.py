@@ -1,10 +1,13 @@
 """Which pairs of atoms are edges, and which pairs of edges are triplets. Lengths are in Å."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral
+from typing import Any, Literal
 
 from lazygraph.common.arguments import check_choice, check_length, check_whole_number
+from lazygraph.structures.elements import NUMBERS, SYMBOLS
 
 __all__ = ["LineGraph", "Nearest", "Radius"]
 
@@ -13,15 +16,26 @@ MAX_K = 1024
 
 @dataclass(frozen=True)
 class Radius:
-    """Every pair with `min_distance < d <= cutoff + 1e-8`. Every edge has its reverse."""
+    """Every pair with `min_distance < d <= cutoff + 1e-8`. Every edge has its reverse.
+
+    Attributes:
+        pairs: gives pairs of elements a cutoff of their own, as in `{("Cl", "Cl"): 4.5}`. Elements are
+            symbols or atomic numbers, in either order. The pairs that are not listed have `cutoff`.
+    """
 
     cutoff: float
     _: KW_ONLY
+    pairs: Mapping[tuple[Any, Any], float] | None = field(default=None, hash=False)
     min_distance: float = 1e-8
 
     def __post_init__(self) -> None:
         check_length("cutoff", self.cutoff)
-        _check_min_distance(self.min_distance, self.cutoff)
+        if self.pairs is not None:
+            object.__setattr__(self, "pairs", _read_pairs(self.pairs) or None)
+        _check_min_distance(self.min_distance, self._shortest_cutoff())
+
+    def _shortest_cutoff(self) -> float:
+        return min([self.cutoff, *(self.pairs or {}).values()])
 
 
 @dataclass(frozen=True)
@@ -73,6 +87,36 @@ class LineGraph:
         if self.cutoff is not None:
             check_length("cutoff", self.cutoff)
         check_choice("exclude", self.exclude, ("reverse", "same", None))
+
+
+def _read_pairs(pairs: object) -> dict[tuple[str, str], float]:
+    """Return a copy whose keys are two symbols, the lighter element first."""
+    example = 'as in {("Cl", "Cl"): 4.5}'
+    if not isinstance(pairs, Mapping):
+        raise ValueError(f"pairs is {pairs!r}, but must map pairs of elements to cutoffs, {example}.")
+    cutoffs: dict[tuple[str, str], float] = {}
+    for pair, cutoff in pairs.items():
+        if not isinstance(pair, tuple) or len(pair) != 2:
+            raise ValueError(f"pairs has the key {pair!r}, but each key must be two elements, {example}.")
+        check_length(f"pairs[{pair!r}]", cutoff)
+        lighter, heavier = sorted(map(_atomic_number, pair))
+        earlier = cutoffs.setdefault((SYMBOLS[lighter], SYMBOLS[heavier]), float(cutoff))
+        if earlier != float(cutoff):
+            raise ValueError(
+                f"pairs gives {pair!r} two cutoffs, {earlier} and {cutoff}. A pair has one cutoff, in either "
+                "order, so list it once."
+            )
+    return cutoffs
+
+
+def _atomic_number(element: object) -> int:
+    if isinstance(element, str) and element in NUMBERS:
+        return NUMBERS[element]
+    if isinstance(element, Integral) and not isinstance(element, bool) and 0 <= int(element) < len(SYMBOLS):
+        return int(element)
+    raise ValueError(
+        f'pairs names {element!r}, which is no element. Use a symbol such as "Cl", or a number such as 17.'
+    )
 
 
 def _check_min_distance(min_distance: float, cutoff: float) -> None:

@@ -15,6 +15,7 @@ BUILDER = {"builder", "graph", *DATA}
 IO = {"io", "io.cleanup", "io.formats", "io.labels", "io.options", "io.sources", "io.store", "io.tables"}
 USES = {
     **{part: set() for part in BASE},
+    "rules": {"structures"},
     "structures": set(),
     "graph": set(),
     "convert": {"structures"},

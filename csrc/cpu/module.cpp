@@ -90,16 +90,14 @@ void write_counts(const Batch& batch, const Topology& topology, Counts counts) {
 }
 
 // A graph owns copies of its structures' arrays. Torch takes longer over those than a small search takes.
-template <class Real>
-void add_geometry(const Batch& batch, const int64_t* numbers, Rooms rooms, Targets& targets,
-                  Outputs& outputs) {
+template <class Real> void add_geometry(const Batch& batch, Rooms rooms, Targets& targets, Outputs& outputs) {
     const size_t atoms = size_t(batch.num_atoms), structures = size_t(batch.num_structures);
     targets.numbers = outputs.add<int64_t>("numbers", {rooms.atoms});
     targets.positions = outputs.add<Real>("positions", {rooms.atoms, 3});
     targets.cell = outputs.add<Real>("cell", {rooms.structures, 3, 3});
     targets.pbc = reinterpret_cast<Vec3<uint8_t>*>(outputs.add<bool>("pbc", {rooms.structures, 3}));
     targets.ptr = outputs.add<int64_t>("ptr", {rooms.structures + 1});
-    std::copy_n(numbers, atoms, targets.numbers);
+    std::copy_n(batch.numbers, atoms, targets.numbers);
     std::copy_n(reinterpret_cast<const double*>(batch.positions), 3 * atoms,
                 static_cast<Real*>(targets.positions));
     std::copy_n(reinterpret_cast<const double*>(batch.cells), 9 * structures,
@@ -145,10 +143,10 @@ int64_t as_count(double estimate) { return int64_t(lesser(estimate, 0x1p62)); }
 
 // Returns the tensors by name, or the Verdict of a refusal. With a `capacity` that verdict is one of them.
 nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structures, int32_t num_atoms,
-                 nb::handle plan, nb::handle limits, int stage, nb::handle capacity, bool float64, bool int64,
-                 const std::string& simd, int threads) {
+                 nb::handle plan, nb::handle pair_cutoffs, nb::handle limits, int stage, nb::handle capacity,
+                 bool float64, bool int64, const std::string& simd, int threads) {
     const Batch batch = make_batch(addresses.data(), num_structures, num_atoms);
-    const Rule rule = read_rule(plan);
+    const Rule rule = read_rule(plan, pair_cutoffs);
     const Limits size_limits{field<double>(limits, "max_bytes"), field<double>(limits, "max_edges"),
                              field<double>(limits, "edge_bytes"), field<double>(limits, "triplet_bytes")};
     const bool is_padded = !capacity.is_none();
@@ -181,8 +179,7 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
         with_types(targets, [&](auto real, auto index) {
             using Real = decltype(real);
             using Index = decltype(index);
-            add_geometry<Real>(batch, reinterpret_cast<const int64_t*>(addresses[0]), rooms, targets,
-                               outputs);
+            add_geometry<Real>(batch, rooms, targets, outputs);
             add_graph<Real, Index>(rule, Stage(stage), rooms, targets, outputs);
             if (fits(found, targets)) fill_graph(*problem, *topology, targets.as<Real, Index>());
         });
@@ -254,8 +251,8 @@ bool deal_arrays(Array<const int64_t, 2> sizes, Array<const int64_t> budgets, Ar
 NB_MODULE(_cpu, module) {
     using nanobind::arg;
     lazygraph::cpu::Tensor::find_torch();
-    module.def("build", lazygraph::cpu::build, arg(), arg(), arg(), arg(), arg(), arg(), arg().none(), arg(),
-               arg(), arg(), arg());
+    module.def("build", lazygraph::cpu::build, arg(), arg(), arg(), arg(), arg().none(), arg(), arg(),
+               arg().none(), arg(), arg(), arg(), arg());
     module.def("fractions", lazygraph::cpu::fractions_at);
     module.def("forward_shifts", lazygraph::cpu::forward_shifts_at);
     module.def("cartesian_shifts", lazygraph::cpu::cartesian_shifts_at);

@@ -86,14 +86,17 @@ double measure(const Round& round, Workspace& workspace, Selection& selection) {
     const Interval<double> extremes =
         problem.kernels.measure(rule, problem.batch.positions, problem.batch.cells[round.structure],
                                 selection.centre, selection.ends, selection.count, selection.distances);
-    if (extremes.low > rule.min_distance && extremes.high <= rule.cutoff && !rule.skip_own_images)
+    if (extremes.low > rule.min_distance && extremes.high <= rule.cutoff && !rule.skip_own_images &&
+        !rule.pair_cutoffs)
         return extremes.high;
 
+    const double* cutoffs = rule.cutoffs_from(problem.batch.numbers[selection.centre]);
     int32_t too_close = 0;
     const double farthest = keep_if(selection, [&](const Neighbor& neighbor) {
         too_close += neighbor.distance <= rule.min_distance;
         return neighbor.distance > rule.min_distance && neighbor.distance <= rule.cutoff &&
-               !(rule.skip_own_images && neighbor.atom == selection.centre);
+               !(rule.skip_own_images && neighbor.atom == selection.centre) &&
+               is_within_pair_cutoff(cutoffs, problem.batch.numbers, neighbor);
     });
     refuse_if(check_too_close(too_close, rule.min_distance), round.structure);
     return farthest;
@@ -133,9 +136,31 @@ bool select_nearest(const Round& round, Hits hits, Workspace& workspace, Selecti
     return selection.last.distance <= round.radius || round.is_final;
 }
 
+// Takes each hit that may be beyond its pair's cutoff out of every band. Returns how many surely are beyond.
+int32_t apply_pair_cutoffs(const Round& round, int32_t centre, Hits hits, Workspace& workspace) {
+    const int64_t* numbers = round.problem.batch.numbers;
+    const double* row = round.rule.cutoffs_from(numbers[centre]);
+    const Image* images = round.cloud.arrays().images;
+    float *cutoffs = room_for(workspace.cutoffs, hits.count), *squares = workspace.squares.data();
+    // Two loops, so that the second is vectorized.
+#pragma GCC unroll 4
+    for (int32_t at = 0; at < hits.count; ++at)
+        cutoffs[at] = float(row[place_in_table(numbers[images[hits.ids[at]].atom])]);
+    const float allowance = round.tie_allowance;
+    int32_t beyond = 0;
+    for (int32_t at = 0; at < hits.count; ++at) {
+        const float excess = squares[at] - cutoffs[at] * cutoffs[at];
+        beyond += excess > allowance;
+        squares[at] = excess < -allowance ? squares[at] : float(infinity());
+    }
+    return beyond;
+}
+
 // Nearly always, no hit but the centre itself lies near a bound, and the screen has already decided.
 bool select_if_sure(const Round& round, Hits hits, Workspace& workspace, Selection& selection) {
     const Rule& rule = round.rule;
+    const int32_t beyond =
+        rule.pair_cutoffs ? apply_pair_cutoffs(round, selection.centre, hits, workspace) : 0;
     int32_t* sure = room_for(workspace.narrowed, size_t(hits.count) + kPadding);
     const auto list = [&](Interval<float> band, int32_t* into) {
         return round.problem.kernels.narrow(hits.ids, workspace.squares.data(), hits.count, band, into).kept;
@@ -143,7 +168,7 @@ bool select_if_sure(const Round& round, Hits hits, Workspace& workspace, Selecti
     int32_t count = list(rule.has_long_edges() ? round.surely_short : round.sure, sure);
     if (rule.has_line_graph()) selection.num_short = count;
     if (rule.has_long_edges()) count += list(round.surely_long, sure + count);
-    if (count != hits.count - 1 || rule.skip_own_images) return false;
+    if (count + beyond != hits.count - 1 || rule.skip_own_images) return false;
     look_up(round, {sure, count}, workspace, selection);
     return true;
 }

@@ -25,7 +25,7 @@ struct alignas(64) Workspace {
     ImageCloud cloud;
     Buffer<int32_t> centres, unfinished;
     Buffer<int32_t> hits, narrowed;
-    Buffer<float> squares;
+    Buffer<float> squares, cutoffs;
     Buffer<Neighbor> set_aside;
 };
 

@@ -7,6 +7,7 @@ namespace lazygraph {
 
 // The arrays of a Structures.
 struct Batch {
+    const int64_t* numbers;
     const Vec3d* positions;
     const Rows<double>* cells;
     const Vec3<uint8_t>* pbc;
@@ -17,7 +18,8 @@ struct Batch {
 
 // From the addresses of numbers, positions, cell, pbc and ptr.
 template <class Address> Batch make_batch(const Address* at, int32_t num_structures, int32_t num_atoms) {
-    return {reinterpret_cast<const Vec3d*>(at[1]),
+    return {reinterpret_cast<const int64_t*>(at[0]),
+            reinterpret_cast<const Vec3d*>(at[1]),
             reinterpret_cast<const Rows<double>*>(at[2]),
             reinterpret_cast<const Vec3<uint8_t>*>(at[3]),
             reinterpret_cast<const int64_t*>(at[4]),

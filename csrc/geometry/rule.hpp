@@ -13,7 +13,15 @@ namespace lazygraph {
 enum class Exclude : int32_t { nothing, reverse, same };
 enum class Repeats : int32_t { never, own_images, always };
 
+// The side of the table of pair cutoffs. Its last row and column serve every number that is no element.
+constexpr int64_t kTableSide = 120;
+
+LG_INLINE int64_t place_in_table(int64_t number) {
+    return number >= 0 && number < kTableSide ? number : kTableSide - 1;
+}
+
 struct Rule {
+    const double* pair_cutoffs;  // symmetric, by atomic numbers; null if all pairs have `cutoff`
     double cutoff;
     double min_distance;
     double tie_tolerance;
@@ -33,6 +41,11 @@ struct Rule {
     // Only short edges form triplets. They come first among their centre's edges.
     LG_INLINE bool is_short(double distance) const { return distance <= line_cutoff; }
     LG_INLINE bool has_long_edges() const { return has_line_graph() && line_cutoff < cutoff; }
+
+    // The row of the pair cutoffs for an atomic number, or null.
+    LG_INLINE const double* cutoffs_from(int64_t number) const {
+        return pair_cutoffs ? pair_cutoffs + place_in_table(number) * kTableSide : nullptr;
+    }
 };
 
 // The far end of an edge. Neighbors are ordered by (distance, atom, shift).
@@ -55,6 +68,12 @@ LG_INLINE Neighbor everything_within(double distance) { return {distance, INT32_
 
 LG_INLINE bool selects(const Rule& rule, const Neighbor& last, const Neighbor& neighbor) {
     return (neighbor.distance > rule.min_distance) & !(last < neighbor);
+}
+
+// `cutoffs` is the centre's row of the pair cutoffs, or null.
+LG_INLINE bool is_within_pair_cutoff(const double* cutoffs, const int64_t* numbers,
+                                     const Neighbor& neighbor) {
+    return !cutoffs || neighbor.distance <= cutoffs[place_in_table(numbers[neighbor.atom])];
 }
 
 // The last neighbor that an atom selects, given its k-th. Ties do not chain and never pass the cutoff.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lazygraph.engine import choice
-from lazygraph.engine.inputs import geometry_of, has_derivatives, search_inputs
+from lazygraph.engine.inputs import check_elements, geometry_of, has_derivatives, search_inputs
 from lazygraph.engine.job import COUNTS, Fields, Job, Stage
 from lazygraph.engine.refusals import RefusedError, explain
 from lazygraph.graph import Graph
@@ -36,6 +36,7 @@ def count(structures: Structures, job: Job) -> Tensor:
 
 def _run(structures: Structures, labels: list[Tensor], job: Job, stage: Stage) -> tuple[Fields, list[Tensor]]:
     geometry = search_inputs(geometry_of(structures), job.device)
+    check_elements(structures, job.plan)
     try:
         return choice.choose_engine(job).run(geometry, labels, job, stage)
     except RefusedError as refusal:

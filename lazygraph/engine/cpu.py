@@ -35,6 +35,7 @@ class CpuEngine:
             geometry[2].shape[0],
             geometry[0].shape[0],
             plan,
+            plan.pair_cutoffs(CPU),
             limits,
             Stage.FILL if leaves_links else stage,
             capacity,

@@ -36,7 +36,7 @@ class CudaEngine:
         real, int64 = job.working_dtype(), torch.int64
         limits = NO_LIMITS if stage is Stage.COUNT else output_limits(job)
         sources = geometry + [_copyable(label, label_dtype, device) for label in labels]
-        steps = self.gpu.start(current_stream(device), plan, sources)
+        steps = self.gpu.start(current_stream(device), plan, plan.pair_cutoffs(device), sources)
 
         padding = 1 if capacity else 0
         atoms, structures = geometry[0].numel() + padding, geometry[4].numel() - 1 + padding

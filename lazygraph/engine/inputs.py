@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from lazygraph.engine.plan import Plan
 from lazygraph.errors import GraphTooLargeError, StructureError
 from lazygraph.structures import GEOMETRY, Structures
 from lazygraph.structures.fields import as_field
+from lazygraph.structures.mixtures import refuse_mixed
 
 # The native code numbers atoms and structures in int32, with room for a few past the end.
 MAX_ATOMS = 2**31 - 1024
@@ -39,6 +41,12 @@ def search_inputs(geometry: Sequence[Tensor], device: torch.device) -> list[Tens
             tensor = plain(as_field(name, tensor.detach(), dtype, shape))
         inputs.append(tensor if tensor.is_cpu else tensor.to(device))
     return inputs
+
+
+def check_elements(structures: Structures, plan: Plan) -> None:
+    """Refuse a mixed site under pair cutoffs, where the search would take it for its main element."""
+    if plan.pairs:
+        refuse_mixed(structures, "Radius with pairs", "use one cutoff for all pairs")
 
 
 def geometry_of(structures: Structures) -> list[Tensor]:

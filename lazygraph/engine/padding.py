@@ -11,7 +11,7 @@ from torch import Tensor
 from lazygraph.common.printable import format_bytes
 from lazygraph.common.tracing import is_compiling
 from lazygraph.engine import choice
-from lazygraph.engine.inputs import geometry_of, has_derivatives, search_inputs
+from lazygraph.engine.inputs import check_elements, geometry_of, has_derivatives, search_inputs
 from lazygraph.engine.job import COUNTS, Capacity, Fields, Job, Stage
 from lazygraph.engine.limits import output_limits
 from lazygraph.engine.plan import Plan
@@ -38,6 +38,7 @@ class Judge:
 
 def build_padded(structures: Structures, job: Job) -> Graph:
     """Return a graph without features. Its floats may be in the job's `working_dtype`."""
+    check_elements(structures, job.plan)
     geometry = geometry_of(structures)
     fields = _trace(geometry, job) if is_compiling() else _search(geometry, job)
     if has_derivatives(structures.positions) or has_derivatives(structures.cell):

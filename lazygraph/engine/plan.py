@@ -5,14 +5,21 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Literal
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from lazygraph.rules import LineGraph, Nearest, Radius
+from lazygraph.structures.elements import NUMBERS
 
 # In Å. Every cutoff admits this much more, so that a shell exactly on it survives any rotation.
 CUTOFF_SLACK = 1e-8
 EXCLUDE = {None: 0, "reverse": 1, "same": 2}
 _REPEATS = {"never": 0, "own_images": 1, "always": 2}
+_TABLE_SIDE = 120  # as in csrc/geometry/rule.hpp
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +44,7 @@ class RadiusBetweenAtoms(Radius):
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    cutoff: float  # with its slack; infinite if there is none
+    cutoff: float  # the largest of any pair, with its slack; infinite if there is none
     min_distance: float
     tie_tolerance: float
     line_cutoff: float  # likewise; negative without a line graph
@@ -48,6 +55,8 @@ class Plan:
     symmetric: bool  # every edge has its reverse
     shift_first: bool
     skip_own_images: bool
+    # Empty, or as JSON the cutoff of unlisted pairs and the listed ones. Text is hashed only once.
+    pairs: str
     # The fields above, for an operator. A compiler would turn numbers into symbols, and leaves text alone.
     text: str = field(init=False, repr=False, compare=False)
 
@@ -59,6 +68,10 @@ class Plan:
     @property
     def has_line_graph(self) -> bool:
         return self.line_cutoff > 0
+
+    def pair_cutoffs(self, device: torch.device) -> Tensor | None:
+        """Return the table of cutoffs by two atomic numbers, or None if all pairs have the same."""
+        return _tabulate_pairs(self.pairs, device) if self.pairs else None
 
     @staticmethod
     def from_text(text: str) -> Plan:
@@ -82,8 +95,11 @@ class Plan:
             raise ValueError(
                 f"{repeating} must be symmetric, and its line graph must keep every reverse and length."
             )
+        pairs = neighbors.pairs if isinstance(neighbors, Radius) else None
+        listed = [(NUMBERS[a], NUMBERS[b], _with_slack(cutoff)) for (a, b), cutoff in (pairs or {}).items()]
+        unlisted = _with_slack(neighbors.cutoff)
         return Plan(
-            cutoff=_with_slack(neighbors.cutoff),
+            cutoff=max([unlisted, *(cutoff for _, _, cutoff in listed)]),
             min_distance=float(neighbors.min_distance),
             tie_tolerance=float(nearest.tie_tolerance) if nearest and nearest.ties == "keep" else 0.0,
             line_cutoff=_with_slack(line_graph.cutoff) if line_graph else -1.0,
@@ -94,7 +110,18 @@ class Plan:
             symmetric=nearest is None or bool(nearest.symmetric),
             shift_first=repeating is not None and repeating.shift_first,
             skip_own_images=isinstance(neighbors, RadiusBetweenAtoms),
+            pairs=json.dumps([unlisted, listed]) if listed else "",
         )
+
+
+@cache
+def _tabulate_pairs(pairs: str, device: torch.device) -> Tensor:
+    """Make a table once for each device. It is never freed, as a captured CUDA graph may read it."""
+    unlisted, listed = json.loads(pairs)
+    table = np.full((_TABLE_SIDE, _TABLE_SIDE), unlisted)
+    for first, second, cutoff in listed:
+        table[first, second] = table[second, first] = cutoff
+    return torch.from_numpy(table).to(device)
 
 
 def _with_slack(cutoff: float | None) -> float:

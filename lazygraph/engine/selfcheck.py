@@ -10,7 +10,7 @@ from lazygraph.engine.classes import find_classes
 from lazygraph.engine.job import CPU, Capacity, Engine, Fields, Job, Stage
 from lazygraph.engine.plan import Plan
 from lazygraph.errors import LazygraphError
-from lazygraph.rules import LineGraph, Nearest
+from lazygraph.rules import LineGraph, Nearest, Radius
 
 # With 13³ atoms a cell needs a cell list, and a running sum more than one tile.
 _LARGE, _SMALL = 13, 2
@@ -21,19 +21,20 @@ Arrays = dict[str, NDArray[np.generic]]
 
 def check_search(engine: Engine, reference: Engine, device: torch.device) -> None:
     """Raise unless every CUDA kernel gives the reference's results. It needs no Triton."""
-    geometry, job = _sample(_LARGE), _job(LineGraph())
-    expected = _build(reference, geometry, job, Stage.FILL)
-    _compare(_build(engine, geometry, job._replace(device=device), Stage.FILL), expected)
-    geometry, job = _sample(_SMALL), _job(None)._replace(capacity=Capacity(100, 0))
-    expected = _build(reference, geometry, job, Stage.FILL)
-    _compare(_build(engine, geometry, job._replace(device=device), Stage.FILL), expected)
-    graph = reference.run(_symmetric_sample(), [], _job(LineGraph()), Stage.EXPAND)[0]
+    pairs = Radius(2.5, pairs={("H", "He"): 4.0, ("Li", "Be"): 1.0})
+    for geometry, job in (
+        (_sample(_LARGE), _job(Nearest(2), LineGraph())),
+        (_sample(_SMALL), _job(pairs, None)._replace(capacity=Capacity(100, 0))),
+    ):
+        expected = _build(reference, geometry, job, Stage.FILL)
+        _compare(_build(engine, geometry, job._replace(device=device), Stage.FILL), expected)
+    graph = reference.run(_symmetric_sample(), [], _job(Nearest(2), LineGraph()), Stage.EXPAND)[0]
     _compare(_classes(engine, graph, device), _classes(reference, graph, CPU))
 
 
 def check_triplets(engine: Engine, reference: Engine, device: torch.device) -> None:
     """Raise unless Triton gives the reference's triplets, through its JIT and then when launched directly."""
-    job = _job(LineGraph())
+    job = _job(Nearest(2), LineGraph())
     # The second differs, or it could pass on what the first left in memory.
     for geometry in (_sample(_SMALL), _sample(_SMALL + 1)):
         expected = _build(reference, geometry, job, Stage.EXPAND)
@@ -67,8 +68,8 @@ def describe_triton_failure(error: Exception) -> str:
     )
 
 
-def _job(line_graph: LineGraph | None) -> Job:
-    return Job(Plan.from_rules(Nearest(2), line_graph), CPU, torch.float32, torch.int64, 1, max_bytes=2**30)
+def _job(neighbors: Radius | Nearest, line_graph: LineGraph | None) -> Job:
+    return Job(Plan.from_rules(neighbors, line_graph), CPU, torch.float32, torch.int64, 1, max_bytes=2**30)
 
 
 def _sample(side: int) -> list[torch.Tensor]:

@@ -76,7 +76,7 @@ class Featurizer:
         )
 
     def warn_of_wide_envelopes(self, cutoff: float) -> None:
-        """`cutoff` is the `Radius`'s. An envelope may be the feature, or an argument of its `partial`."""
+        """`cutoff` is the rule's shortest. An envelope is the feature, or an argument of its `partial`."""
         for kind, named in self.features.items():
             for name, feature in named.items():
                 bound = [*feature.args, *feature.keywords.values()] if isinstance(feature, partial) else []

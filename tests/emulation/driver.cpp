@@ -59,6 +59,8 @@ template <class Parameter> CUfunc_st function_of(void (*kernel)(Parameter)) {
 // Kernels as a bad compiler or a strange GPU might run them.
 const std::map<std::string, CUfunc_st> kWrongKernels = {
     {"select_nearest", function_of<Search>([](Search search) { ++search.rule.k, select_nearest(search); })},
+    {"count_edges",
+     function_of<Search>([](Search search) { search.rule.pair_cutoffs = nullptr, count_edges(search); })},
     {"write_edges", function_of<Search>([](Search search) {
          write_edges(search);
          if (thread_number() == 0) static_cast<float*>(search.targets.vectors)[1] += 1e-3f;

@@ -7,6 +7,8 @@ import numpy as np
 
 from lazygraph import Radius
 from lazygraph.engine.plan import RadiusBetweenAtoms
+from lazygraph.structures import GEOMETRY
+from lazygraph.structures.elements import SYMBOLS
 
 SLACK = 1e-8
 
@@ -45,8 +47,8 @@ def lengths(vectors):
 
 
 class Crystal:
-    def __init__(self, positions, cell, pbc):
-        self.positions, self.cell = positions, cell
+    def __init__(self, numbers, positions, cell, pbc):
+        self.numbers, self.positions, self.cell = numbers, positions, cell
         self.steps = short_basis(cell[pbc]) @ np.eye(3, dtype=np.int64)[pbc]
         self.dual = np.linalg.pinv(self.steps @ cell) if pbc.any() else np.zeros((3, 0))
 
@@ -68,6 +70,11 @@ class Crystal:
 
     def selected(self, centre, rule):
         cap = np.inf if rule.cutoff is None else rule.cutoff + SLACK
+        if isinstance(rule, Radius) and rule.pairs:
+            rows, distances = self.neighbors(centre, max(rule.cutoff, *rule.pairs.values()) + SLACK, rule)
+            pairs = [sorted(self.numbers[[centre, atom]]) for atom in rows[:, 0]]
+            cutoffs = [rule.pairs.get((SYMBOLS[a], SYMBOLS[b]), rule.cutoff) for a, b in pairs]
+            return rows[distances <= np.array(cutoffs) + SLACK]
         if isinstance(rule, Radius):
             rows = self.neighbors(centre, cap, rule)[0]
             return rows[rows[:, 0] != centre] if isinstance(rule, RadiusBetweenAtoms) else rows
@@ -110,21 +117,21 @@ _known = {}
 
 def expected_graph(structures, rule, line_graph):
     """Remembered, as every back end asks for the same."""
-    arrays = [getattr(structures, name).numpy(force=True) for name in ("positions", "cell", "pbc", "ptr")]
+    arrays = [getattr(structures, name).numpy(force=True) for name in GEOMETRY]
     key = (rule, line_graph, *(array.tobytes() for array in arrays))
     if key not in _known:
         _known[key] = _solve(*arrays, rule, line_graph)
     return _known[key]
 
 
-def _solve(positions, cells, pbc, ptr, rule, line_graph):
+def _solve(numbers, positions, cells, pbc, ptr, rule, line_graph):
     edges, vectors, triplets = (
         [np.zeros((0, 6), dtype=np.int64)],
         [np.zeros((0, 3))],
         [np.zeros((0, 2), dtype=np.int64)],
     )
     for begin, end, cell, periodic in zip(ptr[:-1], ptr[1:], cells, pbc, strict=True):
-        found = Crystal(positions[begin:end], cell, periodic).edges(rule)
+        found = Crystal(numbers[begin:end], positions[begin:end], cell, periodic).edges(rule)
         found[:, :2] += begin
         vectors.append((positions[found[:, 1]] - positions[found[:, 0]]) + offsets(found[:, 2:5], cell))
         local = triplets_of(found, lengths(vectors[-1]), line_graph) if line_graph else triplets[0]

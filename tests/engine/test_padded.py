@@ -18,6 +18,7 @@ from tests.samples import copper, mixed_batch, real_geometry, single
 RULES = {
     "nearest": (Nearest(4), LineGraph()),
     "radius": (Radius(3.0),),
+    "pairs": (Radius(2.0, pairs={("C", "C"): 3.0, ("C", "H"): 4.0}), LineGraph()),
     "short triplets": (Radius(3.0), LineGraph(2.5, exclude=None)),
     "repeating": (RepeatingNearest(3, repeats="always"), LineGraph(exclude="same")),
 }

@@ -49,6 +49,7 @@ def test_right_kernels_pass_and_all_of_them_run(emulate):
     ("kernel", "field"),
     [
         ("select_nearest", "num_edges"),
+        ("count_edges", "_verdict"),
         ("write_edges", "vectors"),
         ("link_edges", "links"),
         ("pad_graph", "cell"),

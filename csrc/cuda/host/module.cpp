@@ -27,13 +27,13 @@ template <class T> void find_tensor(const nb::dict& tensors, const char* name, T
     address = tensor ? address_of<T>(tensor) : nullptr;
 }
 
-Steps* start(Gpu& gpu, uintptr_t stream, nb::handle plan, const nb::list& tensors) {
+Steps* start(Gpu& gpu, uintptr_t stream, nb::handle plan, nb::handle pair_cutoffs, const nb::list& tensors) {
     static const nb::handle is_cpu = PyUnicode_InternFromString("is_cpu");
     std::vector<Source> sources;
     for (const nb::handle tensor : tensors)
         sources.push_back(
             {address_of<const char>(tensor), bytes_of(tensor), nb::cast<bool>(tensor.attr(is_cpu))});
-    return new Steps(gpu, stream, read_rule(plan), std::move(sources));
+    return new Steps(gpu, stream, read_rule(plan, pair_cutoffs), std::move(sources));
 }
 
 void count(Steps& steps, nb::handle memory, const nb::dict& tensors, double max_edges, bool will_wait) {
@@ -119,7 +119,7 @@ void define(nb::module_& module) {
              })
         .def("find_classes", launch_reduction<Kernel::find_classes>)
         .def("write_classes", launch_reduction<Kernel::write_classes>)
-        .def("start", start, nb::keep_alive<0, 1>());
+        .def("start", start, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::keep_alive<0, 1>());
     nb::class_<Steps>(module, "Steps")
         .def_prop_ro("bytes", &Steps::bytes)
         .def("count", count)

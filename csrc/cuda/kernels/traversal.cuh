@@ -26,7 +26,8 @@ public:
     }
 
     // Calls visit(found, neighbor) in all lanes at once. Each pair within `radius` is found exactly once,
-    // with its exact distance, and so are a few just beyond. Returns false if it refuses the radius.
+    // with its exact distance, and so are a few just beyond. A pair beyond its own cutoff is not. Returns
+    // false if it refuses the radius.
     template <class Visit> __device__ bool for_each_within(double radius, const Visit& visit) const {
         radius = lesser(radius, final_radius(layout_, search_.rule));
         radius += screening_margin(layout_, radius);
@@ -76,6 +77,7 @@ private:
         Shift window;
         Vec3<bool> periodic;
         float radius_squared;
+        const double* cutoffs;
     };
 
     // Buckets from `first` on along each axis. Each row along the last axis is one range of points, or
@@ -92,6 +94,7 @@ private:
         screen.centre = search_.sites[centre_].fraction.as<float>();
         screen.periodic = frame.periodic;
         screen.radius_squared = float(radius * radius);
+        screen.cutoffs = search_.rule.cutoffs_from(search_.batch.numbers[centre_]);
         for (int axis = 0; axis < 3; ++axis) {
             screen.basis[axis] = frame.basis[axis].as<float>();
             screen.reach[axis] = float(radius) / float(frame.height[axis]);
@@ -148,7 +151,7 @@ private:
                             (search_.sites[centre_].home - search_.sites[point.atom].home);
         neighbor = {pair_distance(search_.rule, positions[centre_], positions[point.atom], shift, cell()),
                     point.atom, shift};
-        return true;
+        return is_within_pair_cutoff(screen.cutoffs, search_.batch.numbers, neighbor);
     }
 
     const Search& search_;
