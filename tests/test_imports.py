@@ -12,7 +12,16 @@ PACKAGE = Path(__file__).parents[1] / "lazygraph"
 BASE = {"labels", "units", "common", "errors", "report", "rules", "_cpu", "_cuda"}
 DATA = {"structures", "convert"}
 BUILDER = {"builder", "graph", *DATA}
-IO = {"io", "io.cleanup", "io.formats", "io.labels", "io.options", "io.sources", "io.store", "io.tables"}
+IO = {
+    "io",
+    "io.cleanup",
+    "io.formats",
+    "io.label_choice",
+    "io.options",
+    "io.sources",
+    "io.store",
+    "io.tables",
+}
 USES = {
     **{part: set() for part in BASE},
     "rules": {"structures"},
@@ -27,10 +36,10 @@ USES = {
     "io.cleanup": DATA,
     "io.store": DATA,
     "io.formats": {"io.cleanup", *DATA},
-    "io.labels": DATA,
-    "io.tables": {"io.formats", "io.labels", *DATA},
-    "io.options": {"io.formats", "io.labels", "structures"},
-    "io.sources": {"io.formats", "io.labels", "io.tables", "io.store", "io.options", *DATA},
+    "io.label_choice": DATA,
+    "io.tables": {"io.formats", "io.label_choice", *DATA},
+    "io.options": {"io.formats", "io.label_choice", "structures"},
+    "io.sources": {"io.formats", "io.label_choice", "io.tables", "io.store", "io.options", *DATA},
     "io": IO | DATA,
     "adapters": {"features", *BUILDER},
     "training": {"engine", *BUILDER},
@@ -149,7 +158,7 @@ def test_no_module_lies_loose_and_each_folder_says_what_it_imports(sources):
         ("engine.new", "def f():\n    from lazygraph.io.loading import load", "against the order"),
         ("io.new", "import lazygraph.builder", "against the order"),
         ("io.new", "from lazygraph import GraphBuilder", "against the order"),
-        ("io.formats.new", "from lazygraph.io.sources import source", "against the order"),
+        ("io.formats.new", "from lazygraph.io.sources import listing", "against the order"),
         ("structures.core", "from lazygraph.io import store", "against the order"),
         ("alignn.new", "from lazygraph.adapters import _inputs", "private to adapters"),
         ("transforms", "from lazygraph.rules import _check_min_distance", "private to rules"),

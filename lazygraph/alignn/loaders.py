@@ -11,7 +11,7 @@ import torch
 
 from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.collate import Collate
-from lazygraph.alignn.datasets import gather_dataset, labelled_rows
+from lazygraph.alignn.records import gather_dataset, labelled_rows
 from lazygraph.alignn.side_files import side_files
 from lazygraph.alignn.splits import RankSampler, Share, Split, prepare_batch, split_rows
 from lazygraph.io.loading import load

@@ -10,7 +10,7 @@ from lazygraph.alignn import Predictor
 from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME
 from lazygraph.alignn.runs.inference import describe_back_ends
 from lazygraph.alignn.runs.prediction_files import Destinations, write_predictions
-from lazygraph.alignn.runs.reading import listing
+from lazygraph.alignn.runs.reading import files_of
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, describe
 from lazygraph.cli._wording import in_plain_words
@@ -85,5 +85,4 @@ def predict(
 
 def _inputs(weights: Path, source: str, format: str | None) -> Iterator[Path]:
     yield from (weights, weights.with_name(CONFIG_NAME), weights.with_name(RECORD_NAME))
-    with listing(source, format=format) as listed:
-        yield from map(Path, listed.files())
+    yield from map(Path, files_of(source, format))

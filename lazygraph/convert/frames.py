@@ -60,6 +60,10 @@ class Frame:
             tags=dict(self.tags),
         )
 
+    def names(self) -> list[str]:
+        """Return the names of its labels and tags."""
+        return [*self.properties, *self.atom_properties, *self.tags]
+
     def with_totals(self) -> Frame:
         """Return it with the totals that were stated per atom multiplied by the number of atoms."""
         if not self.per_atom:

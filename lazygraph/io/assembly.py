@@ -9,9 +9,10 @@ from lazygraph.common.printable import printable
 from lazygraph.convert.frames import Block, nan_dtype
 from lazygraph.errors import StructureError
 from lazygraph.io.options import Options
-from lazygraph.io.sources.source import Selection
+from lazygraph.io.sources.selection import Selection
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.report import Reduction, Remark, Report, without_repeats
+from lazygraph.structures import Structures
 from lazygraph.structures.mixtures import is_occupant
 from lazygraph.structures.ragged import Integers
 
@@ -71,10 +72,10 @@ class Assembly:
                 self._writer.leave_out(remark)
             self._writer.append(block)
             self._present.update(present)
-            self._refuse_rare_names()
+            refuse_rare_names(self._present, len(self._writer))
 
-    def finish(self) -> Report:
-        """Put the writer's structures in their final order, and return the report."""
+    def finish(self) -> Structures:
+        """Complete the selection's report, and return the structures in their final order."""
         writer, report = self._writer, self._selection.report
         # A file that breaks off is left out whole, although its first structures are written already.
         is_sound = [part.large_file not in self._broken_files for part in self._written]
@@ -115,7 +116,8 @@ class Assembly:
         for name in (*writer.properties, *writer.atom_properties):
             if present[name] < len(writer) and not is_occupant(name):
                 report.incomplete[name] = len(writer) - present[name]
-        return report
+        writer.reading = self._selection.provenance(writer.properties)._asdict()
+        return writer.to_structures(report)
 
     def _report_rows(self, report: Report, is_complete: bool) -> None:
         """Skip or refuse the table's bad rows, and in the end those that no structure has claimed."""
@@ -147,16 +149,6 @@ class Assembly:
                 + "but the row has the labels of one. Give each structure an id and a row of its own."
             )
 
-    def _refuse_rare_names(self) -> None:
-        if len(self._present) <= _MOST_RARE_NAMES:
-            return
-        rare = [name for name, count in self._present.items() if 2 * count < len(self._writer)]
-        if len(rare) > _MOST_RARE_NAMES:
-            raise StructureError(
-                f"More than {_MOST_RARE_NAMES:,} labels and tags, such as {rare[:3]}, are missing from most "
-                "structures, which is the limit. Give the structures the same keys, or name a few in labels."
-            )
-
     def _check_result(self, report: Report) -> None:
         """Raise if no structure is left, or if the user has named a label that none has."""
         writer = self._writer
@@ -174,6 +166,18 @@ class Assembly:
             )
         elif report.ignored:
             raise StructureError(f"No file holds a structure; {report.ignored[0]} does not. Check the path.")
+
+
+def refuse_rare_names(present: Counter[str], num_structures: int) -> None:
+    """Raise if too many labels and tags are each `present` in only a few structures."""
+    if len(present) <= _MOST_RARE_NAMES:
+        return
+    rare = [name for name, count in present.items() if 2 * count < num_structures]
+    if len(rare) > _MOST_RARE_NAMES:
+        raise StructureError(
+            f"More than {_MOST_RARE_NAMES:,} labels and tags, such as {rare[:3]}, are missing from most "
+            "structures, which is the limit. Give the structures the same keys, or name a few in labels."
+        )
 
 
 def _count_present(block: Block) -> dict[str, int]:

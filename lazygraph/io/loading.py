@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
@@ -13,17 +14,18 @@ import numpy as np
 from lazygraph.convert.frames import Frame, stack
 from lazygraph.errors import StructureError
 from lazygraph.io import store as stores
-from lazygraph.io.assembly import Assembly, Outcome
+from lazygraph.io.assembly import Assembly, Outcome, refuse_rare_names
 from lazygraph.io.cleanup.checks import check
 from lazygraph.io.cleanup.primitive import find_reducible, to_primitive
 from lazygraph.io.formats.parsing import as_structure_error
 from lazygraph.io.jobs import Job, make_jobs, unpack
-from lazygraph.io.labels.choice import LabelChoice
+from lazygraph.io.label_choice import LabelChoice
 from lazygraph.io.options import TOLERANCE, Options
 from lazygraph.io.parallel import map_in_order, progress_bar, refuse_unguarded_script
 from lazygraph.io.sources.entries import Entry
-from lazygraph.io.sources.source import Source
-from lazygraph.io.sources.stored import with_chosen_labels
+from lazygraph.io.sources.listing import list_parts
+from lazygraph.io.sources.selection import Selection, open_targets
+from lazygraph.io.sources.stored import fingerprint_of, store_that_serves, with_chosen_labels
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.labels import POSITIONS
 from lazygraph.report import LabelFault, Remark, Report, headlines, without_repeats
@@ -89,10 +91,11 @@ def load(
         raise ValueError(f"workers must be a number of processes, or None, not {workers!r}.")
 
     with ExitStack() as resources:
-        listed = Source(source, targets, options, resources)
-        if (opened := listed.store_that_serves(store)) is not None:
+        table = open_targets(targets, choice)
+        parts = list_parts(source, resources)
+        if (opened := store_that_serves(parts, table is not None, options, store)) is not None:
             return with_chosen_labels(opened, choice)
-        fingerprint = None if store is None else listed.fingerprint()
+        fingerprint = None if store is None else fingerprint_of(parts, table, options)
         if store is not None and (reused := stores.reuse(store, fingerprint)) is not None:
             return reused
         refuse_unguarded_script(workers, executor)
@@ -102,18 +105,22 @@ def load(
             # Another rank may have packed it while this one waited for the lock.
             if (reused := stores.reuse(store, fingerprint)) is not None:
                 return reused
-        structures, report = _read(listed, options, writer, workers, executor)
-    for message in headlines(report):
+        selection = Selection(parts, table, options)
+        structures = _read(selection, options, writer, workers, executor)
+    for message in headlines(selection.report):
         warnings.warn(message, stacklevel=2)
     return structures
 
 
 def _read(
-    source: Source, options: Options, writer: BlockWriter, workers: int | None, executor: Executor | None
-) -> tuple[Structures, Report]:
-    """Split the source's files into jobs, have each job run, and gather the outcomes in `writer`."""
-    selection = source.select()
-    jobs = make_jobs(selection.entries, options)
+    selection: Selection,
+    options: Options,
+    writer: BlockWriter,
+    workers: int | None,
+    executor: Executor | None,
+) -> Structures:
+    """Split the selected files into jobs, have each job run, and gather the outcomes in `writer`."""
+    jobs = make_jobs(selection.entries(), options)
     from_table = list(selection.matcher.table.labels) if selection.matcher else []
     outcomes = map_in_order(partial(_run_job, options, from_table), jobs, workers, executor)
     assembly = Assembly(selection, options, writer)
@@ -121,9 +128,7 @@ def _read(
         for outcome in outcomes:
             assembly.add(outcome)
             bar.update(len(outcome.ranks) + len(outcome.report.skipped))
-    report = assembly.finish()
-    writer.reading = source.reading(report, writer.properties)
-    return writer.to_structures(report), report
+    return assembly.finish()
 
 
 def _run_job(options: Options, from_table: Sequence[str], job: Job) -> Outcome:
@@ -138,7 +143,7 @@ def _run_job(options: Options, from_table: Sequence[str], job: Job) -> Outcome:
         try:
             with as_structure_error():
                 frame = entry.parse()
-                offered |= dict.fromkeys([*frame.properties, *frame.atom_properties, *frame.tags])
+                offered |= dict.fromkeys(frame.names())
                 frame = _label(frame, entry, options.choice, from_table)
                 if not entry.is_final:
                     frame = check(frame, options.disorder, report, POSITIONS in options.choice.units)
@@ -147,6 +152,7 @@ def _run_job(options: Options, from_table: Sequence[str], job: Job) -> Outcome:
         else:
             entries.append(entry)
             frames.append(frame.with_totals())
+    refuse_rare_names(Counter(name for frame in frames for name in frame.names()), len(frames))
     atoms_read = np.array([len(frame.numbers) for frame in frames], np.int64)
     if options.reduces:
         frames = _reduce(frames, entries, options, from_table, report)

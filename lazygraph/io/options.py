@@ -7,7 +7,7 @@ from typing import Any
 from lazygraph.common.arguments import check_choice, check_length
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import resolve_format
-from lazygraph.io.labels.choice import LabelChoice
+from lazygraph.io.label_choice import LabelChoice
 from lazygraph.labels import TARGET, is_intensive, is_per_atom, is_total
 from lazygraph.report import Remark, Report
 from lazygraph.structures.elements import NUMBERS

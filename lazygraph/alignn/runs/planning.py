@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from lazygraph.alignn.config import Config, read_config
-from lazygraph.alignn.datasets import labelled_rows
 from lazygraph.alignn.graphs import NetworkGraphs
+from lazygraph.alignn.records import labelled_rows
 from lazygraph.alignn.runs import settings
 from lazygraph.alignn.runs.checkpoints import Checkpoint
 from lazygraph.alignn.runs.distributed import Rank

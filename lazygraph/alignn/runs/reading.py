@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,14 +13,19 @@ from typing import Any, Literal
 from lazygraph.alignn._imports import import_extra
 from lazygraph.common.arguments import check_choice
 from lazygraph.io import store
-from lazygraph.io.labels.choice import InUse, LabelChoice
+from lazygraph.io.formats.files import File
+from lazygraph.io.label_choice import InUse, LabelChoice
 from lazygraph.io.loading import load
 from lazygraph.io.options import TOLERANCE, Options
-from lazygraph.io.sources.source import Source, is_path
+from lazygraph.io.sources.listing import Archive, Collection, Part, expand_path, is_path, list_parts
+from lazygraph.io.sources.selection import Selection, open_targets
 from lazygraph.labels import TARGET
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import with_periodic_axes
 from lazygraph.structures.provenance import provenance_of
+
+# With it, a look at a table refuses none of its labels.
+_PREVIEWED = LabelChoice.of(InUse([TARGET]), missing="nan")
 
 
 @dataclass(frozen=True)
@@ -77,12 +81,31 @@ class Reading:
 
 
 def is_store(source: Any) -> bool:
-    return is_path(source) and store.is_store(Path(os.path.expanduser(source)))  # noqa: PTH111
+    return is_path(source) and store.is_store(Path(expand_path(source)))
 
 
-@contextmanager
-def listing(source: str, targets: Path | None = None, format: str | None = None) -> Iterator[Source]:
-    """Yield the source with its files listed and its table at hand, but no structure read."""
-    choice = LabelChoice.of(InUse([TARGET]), missing="nan")
+def preview(source: str, targets: Path | None, format: str | None) -> Selection:
+    """Return what `load` would select, with its table at hand but no structure read."""
     with ExitStack() as closing:
-        yield Source(source, targets, Options(choice, format=format), closing)
+        return Selection(
+            list_parts(source, closing), open_targets(targets, _PREVIEWED), Options(_PREVIEWED, format=format)
+        )
+
+
+def files_of(source: str, format: str | None) -> Iterator[str]:
+    """Yield the paths of the files that `load` would read."""
+    with ExitStack() as closing:
+        parts = list(list_parts(source, closing))
+        on_disk: list[Part] = [part for part in parts if type(part) is Collection]
+        for entry in Selection(on_disk, None, Options(_PREVIEWED, format=format)).entries():
+            if isinstance(entry.content, File) and entry.content.path:
+                yield entry.content.path
+        for part in parts:
+            if isinstance(part, store.StoredStructures):
+                yield from map(str, part._path.iterdir())
+            elif isinstance(part, Archive):
+                yield from part.paths()
+            elif isinstance(part, Collection):
+                yield from (
+                    f"{part.top}/{name}" for name in part.names if name.lower().startswith("id_prop.")
+                )

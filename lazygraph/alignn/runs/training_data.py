@@ -11,11 +11,11 @@ from torch import Tensor
 
 from lazygraph.alignn.config import Config
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
-from lazygraph.alignn.runs.reading import Reading, is_store, listing
+from lazygraph.alignn.runs.reading import Reading, is_store, preview
 from lazygraph.convert.toolkits import ID_KEYS
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.text import is_number
-from lazygraph.io.labels.choice import InUse, LabelChoice
+from lazygraph.io.label_choice import TIMES_ATOMS, InUse, LabelChoice
 from lazygraph.io.loading import load
 from lazygraph.io.options import TOLERANCE, Options
 from lazygraph.io.tables.table import Table
@@ -71,8 +71,8 @@ def read_training_data(
     With `is_settled`, the user or the run to resume has chosen `reading.primitive`. Else it is a default.
     """
     wanted = {option: getattr(keys, option) for option in config.label_options()}
-    with listing(source, options.get("targets"), options.get("format")) as listed:
-        table, has_records = listed.table(), listed.has_records
+    selection = preview(source, options.get("targets"), options.get("format"))
+    table, has_records = selection.table, selection.has_records
     options = _checking_only_what_is_used(table, keys, wanted, options)
     # Whether cells may be reduced depends on the target, which may show only once the files are read.
     if is_store(source):
@@ -92,6 +92,7 @@ def read_training_data(
     of_alignn = set(structures.properties) - of_table if has_records else set()
     if table and Path(table.location).name.lower().startswith("id_prop."):
         of_alignn |= of_table
+    of_alignn -= {name for name, how in structures.report.converted if TIMES_ATOMS in how}
     is_safe = reading.primitive and _may_reduce(
         structures, targets, wanted, Options(choice, is_settled or None)
     )

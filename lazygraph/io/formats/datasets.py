@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazygraph.convert.frames import Frame
-from lazygraph.io.formats.parsing import LabelFault
 from lazygraph.labels import VASP_STRESS, as_tensor
-from lazygraph.report import LabelNote, Remark
+from lazygraph.report import LabelFault, LabelNote, Remark
 
 
 @dataclass(frozen=True)

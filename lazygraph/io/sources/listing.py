@@ -1,23 +1,33 @@
-"""The files of a folder, a glob, a list of paths or an archive, by name."""
+"""The first stage: from the `source` of `load` to its parts, which are files, stores and objects."""
 
+import glob
 import os
 import tarfile
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
 from functools import partial
-from itertools import takewhile
+from itertools import chain, groupby, islice, takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from lazygraph.common.machine import raise_if_of_machine
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
-from lazygraph.io.store import is_store
+from lazygraph.io.formats.records import is_cif, is_convertible
+from lazygraph.io.sources.entries import Entry, Naming, has_target
+from lazygraph.io.store import StoredStructures, is_store, open_store
+from lazygraph.io.tables.sheet import is_dataframe
+from lazygraph.io.tables.structures import split_dataframe
+from lazygraph.structures import Structures
 
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+
+
+class MissingSourceError(StructureError, FileNotFoundError):
+    """A path that was given does not exist."""
 
 
 class Origin(Enum):
@@ -104,11 +114,96 @@ class Archive(Collection):
         yield self._path
 
 
+# Objects come with their positions in the source.
+Part = Collection | StoredStructures | Iterator[tuple[int, Any]]
+
+
+def list_parts(source: Any, closing: ExitStack) -> Iterable[Part]:
+    """Return a list if the source has only paths. Any other is listed as it is read."""
+    items = _as_items(source)
+    parts = _parts_of_items(items, closing, is_path(source))
+    return list(parts) if isinstance(items, list | tuple) and all(map(is_path, items)) else parts
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def expand_path(path: Any) -> str:
+    if path == "":
+        raise MissingSourceError('The path is empty. Pass "." for the current folder.')
+    return os.path.expanduser(Path(path))  # noqa: PTH111 - Path.expanduser refuses a file named ~old.cif
+
+
+def _as_items(source: Any) -> Iterable[Any]:
+    if is_dataframe(source):
+        if source.ndim == 1 and all(is_path(item) and not is_cif(item) for item in source):
+            return list(source)
+        return (Entry(parse, str(row), Naming.OWN) for row, parse in enumerate(split_dataframe(source)))
+    is_one_pair = has_target(source) and not is_path(source[1])
+    if is_path(source) or is_convertible(source) or is_one_pair or isinstance(source, Structures | dict):
+        return [source]
+    if not isinstance(source, Iterable) or isinstance(source, bytes) or hasattr(source, "readline"):
+        raise TypeError(f"source must be a path, a structure or an iterable of them, not {type(source)}.")
+    items = iter(source)
+    first = list(islice(items, 1))
+    if first and is_path(first[0]):
+        # Paths are cheap to hold, as from `Path.glob`, and a store of them can then be reused.
+        paths = first + list(items)
+        return sorted(paths, key=str) if isinstance(source, set | frozenset) else paths
+    return chain(first, items)
+
+
+def _parts_of_items(items: Iterable[Any], closing: ExitStack, is_lone_path: bool) -> Iterator[Part]:
+    for are_paths, run in groupby(enumerate(items), lambda item: is_path(item[1])):
+        if are_paths:
+            paths = (expand_path(path) for _, path in run)
+            yield from _parts_of_paths(paths, Origin.NAMED, closing, is_lone_path)
+        else:
+            yield run
+
+
+def _parts_of_paths(
+    paths: Iterable[str], origin: Origin, closing: ExitStack, is_lone_path: bool
+) -> Iterator[Part]:
+    is_file = partial(_is_plain_file, must_exist=is_lone_path)
+    for are_files, run in groupby(paths, is_file):
+        if are_files:
+            yield _from_paths(list(run), origin)
+            continue
+        for path in run:
+            if Path(path).is_dir():
+                yield open_store(path) if is_store(Path(path)) else _from_folder(path)
+            elif Path(path).is_file():
+                yield Archive(path, closing)
+            elif matches := _glob(path):
+                # Files come first and together, so that a table among them sees them all.
+                matches.sort(key=is_file, reverse=True)
+                yield from _parts_of_paths(matches, Origin.GLOB, closing, is_lone_path)
+            else:
+                raise MissingSourceError(
+                    f"{path!r} is no file, folder or store, and matches none. Check the path."
+                )
+
+
+def _is_plain_file(path: str, must_exist: bool) -> bool:
+    if Path(path).exists():
+        return not Path(path).is_dir() and not is_archive(path)
+    # One missing file of many is an entry, which `errors="skip"` can leave out.
+    return not must_exist and not glob.has_magic(path)
+
+
+def _glob(pattern: str) -> list[str]:
+    matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
+    # A final ** matches folders as well as the files in them.
+    return [match for match in matches if "**" not in pattern or not Path(match).is_dir()]
+
+
 def is_archive(path: str) -> bool:
     return path.lower().endswith(_ARCHIVE_SUFFIXES)
 
 
-def from_folder(root: str) -> Collection:
+def _from_folder(root: str) -> Collection:
     """List a folder and its subfolders, without hidden files and stores."""
 
     def walk(prefix: str, above: frozenset[Path]) -> Iterator[str]:
@@ -131,7 +226,7 @@ def from_folder(root: str) -> Collection:
         raise StructureError(f"{root}: {error}. Make it readable, or move it away.") from error
 
 
-def from_paths(paths: Sequence[str], origin: Origin) -> Collection:
+def _from_paths(paths: Sequence[str], origin: Origin) -> Collection:
     """Name each file from the deepest folder that holds them all, and keep their order."""
     if len({Path(path).is_absolute() for path in paths}) > 1:
         paths = [str(Path(path).absolute()) for path in paths]

@@ -1,10 +1,11 @@
-"""Which files of a collection are read, in which order, and with which labels."""
+"""From the parts of a source to entries: which are read, in which order, and with which labels."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,89 +13,177 @@ from lazygraph.errors import StructureError
 from lazygraph.io.formats import format_of
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parsed
-from lazygraph.io.labels.choice import LabelChoice, infinite_label
-from lazygraph.io.sources.entries import Entry, Naming
-from lazygraph.io.sources.listing import Archive, Collection, Origin, is_archive
+from lazygraph.io.label_choice import LabelChoice, infinite_label
+from lazygraph.io.options import Options
+from lazygraph.io.sources.entries import Entry, Naming, object_entries, stored_entries
+from lazygraph.io.sources.listing import (
+    Archive,
+    Collection,
+    MissingSourceError,
+    Origin,
+    Part,
+    common_folder,
+    expand_path,
+    is_archive,
+    is_path,
+)
+from lazygraph.io.sources.stored import check_new_labels, renamed, stays_as_packed
+from lazygraph.io.store import StoredStructures
 from lazygraph.io.tables.matching import FileIndex, IdMatcher, match_files
-from lazygraph.io.tables.table import Table, read_table
+from lazygraph.io.tables.sheet import is_dataframe
+from lazygraph.io.tables.table import Table, dataframe_table, read_table
 from lazygraph.report import Remark, Report
+from lazygraph.structures import Structures
+from lazygraph.structures.provenance import Provenance, join_provenances, provenance_of
 
 # ALIGNN's files, in its order of preference. Records hold their structures, and tables name files.
 _ZIPPED_RECORDS = "id_prop.json.zip"
-RECORD_FILES = (_ZIPPED_RECORDS, "id_prop.json")
+_RECORD_FILES = (_ZIPPED_RECORDS, "id_prop.json")
 _TABLES = ("id_prop.csv", "id_prop.tsv", "id_prop.xlsx", "id_prop.parquet")
+# A rank counts rows within a part, and parts above these bits.
+_PART_BITS = 40
+# Of so many files, each is likely to hold one structure.
+_MANY_FILES = 100
 
 
-class Chosen(NamedTuple):
-    """The files of a collection that will be read."""
+def open_targets(targets: Any, choice: LabelChoice) -> File | Table | None:
+    """Return the `targets` of `load` as a file yet to be read, or as a table."""
+    if targets is None:
+        return None
+    if is_dataframe(targets):
+        return dataframe_table(targets, choice)
+    if not is_path(targets):
+        raise TypeError(f"targets must be a path or a DataFrame, not {type(targets)}.")
+    path = Path(expand_path(targets))
+    if not path.is_file():
+        raise MissingSourceError(f"The table {str(path)!r} is no file. Check the path.")
+    return File.on_disk(path.name, str(path), str(path.absolute()))
 
-    ids: Sequence[str]
-    entries: Iterator[Entry]
 
+class Selection:
+    """Reads the tables of labels at once, and settles whether their rows name files or structures.
 
-@dataclass
-class Selector:
-    """Labels reach files through their entries, and all else through `matcher`, once it is read."""
+    Labels reach files through their entries, and all else through `matcher`, once its id is known.
+    """
 
-    targets: File | Table | None
-    format: str | None
-    choice: LabelChoice
-    report: Report
-    matcher: IdMatcher | None = None
-    table: Table | None = None  # The last that was read.
-    has_records: bool = False  # Whether one of `RECORD_FILES` was chosen.
-    offered: dict[str, None] = field(default_factory=dict)  # The tables' own names for their columns.
+    def __init__(self, parts: Iterable[Part], targets: File | Table | None, options: Options) -> None:
+        self._parts, self._targets, self._options = parts, targets, options
+        self.report = Report()
+        self.offered: dict[str, None] = {}  # The source's names for its labels and tags, chosen or not.
+        self.matcher: IdMatcher | None = None
+        self.table: Table | None = None  # The last that was read.
+        self.has_records = False  # Whether the structures come from ALIGNN's id_prop.json.
+        self._inherited: list[Provenance] = []  # Those of the stores and `Structures` among the parts.
+        self._is_all_final = True
 
-    def match_by_id(self) -> None:
-        if self.targets is not None and self.matcher is None:
-            self.matcher = IdMatcher(self._read(self.targets, None))
+        listed = parts if isinstance(parts, list) else []
+        collections = [part for part in listed if isinstance(part, Collection)]
+        is_only_part = len(listed) == len(collections) == 1
+        if not is_only_part:
+            self._match_by_id()
+        self._chosen = {part: self._choose(part, is_only_part) for part in collections}
+        count = sum(len(part.names) for part in collections)
+        self.expected_count = count if count > _MANY_FILES else None
 
-    def choose(self, collection: Collection, is_only_part: bool = False) -> Chosen:
-        """Choose the files and read their table at once. For an only part, that may set `matcher`."""
+    def entries(self) -> Iterator[Entry]:
+        """Yield an entry for each file and object, once."""
+        uses = (
+            Counter(name for ids, _ in self._chosen.values() for name in ids)
+            if len(self._chosen) > 1
+            else None
+        )
+        top = common_folder([f"{part.top}/" for part in self._chosen])
+        for number, part in enumerate(self._parts):
+            is_final = False
+            if isinstance(part, StoredStructures):
+                is_final = stays_as_packed(part, self._options, self._targets is not None)
+                entries = stored_entries(self._admit(part, is_final), is_final)
+            elif isinstance(part, Collection):
+                _, entries = self._chosen.get(part) or self._choose(part)
+            else:
+                entries = object_entries((place, self._admit(item)) for place, item in part)
+            self._is_all_final &= is_final
+            for entry in entries:
+                entry.rank += number << _PART_BITS
+                if uses is not None and isinstance(part, Collection):
+                    entry.id = _distinct_id(entry.id, part.top, top, uses, self.matcher)
+                yield entry
+
+    def provenance(self, properties: Iterable[str]) -> Provenance:
+        """Return how the structures were read, once they all are and the report is complete."""
+        options = self._options
+        own = Provenance(
+            primitive=options.reduces and not self.report.unknown_labels,
+            tolerance=options.tolerance,
+            reader=options.reader,
+            reduced=bool(self.report.reduced),
+            extensive=[name for name in properties if options.grows(name)],
+        )
+        return join_provenances(self._inherited if self._is_all_final else [own, *self._inherited])
+
+    def _admit(self, item: Any, is_final: bool = False) -> Any:
+        """Return `item`. If it was loaded before, note how, and check that the table's labels suit it."""
+        if isinstance(item, Structures):
+            check_new_labels(item, self.matcher.table.labels if self.matcher else (), self._options)
+            provenance = renamed(provenance_of(item), self._options.choice)
+            if (is_final or provenance.reduced) and provenance not in self._inherited:
+                self._inherited.append(provenance)
+        return item
+
+    def _match_by_id(self) -> None:
+        if self._targets is not None and self.matcher is None:
+            self.matcher = IdMatcher(self._read(self._targets, None))
+
+    def _choose(
+        self, collection: Collection, is_only_part: bool = False
+    ) -> tuple[Sequence[str], Iterator[Entry]]:
+        """Return the ids and the entries of the files to read. For an only part, this may set `matcher`."""
         names = self._structure_files(collection)
         others = [name for name in names if format_of(name) != "json"]
-        records, own_table = _find(collection, RECORD_FILES), _find(collection, _TABLES)
-        if records and (self.targets is None or not others):
+        records, own_table = _find(collection, _RECORD_FILES), _find(collection, _TABLES)
+        if records and (self._targets is None or not others):
             self._note_unused_tables(collection, used=None)
             self.report.unlisted += others
-            self.match_by_id()
+            self._match_by_id()
             self.has_records = True
-            return Chosen([], self._record_entries(collection.file(records)))
+            return [], self._record_entries(collection.file(records))
 
         self._note_unused_tables(collection, used=own_table)
         found = collection.file(own_table) if own_table else None
         is_lone_file = collection.origin is Origin.NAMED and len(collection.names) == 1
         naming = Naming.OWN if is_lone_file else Naming.FILE
-        if self.matcher is None and (source := self.targets or found) is not None:
-            index = FileIndex(collection.names, collection.top, self.format)
+        if self.matcher is None and (source := self._targets or found) is not None:
+            index = FileIndex(collection.names, collection.top, self._options.format)
             table = self._read(source, index)
             files = match_files(table, index)
             # A table that names no file may name the frames in them.
-            if any(files) or not (names and is_only_part and (self.targets or len(others) <= 1)):
+            if any(files) or not (names and is_only_part and (self._targets or len(others) <= 1)):
                 self._note_unlisted(names, set(filter(None, files)))
-                return Chosen(table.ids, _labelled_entries(collection, files, table))
+                return table.ids, _labelled_entries(collection, files, table)
             self.matcher, naming = IdMatcher(table), Naming.OWN
-        return Chosen(names, _unlabelled_entries(collection, names, naming))
+        return names, _unlabelled_entries(collection, names, naming)
 
     def _record_entries(self, file: File) -> Iterator[Entry]:
         if is_archive(file.name) and file.path is not None:
             with ExitStack() as closing:
-                yield from self.choose(Archive(file.location, closing)).entries
+                yield from self._choose(Archive(file.location, closing))[1]
         else:
             yield Entry(file, file.name, Naming.OWN, file.location, size=file.size)
 
     def _structure_files(self, collection: Collection) -> list[str]:
         """Return the files to read unless a table says otherwise, and report the rest."""
         candidates = [name for name in collection.names if not _is_table(name) and name != _ZIPPED_RECORDS]
-        if isinstance(self.targets, File):
+        if isinstance(self._targets, File):
             # A Parquet table may lie among Parquet files of structures.
-            candidates = [name for name in candidates if not _is_same(collection, name, self.targets)]
+            candidates = [name for name in candidates if not _is_same(collection, name, self._targets)]
         if collection.origin is Origin.NAMED:
             return candidates or collection.names
         names = [
-            name for name in candidates if (implied := format_of(name)) and self.format in (None, implied)
+            name
+            for name in candidates
+            if (implied := format_of(name)) and self._options.format in (None, implied)
         ]
-        if not names and (self.format or collection.origin is Origin.GLOB):
+        if not names and (self._options.format or collection.origin is Origin.GLOB):
             return candidates or collection.names
         chosen = set(names)
         self.report.ignored += [name for name in candidates if name not in chosen]
@@ -110,7 +199,7 @@ class Selector:
                 (self.report.ignored if is_setting else self.report.unlisted).append(name)
 
     def _note_unused_tables(self, collection: Collection, used: str | None) -> None:
-        if self.targets is not None:
+        if self._targets is not None:
             return
         for name in collection.names:
             if name == used or not _is_table(name):
@@ -124,22 +213,22 @@ class Selector:
     def _read(self, table: File | Table, index: FileIndex | None) -> Table:
         """Return the table with the chosen labels, converted. Only totals per atom stay in its `units`."""
         if isinstance(table, File):
-            table = read_table(table, lambda cell: bool(index and index.find(cell)), self.choice)
+            table = read_table(table, lambda cell: bool(index and index.find(cell)), self._options.choice)
         self.report.warnings += table.notes
         self.offered.update(dict.fromkeys(table.offered))
         for name, values in table.labels.items():
             for row in np.flatnonzero(np.isinf(values).any(tuple(range(1, values.ndim)))).tolist():
                 table.faults.setdefault(row, infinite_label(name))
-        chosen = self.choice.pick(table.labels)
+        chosen = self._options.choice.pick(table.labels)
         try:
-            conversion = self.choice.conversion(chosen, table.units)
+            conversion = self._options.choice.conversion(chosen, table.units)
         except StructureError as error:
             raise StructureError(f"{table.location}: {error}") from error
         self.report.converted += conversion.converted
         self.table = replace(
             table,
             labels=conversion.shape_and_scale(chosen, row_axes=1),
-            tags=self.choice.rename_tags(table.tags),
+            tags=self._options.choice.rename_tags(table.tags),
             units=dict.fromkeys(conversion.per_atom, "eV/atom"),
         )
         return self.table
@@ -173,6 +262,24 @@ def _unlabelled_entries(collection: Collection, names: list[str], naming: Naming
     for rank in collection.reading_order(names):
         file = collection.file(names[rank])
         yield Entry(file, file.name, naming, file.location, rank, size=file.size, is_optional=is_optional)
+
+
+def _distinct_id(name: str, folder: str, top: str, uses: Counter[str], matcher: IdMatcher | None) -> str:
+    """Return the id of a file in one of several folders below `top`.
+
+    A name that occurs once stays the id. One that repeats gets its folder, as in a/POSCAR and b/POSCAR.
+    """
+    path, distinct = f"{folder}/{name}", name
+    if uses[name] > 1 and (from_top := path.removeprefix(top)) != name:
+        distinct = path if from_top in uses else from_top
+    if matcher is None or matcher.row(distinct) >= 0:
+        return distinct
+    if distinct != name:
+        matcher.note_ambiguous(name, distinct)
+    # A table may write more of the path than is needed.
+    parts = path.split("/")
+    longer = ("/".join(parts[start:]) for start in range(len(parts) - distinct.count("/") - 1))
+    return next((each for each in longer if matcher.row(each) >= 0 and each not in uses), distinct)
 
 
 def _is_table(name: str) -> bool:

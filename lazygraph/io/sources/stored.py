@@ -1,20 +1,84 @@
-"""Stores and `Structures` as sources: what can still be asked of cells that may have been reduced."""
+"""Whether a store serves a call of `load`: one among the parts, or the one that it would write."""
 
+import hashlib
+import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from lazygraph.common.printable import printable
 from lazygraph.convert.frames import Block
 from lazygraph.errors import StoreError, StructureError
-from lazygraph.io.labels.choice import LabelChoice
+from lazygraph.io.formats.files import File
+from lazygraph.io.label_choice import LabelChoice
 from lazygraph.io.options import TOLERANCE, Options
+from lazygraph.io.sources.listing import Collection, Part
 from lazygraph.io.store import StoredStructures
+from lazygraph.io.tables.table import Table
 from lazygraph.labels import is_total
 from lazygraph.report import Remark
 from lazygraph.structures import Structures
 from lazygraph.structures.mixtures import MAIN_OCCUPANT, is_occupant
 from lazygraph.structures.provenance import Provenance, provenance_of
+
+# Raise it when the same files come to be read differently, so that stores of them are packed again.
+_READER_REVISION = 6
+
+
+class _OverwriteError(StoreError, ValueError):
+    """The store to write is a source, and would lose something."""
+
+
+def store_that_serves(
+    parts: Iterable[Part], has_table: bool, options: Options, destination: str | os.PathLike[str] | None
+) -> StoredStructures | None:
+    """Return the source if it is one store that needs no reading. Raise if packing would spoil a source."""
+    listed = parts if isinstance(parts, list) else []
+    stores = [part for part in listed if isinstance(part, StoredStructures)]
+    is_final = [stays_as_packed(store, options, has_table) for store in stores]
+    is_unchanged = all(is_final) and not has_table
+    is_in_place = destination is not None and Path(destination).expanduser().resolve() in (
+        store._path for store in stores
+    )
+    if is_in_place and not (is_unchanged and options.choice.changes_nothing):
+        raise _OverwriteError(
+            f"These options would overwrite the source, {destination}. Choose another store."
+        )
+    is_only_part = len(listed) == len(stores) == 1
+    return stores[0] if is_only_part and is_unchanged and (is_in_place or destination is None) else None
+
+
+def fingerprint_of(parts: Iterable[Part], targets: File | Table | None, options: Options) -> str | None:
+    """Return a digest that changes with the files and options, or None for objects, which have none."""
+    if not isinstance(parts, list):
+        return None
+    digest = hashlib.sha256(repr((_READER_REVISION, options)).encode())
+    for part in parts:
+        if isinstance(part, StoredStructures):
+            digest.update(part._manifest.digest.encode())
+        elif isinstance(part, Collection):
+            digest.update(part.origin.name.encode())
+            for path in part.paths():
+                digest.update(_signature(path))
+    if isinstance(targets, File):
+        digest.update(b"targets" + _signature(str(targets.path)))
+    elif targets is not None:
+        digest.update(ascii((targets.ids, targets.faults, targets.notes, targets.units)).encode())
+        for name, values in targets.labels.items():
+            digest.update(ascii((name, values.dtype, values.shape)).encode() + values.tobytes())
+        for name, texts in targets.tags.items():
+            digest.update(ascii(name).encode() + texts.ptr.tobytes() + texts.data.tobytes())
+    return digest.hexdigest()
+
+
+def _signature(path: str) -> bytes:
+    try:
+        status = Path(path).stat()
+    except OSError:
+        return ascii(path).encode()
+    # Unlike the time of modification, that of the last change cannot be set back.
+    return ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
 
 
 def stays_as_packed(store: StoredStructures, options: Options, has_table: bool) -> bool:
@@ -54,10 +118,8 @@ def _unmet_option(store: StoredStructures, options: Options, has_table: bool) ->
         # Beside a table, `extensive` may be meant only to say that its labels are not to be scaled.
         is_stated = options.extensive is not None and (name in options.extensive or not has_table)
         if is_stated and options.grows(name) != was_scaled:
-            scaled = (
-                "labels that it does not record" if was_scaled is None else list(provenance.extensive or ())
-            )
-            return f"extensive={options.extensive}, since its cells were reduced with the scaling of {scaled}"
+            scaled = "an unrecorded choice" if was_scaled is None else f"extensive={provenance.extensive}"
+            return f"extensive={options.extensive}, since its cells were reduced with {scaled}"
         if options.grows(name) and not is_total(source) and not was_scaled:
             return f"the name {name!r} for {source!r}, which was not scaled when its cells were reduced"
     return None
@@ -65,14 +127,12 @@ def _unmet_option(store: StoredStructures, options: Options, has_table: bool) ->
 
 def check_new_labels(structures: Structures, names: Iterable[str], options: Options) -> None:
     """Raise if a table would give reduced cells a label that may be that of a larger cell."""
-    if provenance_of(structures).reduced and (risky := [n for n in names if options.grows(n) is not False]):
-        what = (
-            f"The store {structures._path} holds" if isinstance(structures, StoredStructures) else "These are"
-        )
+    risky = [name for name in names if options.grows(name) is not False]
+    if risky and provenance_of(structures).reduced:
         raise StructureError(
-            f"{what} primitive cells, but the table's {risky} may be those of the original cells. Load the "
-            "original files with the table. If the labels hold for the primitive cells as they are, say so "
-            "with primitive=True, or for a total with extensive=[]."
+            f"The source holds primitive cells, but the table's {risky} may be those of the original cells. "
+            "Load the original files with the table. If the labels hold for the primitive cells as they are, "
+            "say so with primitive=True, or for a total with extensive=[]."
         )
 
 

@@ -15,7 +15,7 @@ from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import as_structure_error
 from lazygraph.io.formats.records import like_json
 from lazygraph.io.formats.text import excerpt
-from lazygraph.io.labels.choice import LabelChoice
+from lazygraph.io.label_choice import LabelChoice
 from lazygraph.io.tables.cells import holds_text, is_empty, is_meant_as_number
 from lazygraph.io.tables.files import read_sheet
 from lazygraph.io.tables.sheet import NamesFile, Sheet, find_id_column, from_dataframe, is_index_heading

@@ -13,7 +13,7 @@ from pymatgen.io.ase import AseAtomsAdaptor
 
 from lazygraph import StructureError, Structures, load
 from lazygraph.io.formats import xyz
-from lazygraph.io.formats.parsing import LabelFault
+from lazygraph.report import LabelFault
 from tests.io.inputs import archive, assert_same, cif, frame, poscar, write
 
 TEXT = """2
@@ -196,7 +196,7 @@ def test_a_store_stays_mapped_and_is_never_overwritten_by_a_choice(path, tmp_pat
     stored = load(path, store=tmp_path / "store")
     with pytest.raises(ValueError, match="would overwrite the source"):
         load(tmp_path / "store", store=tmp_path / "store", labels=["energy"])
-    monkeypatch.setattr("lazygraph.io.store.open_store", lambda _: stored)
+    monkeypatch.setattr("lazygraph.io.sources.listing.open_store", lambda _: stored)
     chosen = load(tmp_path / "store", labels={"forces": "REF_forces"})
     assert chosen.positions.data_ptr() == stored.positions.data_ptr()
     assert chosen.atom_properties["forces"].data_ptr() == stored.atom_properties["REF_forces"].data_ptr()

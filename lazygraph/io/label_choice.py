@@ -24,6 +24,8 @@ Item = TypeVar("Item", Frame, Block)
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
 _OF_THE_ATOMS = [name for name in ATOM_LABELS if name != "stresses"]
 _NAMES_SHOWN = 60
+# How the report says that a label was stated per atom, and has become a total.
+TIMES_ATOMS = " and by the number of atoms"
 
 
 class InUse(frozenset[str]):
@@ -124,7 +126,7 @@ class LabelChoice:
                 per_atom.append(name)
             if unit.factor != 1 or times_atoms:
                 factors[name] = unit.factor
-                amount = f"{unit.factor:.10g}" + (" and by the number of atoms" if times_atoms else "")
+                amount = f"{unit.factor:.10g}" + (TIMES_ATOMS if times_atoms else "")
                 converted.append(
                     Remark(name, f"multiplied by {amount}, as {giver} gives it in {unit.spelling}")
                 )
