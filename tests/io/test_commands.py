@@ -100,7 +100,8 @@ def test_inspect_verifies_checksums(store):
 
 def test_a_structure_without_a_graph_does_not_hide_the_others(tmp_path):
     write(tmp_path, {"a.vasp": poscar(29), "nm.vasp": poscar(29, a=0.03), "z.vasp": poscar(29)})
-    graphs = json.loads(run("inspect", tmp_path, "--json", "--radius", 3, "--no-line-graph").stdout)["graphs"]
+    options = "--json", "--radius", 3, "--no-line-graph", "--units", "positions=Ang"
+    graphs = json.loads(run("inspect", tmp_path, *options).stdout)["graphs"]
     assert ([entry["id"] for entry in graphs["refused"]], graphs["sizes"]["edges"]["total"]) == (
         ["nm.vasp"],
         12,
@@ -162,7 +163,7 @@ def test_bench_converts_lengths(in_other_units):
     ("options", "exit_code", "message"),
     [
         ((), 1, "--missing nan"),
-        (("--labels", "energy"), 1, "--labels names ['energy']"),
+        (("--labels", "energy", "--units", "positions=nm"), 1, "--labels names ['energy']"),
         (("--labels", "a=E", "--labels", "a=junk"), 2, "twice"),
         (("--units", "bohr"), 2, "NAME=VALUE"),
         (("--units", "E=parsec"), 2, "parsec"),

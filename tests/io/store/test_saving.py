@@ -50,5 +50,7 @@ def test_a_store_can_be_saved_over_itself(path):
 def test_a_store_is_a_source_that_is_not_reduced_again(tmp_path):
     iron = Structures([26, 26], [[0, 0, 0], [1.4] * 3], [2.8 * np.eye(3)], [[True] * 3], [0, 2], ids=["Fe"])
     iron.save(tmp_path / "iron")
-    joined = load([tmp_path / "iron"] * 2, targets=pd.Series({"Fe": 1.5}), store=tmp_path / "both")
-    assert (joined.num_atoms.tolist(), joined.properties["target"].tolist()) == ([2, 2], [1.5, 1.5])
+    iron.replace(ids=["other"]).save(tmp_path / "other")
+    targets = pd.Series({"Fe": 1.5, "other": 2.5})
+    joined = load([tmp_path / "iron", tmp_path / "other"], targets=targets, store=tmp_path / "both")
+    assert (joined.num_atoms.tolist(), joined.properties["target"].tolist()) == ([2, 2], [1.5, 2.5])

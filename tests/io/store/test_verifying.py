@@ -161,10 +161,13 @@ def test_a_machine_at_its_limit_is_no_damage(error, folder, packed, monkeypatch)
 
 
 def test_a_reused_store_repeats_its_warnings(folder, tmp_path):
-    write(folder, {"c.vasp": "", "b.vasp": poscar(2, a=0.3), "id_prop.csv": "a,1\nb,2\nc,3\n"})
+    write(
+        folder,
+        {"c.vasp": "", "b.vasp": poscar(29, a=9).replace("0 0 9", "0 1 9"), "id_prop.csv": "a,1\nb,2\nc,3\n"},
+    )
     said = []
     for _ in range(2):
-        with pytest.warns(UserWarning, match="Skipped c|too high") as caught:
+        with pytest.warns(UserWarning, match="Skipped c|too low") as caught:
             load(folder, errors="skip", store=tmp_path / "store")
         said.append([(str(each.message), each.filename) for each in caught])
     assert said[0] == said[1]
