@@ -25,8 +25,9 @@ MINUS_SIGNS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}", "--")
 _SIGN = "[-+\N{MINUS SIGN}\N{EN DASH}]?"
 NUMBER = rf"{_SIGN}(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:(?:[eEdD]|\*\^){_SIGN}[0-9]+)?"
 _NUMBER = re.compile(NUMBER)
-# A decimal comma, or the stars that Fortran prints for a number too wide for its field.
-_GARBLED = re.compile(rf"{_SIGN}\d+,\d+(?:[eE]{_SIGN}\d+)?|[-\d.]*\*{{3}}[-*\d.]*")
+# A decimal comma, digits in groups, or the stars that Fortran prints for a number too wide for its field.
+_GROUPED = r"-?\d{1,3}(?:(?:,\d{3})+\.|(?:\.\d{3})+,)\d+"
+_GARBLED = re.compile(rf"{_SIGN}\d+,\d+(?:[eE]{_SIGN}\d+)?|{_GROUPED}|[-\d.]*\*{{3}}[-*\d.]*")
 
 
 def decode(data: bytes) -> str:

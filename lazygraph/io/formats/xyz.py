@@ -136,7 +136,7 @@ def _parse_atoms(
 
 def _parse_elements(columns: Columns, elements: Mapping[int, int], is_lammps: bool) -> Integers:
     """Take the elements out of `columns`. Atomic numbers come first, as species may be names such as CA."""
-    species = columns.pop("species", np.empty(0)).astype(str).tolist()
+    species = list(map(str, columns.pop("species", np.empty(0)).tolist()))
     if not species or ("Z" in columns and columns["Z"].ndim == 1 and not (columns["Z"] % 1).any()):
         numbers = columns.pop("Z", np.empty(0)).astype(np.int64)
         for name, number in dict.fromkeys(zip(species, numbers.tolist(), strict=False)):

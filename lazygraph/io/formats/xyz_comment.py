@@ -38,7 +38,6 @@ _UNREAD_ENERGY = LabelNote(
 )
 _PROSE = re.compile(r"(?!(?:t|f|true|false|nan|inf|infinity)\b)[a-z]", re.IGNORECASE)
 _ONE_WORD = re.compile(r"""[^"'{\[,]+,?""")
-_GROUPED = re.compile(r"-?\d{1,3}(?:(?:,\d{3})+\.|(?:\.\d{3})+,)\d+")
 _NOT_FINITE = ("nan", "-nan", "inf", "-inf", "infinity", "-infinity")
 _LAYOUT_KEYS = ("lattice", "pbc", "properties")
 # Atomic units, which are no one unit. `load` asks for the right one.
@@ -116,7 +115,7 @@ def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]
     is_label = has_unit or key.lower() in CHARGE_AND_SPIN
     # In quotes, "4,4" is a list to ASE.
     is_list = is_quoted and not is_label and " " not in text and "*" not in text
-    if key not in TAGS and not is_list and (is_garbled(text) or _GROUPED.fullmatch(text)):
+    if key not in TAGS and not is_list and is_garbled(text):
         comment.notes.append(garbled(key, text))
         return
     value = _parse_value(text)
@@ -126,18 +125,18 @@ def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str]
             comment.notes.append(f"{key} is {excerpt(text)}, which is no number, so it is kept as a tag.")
         return
     comment.values[key] = value
-    following = rest[0].strip("()[],;") if rest else ""
     if key in TAGS:
         comment.tags[key] = text
     elif isinstance(value, dict) and key != "occupancy":
         comment.tags[key] = json.dumps(value)
         _lift(value, comment.values)
-    elif is_number(following) and (is_label or is_extended):
-        comment.notes.append(
-            LabelFault(f"several numbers follow {key}=. Put a list between double quotes.", key)
-        )
-    elif has_unit and (is_unit(following) or following.lower() in _ATOMIC_UNITS):
-        comment.units[key] = following
+    elif rest:
+        following = rest[0].strip("()[],;")
+        if is_number(following) and (is_label or is_extended):
+            fault = f"several numbers follow {key}=. Put a list between double quotes."
+            comment.notes.append(LabelFault(fault, key))
+        elif has_unit and (is_unit(following) or following.lower() in _ATOMIC_UNITS):
+            comment.units[key] = following
 
 
 def _lift(nested: dict[str, Any], values: dict[str, Any]) -> None:
