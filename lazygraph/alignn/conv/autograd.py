@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
@@ -124,11 +125,9 @@ class _Backward(torch.autograd.Function):
 def _pull_back(formula: Callable[..., Tensors], wanted: Sequence[bool], *arguments: Any) -> Tensors:
     """Return the gradients of a formula's inputs. The arguments are those, and its outputs' gradients."""
     inputs, grads = list(arguments[: len(wanted)]), arguments[len(wanted) :]
-    places = [place for place, is_wanted in enumerate(wanted) if is_wanted]
-    found: dict[int, Tensor] = {}
-    if not places or all(grad is None for grad in grads):
-        return [None] * len(inputs)
     create_graph = torch.is_grad_enabled()
+    if not any(wanted) or all(grad is None for grad in grads):
+        return [None] * len(inputs)
     with torch.enable_grad():
         # One input may be computed from another. Aliases keep the derivatives partial.
         for place, tensor in enumerate(inputs):
@@ -136,17 +135,13 @@ def _pull_back(formula: Callable[..., Tensors], wanted: Sequence[bool], *argumen
                 inputs[place] = tensor.view_as(tensor)
             elif tensor is not None:
                 inputs[place] = tensor.detach().requires_grad_(wanted[place])
-        pairs = [
-            (output, grad)
-            for output, grad in zip(formula(*inputs), grads, strict=True)
-            if grad is not None and output is not None and output.requires_grad
-        ]
-    if pairs:
-        outputs, grads = zip(*pairs, strict=True)
-        sources = [inputs[place] for place in places]
-        results = torch.autograd.grad(outputs, sources, grads, create_graph=create_graph, allow_unused=True)
-        found = dict(zip(places, results, strict=True))
-    return [found.get(place) for place in range(len(inputs))]
+        pairs = zip(formula(*inputs), grads, strict=True)
+    used = [(out, grad) for out, grad in pairs if grad is not None and out is not None and out.requires_grad]
+    if not used:
+        return [None] * len(inputs)
+    (outputs, grads), sources = zip(*used, strict=True), list(compress(inputs, wanted))
+    found = iter(torch.autograd.grad(outputs, sources, grads, create_graph=create_graph, allow_unused=True))
+    return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
 def _find_wanted(ctx: Any, tensors: Tensors) -> list[bool]:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from lazygraph.alignn.conv import cpu_backend, torch_backend
-from lazygraph.alignn.conv.autograd import Operator, Saved
+from lazygraph.alignn.conv.autograd import Operator, Saved, autocast_dtype
 from lazygraph.alignn.conv.gating import Edges
-from lazygraph.alignn.conv.operators import Convolution, DenseOperator
+from lazygraph.alignn.conv.operators import LINEARS, Convolution, DenseOperator
 from lazygraph.common.tf32 import tf32_products
+from lazygraph.common.tracing import is_plain
 from lazygraph.engine.selfcheck import describe_triton_failure, raise_if_out_of_memory
 from lazygraph.errors import LazygraphError
 
@@ -35,10 +36,19 @@ class Variant(NamedTuple):
 
 def backend_name(device: torch.device, width: int, dtype: torch.dtype = torch.float32) -> str:
     """Return "Triton", "C++" or "torch": the back end that runs a fused convolution of this width."""
-    return choose_backend(Variant(device, width, dtype, dtype)).NAME
+    return _choose(Variant(device, width, dtype, dtype)).NAME
 
 
-def choose_backend(variant: Variant) -> ModuleType:
+def backend_for(rows: Tensor, width: int, features: torch.dtype, **options: bool) -> ModuleType:
+    """Return the back end for a layer with this input."""
+    # What watches torch's operations on the CPU must see them all.
+    if len(rows) == 0 or (rows.is_cpu and not is_plain(rows.detach())):
+        return torch_backend
+    products = autocast_dtype(rows) or rows.dtype
+    return _choose(Variant(rows.device, width, features, products, **options))
+
+
+def _choose(variant: Variant) -> ModuleType:
     if runs_triton(variant.device) and variant.features != torch.float64:  # the kernels compute in float32
         return checked_backend(variant)
     is_native = variant.device.type == "cpu" and variant.features == variant.products == torch.float32
@@ -94,17 +104,13 @@ def trial(backend: ModuleType, variant: Variant) -> list[Tensor]:
     results: list[Any] = []
     for operator in operators:
         # The matrices round nothing, so that only the back ends can differ.
-        identity = torch.eye(width, device=device, dtype=features)
-        inputs = draw_features() + [
-            it for _ in range(5 if has_edges else 1) for it in (identity, draw(width))
-        ]
+        inputs, identity = draw_features(), torch.eye(width, device=device, dtype=features)
+        for _ in range(len(LINEARS) if has_edges else 1):
+            inputs += [identity, draw(width)]
         inputs += [draw(width) for _ in range(4 if has_edges else 2)]
         *outputs, sums = operator.forward(inputs, False)
         grads = [None if output is None else draw(*output.shape) for output in outputs]
         saved = Saved(inputs, sums, [*grads, None], [tensor is not None for tensor in inputs])
-        results += [
-            *outputs,
-            *operator.backward(saved, False),
-            *operator.double_backward(saved, draw_features()),
-        ]
+        results += [*outputs, *operator.backward(saved, False)]
+        results += operator.double_backward(saved, draw_features())
     return [result for result in results if result is not None]

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from lazygraph.alignn.conv import layers
 from lazygraph.alignn.conv.gating import Edges
+from lazygraph.alignn.conv.layers import HOOKS, Dense, EdgeGatedConv, is_watched
 from lazygraph.alignn.conv.products import map_distinct
 from lazygraph.common.tracing import is_compiling
 
@@ -22,6 +22,7 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 _DGL, _PURE = "alignn.models.alignn_atomwise.", "alignn.models.alignn_atomwise_pure."
 _MODELS = f"{_DGL}ALIGNNAtomWise", f"{_PURE}ALIGNNAtomWisePure"
+_FORWARDS = [f"{model}.forward" for model in _MODELS]
 _PAIRS = f"{_DGL}ALIGNNConv", f"{_PURE}ALIGNNConvPure"
 _CONVOLUTIONS = f"{_DGL}EdgeGatedGraphConv", f"{_PURE}EdgeGatedGraphConvPure"
 _BASIS, _DENSE = "alignn.models.utils.RBFExpansion", "alignn.models.utils.MLPLayer"
@@ -52,9 +53,7 @@ def fuse(model: AnyModule) -> AnyModule:
     for network in networks:
         for layer, obstacle in _replace_layers(network):
             left[obstacle].append(names[layer])
-        if _name(type(network).forward).removesuffix(".forward") in _MODELS and "forward" not in vars(
-            network
-        ):
+        if _name(type(network).forward) in _FORWARDS and "forward" not in vars(network):
             network.forward = partial(_forward, network)
         network.__prepare_scriptable__ = partial(_unfused, network)
     if left:
@@ -63,56 +62,29 @@ def fuse(model: AnyModule) -> AnyModule:
     return model
 
 
-class FusedLayer(nn.Module):
-    """Stands in for one of ALIGNN's layers, whose parts and hooks it shares."""
+class FusedDense(Dense):
+    """Stands in for ALIGNN's `MLPLayer`, whose parts and hooks it shares."""
 
-    original: Any
+    original: nn.Module
 
     def __init__(self, original: nn.Module) -> None:
-        super().__init__()
         # As a plain attribute, the original adds no keys to the state dict.
-        vars(self).update(vars(original), original=original)
-
-    def find_obstacle(self) -> str | None:
-        raise NotImplementedError
-
-    def stays_plain(self) -> bool:
-        """Tell whether the original must run. Hooks and parts may change at any time."""
-        obstacle = None if is_compiling() else self.find_obstacle()
-        if obstacle:
-            name = type(self.original).__name__
-            warnings.warn(f"A fused {name} runs as ALIGNN's own, as {obstacle}.", stacklevel=1)
-        return is_compiling() or obstacle is not None
+        vars(self).update(vars(original), original=original, fused=True)
 
 
-class FusedDense(FusedLayer):
-    def find_obstacle(self) -> str | None:
-        return layers.find_dense_obstacle(self.layer)
+class FusedConv(EdgeGatedConv):
+    """Stands in for either of ALIGNN's convolutions in the same way, and takes their arguments."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.original.forward(x) if self.stays_plain() else layers.fused_dense(self.layer, x)
+    original: nn.Module
 
+    def __init__(self, original: nn.Module) -> None:
+        vars(self).update(vars(original), original=original, fused=True, constant=_CONSTANT)
 
-class FusedConv(FusedLayer):
-    def find_obstacle(self) -> str | None:
-        if not self.residual:
-            return "it has no residual connection"
-        return layers.find_obstacle(self, layers.CONVOLUTION_PARTS)
-
-    def forward(self, g: Any, node_feats: Tensor, edge_feats: Tensor) -> Any:
-        if self.stays_plain():
-            return type(self.original).forward(self, g, node_feats, edge_feats)
-        return self.convolve(_read_edges(g), node_feats, edge_feats)
+    def forward(self, g: Any, node_feats: Tensor, edge_feats: Tensor, **options: bool) -> Any:  # type: ignore[override]
+        return super().forward(_read_edges(g), node_feats, edge_feats, **options)
 
     def forward_tensors(self, src: Tensor, dst: Tensor, num_nodes: int, x: Tensor, y: Tensor) -> Any:
-        if self.stays_plain():
-            return type(self.original).forward_tensors(self, src, dst, num_nodes, x, y)
-        return self.convolve(Edges(src, dst, num_nodes), x, y)
-
-    def convolve(
-        self, edges: Edges, x: Tensor, y: Tensor, update_edges: bool = True, overwrite: bool = False
-    ) -> tuple[Tensor, Any]:
-        return layers.fused_convolution(self, edges, x, y, _CONSTANT, update_edges, overwrite)
+        return super().forward(Edges(src, dst, num_nodes), x, y)
 
 
 def _name(definition: Any) -> str:
@@ -124,6 +96,8 @@ def _ancestry(module: nn.Module) -> Iterator[str]:
 
 
 def _read_edges(graph: Any) -> Edges:
+    if isinstance(graph, Edges):
+        return graph
     if hasattr(graph, "src"):
         return Edges(graph.src, graph.dst, graph.num_nodes)
     sources, targets = graph.edges(order="eid")
@@ -142,7 +116,7 @@ def _replace_layers(network: Any) -> Iterator[tuple[nn.Module, str]]:
     yield from _replace(network.gcn_layers, _CONVOLUTIONS, FusedConv)
 
 
-def _replace(owner: Any, known: tuple[str, ...], kind: type[FusedLayer]) -> Iterator[tuple[nn.Module, str]]:
+def _replace(owner: Any, known: tuple[str, ...], kind: Any) -> Iterator[tuple[nn.Module, str]]:
     for name, layer in owner._modules.items():
         if isinstance(layer, kind) or _name(type(layer)) == _BASIS:
             continue
@@ -150,17 +124,16 @@ def _replace(owner: Any, known: tuple[str, ...], kind: type[FusedLayer]) -> Iter
             yield layer, f"it is a {type(layer).__name__}"
         elif "forward" in vars(layer) or "forward_tensors" in vars(layer):
             yield layer, "its forward was replaced"
+        elif not getattr(layer, "residual", True):
+            yield layer, "it has no residual connection"
+        elif kind(layer).find_obstacle():
+            yield layer, kind(layer).find_obstacle()
         else:
-            fused = kind(layer)
-            obstacle = fused.find_obstacle()
-            if obstacle:
-                yield layer, obstacle
-            else:
-                setattr(owner, name, fused)
+            setattr(owner, name, kind(layer))
 
 
 def _forward(model: Any, *arguments: Any, **options: Any) -> Any:
-    """Run ALIGNN's `forward`. If nothing can look between the layers, they run as one and take shortcuts."""
+    """Run ALIGNN's `forward`, if possible on a view of the model in which `_run_layers` is the only layer."""
     if is_compiling() or not _allows_shortcuts(model):
         return type(model).forward(model, *arguments, **options)
     view = copy.copy(model)
@@ -175,19 +148,15 @@ def _forward(model: Any, *arguments: Any, **options: Any) -> Any:
 
 
 def _allows_shortcuts(model: Any) -> bool:
-    pairs, embeddings = list(model.alignn_layers), [model.edge_embedding, model.angle_embedding]
-    if not pairs or any(_name(type(pair)) not in _PAIRS for pair in pairs):
-        return False
-    if any(type(embedding) is not nn.Sequential for embedding in embeddings):
-        return False
-    children = [child for owner in (*pairs, *embeddings, model.gcn_layers) for child in owner.children()]
+    """Tell whether all the layers are known, and no hook could see their features."""
+    stacks = model.edge_embedding, model.angle_embedding, model.alignn_layers, model.gcn_layers
+    known = {FusedDense, FusedConv, nn.ModuleList, *Dense.parts.values()}
+    modules = [module for stack in stacks for module in stack.modules()]
     return (
-        all(
-            _name(type(it)) == _BASIS or (isinstance(it, FusedLayer) and not it.find_obstacle())
-            for it in children
-        )
-        and not any(layers.is_watched(module) for module in pairs + embeddings + children)
-        and not any(getattr(torch_module, f"_global{hooks}") for hooks in layers.HOOKS)
+        len(model.alignn_layers) > 0
+        and all(type(module) in known or _name(type(module)) in (*_PAIRS, _BASIS) for module in modules)
+        and not any(map(is_watched, modules))
+        and not any(getattr(torch_module, f"_global{hooks}") for hooks in HOOKS)
     )
 
 
@@ -198,11 +167,11 @@ def _run_layers(model: Any, g: Any, lg: Any, x: Tensor, y: Tensor, cosines: Tens
     x, pairs, others = x.clone(), list(model.alignn_layers), list(model.gcn_layers)
     for place, pair in enumerate(pairs, 1):
         is_read = place < len(pairs) or bool(others)
-        x, y = pair.node_update.convolve(edges, x, y, update_edges=is_read, overwrite=True)
+        x, y = pair.node_update(edges, x, y, update_edges=is_read, overwrite=True)
         if is_read:
-            y, z = pair.edge_update.convolve(triplets, y, z, update_edges=place < len(pairs), overwrite=True)
+            y, z = pair.edge_update(triplets, y, z, update_edges=place < len(pairs), overwrite=True)
     for place, layer in enumerate(others, 1):
-        x, y = layer.convolve(edges, x, y, update_edges=place < len(others), overwrite=True)
+        x, y = layer(edges, x, y, update_edges=place < len(others), overwrite=True)
     return x, None, None
 
 
@@ -211,7 +180,7 @@ def _unfused(model: Any) -> nn.Module:
     plain = copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
     for owner in list(plain.modules()):
         for name, layer in owner._modules.items():
-            if isinstance(layer, FusedLayer):
+            if isinstance(layer, FusedDense | FusedConv):
                 setattr(owner, name, layer.original.train(layer.training))
     vars(plain).pop("forward", None)
     del plain.__prepare_scriptable__

@@ -24,20 +24,11 @@ An output may be the same tensor as the input of its shape. Tensors are contiguo
 a part of the projections. Its gradients and tangents are laid out as it is.
 """
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-
-class Groups(NamedTuple):
-    """Node n has the edges `order[ptr[n] : ptr[n + 1]]`, ascending."""
-
-    order: Tensor
-    ptr: Tensor
 
 
 class Edges:
@@ -56,19 +47,24 @@ class Edges:
     def __len__(self) -> int:
         return len(self.sources)
 
+    def __getitem__(self, part: slice) -> "Edges":
+        """Return where some of the edges lie. Their weights are left out."""
+        return self if part == slice(None) else Edges(self.sources[part], self.targets[part], self.num_nodes)
+
     @cached_property
-    def by_source(self) -> Groups:
+    def by_source(self) -> tuple[Tensor, Tensor]:
         return self._group(self.sources)
 
     @cached_property
-    def by_target(self) -> Groups:
+    def by_target(self) -> tuple[Tensor, Tensor]:
         return self._group(self.targets)
 
-    def _group(self, nodes: Tensor) -> Groups:
+    def _group(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `order` and `ptr`. Node n has the edges `order[ptr[n] : ptr[n + 1]]`, ascending."""
         # Stable, so that sums have one order. Unlike `bincount`, the search does not wait for the GPU.
         ascending, order = nodes.sort(stable=True)
         bounds = torch.arange(self.num_nodes + 1, device=nodes.device)
-        return Groups(order, torch.searchsorted(ascending, bounds))
+        return order, torch.searchsorted(ascending, bounds)
 
 
 class Norm(NamedTuple):

@@ -1,6 +1,6 @@
 """The passes of the convolution and of a dense layer: the matrix products around a back end's work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from types import ModuleType
@@ -22,8 +22,8 @@ _LINEAR_INPUTS = slice(3, 3 + 2 * len(LINEARS))
 _CHUNKS_THAT_SHARE = 4
 
 
-def convolve(parts: Sequence[Any], edges: Edges, x: Tensor, y: Tensor, constant: float) -> Tensors:
-    """Return the new `x` and `y` and the two sums, in plain torch. If `bn_edges` is None, so is that `y`."""
+def convolve(parts: Any, edges: Edges, x: Tensor, y: Tensor, constant: float, update_edges: bool) -> Tensors:
+    """Return the new `x` and `y` and the two sums, in plain torch. `parts` computes LINEARS and NORMS."""
     src_gate, dst_gate, dst_update, src_update, edge_gate, bn_edges, bn_nodes = parts
     m = src_gate(x).index_select(0, edges.sources) + dst_gate(x).index_select(0, edges.targets) + edge_gate(y)
     gate = m.to(wide(m.dtype)).sigmoid()
@@ -33,7 +33,7 @@ def convolve(parts: Sequence[Any], edges: Edges, x: Tensor, y: Tensor, constant:
     total = zeros.index_add(0, edges.targets, gate * dst_update(x).index_select(0, edges.sources))
     gates = zeros.index_add(0, edges.targets, gate)
     new_x = x + silu(bn_nodes(src_update(x) + (total / (gates + constant)).to(m.dtype)))
-    return new_x, None if bn_edges is None else y + silu(bn_edges(m)), total, gates
+    return new_x, y + silu(bn_edges(m)) if update_edges else None, total, gates
 
 
 @dataclass
@@ -109,12 +109,10 @@ class Convolution(Operator):
         x, y, weights, *parameters = inputs
         *linears, bn_edges, bn_nodes = zip(parameters[::2], parameters[1::2], strict=True)
         parts: list[Any] = [partial(linear, weight=matrix, bias=bias) for matrix, bias in linears]
-        parts.append(
-            (lambda m: layer_norm(m, m.shape[1:], *bn_edges, self.edge_eps)) if self.update_edges else None
-        )
+        parts.append(lambda m: layer_norm(m, m.shape[1:], *bn_edges, self.edge_eps))
         parts.append(lambda m: layer_norm(m, m.shape[1:], *bn_nodes, self.node_eps))
         edges = Edges(self.edges.sources, self.edges.targets, len(x), weights)
-        new_x, new_y, *sums = convolve(parts, edges, x, y, self.constant)
+        new_x, new_y, *sums = convolve(parts, edges, x, y, self.constant, self.update_edges)
         return new_x.to(x.dtype), new_y.to(y.dtype) if self.update_edges else None, torch.cat(sums, 1)
 
     def forward(self, inputs: Tensors, is_last_use: bool) -> Tensors:
@@ -146,7 +144,7 @@ class Convolution(Operator):
         dnodes = dnodes.to(work.dtype)
         dx = multiply_into(torch.empty_like(work.x), dnodes, work.node_matrix, dnew_x) if wanted[0] else None
         dnode_matrix = None if dmatrix is None else add_outer(None, dnodes, work.cast_x)
-        return dx, dy, dweights, *_parameter_gradients(saved, dnodes, dnode_matrix, dmatrix, dnorms)
+        return dx, dy, dweights, *_in_order(saved, dnodes, dnode_matrix, dmatrix, dnorms)
 
     def double_backward(self, saved: Saved, tangents: Tensors) -> Tensors:
         work, (dnew_x, dnew_y, _), wanted = _Pass(self, *saved.inputs), saved.grads, saved.wanted
@@ -183,7 +181,7 @@ class Convolution(Operator):
         tdx = multiply_into(torch.empty_like(work.x), tdnodes, work.node_matrix) if wanted[0] else None
         if tdmatrix is not None:
             tdnode_matrix = add_outer(add_outer(None, tdnodes, work.cast_x), dnodes.to(work.dtype), cast_tx)
-        tdparameters = _parameter_gradients(saved, tdnodes, tdnode_matrix, tdmatrix, tdnorms)
+        tdparameters = _in_order(saved, tdnodes, tdnode_matrix, tdmatrix, tdnorms)
         return tdx, tdy, tdweights, *tdparameters, tdsums, tnew_x, tnew_y, tsums.to(work.wide)
 
 
@@ -202,9 +200,8 @@ class _Pass:
         if not stacked:
             stack = torch.vstack(linears[::2] + linears[1::2]).to(self.dtype)
             stacked = stack.split([4 * self.width, self.width, 4, 1])
-            layer.cast_parameters = (
-                () if y.is_cpu else stacked
-            )  # A GPU is short of launches, a CPU of memory.
+            # A GPU is short of launches, and a CPU of memory.
+            layer.cast_parameters = () if y.is_cpu else stacked
         self.node_matrix, self.edge_matrix, node_bias, self.edge_bias = stacked
         project = partial(multiply, matrix=self.node_matrix.T, bias=node_bias.flatten())
         self.nodes = products.map_distinct(project, self.cast_x)
@@ -224,7 +221,7 @@ class _Pass:
 
     def gatings(self) -> Iterator[tuple[slice, Tensor, Gating]]:
         """Yield each chunk of the edges, its features in the type of the products, and its gating."""
-        edges, parts = self.layer.edges, _chunks(self.backend, self.y, self.width)
+        edges, norm, parts = self.layer.edges, self.edge_norm, _chunks(self.backend, self.y, self.width)
         project = partial(multiply, matrix=self.edge_matrix.T, bias=self.edge_bias[0])
         for first in range(0, len(parts), _CHUNKS_THAT_SHARE):
             span = parts[first : first + _CHUNKS_THAT_SHARE]
@@ -237,10 +234,7 @@ class _Pass:
                     product = project(y)
                 else:
                     product, kinds = shared.index_select(0, kinds[: len(y)]), kinds[len(y) :]
-                ends = (
-                    edges if len(parts) == 1 else Edges(edges.sources[part], edges.targets[part], len(self.x))
-                )
-                yield part, y, Gating(ends, self.edge_norm, product, self.nodes, _at(self.weights, part))
+                yield part, y, Gating(edges[part], norm, product, self.nodes, _at(self.weights, part))
 
     def updates(self, sums: Tensor) -> Iterator[tuple[slice, Update]]:
         for part in _chunks(self.backend, self.x, self.width):
@@ -252,16 +246,13 @@ class _Pass:
         dnodes, dsums = self.new_node_gradients(), torch.empty_like(saved.sums)
         dnorms, (dnew_x, _, more_dsums) = _new_sums(self.backend, self.y, 2, 2, self.width), saved.grads
         for part, update in self.updates(saved.sums):
-            self.backend.update_backward(
-                update, dnew_x[part], dnorms[1], self.own(dnodes, part), dsums[part], None
-            )
+            down = self.own(dnodes, part)
+            self.backend.update_backward(update, dnew_x[part], dnorms[1], down, dsums[part], None)
         return dnodes, dsums if more_dsums is None else dsums.add_(more_dsums), dnorms
 
 
-def _parameter_gradients(
-    saved: Saved, dnodes: Tensor, dnode_matrix: Any, dmatrix: Any, dnorms: Tensor
-) -> Tensors:
-    """Return the gradients in the order of the inputs."""
+def _in_order(saved: Saved, dnodes: Tensor, dnode_matrix: Any, dmatrix: Any, dnorms: Tensor) -> Tensors:
+    """Return the gradients of the parameters, in the order of the inputs."""
     pairs: list[Any] = [(None, None)] * len(LINEARS)
     if dmatrix is not None:
         dbiases = dnodes.sum(0, dtype=dnorms.dtype).chunk(4)

@@ -310,7 +310,8 @@ def test_strided_features(width, dtype):
 def test_a_hook_on_a_part_runs():
     sample = Sample(16)
     sample.layer.edge_gate.register_forward_hook(lambda _, inputs, output: 2 * output)
-    assert_close(sample.run(), sample.written_out(), TOLERANCES[torch.float64])
+    with pytest.warns(UserWarning, match="runs in plain torch, as its edge_gate has a hook"):
+        assert_close(sample.run(), sample.written_out(), TOLERANCES[torch.float64])
 
 
 def test_features_of_another_graph_are_refused():

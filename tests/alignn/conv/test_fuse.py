@@ -12,7 +12,7 @@ from torch import nn
 
 from lazygraph.alignn import fuse
 from lazygraph.alignn.conv import layers
-from lazygraph.alignn.conv.fuse import FusedLayer
+from lazygraph.alignn.conv.fuse import FusedConv, FusedDense
 from tests.alignn import reference
 from tests.alignn.conv.models import (
     KINDS,
@@ -35,14 +35,14 @@ def batches(kind="torch"):
 
 
 def fused_names(model):
-    return [name for name, module in model.named_modules() if isinstance(module, FusedLayer)]
+    return [name for name, module in model.named_modules() if isinstance(module, FusedConv | FusedDense)]
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """Whether each fused convolution updates its edges, and whether it may overwrite them."""
-    seen, convolve = [], layers.fused_convolution
-    monkeypatch.setattr(layers, "fused_convolution", lambda *it: seen.append(it[-2:]) or convolve(*it))
+    seen, convolve = [], layers.Convolution
+    monkeypatch.setattr(layers, "Convolution", lambda *it: seen.append(it[-2:]) or convolve(*it))
     return seen
 
 
@@ -121,7 +121,7 @@ def test_a_hook_added_inside_a_fused_layer_runs_and_is_reported():
         model.alignn_layers[0].edge_update.edge_gate.register_forward_hook(
             lambda _, inputs, output: 2 * output
         )
-    with pytest.warns(UserWarning, match="runs as ALIGNN's own, as its edge_gate has a hook"):
+    with pytest.warns(UserWarning, match="runs in plain torch, as its edge_gate has a hook"):
         compare(*models, batches())
 
 
@@ -138,7 +138,7 @@ class Doubled(nn.Linear):
         ("gcn_layers.1", "edge_gate", Doubled(12, 12), "its edge_gate is a Doubled"),
         ("gcn_layers.0", "src_gate", nn.Linear(12, 12, bias=False), "its src_gate lacks a weight or a bias"),
         ("alignn_layers.1.node_update", "residual", False, "it has no residual connection"),
-        ("angle_embedding.1", "layer.2", nn.Tanh(), "its 2 is a Tanh"),
+        ("angle_embedding.1", "layer.2", nn.Tanh(), "its layer.2 is a Tanh"),
     ],
 )
 def test_an_unknown_layer_stays_and_is_named(kind, layer, part, replacement, reason):
