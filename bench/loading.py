@@ -196,7 +196,17 @@ def readers(crystals: Path, work: Path) -> None:
     print(f"ruling out a reduction: {ours:,.0f} µs a crystal, pymatgen {theirs:,.0f} µs")
 
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (first_batch, size, opening, scaling, readers)}
+def supercells(crystals: Path, work: Path) -> None:
+    """Reduce perfect supercells of copper, each about ten times the last."""
+    from ase.build import bulk
+
+    for repeats in (8, 17, 37):
+        atoms = bulk("Cu", cubic=True).repeat(repeats)
+        times = timeit.repeat(partial(lazygraph.load, atoms), number=1, repeat=2, timer=time.process_time)
+        print(f"{len(atoms):,} atoms to {len(lazygraph.load(atoms).numbers)}: {min(times):.3f} s of CPU")
+
+
+BENCHMARKS = {each.__name__: each for each in (first_batch, size, opening, scaling, readers, supercells)}
 
 
 def main() -> None:

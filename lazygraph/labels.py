@@ -78,7 +78,8 @@ _DIMENSIONS: dict[str, tuple[Powers, str]] = {
     "stress": (PRESSURE, "GPa"),
 }
 _REFERENCE = re.compile(r"^(?:ref|dft)_")
-_PER_ATOM = re.compile(r"(?:per|/)[\s_-]*(?:atom|site)(?!ic)|_pa$", re.IGNORECASE)
+# "copper_atoms" and "upper_site" are not per atom.
+_PER_ATOM = re.compile(r"(?:(?<!p)(?<!su)per|/)[\s_-]*(?:atom|site)|_pa$", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _INTENSIVE_WORDS = {
     *("gap", "bandgap", "homo", "lumo", "cbm", "vbm", "efermi", "hull", "ehull"),
@@ -89,6 +90,7 @@ _INTENSIVE_WORDS = {
 # Beside one of those, they leave the matter open: "gap_energy" is a total, as the potential GAP predicts it.
 _EXTENSIVE_WORDS = {
     *("energy", "enthalpy", "virial", "virials", "force", "forces", "volume", "mass", "moment"),
+    *("magnetization", "magnetisation", "magmom", "charge", "entropy", "heat", "at"),
     *("states", "dos", "total", "sum", "count", "num", "number", "n", "atoms", "cell"),
 }
 
@@ -128,8 +130,8 @@ def is_intensive(name: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name)]
     if _INTENSIVE_WORDS.isdisjoint(words):
         return False
-    # The last word says what is meant, as in "energy_gap".
-    return words[-1] in _INTENSIVE_WORDS or _EXTENSIVE_WORDS.isdisjoint(words)
+    # As the last word, these say what is meant, as in "energy_gap".
+    return words[-1] in ("gap", "hull", "density", "stress") or _EXTENSIVE_WORDS.isdisjoint(words)
 
 
 def likely_targets(names: Collection[str]) -> list[str]:

@@ -207,7 +207,8 @@ def test_a_label_of_unknown_kind_keeps_the_cell_and_one_warning_says_so():
         *((name, 1, 8) for name in ("target", "band_gap", "gap pbe", "log10(K_VRH)", "bulk_modulus_kv")),
         *((name, 1, 8) for name in ("density", "formation_energy_peratom", "energy_above_hull", "Tc")),
         *((name, 4, 8) for name in ("magnetization", "total_energy", "volume", "nsites", "formation_energy")),
-        *((name, 4, 8) for name in ("gap_energy", "density_of_states", "charge", "upper_atomic_level")),
+        *((name, 4, 8) for name in ("gap_energy", "density_of_states", "charge", "copper_atoms")),
+        *((name, 4, 8) for name in ("free_energy_room_temperature", "magnetization_at_tc")),
     ],
 )
 @pytest.mark.parametrize("way", ["own", "by id", "by file"])
