@@ -137,11 +137,12 @@ class LabelChoice:
 
         `overridden` are the labels that a table will give in place of its own.
         """
-        properties, atom_properties = (
-            {name: values for name, values in self.pick(columns).items() if name not in overridden}
-            for columns in (item.properties, item.atom_properties)
-        )
-        stated = item.units if isinstance(item, Frame) else {}
+
+        def chosen(columns: Columns) -> Columns:
+            return {name: values for name, values in self.pick(columns).items() if name not in overridden}
+
+        properties, atom_properties = chosen(item.properties), chosen(item.atom_properties)
+        stated: dict[str, str] = item.units if isinstance(item, Frame) else {}
         conversion = self.conversion([POSITIONS, *properties, *atom_properties], stated, item.converted)
         scale = conversion.factors.get(POSITIONS, 1)
         changes: dict[str, Any] = {

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +26,7 @@ def find_reducible(frames: Sequence[Frame], tolerance: float) -> NDArray[np.bool
     flags = np.array(
         [frame.pbc.all() and all(map(is_occupant, frame.atom_properties)) for frame in frames], bool
     )
-    crystals = [_with_stand_ins(frames[place])[0] for place in np.flatnonzero(flags)]
+    crystals = [_with_stand_ins(frame)[0] for frame in compress(frames, flags)]
     flags[flags] = may_reduce(crystals, tolerance)
     return flags
 
