@@ -62,6 +62,8 @@ class Reader:
         self._at = 0
         self._line = self._column = 1  # Where `_text` begins in the file.
         self._has_ended = False
+        # Of the large values that begin near the start of another, by their place in `_text`.
+        self._outlines: dict[int, Any] = {}
 
     def peek(self) -> str:
         """Return the next character that is no space, or nothing at the end."""
@@ -76,7 +78,7 @@ class Reader:
     def value(self) -> Any:
         """Return the next value. If that is a `Large`, it must be read before the one after it."""
         self.peek()
-        return self._decode(may_be_cut=not self._has_ended)
+        return Large(self) if self._at in self._outlines else self._decode(may_be_cut=not self._has_ended)
 
     def whole_value(self) -> Any:
         """Find the value's end before decoding it, so that one beyond the limits is refused quickly."""
@@ -110,16 +112,24 @@ class Reader:
 
     def outline(self) -> Any:
         """Return the start of the next value, as if it ended there, without moving on."""
-        closers, end = [], self._at
-        for token in _STRING_OR_BRACKET.finditer(self._text, self._at):
+        if self._at in self._outlines:
+            return self._outlines[self._at]
+        openers, end = [], self._at
+        for token in _STRING_OR_BRACKET.finditer(self._text, self._at, self._at + _WINDOW):
             if token[0] in "[{":
-                closers.append("]" if token[0] == "[" else "}")
+                openers.append(token.start())
             elif token[0] in "]}":
-                closers.pop()
+                openers.pop()
             else:
                 continue
             end = token.end()
-        return json.loads(self._text[self._at : end] + "".join(reversed(closers)) or "null")
+        closers = ("]" if self._text[at] == "[" else "}" for at in reversed(openers))
+        whole = inner = json.loads(self._text[self._at : end] + "".join(closers) or "null")
+        for at in openers[1:]:
+            if at - self._at < _WINDOW // 8:
+                inner = next(reversed(inner.values() if isinstance(inner, dict) else inner))
+                self._outlines[at] = inner
+        return whole
 
     def _decode(self, may_be_cut: bool) -> Any:
         try:
@@ -136,6 +146,7 @@ class Reader:
     def _extend(self, pieces: list[str]) -> None:
         """Forget the text that has been decoded, and add more."""
         self._line, self._column = self._place(self._at)
+        self._outlines.clear()
         self._text, self._at = "".join([self._text[self._at :], *pieces]), 0
 
     def _place(self, at: int) -> tuple[int, int]:

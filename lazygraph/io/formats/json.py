@@ -162,13 +162,16 @@ class _Walk:
 
     def _rows(self, cells: Any, main: str, parts: dict[str, Any]) -> Iterator[Found]:
         """Yield the rows of pandas' orient="columns", or of lists side by side."""
-        columns = {}
+        columns, keys = {}, dict(members(parts[main]))
         for path, column in _columns_beside(parts, parts[main]):
-            if isinstance(column, dict) or len(column) == len(parts[main]):
+            if isinstance(column, dict):
                 columns[path] = column
+            elif len(column) == len(keys):
+                columns[path] = dict(zip(keys, column, strict=True))
             elif has_number(column):
                 self._left_out[path[-1]] = None
-        for position, (key, member) in enumerate(members(cells)):
+        without_structure = {key: None for column in columns.values() for key in column if key not in keys}
+        for key, member in chain(members(cells), without_structure.items()):
             cell = load(member)
             record = dict(as_record(cell) or (cell if isinstance(cell, dict) else {}))
             beside: dict[str, Any] = {}
@@ -176,9 +179,7 @@ class _Walk:
                 holder = beside
                 for step in above:
                     holder = holder.setdefault(step, {})
-                holder["id" if name == "ids" else name] = (
-                    column.get(key) if isinstance(column, dict) else column[position]
-                )
+                holder["id" if name == "ids" else name] = column.get(key)
             record |= {f"column_{name}" if name in record else name: part for name, part in beside.items()}
             yield Found(record, (key,), has_index=True)
 
@@ -308,15 +309,16 @@ def _main_column(parts: dict[str, Any]) -> str | None:
     if any(_is_record(key, parts[key]) or not any(map(as_record, _values_of(parts[key]))) for key in keys):
         return None
     usual = [key for key in keys if key in ("structure", "structures", "atoms", "cif")]
-    if len(keys) > 1 and len(usual) == 1:
-        return usual[0]
-    beside = [column for _, column in _columns_beside(parts, parts[keys[0]])]
+    main = (usual or keys)[0]
+    beside = [column for _, column in _columns_beside(parts, parts[main])]
     is_keyed = any(isinstance(column, dict) for column in beside)
-    if len(keys) > 1 and is_keyed and len(keys) <= _MOST_COLUMNS:
+    if len(keys) == 1 or len(usual) == 1:
+        return main if is_keyed or (beside and isinstance(parts[main], list)) else None
+    if is_keyed and len(keys) <= _MOST_COLUMNS:
         raise StructureError(
             f'it has several columns of structures, {keys}. Name the one to load "structure".'
         )
-    return keys[0] if len(keys) == 1 and (is_keyed or (beside and isinstance(parts[keys[0]], list))) else None
+    return None
 
 
 def _columns_beside(parts: dict[str, Any], structures: Any) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -95,6 +95,15 @@ def test_columns_are_matched_by_key(path):
     np.testing.assert_array_equal(structures.properties["gap"], [1, np.nan, 3])
 
 
+def test_a_label_without_its_structure_is_a_broken_record(path):
+    with pytest.raises(StructureError, match=r"lost \(.*holds no structure"):
+        load(save(path, {"structure": {"a": CSCL, "b": CSBR}, "gap": {"a": 1, "lost": 2, "b": 3}}))
+
+
+def test_lists_of_structures_without_labels_are_all_read(path):
+    assert len(load(save(path, {"structures": [CSCL] * 3, "others": [CSBR] * 2}))) == 5
+
+
 def test_several_columns_of_structures(path):
     data = table(initial=[CSBR] * 12)
     data[["initial", "structure", "gap"]].to_json(path)
