@@ -48,7 +48,7 @@ class Case(NamedTuple):
     title: str
     name: str  # A file named labels.* is a table, for one structure with the id s0.
     write: Write
-    count: int
+    size: int  # In what `write` counts.
 
 
 class Measurement(NamedTuple):
@@ -254,11 +254,11 @@ def main() -> None:
     only = parser.parse_args().only
     machine, growth, refusals = describe_machine(torch.device("cpu"), 1), [], []
     for case in (case for case in GROWING if only in case.title):
-        small, large = (measure(case, count, is_refused=False) for count in (case.count, 10 * case.count))
+        small, large = (measure(case, count, is_refused=False) for count in (case.size, 10 * case.size))
         growth.append(
             {
                 "Input": case.title,
-                "Count": f"{case.count:,}",
+                "Count": f"{case.size:,}",
                 "Seconds": f"{small.seconds:.2f}",
                 "MB": f"{small.megabytes:.1f}",
                 "Time for ten times as many": f"{large.seconds / small.seconds:.1f}×",
@@ -267,7 +267,7 @@ def main() -> None:
             }
         )
     for case in (case for case in TOO_LARGE if only in case.title):
-        seconds, megabytes, _ = measure(case, case.count, is_refused=True)
+        seconds, megabytes, _ = measure(case, case.size, is_refused=True)
         refusals.append(
             {
                 "Input": case.title,

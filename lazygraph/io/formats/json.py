@@ -31,7 +31,10 @@ _HEAD = 2**18
 _NAMES_STRUCTURES = re.compile(r"(\w+_)?(structures?|atoms|molecules?|cifs?)", re.IGNORECASE)
 # These keys are no ids: the first hold records, and the others describe them.
 _GROUPS = (*CONTAINERS, "train", "val", "valid", "validation", "test")
-_METADATA = (*ID_KEYS, *TAGS, "about", "comment", "description", "info", "meta", "metadata", "version")
+_METADATA = (
+    *(*ID_KEYS, *TAGS, "about", "author", "citation", "comment", "description", "info", "license", "meta"),
+    *("metadata", "name", "note", "notes", "reference", "source", "status", "title", "url", "version"),
+)
 
 
 def split(file: File) -> Iterator[Parse]:
@@ -136,7 +139,7 @@ class _Walk:
             value = load(value)
             self._file.restart_meter()
             return value
-        blanks = {}
+        blanks: dict[Key, Any] = {}
         for key, member in members(value):
             self._skim(member)
             blanks[key] = None
@@ -185,10 +188,8 @@ class _Walk:
 
     def _members(self, value: Any, parts: dict[str, Any], above: Path) -> Iterator[Found]:
         """Where the keys are ids, a member without a structure is a broken record."""
-        holders = {key: part for key, part in parts.items() if _holds_structure(part)}
-        has_ids = not 0 < len(holders) <= _MOST_COLUMNS or any(
-            key not in _GROUPS and not isinstance(part, list) for key, part in holders.items()
-        )
+        holders = [key for key, part in parts.items() if _holds_structure(part)]
+        has_ids = not holders or any(key not in _GROUPS for key in holders)
         for key, member in _opened_members(value, above):
             path, seen = (*above, key), outline(member)
             if is_structure(seen) or _is_record(key, seen):

@@ -25,7 +25,7 @@ _SEPARATORS = "\t;,| "
 _QUOTED_CELL = re.compile(r'"(?<![^\s;,|]")[^"]*(?:""[^"]*)*"')
 # A comma between digits may mark decimals, so it separates only where nothing else does.
 _FIRST_SEPARATOR = [
-    re.compile(text) for text in (r"[\t;|]|(?<!\d),|,(?!\d)", ",", r" (?=[-+.\d][-+.\deE]*$)")
+    re.compile(text) for text in (r"[\t;|]|(?<!\d),|,(?!\d)", ",", r"(?<=^id) | (?=[-+.\d][-+.\deE]*(?: |$))")
 ]
 _LINES_SAMPLED = 200
 _LAST_ROW = 2**20

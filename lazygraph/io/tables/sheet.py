@@ -139,7 +139,7 @@ def from_grid(location: str, grid: Any, lines: list[int], names_file: NamesFile)
     top = rows[:TOP_ROWS, margin:].tolist()
     header, start = _find_header(top, names_file)
     units = []
-    if header and start < len(top) and _is_units(top[start], header, names_file):
+    if header and start + 1 < len(top) and _is_units(header, top[start], top[start + 1], names_file):
         units, start = top[start], start + 1
     if start >= len(rows):
         raise StructureError("there are no rows of data. Give each structure a row with its id and labels.")
@@ -194,8 +194,11 @@ def _find_header(rows: list[list[str]], names_file: NamesFile) -> tuple[list[str
     data = (index for index, row in enumerate(rows[:first_file]) if _is_data(row, rows[index + 1 :]))
     start = next(data, first_file if first_file < len(rows) else 1)
     above = [index for index in range(start) if any(rows[index][1:]) or is_unit(rows[index][0])]
-    if len(above) > 1 and rows[above[-2]][0] and _is_units(rows[above[-1]], rows[above[-2]], names_file):
-        return rows[above[-2]], above[-1]
+    if len(above) > 1 and start < len(rows):
+        header, last = rows[above[-2]], rows[above[-1]]
+        spans_it = all(heading for heading, cell in zip(header, last, strict=True) if cell)
+        if spans_it and _is_units(header, last, rows[start], names_file):
+            return header, above[-1]
     return rows[above[-1]] if above else [], start
 
 
@@ -220,15 +223,18 @@ def _is_result(cell: str) -> bool:
     return is_meant_as_number(cell) and re.search(r"\d[.,]\d", cell) is not None
 
 
-def _is_units(row: list[str], header: list[str], names_file: NamesFile) -> bool:
-    """Tell whether `row` has neither an id nor a number. The unit of a pure number may be written as 1."""
+def _is_units(header: list[str], row: list[str], below: list[str], names_file: NamesFile) -> bool:
+    """Tell whether `row` has units above numbers, or words without an id. A pure number's unit may be 1."""
     if names_file(row[0]) or any(is_numeral(cell) and cell != "1" for cell in row):
         return False
-    ids = [cell for cell, heading in zip(row, header, strict=True) if is_id_heading(heading)]
-    if not ids and "" in row and all(is_unit(cell) for cell in row if cell):
+    words = [
+        cell for cell, under in zip(row, below, strict=True) if is_numeral(under) and not is_missing(cell)
+    ]
+    if any(map(is_unit, words)) and all(is_unit(cell) or cell in ("1", row[0]) for cell in words):
         return True
-    has_unit = any(cell not in ("", "1") for cell in row)
-    return has_unit and all(re.fullmatch(r"#?\s*(?:units?:?|-*)", cell.lower()) for cell in ids or row[:1])
+    ids = [cell for cell, heading in zip(row, header, strict=True) if is_id_heading(heading)] or row[:1]
+    has_words = any(cell not in ("", "1") for cell in row)
+    return has_words and all(re.fullmatch(r"#?\s*(?:units?:?|-*)", cell.lower()) for cell in ids)
 
 
 def find_id_column(sheet: Sheet, names_file: NamesFile) -> str:

@@ -100,6 +100,11 @@ def test_a_label_without_its_structure_is_a_broken_record(path):
         load(save(path, {"structure": {"a": CSCL, "b": CSBR}, "gap": {"a": 1, "lost": 2, "b": 3}}))
 
 
+def test_a_failed_relaxation_among_lists_is_a_broken_record(path):
+    with pytest.raises(StructureError, match=r"KCl \(.*holds no structure"):
+        load(save(path, {"CsCl": [{"structure": CSCL}] * 2, "KCl": "failed"}))
+
+
 def test_lists_of_structures_without_labels_are_all_read(path):
     assert len(load(save(path, {"structures": [CSCL] * 3, "others": [CSBR] * 2}))) == 5
 

@@ -34,6 +34,8 @@ VARIANTS = {
     "titles": "Gaps, measured\nExported,2024\n,\n" + CLEAN,
     "units": CLEAN.replace("gap\n", "gap\n,eV\n"),
     "units in brackets": CLEAN.replace("gap\n", "gap\nunit,[eV]\n"),
+    "units beside a word": CLEAN.replace("id,gap\n", "compound,gap\n(name),(eV)\n"),
+    "spaces and text": "name gap formula\ncafé -1.25 Au\n007 1234.5 Cu\n1e5 0 Ag\n",
     "no units": CLEAN.replace("gap\n", "gap\n,-\n"),
     "units with the ids last": "gap,compound\neV,\n-1.25,café\n1234.5,007\n0,1e5\n",
     "decimal commas first": "gap;id\n-1,25;café\n1234,5;007\n0;1e5\n",
