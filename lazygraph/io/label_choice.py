@@ -141,7 +141,8 @@ class LabelChoice:
         def chosen(columns: Columns) -> Columns:
             return {name: values for name, values in self.pick(columns).items() if name not in overridden}
 
-        properties, atom_properties = chosen(item.properties), chosen(item.atom_properties)
+        properties: Columns = chosen(item.properties)
+        atom_properties: Columns = chosen(item.atom_properties)
         stated: dict[str, str] = item.units if isinstance(item, Frame) else {}
         conversion = self.conversion([POSITIONS, *properties, *atom_properties], stated, item.converted)
         scale = conversion.factors.get(POSITIONS, 1)
