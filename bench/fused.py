@@ -1,4 +1,4 @@
-"""ALIGNN's published model with and without `fuse`, each figure beside its target.
+"""ALIGNN's published model: its own class, the same with `fuse`, and the network of `lazygraph train`.
 
 Run as `python -m bench.fused`, or name the parts: `cpu`, `cell` and `gpu`. The cell needs 12 GB of memory.
 """
@@ -8,7 +8,7 @@ import importlib
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 from importlib.util import find_spec
 from itertools import accumulate
@@ -22,6 +22,10 @@ from bench.markdown_table import print_table
 from bench.real_data import DATA, read_data
 from lazygraph import Structures
 from lazygraph.alignn import Collate, fuse
+from lazygraph.alignn.config import read_config
+from lazygraph.alignn.graphs import NetworkGraphs
+from lazygraph.alignn.model import Alignn
+from lazygraph.common.tf32 import tf32_products
 
 PUBLISHED = {"alignn_layers": 4, "gcn_layers": 4, "hidden_features": 256, "atom_input_features": 92}
 MODELS: dict[Any, tuple[str, str]] = {
@@ -33,6 +37,8 @@ CPU_CRYSTALS, FORCE_CRYSTALS, GPU_CRYSTALS, CELL_ATOMS = 8, 3, 64, 1000
 CPU_ROUNDS, GPU_ROUNDS = 2, 10
 
 Work = Callable[[], object]
+Run = Callable[[], Iterable[Any]]  # Gives a model's output and its forces.
+Step = Callable[[nn.Module, Run], None]
 Row = dict[str, str]
 
 
@@ -41,46 +47,55 @@ def read_crystals() -> Structures:
     return read_data("crystals")
 
 
-def train(model: nn.Module, batch: Any) -> None:
-    outputs = model(batch)
-    loss = outputs["out"].abs().mean()
-    (loss + outputs["grad"].abs().mean() if outputs["grad"].requires_grad else loss).backward()
+def train(model: nn.Module, run: Run) -> None:
+    sum(output.abs().mean() for output in run() if output is not None and output.requires_grad).backward()
     model.zero_grad()
 
 
 @torch.no_grad()
-def predict(model: nn.Module, batch: Any) -> None:
-    model.eval()(batch)
+def predict(model: nn.Module, run: Run) -> None:
+    model.eval()
+    run()
 
 
-def find_forces(model: nn.Module, batch: Any) -> None:
-    model.eval()(batch)
+def find_forces(model: nn.Module, run: Run) -> None:
+    model.eval()
+    run()
+
+
+def alignns_model(backend: str, forces: bool) -> nn.Module:
+    name, class_name = MODELS[backend]
+    module = importlib.import_module(f"alignn.models.{name}")
+    config = getattr(module, f"{class_name}Config")(name=name, calculate_gradient=forces, **PUBLISHED)
+    torch.manual_seed(0)
+    return getattr(module, class_name)(config)
 
 
 def prepare(
-    step: Callable[[Any, Any], None],
+    step: Step,
     backend: Any,
     structures: Structures,
     forces: bool,
     device: str = "cpu",
     compiled: bool = False,
-) -> tuple[list[Work], int]:
-    """Return the step of the plain, the fused and perhaps a compiled model, and the number of triplets."""
-    name, class_name = MODELS[backend]
-    module = importlib.import_module(f"alignn.models.{name}")
-    config = getattr(module, f"{class_name}Config")(name=name, calculate_gradient=forces, **PUBLISHED)
-    torch.manual_seed(0)
-    plain = getattr(module, class_name)(config).to(device)
-    models = [plain, fuse(copy.deepcopy(plain))]
+) -> tuple[dict[str, Work], int]:
+    """Return the step of each model, all with the same weights and graphs, and the number of triplets."""
+    plain = alignns_model(backend, forces).to(device)
+    models = {"ALIGNN": plain, "With `fuse`": fuse(copy.deepcopy(plain))}
     if compiled:
-        models.append(torch.compile(copy.deepcopy(plain)))
+        models["With `torch.compile`"] = torch.compile(copy.deepcopy(plain))
     collate = Collate(backend=backend, device=device, target=next(iter(structures.properties), None))
 
     def work(model: Any) -> Work:
         batch = collate(structures)[:-1]
-        return lambda: step(model, batch)
+        return lambda: step(model, lambda: map(model(batch).get, ["out", "grad"]))
 
-    return [work(model) for model in models], len(collate(structures)[1].edata["h"])
+    config = read_config({"model": {"name": MODELS[backend][0], "calculate_gradient": forces, **PUBLISHED}})
+    ours, graph = Alignn(config).to(device), NetworkGraphs(config, torch.device(device))(structures)
+    ours.load_state_dict(plain.state_dict())
+    works = {name: work(model) for name, model in models.items()}
+    works["Our network"] = lambda: step(ours, lambda: map(ours(graph, forces).get, ["out", "forces"]))
+    return works, len(collate(structures)[1].edata["h"])
 
 
 def peak_cpu_bytes(work: Work) -> int:
@@ -104,7 +119,7 @@ def gpu_clock() -> float:
     return time.perf_counter()
 
 
-def best_seconds(works: list[Work], rounds: int, clock: Callable[[], float]) -> list[float]:
+def best_seconds(works: Collection[Work], rounds: int, clock: Callable[[], float]) -> list[float]:
     """The works take turns, so that a busy machine slows them alike."""
 
     def seconds(work: Work) -> float:
@@ -117,28 +132,28 @@ def best_seconds(works: list[Work], rounds: int, clock: Callable[[], float]) -> 
     ]
 
 
-def row(what: str, plain: float, fused: float, unit: str, target: float | None) -> Row:
-    verdict = "" if target is None else f"{target:.2g}" + ("" if plain / fused >= target else ", missed")
-    figures = {
-        "Plain": f"{plain:,.1f} {unit}",
-        "Fused": f"{fused:,.1f} {unit}",
-        "Gain": f"{plain / fused:.2f}",
-    }
-    return {"Measure": what} | figures | {"Target": verdict}
+def row(what: str, models: Iterable[str], figures: list[float]) -> Row:
+    """Give each model's figure, and how many times better it is than the first."""
+    cells = [f"{figure:,.1f} ({figures[0] / figure:.2f})" for figure in figures[1:]]
+    return {"Measure": what} | dict(zip(models, [f"{figures[0]:,.1f}", *cells], strict=True))
 
 
 def report_cpu(backend: str) -> None:
     crystals, rows = read_crystals(), []
-    for what, step, count, forces, memory_target, time_target in [
-        ("Training step", train, CPU_CRYSTALS, False, 3, 1.1),
-        ("Prediction", predict, CPU_CRYSTALS, False, 3, 1.3),
-        ("Training on forces", train, FORCE_CRYSTALS, True, 1 / 1.1, 1 / 1.1),
+    for what, step, count, forces in [
+        ("Training step", train, CPU_CRYSTALS, False),
+        ("Prediction", predict, CPU_CRYSTALS, False),
+        ("Training on forces", train, FORCE_CRYSTALS, True),
     ]:
         works, triplets = prepare(step, backend, crystals[:count], forces)
-        plain, fused = (peak_cpu_bytes(work) / 1e3 / triplets for work in works)
-        rows.append(row(f"{what}, {triplets:,} triplets: peak memory", plain, fused, "kB", memory_target))
-        plain, fused = (1e6 * best / triplets for best in best_seconds(works, CPU_ROUNDS, time.process_time))
-        rows.append(row(f"{what}: time", plain, fused, "µs", time_target))
+        peaks = [peak_cpu_bytes(work) / 1e3 / triplets for work in works.values()]
+        times = [
+            1e6 * best / triplets for best in best_seconds(works.values(), CPU_ROUNDS, time.process_time)
+        ]
+        rows += [
+            row(f"{what}, {count} crystals: peak memory, kB", works, peaks),
+            row("Time, µs", works, times),
+        ]
     print_table(f"`{MODELS[backend][0]}` on one CPU thread, for each triplet:", rows)
 
 
@@ -153,30 +168,26 @@ def large_cell() -> Structures:
 
 def report_cell(backend: str) -> None:
     works, triplets = prepare(find_forces, backend, large_cell(), True)
-    plain, fused = (peak_cpu_bytes(work) / 1e9 for work in works)
-    rows = [row(f"Forces, {triplets:,} triplets: peak memory", plain, fused, "GB", 2.5)]
+    peaks = [peak_cpu_bytes(work) / 1e9 for work in works.values()]
+    rows = [row(f"Forces, {triplets:,} triplets: peak memory, GB", works, peaks)]
     print_table(f"`{MODELS[backend][0]}` on one cell of {CELL_ATOMS:,} atoms:", rows)
 
 
 def report_gpu(device: str = "cuda") -> None:
-    torch.set_float32_matmul_precision("high")
-    crystals, rows = read_crystals(), []
-    for what, count, forces, memory_target, time_target in [
-        ("Training step", GPU_CRYSTALS, False, 3, 2),
-        ("Training on forces", GPU_CRYSTALS // 2, True, 1 / 1.1, 1 / 1.1),
+    """As in `lazygraph train`, only the training of a property model multiplies in TF32."""
+    for what, step, count, forces, uses_tf32 in [
+        ("Training step", train, GPU_CRYSTALS, False, True),
+        ("Prediction", predict, GPU_CRYSTALS, False, False),
+        ("Training on forces", train, GPU_CRYSTALS // 2, True, False),
     ]:
         # A compiled model has no second derivatives.
-        works, _ = prepare(train, "torch", crystals[:count], forces, device, compiled=not forces)
-        best_seconds(works, 2, gpu_clock)  # compiles
-        times = [1e3 * best for best in best_seconds(works, GPU_ROUNDS, gpu_clock)]
-        peaks = [peak_gpu_bytes(work) / 1e9 for work in works]
-        for measure, (plain, fused, *compiled), unit, target in [
-            (f"{what}, {count} crystals: peak memory", peaks, "GB", memory_target),
-            (f"{what}: time", times, "ms", time_target),
-        ]:
-            rows.append(row(measure, plain, fused, unit, target))
-            rows += [row(f"{measure}, plain under `torch.compile`", it, fused, unit, None) for it in compiled]
-    print_table(f"`{MODELS['torch'][0]}` on {torch.cuda.get_device_name()}, with TF32:", rows)
+        works, _ = prepare(step, "torch", read_crystals()[:count], forces, device, compiled=not forces)
+        with tf32_products(uses_tf32):
+            best_seconds(works.values(), 2, gpu_clock)  # compiles
+            times = [1e3 * best for best in best_seconds(works.values(), GPU_ROUNDS, gpu_clock)]
+            peaks = [peak_gpu_bytes(work) / 1e9 for work in works.values()]
+        title = f"{what}, {count} crystals, {'TF32' if uses_tf32 else 'float32'}, on {torch.cuda.get_device_name()}:"
+        print_table(title, [row("Peak memory, GB", works, peaks), row("Time, ms", works, times)])
 
 
 def main() -> None:
@@ -196,7 +207,7 @@ def main() -> None:
     if "gpu" in parts and torch.cuda.is_available():
         report_gpu()
     elif "gpu" in parts:
-        print(f"H100, {GPU_CRYSTALS} crystals, TF32 (targets: 2 in time, 3 in memory): not measured, no GPU.")
+        print("The part gpu is not measured: torch sees no GPU.")
 
 
 if __name__ == "__main__":

@@ -22,8 +22,8 @@ def test_peak_counts_what_is_alive_at_once():
     assert bench.peak_cpu_bytes(work) == 4 * 1500
 
 
-def test_a_miss_is_marked():
-    assert [bench.row("", 6, fused, "kB", 3)["Target"] for fused in (2, 2.1)] == ["3", "3, missed"]
+def test_a_row_compares_with_the_first_model():
+    assert bench.row("kB", "ab", [6, 2]) == {"Measure": "kB", "a": "6.0", "b": "2.0 (3.00)"}
 
 
 def test_every_row_is_printed(monkeypatch, capsys):
@@ -35,12 +35,10 @@ def test_every_row_is_printed(monkeypatch, capsys):
     bench.report_cpu("torch")
     assert capsys.readouterr().out.count("peak memory") == 3
     monkeypatch.setattr(torch, "compile", lambda model: model)
-    monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda precision: None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "No GPU")
+    settings, tf32_products = [], bench.tf32_products
+    monkeypatch.setattr(bench, "tf32_products", lambda is_on: settings.append(is_on) or tf32_products(is_on))
     bench.report_gpu("cpu")
     output = capsys.readouterr().out
-    assert (output.count("Training step"), output.count("torch.compile"), output.count("on forces")) == (
-        4,
-        2,
-        2,
-    )
+    assert [output.count(name) for name in ("Our network", "torch.compile", "TF32")] == [3, 2, 1]
+    assert settings == [True, False, False]

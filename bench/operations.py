@@ -1,0 +1,92 @@
+"""What one training step of the published model asks of a GPU, counted on the stand-in device.
+
+Run as `python -m bench.operations`. It needs a CPU build of torch, Triton and a C++ compiler, and no GPU.
+"""
+
+import tests.emulation.stand_in as stand_in  # isort: skip, as it must load before torch does
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from unittest import mock
+
+import torch
+
+from bench import fused
+from bench.markdown_table import print_table
+from bench.real_data import DATA
+from lazygraph import Structures
+from lazygraph.alignn import Collate, fuse
+from lazygraph.alignn.config import read_config
+from lazygraph.alignn.conv import backends, triton_backend
+from lazygraph.alignn.graphs import NetworkGraphs
+from lazygraph.alignn.labels import TRAINER_NAMES
+from lazygraph.alignn.model import Alignn
+from lazygraph.alignn.runs.losses import Objective
+from lazygraph.labels import TARGET
+
+DEVICE = torch.device("cuda", 0)
+# With forces and stress or without, and with AMP or without.
+STEPS = {"Property": (False, False), "Property, AMP": (False, True), "Forces and stress": (True, False)}
+
+
+def our_loss(structures: Structures, forces: bool) -> Callable[[], torch.Tensor]:
+    """Return the network and the loss of `lazygraph train`, on a batch that is already on the device."""
+    model = {"name": "alignn_atomwise", "calculate_gradient": forces, **fused.PUBLISHED}
+    config = read_config(
+        {"model": model | {"gradwise_weight": float(forces), "stresswise_weight": float(forces)}}
+    )
+    graph = NetworkGraphs(config, torch.device("cpu"))(structures).to(DEVICE)
+    # The labels' values change no count.
+    graph.properties[TARGET] = torch.zeros(len(structures), device=DEVICE)
+    graph.properties[TRAINER_NAMES["target_stress"]] = torch.zeros(len(structures), 3, 3, device=DEVICE)
+    graph.atom_properties[TRAINER_NAMES["target_grad"]] = torch.zeros(len(graph.numbers), 3, device=DEVICE)
+    objective = Objective(Alignn(config), config).to(DEVICE)
+    return lambda: objective(graph)[0]
+
+
+def alignns_loss(structures: Structures, is_fused: bool) -> Callable[[], torch.Tensor]:
+    model = fused.alignns_model("torch", forces=False).to(DEVICE)
+    model = fuse(model) if is_fused else model
+    *graphs, lattices, _ = Collate(backend="torch", device="cpu")(structures)
+    batch = [*(graph.to(DEVICE) for graph in graphs), lattices.to(DEVICE)]
+    return lambda: model(batch)["out"].abs().mean()
+
+
+def count(loss: Callable[[], torch.Tensor], amp: bool = False) -> dict[str, float]:
+    """Count a forward and a backward pass. The kernels' self-check is no part of a step."""
+    with (
+        mock.patch.object(backends, "checked_backend", return_value=triton_backend),
+        stand_in.record(skip_arithmetic=True) as operations,
+    ):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with torch.autocast("cuda", torch.bfloat16, enabled=amp):
+            value = loss()
+        value.backward()
+    return {
+        "Operations": len(operations),
+        "Waits": sum(operation.waits_at is not None for operation in operations),
+        "GB moved": round(sum(operation.bytes for operation in operations) / 1e9, 1),
+        "Peak GB": round((torch.cuda.max_memory_allocated() - before) / 1e9, 1),
+    }
+
+
+def main() -> None:
+    if not DATA.exists():
+        print("Not measured: it needs the data (set LAZYGRAPH_SHARED).")
+        return
+    crystals, counts = fused.read_crystals()[: fused.GPU_CRYSTALS], {}
+    if find_spec("alignn"):
+        counts["`alignn_atomwise_pure`", "Property"] = count(alignns_loss(crystals, is_fused=False))
+        counts["The same, with `fuse`", "Property"] = count(alignns_loss(crystals, is_fused=True))
+    for step, (forces, amp) in STEPS.items():
+        counts["`lazygraph train`", step] = count(our_loss(crystals, forces), amp)
+    rows = [
+        {"Model": model, "Step": step} | {name: f"{value:,}" for name, value in found.items()}
+        for (model, step), found in counts.items()
+    ]
+    print_table(f"One training step of the published model on {len(crystals)} crystals:", rows)
+
+
+if __name__ == "__main__":
+    main()

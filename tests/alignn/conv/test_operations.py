@@ -1,0 +1,16 @@
+"""A training step issues few operations and never waits for the GPU, whatever the size of its batch."""
+
+import pytest
+
+from lazygraph.benchmark.prototypes import load_prototypes
+
+
+@pytest.mark.parametrize(
+    ("forces", "amp", "most"), [(False, False, 450), (False, True, 450), (True, False, 2000)]
+)
+def test_a_step_of_the_published_model(forces, amp, most, stand_in):
+    from bench.operations import count, our_loss
+
+    counts = count(our_loss(load_prototypes()[:4], forces), amp)
+    assert 100 < counts["Operations"] <= most
+    assert counts["Waits"] == 0
