@@ -186,7 +186,8 @@ def report_gpu(device: str = "cuda") -> None:
             best_seconds(works.values(), 2, gpu_clock)  # compiles
             times = [1e3 * best for best in best_seconds(works.values(), GPU_ROUNDS, gpu_clock)]
             peaks = [peak_gpu_bytes(work) / 1e9 for work in works.values()]
-        title = f"{what}, {count} crystals, {'TF32' if uses_tf32 else 'float32'}, on {torch.cuda.get_device_name()}:"
+        products = "TF32" if uses_tf32 else "float32"
+        title = f"{what}, {count} crystals, {products}, on {torch.cuda.get_device_name()}:"
         print_table(title, [row("Peak memory, GB", works, peaks), row("Time, ms", works, times)])
 
 

@@ -25,6 +25,8 @@ from lazygraph.alignn.runs.losses import Objective
 from lazygraph.labels import TARGET
 
 DEVICE = torch.device("cuda", 0)
+# These have 288,000 triplets, about the mean for 64 crystals. The first 64 have a fifth fewer.
+CRYSTALS = slice(64, 128)
 # With forces and stress or without, and with AMP or without.
 STEPS = {"Property": (False, False), "Property, AMP": (False, True), "Forces and stress": (True, False)}
 
@@ -47,7 +49,9 @@ def our_loss(structures: Structures, forces: bool) -> Callable[[], torch.Tensor]
 def alignns_loss(structures: Structures, is_fused: bool) -> Callable[[], torch.Tensor]:
     model = fused.alignns_model("torch", forces=False).to(DEVICE)
     model = fuse(model) if is_fused else model
-    *graphs, lattices, _ = Collate(backend="torch", device="cpu")(structures)
+    *graphs, lattices, _ = Collate(backend="torch", device="cpu", target="formation_energy_per_atom")(
+        structures
+    )
     batch = [*(graph.to(DEVICE) for graph in graphs), lattices.to(DEVICE)]
     return lambda: model(batch)["out"].abs().mean()
 
@@ -75,7 +79,7 @@ def main() -> None:
     if not DATA.exists():
         print("Not measured: it needs the data (set LAZYGRAPH_SHARED).")
         return
-    crystals, counts = fused.read_crystals()[: fused.GPU_CRYSTALS], {}
+    crystals, counts = fused.read_crystals()[CRYSTALS], {}
     if find_spec("alignn"):
         counts["`alignn_atomwise_pure`", "Property"] = count(alignns_loss(crystals, is_fused=False))
         counts["The same, with `fuse`", "Property"] = count(alignns_loss(crystals, is_fused=True))

@@ -39,7 +39,7 @@ class Operator(ABC):
     num_features: ClassVar[int]
     backend: ModuleType
     autocast: torch.dtype | None
-    cast_parameters: Tensors = field(default=(), init=False)
+    casts: Tensors = field(default=(), init=False)  # of some inputs, for the next pass
 
     def __call__(self, *inputs: Any) -> Tensors:
         if _is_transformed(inputs):

@@ -60,7 +60,7 @@ class DenseOperator(Operator):
         drows = inputs[0].new_empty(inputs[0].shape) if wanted[0] else None
         dmatrix, dbiases, dnorm = None, [], _new_sums(self.backend, dout, 2, dout.shape[1])
         for part, rows, update in self._updates(*inputs):
-            matrix, down = self.cast_parameters[0], update.own
+            matrix, down = self.casts[0], update.own
             if trows is not None:
                 moved = trows[part].to(rows.dtype)
                 down = multiply(moved, matrix.T)
@@ -83,7 +83,7 @@ class DenseOperator(Operator):
     def _updates(self, rows: Tensor, *parameters: Tensor) -> Iterator[tuple[slice, Tensor, Update]]:
         """Yield each chunk, its rows in the type of the products, and its update."""
         (matrix, bias, gain, shift), dtype = parameters, self.autocast or rows.dtype
-        matrix, bias = self.cast_parameters = self.cast_parameters or (matrix.to(dtype), bias.to(dtype))
+        matrix, bias = self.casts = self.casts or (matrix.to(dtype), bias.to(dtype))
         for part in _chunks(self.backend, rows, len(matrix)):
             cast = rows[part].to(dtype)
             yield part, cast, Update(_norm(gain, shift, self.eps), multiply(cast, matrix.T, bias))
@@ -191,18 +191,17 @@ class _Pass:
     def __init__(self, layer: Convolution, x: Tensor, y: Tensor, weights: Any, *parameters: Tensor) -> None:
         self.layer, self.backend, self.width = layer, layer.backend, y.shape[1]
         self.dtype, self.wide = layer.autocast or y.dtype, wide(y.dtype)
-        self.x, self.y, self.cast_x = x.contiguous(), y.contiguous(), x.contiguous().to(self.dtype)
+        self.x, self.y = x.contiguous(), y.contiguous()
         self.weights: Any = None if weights is None else weights.to(self.wide).contiguous()
         *linears, edge_gain, edge_shift, node_gain, node_shift = parameters
         self.edge_norm = _norm(edge_gain, edge_shift, layer.edge_eps)
         self.node_norm = _norm(node_gain, node_shift, layer.node_eps)
-        stacked = layer.cast_parameters
-        if not stacked:
+        casts = layer.casts
+        if not casts:
             stack = torch.vstack(linears[::2] + linears[1::2]).to(self.dtype)
-            stacked = stack.split([4 * self.width, self.width, 4, 1])
-            # A GPU is short of launches, and a CPU of memory.
-            layer.cast_parameters = () if y.is_cpu else stacked
-        self.node_matrix, self.edge_matrix, node_bias, self.edge_bias = stacked
+            casts = self.x.detach().to(self.dtype), *stack.split([4 * self.width, self.width, 4, 1])
+            layer.casts = () if y.is_cpu else casts  # A GPU is short of launches, and a CPU of memory.
+        self.cast_x, self.node_matrix, self.edge_matrix, node_bias, self.edge_bias = casts
         project = partial(multiply, matrix=self.node_matrix.T, bias=node_bias.flatten())
         self.nodes = products.map_distinct(project, self.cast_x)
 

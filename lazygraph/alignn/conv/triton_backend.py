@@ -260,7 +260,7 @@ def update_kernel(
 
 def gate_forward(gating: Gating, y: Tensor, out: Tensor | None, sums: Tensor) -> None:
     edges, norm, *inputs = gating
-    arguments = *edges.by_target, edges.sources, *inputs, y, out, sums, *norm
+    arguments = *edges.by_target, edges.sources, *inputs, None if out is None else y, out, sums, *norm
     _launch(gate_forward_kernel, edges.num_nodes, arguments, norm, _FORWARD_COLUMNS)
 
 
