@@ -29,6 +29,7 @@ from lazygraph.engine.plan import CUTOFF_SLACK, Plan
 from lazygraph.engine.symmetry import check_tolerance, classify, count_classes, reduce_graph
 from lazygraph.errors import GraphTooLargeError, taken_from
 from lazygraph.graph import Graph
+from lazygraph.graph.core import DEFAULT_TOLERANCE
 from lazygraph.graph.featurizer import FeatureError, Features, Featurizer, check_callable
 from lazygraph.graph.gradients import attach_gradients
 from lazygraph.graph.host_numbers import remember_on_host
@@ -111,7 +112,7 @@ class GraphBuilder:
         structure_features: Features | None = None,
         defer_features: bool = False,
         symmetry: bool = False,
-        symmetry_tolerance: float = 1e-4,
+        symmetry_tolerance: float = DEFAULT_TOLERANCE,
         transforms: Iterable[Callable[[Structures], Structures]] = (),
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,

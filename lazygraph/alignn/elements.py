@@ -39,7 +39,7 @@ def feature_table(features: FeatureSet, device: torch.device, dtype: torch.dtype
 
 def features_of(graph: Graph, features: FeatureSet) -> Tensor:
     """Return (N, F). A mixed site has the sum of its elements' rows, each times its occupancy."""
-    table = feature_table(features, graph.device, graph.vectors.dtype)
+    table = feature_table(features, graph.device, graph.distances.dtype)
     if MAIN_OCCUPANT in graph.atom_properties:
         return weighted_rows(table, *occupants(graph))
     return table.index_select(0, graph.numbers)

@@ -3,13 +3,14 @@
 import torch
 
 from lazygraph.alignn import cells
-from lazygraph.alignn.config import DTYPES, Config
+from lazygraph.alignn.config import CLASSIC, DTYPES, Config
 from lazygraph.alignn.elements import check_elements, features_of
 from lazygraph.alignn.fields import geometry_inputs
-from lazygraph.alignn.model import ELEMENT_FEATURES
+from lazygraph.alignn.model import ELEMENT_FEATURES, REDUCED
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.builder import Counts
 from lazygraph.graph import Graph
+from lazygraph.graph.core import DEFAULT_TOLERANCE
 from lazygraph.graph.geometry import cosines_of
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells
@@ -18,10 +19,14 @@ from lazygraph.structures.mixtures import refuse_mixed
 
 
 class NetworkGraphs:
-    """Builds graphs by the config's neighbor strategy, with their atoms' features and their labels."""
+    """Builds graphs by the config's neighbor strategy, with their atoms' features and their labels.
 
-    def __init__(self, config: Config, device: torch.device) -> None:
+    With `symmetry`, a graph carries its reduced one, which our network then runs on.
+    """
+
+    def __init__(self, config: Config, device: torch.device, symmetry: bool = True) -> None:
         self.config, self.device = config, device
+        self.reduces = symmetry and not config.model.is_wrapped and config.model.name != CLASSIC
         options = config.graph_options()
         del options["atom_features"]
         options["line_graph"] |= config.model.alignn_layers > 0
@@ -31,7 +36,7 @@ class NetworkGraphs:
     def count(self, structures: Structures) -> Counts:
         return self.strategy.count(structures, device=self.device)
 
-    def __call__(self, items: Structures) -> Graph:
+    def __call__(self, items: Structures, tolerance: float = DEFAULT_TOLERANCE) -> Graph:
         config = self.config
         check_elements(items)
         if config.uses_zbl:
@@ -43,11 +48,14 @@ class NetworkGraphs:
             inputs.properties = inputs.properties | of_cells
             inputs.atom_properties = inputs.atom_properties | of_atoms
         graph = self.strategy.build(inputs, device=self.device, dtype=DTYPES[config.dtype])
-        graph.atom_features[ELEMENT_FEATURES] = features_of(graph, config.atom_features)
         if config.neighbor_strategy == "radius_graph_jarvis" and not config.model.is_wrapped:
             # JARVIS squares each vector's components, and the weights are trained on those.
             graph.vectors = graph.vectors.square()
             graph.distances = torch.linalg.vector_norm(graph.vectors, dim=1)
             if graph.triplet_index is not None:
                 graph.cosines = cosines_of(graph.vectors, graph.distances, graph.triplet_index)
+        read: Graph = graph
+        if self.reduces:
+            read = vars(graph)[REDUCED] = graph.reduce_symmetry(tolerance)
+        read.atom_features[ELEMENT_FEATURES] = features_of(read, config.atom_features)
         return graph

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from lazygraph.alignn.config import ATOMWISE, CLASSIC, DTYPES, PURE, Config
 from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding
 from lazygraph.alignn.labels import EXTRA_FEATURES
-from lazygraph.graph import Graph
+from lazygraph.engine.symmetry import tie_means
+from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM
 
 # "out" (B, K), which for a classifier are log-probabilities, and "embeddings" (B, hidden). Where the model
@@ -22,6 +23,8 @@ Outputs = dict[str, Tensor]
 
 # The name of the graph's atom features that the network reads.
 ELEMENT_FEATURES = "element"
+# The name of the extra field in which a graph may carry its `ReducedGraph`. That one then has the features.
+REDUCED = "reduced"
 # The last layers. `fc3` takes the place of `fc` in a model with extra features.
 HEADS = ("fc", "fc3", "fc_atomwise", "fc_additional_output")
 # With the link "log", ALIGNN's first prediction is the mean band gap of JARVIS-DFT, in eV.
@@ -94,14 +97,26 @@ class Alignn(nn.Module):
             return outputs | {"out": self._link(out)}
 
     def _convolve(self, graph: Graph, distances: Tensor, cosines: Tensor | None) -> Tensor:
-        """Return the atoms' features after the last layer."""
+        """Return the atoms' features after the last layer, computed once for each class if there are any."""
+        if self.alignn_layers and cosines is None:
+            raise ValueError("The model's alignn_layers need triplets. Build the graph with a LineGraph.")
+        reduced = getattr(graph, REDUCED, None)
+        if reduced is None:
+            return self._run_layers(graph, distances, cosines)
+        distances = tie_means(reduced.distances, distances, reduced.edge_class, reduced.edge_multiplicity)
+        if cosines is not None:
+            cosines = tie_means(reduced.cosines, cosines, reduced.triplet_class, reduced.triplet_multiplicity)
+        return self._run_layers(reduced, distances, cosines).index_select(0, reduced.atom_class)
+
+    def _run_layers(self, graph: Graph, distances: Tensor, cosines: Tensor | None) -> Tensor:
+        is_reduced = isinstance(graph, ReducedGraph)
+        weights = graph.edge_weights("neighbor").float() if is_reduced else None
+        bonds = Edges(graph.edge_index[0], graph.edge_index[1], len(graph.numbers), weights)
         atoms = self.atom_embedding(graph.atom_features[ELEMENT_FEATURES])
         edges = self._embed_distances(distances)
-        bonds = Edges(graph.edge_index[0], graph.edge_index[1], len(atoms))
         if self.alignn_layers:
-            if graph.triplet_index is None:
-                raise ValueError("The model's alignn_layers need triplets. Build the graph with a LineGraph.")
-            angles = Edges(graph.triplet_index[0], graph.triplet_index[1], len(edges))
+            weights = graph.triplet_weights("second").float() if is_reduced else None
+            angles = Edges(graph.triplet_index[0], graph.triplet_index[1], len(edges), weights)
             triplets = self.angle_embedding(cosines)
         layer: Any
         for layer in self.alignn_layers:

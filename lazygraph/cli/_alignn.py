@@ -14,6 +14,7 @@ FileFormat = Annotated[
     typer.Option("--file_format", "--format", help="The files' format, where their names do not show it."),
 ]
 Fuse = Annotated[bool, typer.Option(help="Use the fused convolution, which needs less memory.")]
+Symmetry = Annotated[bool, typer.Option(help="Compute equivalent atoms, edges and triplets only once.")]
 
 
 def describe(structures: Structures) -> str:

@@ -12,7 +12,7 @@ from lazygraph.alignn.runs.inference import describe_back_ends
 from lazygraph.alignn.runs.prediction_files import Destinations, write_predictions
 from lazygraph.alignn.runs.reading import files_of
 from lazygraph.cli import _loading as loading
-from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, describe
+from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Symmetry, describe
 from lazygraph.cli._wording import in_plain_words
 
 
@@ -58,13 +58,14 @@ def predict(
     ] = None,
     elements: loading.Elements = None,
     fuse: Fuse = True,
+    symmetry: Symmetry = True,
 ) -> None:
     """Write the id and a trained ALIGNN model's prediction for each structure, in the order of the input."""
     options = {"format": file_format, "disorder": disorder.value, "errors": errors.value}
     options |= loading.label_options(labels, units, missing) | {"elements": elements}
     destinations = Destinations(output, forces, embeddings)
     with in_plain_words(*COMPLAINTS):
-        predictor = Predictor(model, device=device, fuse=fuse)
+        predictor = Predictor(model, device=device, fuse=fuse, symmetry=symmetry)
         destinations.check(_inputs(predictor._path, source, file_format))
         if forces:
             predictor._check_force_field("Leave out --forces.")

@@ -15,7 +15,7 @@ from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.runs.sets import Division
 from lazygraph.alignn.runs.training_data import Keys
 from lazygraph.cli import _loading as loading
-from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, describe
+from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Symmetry, describe
 from lazygraph.cli._wording import in_plain_words
 from lazygraph.common.printable import printable
 
@@ -112,6 +112,7 @@ def train(
     freeze: Annotated[bool, _flag("freeze", "Train only the head of the restarted model.")] = False,
     elements: loading.Elements = None,
     fuse: Fuse = True,
+    symmetry: Symmetry = True,
     tf32: Annotated[
         bool, typer.Option(help="Train a property model with TF32 products, on a GPU that has them.")
     ] = True,
@@ -146,6 +147,7 @@ def train(
                 resume=resume,
                 freeze=freeze,
                 fuse=fuse,
+                symmetry=symmetry,
                 tf32=tf32,
                 max_triplets=max_triplets,
             )

@@ -125,7 +125,7 @@ def find_classes(
     if tuple(totals[:3]) != sizes or totals[-1]:
         raise StructureError(
             "The graph's edge_index and triplet_index do not fit its num_atoms, num_edges and num_triplets, "
-            "or a structure has over a billion triplets. To leave out edges, use Graph.select_edges."
+            "or a structure has over 500 million triplets. To leave out edges, use Graph.select_edges."
         )
     found = {
         kind: _allocate_rows(each, total, own_stops, real)

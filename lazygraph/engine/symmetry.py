@@ -85,10 +85,8 @@ def reduce_graph(graph: Graph, classes: dict[str, Classes]) -> ReducedGraph:
         fields[f"{kind}_features"] = {name: class_means(values, own) for name, values in features.items()}
         if kind in FIELDS_OF:
             ends, name = FIELDS_OF[kind]
-            fields[ends], fields[name] = (
-                own.ends,
-                _follow(own.means.to(fields[name].dtype), fields[name], own),
-            )
+            means = own.means.to(fields[name].dtype)
+            fields[ends], fields[name] = own.ends, tie_means(means, fields[name], own.of, own.multiplicity)
     if fields.get("face_areas") is not None:
         fields["face_areas"] = class_means(fields["face_areas"], classes["edge"])
     # The occupants describe the sites, as the numbers do. Labels may have a direction, and stay whole.
@@ -110,18 +108,18 @@ def class_means(values: Tensor, classes: Classes) -> Tensor:
         return first
     # Offsets from the first member are small, so equal rows give that very row.
     offsets = values - first.index_select(0, classes.of)
-    return first + _average(offsets.where(offsets.isfinite(), 0), classes)
+    return first + _average(offsets.where(offsets.isfinite(), 0), classes.of, classes.multiplicity)
 
 
-def _follow(means: Tensor, values: Tensor, classes: Classes) -> Tensor:
-    """Tie the means that the engine wrote to their members' values, for autograd."""
-    return means + _average(values - values.detach(), classes) if has_derivatives(values) else means
+def tie_means(means: Tensor, values: Tensor, of: Tensor, multiplicity: Tensor) -> Tensor:
+    """Return the classes' known `means`, which autograd then follows to the members' `values`."""
+    return means + _average(values - values.detach(), of, multiplicity) if has_derivatives(values) else means
 
 
-def _average(values: Tensor, classes: Classes) -> Tensor:
-    sizes = classes.multiplicity.view(-1, *[1] * (values.dim() - 1))
+def _average(values: Tensor, of: Tensor, multiplicity: Tensor) -> Tensor:
+    sizes = multiplicity.view(-1, *[1] * (values.dim() - 1))
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
-    sums = wide.new_zeros(len(sizes), *values.shape[1:]).index_add(0, classes.of, wide)
+    sums = wide.new_zeros(len(sizes), *values.shape[1:]).index_add(0, of, wide)
     return (sums / sizes).to(values.dtype)
 
 

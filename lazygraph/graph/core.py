@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from torch_geometric.data import Batch
     from typing_extensions import Self
 
+# Of a reduction by symmetry: above the rounding of most files, and far below any real distortion.
+DEFAULT_TOLERANCE = 1e-4
+
 EdgeEnd = Literal["centre", "neighbor"]
 TripletEnd = Literal["first", "second"]
 
@@ -166,7 +169,7 @@ class Graph:
         self._recipe.fill(graph, same_geometry=True)
         return graph._round_floats(self.vectors.dtype)
 
-    def reduce_symmetry(self, tolerance: float = 1e-4) -> ReducedGraph:
+    def reduce_symmetry(self, tolerance: float = DEFAULT_TOLERANCE) -> ReducedGraph:
         """Return a graph with one atom, edge and triplet for each class that a network cannot tell apart.
 
         Members of a class have the same element, occupants and features, distances (in Å) and cosines within

@@ -50,7 +50,7 @@ class Loop:
         self.run, self.rank, config, state = run, rank, run.config, run.state or {}
         self.plan = Plan(run, rank, state.get("seed", seed))
         self.history: dict[str, list[list[float]]] = state.get("history", {"train": [], "val": []})
-        self.graphs, self.identity = NetworkGraphs(config, rank.device), run.identity()
+        self.graphs, self.identity = NetworkGraphs(config, rank.device, run.symmetry), run.identity()
         targets = run.labels.scale(run.structures.properties[TARGET].double())
         self.structures = run.structures.replace(properties=run.structures.properties | {TARGET: targets})
         self.network = network

@@ -49,6 +49,7 @@ class Request:
     resume: bool
     freeze: bool
     fuse: bool
+    symmetry: bool
     tf32: bool
     max_triplets: int | None
 
@@ -106,6 +107,7 @@ def plan_run(request: Request, rank: Rank) -> Run:
         budget=_budget(request),
         freeze=request.freeze,
         fuse=request.fuse,
+        symmetry=request.symmetry,
         tf32=request.tf32,
         restart=restart,
         state=None,

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 
 __all__ = ["Predictor"]
 
+# Finite differences move atoms by very little. So a calculator merges only values that differ by rounding.
+_ROUNDING, _ROUNDING_OF_DOUBLES = 2e-6, 1e-12
+
 
 class Predictor:
     """The model of a run of `lazygraph train` or of ALIGNN. No structure's result depends on the others.
@@ -38,6 +41,7 @@ class Predictor:
         run: the run's folder or ALIGNN's zip, which stand for their best weights, or a file of weights.
         device: None is the GPU, where there is one.
         fuse: whether to use the fused convolution, which needs less memory.
+        symmetry: whether to compute equivalent atoms, edges and triplets only once.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Predictor:
         *,
         device: torch.device | str | int | None = None,
         fuse: bool = True,
+        symmetry: bool = True,
     ) -> None:
         checkpoint = Checkpoint.open(Path(run).expanduser())
         self._path, self._config, self._reading = checkpoint.path, checkpoint.config, checkpoint.reading
@@ -56,7 +61,7 @@ class Predictor:
                 device = backends.default_device("dgl")
             device = default_gpu() or CPU if device is None else parse_device(device)
             self._network.eval().requires_grad_(False).to(device)
-        self._graphs = NetworkGraphs(self._config, device)
+        self._graphs = NetworkGraphs(self._config, device, symmetry)
 
     def load(self, source: Any, **options: Any) -> Structures:
         """Read structures as the run read its own. It takes what `lazygraph.load` takes, and `reader`.
@@ -92,7 +97,10 @@ class Predictor:
 
     def _label(self, structures: Structures) -> Structures:
         with torch.inference_mode(False):
-            graph = self._graphs(inputs_of(self._network, self._reading.with_its_axes(structures)))
+            inputs = inputs_of(self._network, self._reading.with_its_axes(structures))
+            graph = self._graphs(
+                inputs, _ROUNDING_OF_DOUBLES if self._config.dtype == "float64" else _ROUNDING
+            )
             outputs = run_batch(self._network, graph, with_forces=True, with_stress=self._config.has_stress)
         return self._in_ases_units(outputs, structures)
 

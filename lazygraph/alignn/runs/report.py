@@ -72,7 +72,7 @@ def write_report(
 
 def _evaluate(run: Run, network: Network, device: torch.device, name: str) -> Pairs:
     structures, terms = run.structures[run.sets[name]], terms_of(run.config)
-    graphs, with_forces = NetworkGraphs(run.config, device), run.config.model.fits_forces
+    graphs, with_forces = NetworkGraphs(run.config, device, run.symmetry), run.config.model.fits_forces
     batches = run_in_batches(
         network.eval(), graphs, structures, with_forces, max_triplets=run.budget.get("max_triplets")
     )

@@ -44,6 +44,7 @@ class Run:
     budget: dict[str, Any]
     freeze: bool
     fuse: bool
+    symmetry: bool
     tf32: bool
     restart: Checkpoint | None
     state: dict[str, Any] | None
