@@ -6,11 +6,18 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE_SOURCES := $(shell find csrc -type f) $(shell find tests/emulation -name "*pp")
+PACKAGE_SOURCES := pyproject.toml setup.py CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES))
+PIP_INSTALL := $(BIN)/pip install --quiet --no-compile
+
+# Each target installs only what it needs. These files say what is there.
+PACKAGE := $(VENV)/package-installed
 INSTALLED := $(VENV)/lazygraph-installed
+MODELS := $(VENV)/models-installed
+LINTERS := $(VENV)/linters-installed
 
 .PHONY: demo test test-slow test-stand-in test-all lint format sanitize gpu-check install-check install clean
 
-demo: $(INSTALLED)
+demo: $(PACKAGE)
 	$(BIN)/python examples/demo.py
 	$(BIN)/lazygraph bench
 
@@ -20,22 +27,22 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxpro
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow"
 
-test-slow: $(INSTALLED) $(VENV)/models-installed
+test-slow: $(INSTALLED) $(MODELS)
 	LAZYGRAPH_NEEDS_MODELS=1 $(PYTEST) -m slow
 
 # The tests for a GPU, on a stand-in for two of them.
-test-stand-in: $(INSTALLED) $(VENV)/models-installed
+test-stand-in: $(INSTALLED) $(MODELS)
 	LAZYGRAPH_NEEDS_MODELS=1 $(PYTEST) -p tests.emulation.stand_in --gpu -m gpu
 
-test-all: test test-slow
+test-all: $(MODELS) test test-slow
 
-lint: $(INSTALLED)
+lint: $(INSTALLED) $(LINTERS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(BIN)/mypy
 
-format: $(INSTALLED)
+format: $(LINTERS)
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
@@ -56,29 +63,39 @@ install-check:
 
 install: $(INSTALLED)
 
-$(VENV)/requirements-installed: requirements-dev.txt
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --requirement requirements-dev.txt
+
+$(PACKAGE): $(PACKAGE_SOURCES) | $(BIN)/pip
+	$(PIP_INSTALL) --constraint requirements-dev.txt --editable ".[plot]"
 	touch $@
 
-$(INSTALLED): $(VENV)/requirements-installed pyproject.toml setup.py CMakeLists.txt $(filter csrc/%,$(NATIVE_SOURCES))
-	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable ".[alignn,aselmdb,excel,parquet,peers,plot,test]"
+$(VENV)/requirements-installed: requirements-dev.txt | $(BIN)/pip
+	$(PIP_INSTALL) --requirement requirements-dev.txt
+	touch $@
+
+$(INSTALLED): $(VENV)/requirements-installed $(PACKAGE_SOURCES)
+	$(PIP_INSTALL) --no-build-isolation --editable ".[alignn,aselmdb,excel,parquet,peers,plot,test]"
+	touch $@ $(PACKAGE)
+
+$(LINTERS): requirements-lint.txt | $(BIN)/pip
+	$(PIP_INSTALL) --requirement requirements-lint.txt
 	touch $@
 
 # Published weights are tested against these releases' own code, each in a folder of its own.
 OLD_ALIGNN := 2023.5.3 2024.5.27 2025.4.1
 
 # MACE pins an e3nn that NequIP and SevenNet refuse. With seeded weights it runs under theirs.
-$(VENV)/models-installed: requirements-models.txt | $(INSTALLED)
-	$(BIN)/pip install --quiet --no-compile --requirement requirements-models.txt
-	$(BIN)/pip install --quiet --no-compile --no-deps "mace-torch==0.3.17; python_version >= '3.11'"
+$(MODELS): requirements-models.txt | $(INSTALLED)
+	$(PIP_INSTALL) --requirement requirements-models.txt
+	$(PIP_INSTALL) --no-deps "mace-torch==0.3.17; python_version >= '3.11'"
 	for release in $(OLD_ALIGNN); do \
-		$(BIN)/pip install --quiet --no-compile --no-deps --upgrade \
+		$(PIP_INSTALL) --no-deps --upgrade \
 			--target $(VENV)/alignn-releases/$$release alignn==$$release || exit 1; \
 	done
 	touch $@
 
 clean:
-	rm -rf build dist *.egg-info lazygraph/*.so $(INSTALLED)
+	rm -rf build dist *.egg-info lazygraph/*.so $(INSTALLED) $(PACKAGE)
 
 include oldest.mk
