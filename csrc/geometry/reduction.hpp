@@ -51,8 +51,8 @@ struct Members {
 struct Reduction {
     // Of scratch memory, for each atom, edge and triplet of a structure.
     static constexpr int kBytesPerMember = 48;
-    // In one structure, so that twice as many slots fit in 32 bits.
-    static constexpr int64_t kMostMembers = (1 << 30) - 1;
+    // In one structure, so that the slots of its hash table can be counted in int32.
+    static constexpr int64_t kMostMembers = (1 << 29) - 1;
 
     int32_t num_structures;
     double tolerance;

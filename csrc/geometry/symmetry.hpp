@@ -114,6 +114,8 @@ public:
 private:
     // A round carries news one edge further. This keeps the time linear for a chain of any length.
     static constexpr int kMostRounds = 256;
+    // Most searches of the table are for keys that it lacks, and end at the first empty slot.
+    static constexpr int kSlotsPerMember = 4;
 
     struct Partition {
         const Members& members;
@@ -136,12 +138,13 @@ private:
         }
     };
 
-    // Returns whether the triplets have classes. They have none if nothing is gained, or the rounds run out.
+    // Returns false if the rounds run out before the classes are stable.
     LG_INLINE bool refine(const Partition& atoms, const Partition& edges, const Partition& triplets) const {
         split(atoms, [&](int32_t atom) { return Key{0, batch_.numbers[atoms.range.begin + atom]}; });
         split_by_columns(atoms);
         split_by_ends_and_values(edges, atoms);
         int32_t atom_classes = count_classes(atoms);
+        bool has_read_cosines = false;
         for (int round = 0; round < kMostRounds; ++round) {
             // The triplets are most of the work, so they wait until the edges tell the atoms nothing new.
             split_by_surroundings(atoms, edges);
@@ -149,15 +152,21 @@ private:
                 atom_classes = count;
                 continue;
             }
-            split(edges,
-                  [&](int32_t edge) { return Key{edges.classes_of_ends(edge, atoms), edges.classes[edge]}; });
+            split_by_ends(edges, atoms);
             const int32_t edge_classes = count_classes(edges);
             if (edge_classes == edges.size()) return keep_apart(triplets), true;
-            split_by_ends_and_values(triplets, edges);
+            has_read_cosines ? split_by_ends(triplets, edges) : split_by_ends_and_values(triplets, edges);
+            has_read_cosines = true;
             split_by_surroundings(edges, triplets);
             if (count_classes(edges) == edge_classes) return true;
         }
         return false;
+    }
+
+    LG_INLINE void split_by_ends(const Partition& part, const Partition& owners) const {
+        split(part, [&](int32_t member) {
+            return Key{part.classes_of_ends(member, owners), part.classes[member]};
+        });
     }
 
     LG_INLINE void split_by_ends_and_values(const Partition& part, const Partition& owners) const {
@@ -213,7 +222,6 @@ private:
         });
         Threads::each(part.size(), [&](int32_t member) {
             const int32_t first = part.classes[member];
-            if (first == member) return;
             Threads::lower(lowest()[first], lowest()[member]);
             Threads::raise(highest()[first], highest()[member]);
         });
@@ -288,7 +296,9 @@ private:
                       [&](int32_t member) { part.classes[member] = table()[part.classes[member]]; });
     }
 
-    LG_INLINE static uint32_t slots_for(const Partition& part) { return 2 * uint32_t(part.size()); }
+    LG_INLINE static uint32_t slots_for(const Partition& part) {
+        return kSlotsPerMember * uint32_t(part.size());
+    }
     LG_INLINE static uint32_t next_slot(uint32_t slot, uint32_t slots) {
         return slot + 1 == slots ? 0 : slot + 1;
     }
@@ -317,10 +327,12 @@ private:
         Threads::each(1, [&](int32_t) { part.members.class_counts[structure] = count; });
     }
 
-    // The arrays in the scratch memory, which take 40 of each member's bytes.
+    // The arrays in the scratch memory, which take Reduction::kBytesPerMember together.
     LG_INLINE Key* keys() const { return reinterpret_cast<Key*>(scratch_); }
     LG_INLINE int32_t* table() const { return reinterpret_cast<int32_t*>(keys() + capacity_); }
-    LG_INLINE int32_t* lowest() const { return table() + 2 * int64_t(capacity_); }  // step in a bin
+    LG_INLINE int32_t* lowest() const {
+        return table() + kSlotsPerMember * int64_t(capacity_);
+    }  // step in a bin
     LG_INLINE int32_t* highest() const { return lowest() + capacity_; }
     LG_INLINE int32_t* clusters() const { return highest() + capacity_; }
     LG_INLINE int32_t* classes() const { return clusters() + capacity_; }
@@ -340,23 +352,22 @@ LG_INLINE void write_rows(const Members& members, const Members* owners, double 
     // Offsets from the first member's value, in units of 2^-30 of the tolerance.
     int64_t* const offsets = reinterpret_cast<int64_t*>(scratch);
     int32_t* const numbers = reinterpret_cast<int32_t*>(offsets + range.size());
-    const double unit = tolerance / (1 << 30);
+    const double unit = tolerance / (1 << 30), per_unit = 1 / greater(unit, 1e-300);
     const auto first_of = [&](int32_t member) { return int32_t(members.classes[range.begin + member]); };
     Threads::number(
         range.size(), [&](int32_t member) { return first_of(member) == member; },
         [&](int32_t member, int32_t number) {
             numbers[member] = number, offsets[number] = 0;
             members.first_members[rows.begin + number] = range.begin + member;
-            members.multiplicity[rows.begin + number] = 1;
+            members.multiplicity[rows.begin + number] = 0;
         });
     Threads::each(range.size(), [&](int32_t member) {
         const int32_t first = first_of(member), number = numbers[first];
         members.classes.set(range.begin + member, rows.begin + number);
-        if (first == member) return;
         Threads::add(members.multiplicity[rows.begin + number], 1);
         if (!owners) return;
         const double offset = members.values[range.begin + member] - members.values[range.begin + first];
-        if (fabs(offset) > unit) Threads::add(offsets[number], int64_t(offset / unit));
+        if (fabs(offset) <= tolerance) Threads::add(offsets[number], int64_t(offset * per_unit));  // not NaN
     });
     if (!owners) return;
     Threads::each(rows.size(), [&](int32_t number) {

@@ -4,10 +4,12 @@
 
 namespace lazygraph::cuda {
 
+// The loops are not unrolled, which would use up the registers that so large a block may have.
 struct WholeBlock {
     static constexpr int kWarps = kReductionBlockSize / kWarpSize;
 
     template <class Work> __device__ static void each(int32_t count, const Work& work) {
+#pragma unroll 1
         for (int64_t member = threadIdx.x; member < count; member += kReductionBlockSize)
             work(int32_t(member));
         __syncthreads();
@@ -15,6 +17,7 @@ struct WholeBlock {
 
     template <class Work> __device__ static int32_t sum(int32_t count, const Work& work) {
         int64_t share = 0, total;
+#pragma unroll 1
         for (int32_t member = threadIdx.x; member < count; member += kReductionBlockSize)
             share += work(member);
         sum_before<kWarps>(share, total);
@@ -60,11 +63,12 @@ struct SharedScratch {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(kReductionBlockSize) find_classes(Reduction batch) {
+// Unless it is told that one block on a multiprocessor will do, the compiler spills to fit more.
+extern "C" __global__ void __launch_bounds__(kReductionBlockSize, 1) find_classes(Reduction batch) {
     find_classes_of<WholeBlock>(batch, int32_t(blockIdx.x), SharedScratch{batch.scratch});
 }
 
-extern "C" __global__ void __launch_bounds__(kReductionBlockSize) write_classes(Reduction batch) {
+extern "C" __global__ void __launch_bounds__(kReductionBlockSize, 1) write_classes(Reduction batch) {
     write_classes_of<WholeBlock>(batch, int32_t(blockIdx.x), SharedScratch{batch.scratch});
 }
 
