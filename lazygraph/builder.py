@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lazygraph.common.arguments import check_choice, check_whole_number
-from lazygraph.common.tracing import is_compiling
+from lazygraph.common.torch_versions import is_compiling
 from lazygraph.convert.datasets import gather_in_chunks, map_chunks
 from lazygraph.convert.objects import gather_objects
 from lazygraph.engine import calls, choice

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from lazygraph.adapters._bonds import bond_tables
 from lazygraph.adapters._collate import BuilderCollate
-from lazygraph.adapters._extras import importing
 from lazygraph.adapters._inputs import (
     builder_inputs,
     place_of_owner,
@@ -26,13 +25,14 @@ from lazygraph.adapters._inputs import (
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
 from lazygraph.common.arguments import check_choice, check_length
+from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import SYMBOLS
 
-with importing("chgnet"):
+with needs_extra("chgnet"):
     from chgnet.graph import CrystalGraph, CrystalGraphConverter
 
 __all__ = ["Collate", "Converter"]

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cpu
-from lazygraph.adapters._extras import importing
 from lazygraph.adapters._mace_cells import padded_cells
 from lazygraph.adapters._mace_fields import add_defaults, read_fields, with_reference_labels
 from lazygraph.adapters._potentials import PotentialCollate, read_elements
 from lazygraph.adapters.pinning import pinnable
+from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.structures import Structures
@@ -118,7 +118,7 @@ class Collate(PotentialCollate):
 
 def attach(calculator: Any) -> Any:
     """Make a `MACECalculator` run on lazygraph's graphs, built on its own device, and return it."""
-    with importing("mace"):
+    with needs_extra("mace"):
         from mace.calculators import MACECalculator
     if not isinstance(calculator, MACECalculator):
         raise TypeError(f"calculator is a {type(calculator).__name__}, but must be a MACECalculator.")
@@ -213,6 +213,6 @@ def _as_batch(graph: Graph, types: Tensor, num_types: int) -> Any:
 
 
 def _batch_class() -> Any:
-    with importing("mace"):
+    with needs_extra("mace"):
         from mace.tools.torch_geometric import Batch
     return Batch

@@ -11,7 +11,6 @@ from pymatgen.core import Element
 from torch import Tensor
 
 from lazygraph.adapters._collate import BuilderCollate
-from lazygraph.adapters._extras import importing
 from lazygraph.adapters._inputs import (
     builder_inputs,
     read_label,
@@ -22,12 +21,13 @@ from lazygraph.adapters._inputs import (
 from lazygraph.adapters._potentials import type_table
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
+from lazygraph.common.extras import needs_extra
 from lazygraph.graph import Graph
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import NUMBERS, SYMBOLS
 
-with importing("matgl"):
+with needs_extra("matgl"):
     import matgl
     from matgl.config import DEFAULT_ELEMENTS
     from torch_geometric.data import Batch, Data

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lazygraph.adapters._extras import importing
 from lazygraph.adapters._potentials import PotentialCollate, read_elements
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
+from lazygraph.common.extras import needs_extra
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures
 
@@ -22,7 +22,7 @@ __all__ = ["Collate", "register"]
 
 def register() -> None:
     """Give NequIP the neighbor-list back end "lazygraph", in this process. A second call does no harm."""
-    with importing("nequip"):
+    with needs_extra("nequip"):
         from nequip.data import register_neighborlist_backend
     register_neighborlist_backend("lazygraph", _add_edges, supports_cuda=True, overwrite=True)
 

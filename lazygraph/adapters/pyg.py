@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lazygraph.adapters._extras import importing
 from lazygraph.adapters._numbers import numbers_as
+from lazygraph.common.extras import needs_extra
 from lazygraph.errors import LazygraphError
 from lazygraph.graph import Graph
 from lazygraph.labels import CHARGE_AND_SPIN
 
-with importing("pyg"):
+with needs_extra("pyg"):
     from torch_geometric.data import Batch, Data
 
 __all__: list[str] = []

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazygraph.adapters._extras import importing
 from lazygraph.adapters._potentials import PotentialCollate, read_elements
 from lazygraph.adapters.pinning import pinnable
+from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import volumes
@@ -106,6 +106,6 @@ class Collate(PotentialCollate):
 
 
 def _data_class() -> Any:
-    with importing("sevennet"):
+    with needs_extra("sevennet"):
         from sevenn.atom_graph_data import AtomGraphData
     return AtomGraphData

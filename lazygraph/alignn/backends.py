@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lazygraph.adapters import dgl
-from lazygraph.alignn._imports import import_extra
 from lazygraph.common.arguments import check_choice
+from lazygraph.common.extras import needs_extra
 from lazygraph.engine.choice import default_gpu
 
 Backend = Literal["dgl", "torch"]
@@ -27,7 +27,8 @@ def choose_backend(name: str) -> Backend:
                 warnings.warn(f"{error} Until then the graphs are pure torch.", stacklevel=3)
         else:
             return "dgl"
-    import_extra("alignn.torch_graph_builder")
+    with needs_extra("alignn"):
+        import alignn.torch_graph_builder  # noqa: F401
     return "torch"
 
 

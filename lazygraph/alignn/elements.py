@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazygraph.alignn._imports import import_extra
+from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError
 from lazygraph.features import ElementTable
 from lazygraph.graph import Graph
@@ -29,9 +29,10 @@ def feature_table(features: FeatureSet, device: torch.device, dtype: torch.dtype
     elif features == "atomic_number":
         rows = numbers[:, None]
     else:
-        attributes_of = import_extra("jarvis.core.specie").get_node_attributes
+        with needs_extra("alignn"):
+            from jarvis.core.specie import get_node_attributes
         try:
-            rows = np.array([attributes_of(SYMBOLS[number], features) for number in numbers])
+            rows = np.array([get_node_attributes(SYMBOLS[number], features) for number in numbers])
         except NotImplementedError as error:
             raise ValueError(f"atom_features is {features!r}, which JARVIS refuses: {error}.") from error
     return torch.tensor(np.pad(rows, ((1, 0), (0, 0))), dtype=dtype, device=device)

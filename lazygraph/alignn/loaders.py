@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.collate import Collate
 from lazygraph.alignn.records import gather_dataset, labelled_rows
 from lazygraph.alignn.side_files import side_files
 from lazygraph.alignn.splits import RankSampler, Share, Split, prepare_batch, split_rows
+from lazygraph.common.extras import needs_extra
 from lazygraph.io.loading import load
 from lazygraph.training.loader import Loader
 
@@ -112,7 +112,9 @@ def get_train_val_loaders(
     )
     labels = collate._labels
     if dataset_array is None:
-        dataset_array = import_extra("jarvis.db.figshare").data(dataset)
+        with needs_extra("alignn"):
+            from jarvis.db import figshare
+        dataset_array = figshare.data(dataset)
     structures, ids = gather_dataset(dataset_array, labels, id_tag)
     if primitive:
         structures = load([structures], primitive=True)

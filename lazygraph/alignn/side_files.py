@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.splits import Split
+from lazygraph.common.extras import needs_extra
 from lazygraph.structures import Structures
 
 SPLIT_NAME = "ids_train_val_test.json"
@@ -34,5 +34,7 @@ def side_files(
         yield "mad", f"MAX val:{known.max()}\nMIN val:{known.min()}\nMAD val:{deviation}\n".encode()
     if with_scaler:
         rows = np.asarray(splits["train"].indices)
-        scaler = import_extra("sklearn.preprocessing").StandardScaler()
+        with needs_extra("alignn"):
+            from sklearn.preprocessing import StandardScaler
+        scaler = StandardScaler()
         yield "sc.pkl", pickle.dumps(scaler.fit(targets[rows].reshape(len(rows), -1)))

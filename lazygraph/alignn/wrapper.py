@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from lazygraph.adapters.dgl import import_dgl
-from lazygraph.alignn._imports import import_extra
 from lazygraph.alignn.backends import batch_maker
 from lazygraph.alignn.config import ATOMWISE, DTYPES, EALIGNN, PURE, SMOOTH, Config
 from lazygraph.alignn.fields import fields_of
 from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import ELEMENT_FEATURES, Outputs, mean_over_atoms
+from lazygraph.common.extras import needs_extra
 from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.graph import Graph
 
@@ -43,7 +44,9 @@ class Wrapper(nn.Module):
             raise LazygraphError(f"{EALIGNN} gives no probabilities of classes. Name {ATOMWISE} instead.")
         if not model.is_pure:
             import_dgl()
-        module, name = import_extra(f"alignn.models.{model.name}"), _CLASSES[model.name]
+        with needs_extra("alignn"):
+            module = import_module(f"alignn.models.{model.name}")
+        name = _CLASSES[model.name]
         # Without batch_stress the stress comes from wrong vectors, so ALIGNN's calculator sets it too.
         settings = getattr(module, f"{name}Config")(**model.to_dict() | {"batch_stress": True})
         self.model: Any = getattr(module, name)(settings).to(DTYPES[config.dtype])

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +10,8 @@ import typer
 from lazygraph.builder import GraphBuilder
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._graph_sizes import count_graphs, describe_graphs, plot_sizes
+from lazygraph.common.extras import needs_extra
 from lazygraph.common.printable import format_bytes, printable
-from lazygraph.errors import LazygraphError
 from lazygraph.io import store
 from lazygraph.io.store.summary import summarize
 from lazygraph.rules import LineGraph, Nearest, Radius
@@ -47,8 +46,9 @@ def inspect(
 ) -> None:
     """Describe a dataset and its graphs. A store's checksums are verified."""
     build = _builder(nearest, radius, line_graph)
-    if plot is not None and find_spec("matplotlib") is None:
-        raise LazygraphError("--plot needs matplotlib. Install it with: pip install matplotlib")
+    if plot is not None:
+        with needs_extra("plot"):
+            import matplotlib  # noqa: F401
     if is_verified := store.is_store(Path(source)):
         store.verify(Path(source))
     options = {"targets": targets, "primitive": primitive, "tolerance": tolerance, "format": format}

@@ -1,4 +1,1 @@
-"""Helpers that know nothing of atoms: arguments, wording, ranks, pipes and tracing.
-
-They import no other part.
-"""
+"""Helpers that know nothing of atoms: arguments, files, optional packages, processes, and torch itself."""

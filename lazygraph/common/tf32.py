@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
+from lazygraph.common.torch_versions import tf32_setting
+
 
 def has_tf32(device: torch.device) -> bool:
     """Tell whether this is an NVIDIA GPU from Ampere on."""
@@ -17,12 +19,7 @@ def has_tf32(device: torch.device) -> bool:
 def tf32_products(is_enabled: bool) -> Iterator[None]:
     """Turn TF32 on or off within the block, for all threads, whatever the program has set."""
     settings = torch.backends.cuda.matmul
-    value: str | bool
-    # From torch 2.9 on, reading the older setting raises once a program has used the newer.
-    if hasattr(settings, "fp32_precision"):
-        name, value = "fp32_precision", "tf32" if is_enabled else "ieee"
-    else:
-        name, value = "allow_tf32", is_enabled
+    name, value = tf32_setting(is_enabled)
     before = getattr(settings, name)
     setattr(settings, name, value)
     try:

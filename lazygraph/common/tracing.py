@@ -4,17 +4,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-# Unlike `is_compiling`, this is false in an export that runs Python itself. Torch 2.2 has only its old name.
-is_dynamo = getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
-is_compiling = getattr(torch.compiler, "is_compiling", is_dynamo)
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+from lazygraph.common.torch_versions import is_dynamo, is_exporting
+
 _MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 def is_recording() -> bool:
     """Whether `torch.export` or `make_fx` is running the code, on tensors that must not outlive the trace."""
     if is_dynamo():
-        return _is_exporting()
+        return is_exporting()
     return any(torch._C._get_dispatch_mode(mode) is not None for mode in _MODES)
 
 
@@ -35,7 +33,7 @@ def is_traced(tensor: Tensor) -> bool:
     )
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_addressable(tensor: Tensor) -> bool:
     """Whether a kernel may take its address: no derivative is wanted, and nothing watches the operations."""
     return not (
         is_traced(tensor)

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from lazygraph import _cpu, _cuda
-from lazygraph.common.pipes import pipe_small_tensors
+from lazygraph.common.processes import pipe_small_tensors
 from lazygraph.engine import selfcheck
 from lazygraph.engine.cpu import CpuEngine
 from lazygraph.engine.cubins import Cubin

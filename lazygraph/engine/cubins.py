@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from lazygraph import _cuda
+from lazygraph.common.files import replacing
 from lazygraph.engine.nvrtc import Nvrtc
 
 MAIN_SOURCE = "cuda/kernels/all.cu"
@@ -67,8 +68,8 @@ class Cubin:
         code, _ = self.nvrtc.compile(MAIN_SOURCE, self._sources, self._options)
         draft = self.path.with_suffix(f".{uuid.uuid4().hex}")
         try:
-            draft.write_bytes(code + hashlib.sha256(code).digest())
-            draft.replace(self.path)
+            with replacing(self.path, "wb", partial=draft) as file:
+                file.write(code + hashlib.sha256(code).digest())
         except OSError as error:
             with suppress(OSError):
                 draft.unlink()

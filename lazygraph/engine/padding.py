@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lazygraph.common.printable import format_bytes
-from lazygraph.common.tracing import is_compiling
+from lazygraph.common.torch_versions import HAS_CUSTOM_OP, is_compiling
 from lazygraph.engine import choice
 from lazygraph.engine.inputs import check_elements, geometry_of, has_derivatives, search_inputs
 from lazygraph.engine.job import COUNTS, Capacity, Fields, Job, Stage
@@ -127,7 +127,7 @@ def _shape_operator(geometry: list[Tensor], *options: Any) -> list[Tensor]:
     return [torch.empty(shape, dtype=dtype, device=job.device) for shape, dtype in layout.values()]
 
 
-if hasattr(torch.library, "custom_op"):  # from torch 2.4 on
+if HAS_CUSTOM_OP:
     torch.library.custom_op(
         "lazygraph::padded",
         _run_operator,

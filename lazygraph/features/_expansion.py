@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lazygraph import _cpu
-from lazygraph.common.tracing import is_dynamo, is_plain
+from lazygraph.common.torch_versions import is_dynamo
+from lazygraph.common.tracing import is_addressable
 from lazygraph.engine.choice import place_work, simd_level, triton_problem
 from lazygraph.graph import Graph
 from lazygraph.graph.featurizer import FeatureError
@@ -61,7 +62,7 @@ class Expansion(nn.Module):
         # A compiler fuses the plain formula by itself, and a user's subclass may have another formula.
         if is_dynamo() or not type(self).__module__.startswith("lazygraph.features."):
             return None
-        if not is_plain(values) or (kernel := self._kernel) is None:
+        if not is_addressable(values) or (kernel := self._kernel) is None:
             return None
         is_from_search = isinstance(source, Graph) and not source._is_recomputed
         if is_from_search and runs_triton(values.device):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lazygraph.common.arguments import check_choice, check_whole_number
-from lazygraph.common.tracing import is_compiling
+from lazygraph.common.torch_versions import is_compiling
 from lazygraph.graph.edges import find_reverses, select, sum_rows, tabulate
 from lazygraph.graph.geometry import recompute
 

@@ -1,6 +1,5 @@
 """`Graph` as a pytree, which `torch.export`, `make_fx` and `tree_map` take apart into its tensors."""
 
-import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
+from lazygraph.common.torch_versions import HAS_PYTREE_KEYS
 from lazygraph.common.tracing import is_recording
 from lazygraph.graph.core import DECLARED, Graph, ReducedGraph, assemble
 
@@ -34,7 +34,7 @@ def _register(kind: type[Graph]) -> None:
         "to_dumpable_context": lambda layout: [layout.names, layout.constants],
         "from_dumpable_context": lambda dumped: Layout(tuple(dumped[0]), dumped[1]),
     }
-    if "flatten_with_keys_fn" in inspect.signature(pytree.register_pytree_node).parameters:  # from torch 2.3
+    if HAS_PYTREE_KEYS:
         options["flatten_with_keys_fn"] = _flatten_with_keys
     pytree.register_pytree_node(kind, _flatten, partial(_unflatten, is_reduced=kind._is_reduced), **options)
     fx_pytree.register_pytree_flatten_spec(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lazygraph.common.tracing import is_compiling
+from lazygraph.common.torch_versions import is_compiling
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
 from lazygraph.structures.fields import as_field, as_properties, check_ptr

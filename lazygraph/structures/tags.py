@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from lazygraph.common.tracing import is_compiling
+from lazygraph.common.torch_versions import is_compiling
 from lazygraph.errors import StructureError
 from lazygraph.structures.ids import Ids
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazygraph.common.pipes import SHARED_FROM_BYTES, bytes_of, is_plain, view_of
+from lazygraph.common.processes import SHARED_FROM_BYTES, bytes_of, is_dense_on_cpu, view_of
 from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.structures import Structures
 
@@ -42,7 +42,7 @@ def _pack(batch: Structures | Graph) -> Any:
     large: list[tuple[slice, Tensor]] = []
 
     def pack(value: Any) -> Any:
-        if type(value) is not Tensor or not is_plain(value) or value.requires_grad:
+        if type(value) is not Tensor or not is_dense_on_cpu(value) or value.requires_grad:
             return value
         if value.nbytes < SHARED_FROM_BYTES:
             return _Packed(bytes_of(value), value.dtype, tuple(value.shape))

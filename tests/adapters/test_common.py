@@ -134,7 +134,7 @@ def test_labels_under_other_names_are_not_left_out_in_silence(collate):
 @pytest.mark.parametrize("asks_the_tuple", [True, False])
 def test_a_batch_on_the_device_is_not_pinned(collate, asks_the_tuple, monkeypatch):
     if not asks_the_tuple:
-        monkeypatch.setattr(pinning, "_asks_the_tuple", lambda: False)
+        monkeypatch.setattr(pinning, "lets_containers_pin_themselves", lambda: False)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda *arguments: pytest.fail("it was pinned"))
     # Its tensors must have values, so only the decision is told of another device.
     batch = pinning.pinnable(collate(made_up_crystals()), torch.device("meta"))
@@ -157,7 +157,7 @@ def test_a_bad_list_of_elements_is_refused(elements):
 )
 def test_a_missing_package_names_the_extra(extra, module, use, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ModuleNotFoundError, match=f"`{extra}` extra"):
+    with pytest.raises(ModuleNotFoundError, match=rf"lazygraph\[{extra}\]"):
         use()
 
 

@@ -16,7 +16,7 @@ from tests.samples import copper
 @pytest.fixture(params=["this torch", "an older torch"])
 def release(request, monkeypatch):
     if request.param == "an older torch":
-        monkeypatch.setattr(pinning, "_asks_the_tuple", lambda: False)
+        monkeypatch.setattr(pinning, "lets_containers_pin_themselves", lambda: False)
 
 
 @pytest.fixture(autouse=True)

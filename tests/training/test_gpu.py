@@ -198,7 +198,7 @@ def test_a_pyg_batch_is_pinned_only_on_the_cpu(gpu, device, is_plain):
 def test_a_collate_functions_tuple_is_not_pinned_on_the_gpu(gpu, monkeypatch, asks_the_tuple, is_plain):
     pyg = pytest.importorskip("torch_geometric.data")
     if asks_the_tuple is not None:
-        monkeypatch.setattr(pinning, "_asks_the_tuple", lambda: asks_the_tuple)
+        monkeypatch.setattr(pinning, "lets_containers_pin_themselves", lambda: asks_the_tuple)
 
     def build(structures):
         graph = builder(gpu)(structures)

@@ -10,13 +10,11 @@ from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+
+from lazygraph.common.torch_versions import autocast_dtype, is_graph_retained
 
 # None stands for an output that was skipped, or for a gradient that is absent, which is not one of zeros.
 Tensors = Sequence[Any]
-
-# Older releases of torch do not say whether another backward pass may follow.
-_is_graph_retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
 class Saved(NamedTuple):
@@ -89,7 +87,7 @@ class _Forward(torch.autograd.Function):
         wanted = _find_wanted(ctx, inputs)
         if grads[0] is None or _is_transformed(grads):
             return None, *_pull_back(ctx.operator.replay, wanted, *inputs, *grads)
-        is_last_use = not (torch.is_grad_enabled() or _is_graph_retained())
+        is_last_use = not (torch.is_grad_enabled() or is_graph_retained())
         with autocast(inputs[0], None):
             return None, *_Backward.apply(ctx.operator, wanted, is_last_use, *inputs, sums, *_readable(grads))
 
@@ -172,19 +170,6 @@ def _is_transformed(tensors: Tensors) -> bool:
     return torch._C._are_functorch_transforms_active() or not all(
         tensor is None or torch._C._has_storage(tensor) for tensor in tensors
     )
-
-
-def autocast_dtype(like: Tensor) -> torch.dtype | None:
-    """Return the type in which autocast would now multiply this tensor, or None if it would not step in."""
-    if like.dtype == torch.float64:
-        return None
-    if hasattr(torch, "get_autocast_dtype"):  # from torch 2.4
-        kind = like.device.type
-        is_on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-        return torch.get_autocast_dtype(kind) if is_on else None
-    if like.is_cuda:
-        return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-    return torch.get_autocast_cpu_dtype() if like.is_cpu and torch.is_autocast_cpu_enabled() else None
 
 
 def autocast(like: Any, dtype: torch.dtype | None) -> AbstractContextManager[object]:

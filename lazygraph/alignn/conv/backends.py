@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from lazygraph.alignn.conv import cpu_backend, torch_backend
-from lazygraph.alignn.conv.autograd import Operator, Saved, autocast_dtype
+from lazygraph.alignn.conv.autograd import Operator, Saved
 from lazygraph.alignn.conv.gating import Edges
 from lazygraph.alignn.conv.operators import LINEARS, Convolution, DenseOperator
 from lazygraph.common.tf32 import tf32_products
-from lazygraph.common.tracing import is_plain
+from lazygraph.common.torch_versions import autocast_dtype
+from lazygraph.common.tracing import is_addressable
 from lazygraph.engine.selfcheck import describe_triton_failure, raise_if_out_of_memory
 from lazygraph.errors import LazygraphError
 
@@ -42,7 +43,7 @@ def backend_name(device: torch.device, width: int, dtype: torch.dtype = torch.fl
 def backend_for(rows: Tensor, width: int, features: torch.dtype, **options: bool) -> ModuleType:
     """Return the back end for a layer with this input."""
     # What watches torch's operations on the CPU must see them all.
-    if len(rows) == 0 or (rows.is_cpu and not is_plain(rows.detach())):
+    if len(rows) == 0 or (rows.is_cpu and not is_addressable(rows.detach())):
         return torch_backend
     products = autocast_dtype(rows) or rows.dtype
     return _choose(Variant(rows.device, width, features, products, **options))

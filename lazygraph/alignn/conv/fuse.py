@@ -16,7 +16,7 @@ from torch.nn.modules import module as torch_module
 from lazygraph.alignn.conv.gating import Edges
 from lazygraph.alignn.conv.layers import HOOKS, Dense, EdgeGatedConv, is_watched
 from lazygraph.alignn.conv.products import map_distinct
-from lazygraph.common.tracing import is_compiling
+from lazygraph.common.torch_versions import is_compiling
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 

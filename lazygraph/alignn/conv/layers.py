@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lazygraph.alignn.conv.autograd import Tensors, autocast_dtype
+from lazygraph.alignn.conv.autograd import Tensors
 from lazygraph.alignn.conv.backends import backend_for
 from lazygraph.alignn.conv.gating import Edges
 from lazygraph.alignn.conv.operators import LINEARS, NORMS, Convolution, DenseOperator, convolve
 from lazygraph.alignn.conv.products import map_distinct
-from lazygraph.common.tracing import is_compiling, is_traced
+from lazygraph.common.torch_versions import autocast_dtype, is_compiling
+from lazygraph.common.tracing import is_traced
 
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 

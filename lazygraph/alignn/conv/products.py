@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cpu
-from lazygraph.alignn.conv.autograd import autocast_dtype, wide
-from lazygraph.common.tracing import is_plain
+from lazygraph.alignn.conv.autograd import wide
+from lazygraph.common.torch_versions import autocast_dtype
+from lazygraph.common.tracing import is_addressable
 
 # Numbers in a chunk. On a CPU its temporaries should stay in cache. On a GPU it must outlast its launches.
 CPU_CHUNK, GPU_CHUNK = 2**18, 2**24
@@ -63,7 +64,9 @@ def find_repeats(rows: Tensor) -> tuple[Tensor, Tensor | None]:
     """
     # In half precision, the sums of the repeats' gradients would be poor.
     is_full_precision = rows.dtype == wide(rows.dtype) and autocast_dtype(rows) is None
-    if not (rows.is_cpu and is_full_precision and is_plain(rows) and rows.is_contiguous() and len(rows)):
+    if not (
+        rows.is_cpu and is_full_precision and is_addressable(rows) and rows.is_contiguous() and len(rows)
+    ):
         return rows, None
     kinds, examples = (rows.new_empty(len(rows), dtype=torch.int64) for _ in range(2))
     count = _cpu.find_repeats(

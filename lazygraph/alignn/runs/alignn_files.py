@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from lazygraph.alignn.runs.folder import replacing, write_json
+from lazygraph.alignn.runs.folder import write_json
 from lazygraph.alignn.runs.losses import Pairs, terms_of
 from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.runs.tables import write_rows
+from lazygraph.common.files import replacing
 
 # ALIGNN's name for each of the network's outputs.
 _KEYS = {

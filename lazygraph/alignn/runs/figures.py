@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazygraph.alignn.runs.folder import SETS, replacing
+from lazygraph.alignn.runs.folder import SETS
 from lazygraph.alignn.runs.losses import UNITS, Pairs, terms_of
 from lazygraph.alignn.runs.run import Run
+from lazygraph.common.files import replacing
 from lazygraph.common.printable import printable
 
 # From Okabe and Ito's palette, which the color-blind can tell apart.

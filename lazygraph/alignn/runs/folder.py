@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import glob
 import json
-import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
 from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME
 from lazygraph.alignn.side_files import SPLIT_NAME
+from lazygraph.common.files import replacing
 
 BEST_WEIGHTS, CURRENT_WEIGHTS, LAST_WEIGHTS = "best_model.pt", "current_model.pt", "last_model.pt"
 STATE = "current_state.pt"
@@ -43,22 +42,6 @@ _WRITTEN = (
     "parity.png",
 )
 _OF_OLDER_ALIGNN = ("checkpoint_[0-9]*.pt",)
-
-
-def partial_of(path: Path) -> Path:
-    """Where a file grows until it is whole."""
-    return path.with_name(f"{path.name}.partial")
-
-
-@contextmanager
-def replacing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
-    """Yield a file that takes the place of `path` if the block ends well, and is left beside it if not."""
-    text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
-    with partial_of(path).open(mode, **text) as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial_of(path).replace(path)
 
 
 def write_json(path: Path, content: Any, indent: int | None = None) -> None:

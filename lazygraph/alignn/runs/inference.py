@@ -14,6 +14,7 @@ from lazygraph.alignn.labels import EXTRA_FEATURES
 from lazygraph.alignn.model import Alignn, Outputs
 from lazygraph.alignn.runs.checkpoints import Network
 from lazygraph.common.tf32 import tf32_products
+from lazygraph.common.torch_versions import memory_fraction
 from lazygraph.engine.choice import find_route
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
@@ -45,9 +46,8 @@ def triplets_that_fit(network: Network, device: torch.device, with_forces: bool)
     if device.type != "cuda":
         return _MOST_TRIPLETS_ON_CPU
     free, total = torch.cuda.mem_get_info(device)
-    # What torch has cached is free too. Older releases cannot tell a process's share.
-    share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda device: 1.0)(device)
-    usable = min(free + torch.cuda.memory_reserved(device), share * total)
+    # What torch has cached is free too.
+    usable = min(free + torch.cuda.memory_reserved(device), memory_fraction(device) * total)
     usable -= torch.cuda.memory_allocated(device)
     # For forces, autograd keeps the rows of every layer, and of the embedding.
     layers = network.config.alignn_layers + 2 if with_forces else 1

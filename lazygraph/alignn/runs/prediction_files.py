@@ -13,9 +13,9 @@ from itertools import combinations
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from lazygraph.alignn.runs.folder import partial_of, replacing
 from lazygraph.alignn.runs.predictor import Predictor
 from lazygraph.alignn.runs.tables import numbered, prediction_columns, write_rows
+from lazygraph.common.files import partial_of, replacing
 from lazygraph.common.printable import printable
 from lazygraph.structures import Structures
 

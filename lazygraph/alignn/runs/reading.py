@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from lazygraph.alignn._imports import import_extra
 from lazygraph.common.arguments import check_choice
+from lazygraph.common.extras import needs_extra
 from lazygraph.io import store
 from lazygraph.io.formats.files import File
 from lazygraph.io.label_choice import InUse, LabelChoice
@@ -52,7 +52,8 @@ class Reading:
                 "ALIGNN's reader reduces CIFs and nothing else. To choose, pass --reader lazygraph."
             )
         if reader == "alignn":  # Only a reader that comes with the weights may do without JARVIS.
-            import_extra("jarvis")
+            with needs_extra("alignn"):
+                import jarvis  # noqa: F401
         return Reading("alignn")
 
     def read(self, source: Any, **options: Any) -> Structures:

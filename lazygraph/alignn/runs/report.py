@@ -14,19 +14,13 @@ from torch import Tensor
 from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.runs import alignn_files, figures
 from lazygraph.alignn.runs.checkpoints import Network, load_weights, make_network, weights_of
-from lazygraph.alignn.runs.folder import (
-    BEST_WEIGHTS,
-    LAST_WEIGHTS,
-    SETS,
-    replacing,
-    write_json,
-    write_tensors,
-)
+from lazygraph.alignn.runs.folder import BEST_WEIGHTS, LAST_WEIGHTS, SETS, write_json, write_tensors
 from lazygraph.alignn.runs.inference import join, run_in_batches
 from lazygraph.alignn.runs.losses import Pairs, terms_of
 from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.runs.tables import numbered, prediction_columns, write_rows
 from lazygraph.alignn.runs.weights import read_weights
+from lazygraph.common.files import replacing
 from lazygraph.common.printable import printable
 from lazygraph.labels import TARGET
 

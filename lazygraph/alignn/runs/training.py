@@ -10,13 +10,14 @@ from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME
 from lazygraph.alignn.model import HEADS
 from lazygraph.alignn.runs.checkpoints import Network, load_weights, make_network, weights_of
 from lazygraph.alignn.runs.distributed import Rank
-from lazygraph.alignn.runs.folder import STATE, move_aside, replacing, write_json
+from lazygraph.alignn.runs.folder import STATE, move_aside, write_json
 from lazygraph.alignn.runs.inference import describe_back_ends
 from lazygraph.alignn.runs.loop import Loop
 from lazygraph.alignn.runs.report import write_report
 from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.side_files import side_files
 from lazygraph.alignn.splits import Split
+from lazygraph.common.files import replacing
 from lazygraph.common.printable import printable
 
 

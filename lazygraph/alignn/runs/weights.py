@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lazygraph.common.machine import raise_if_of_machine
+from lazygraph.common.files import raise_if_of_machine
 from lazygraph.errors import LazygraphError
 
 Weights = dict[str, Tensor]

@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph.common.machine import raise_if_of_machine
+from lazygraph.common.files import raise_if_of_machine
 from lazygraph.convert.frames import Frame
 from lazygraph.io.cleanup.translations import fold, may_reduce
 from lazygraph.structures.elements import SYMBOLS

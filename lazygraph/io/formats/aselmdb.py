@@ -7,8 +7,8 @@ from shutil import copy
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from lazygraph.common.extras import needs_extra
 from lazygraph.io.formats.datasets import recognize_fair
-from lazygraph.io.formats.extras import import_extra
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse
 from lazygraph.io.formats.records import Found, split_records
@@ -20,14 +20,15 @@ _MOST_OPENINGS = 500
 
 
 def split(file: File) -> Iterator[Parse]:
-    backend = import_extra("ase_db_backends.aselmdb", "aselmdb")
+    with needs_extra("aselmdb"):
+        from ase_db_backends.aselmdb import LMDBDatabase
     with file.plain_path(is_limited=False) as path:
         if not Path(path).stat().st_size:
             return
         with TemporaryDirectory(prefix="lazygraph-") as scratch:
             # LMDB opens a file only once in a process, under whatever name.
             readable = copy(path, scratch) if _is_open(path) else path
-            yield from split_records(map(_as_record, _rows(backend.LMDBDatabase, readable)))
+            yield from split_records(map(_as_record, _rows(LMDBDatabase, readable)))
 
 
 def _is_open(path: str) -> bool:

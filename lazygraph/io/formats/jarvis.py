@@ -10,11 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from lazygraph.common.extras import needs_extra
 from lazygraph.convert.frames import Frame
 from lazygraph.convert.toolkits import from_jarvis_dict
 from lazygraph.errors import StructureError
 from lazygraph.io import formats
-from lazygraph.io.formats.extras import import_extra
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import LimitError, Parse, as_structure_error
 from lazygraph.structures.cells import BOX_LENGTH
@@ -56,7 +56,9 @@ def _suits_jarvis(file: File, format: str) -> bool:
 
 
 def _parse(text: str, format: str) -> Frame:
-    parse = getattr(import_extra("jarvis.core.atoms", "alignn").Atoms, f"from_{format}")
+    with needs_extra("alignn"):
+        from jarvis.core.atoms import Atoms
+    parse = getattr(Atoms, f"from_{format}")
     # Where cif2cell is absent, JARVIS would start a shell for each CIF to find that out.
     options = {"use_cif2cell": _has_cif2cell()} if format == "cif" else _OPTIONS[format]
     # JARVIS reads only plain files on disk, and prints what it tries.

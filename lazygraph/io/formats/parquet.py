@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from lazygraph.io.formats.extras import import_extra
+from lazygraph.common.extras import needs_extra
 from lazygraph.io.formats.files import File, check_size
 from lazygraph.io.formats.parsing import NoStructureError, Parse
 from lazygraph.io.formats.records import INDEX, as_record, like_json, split_records
@@ -15,10 +15,11 @@ _BUFFER_BYTES = 2**18
 
 
 def split(file: File) -> Iterator[Parse]:
-    parquet = import_extra("pyarrow.parquet", "parquet")
+    with needs_extra("parquet"):
+        from pyarrow.parquet import ParquetFile
     with (
         file.plain_path(is_limited=False) as path,
-        parquet.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as table,
+        ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as table,
     ):
         rows = _rows(table)
         head = list(islice(rows, _BATCH_ROWS))

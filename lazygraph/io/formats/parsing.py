@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from lazygraph.common.machine import raise_if_of_machine
+from lazygraph.common.files import raise_if_of_machine
 from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.text import excerpt

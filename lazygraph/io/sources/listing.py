@@ -13,7 +13,7 @@ from itertools import chain, groupby, islice, takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from lazygraph.common.machine import raise_if_of_machine
+from lazygraph.common.files import raise_if_of_machine
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.records import is_cif, is_convertible

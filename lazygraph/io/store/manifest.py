@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from lazygraph.common.machine import raise_if_of_machine
+from lazygraph.common.files import raise_if_of_machine
 from lazygraph.errors import StoreError
 from lazygraph.structures.mixtures import MAIN_OCCUPANT
 from lazygraph.structures.provenance import Provenance

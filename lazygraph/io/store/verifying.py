@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lazygraph.common.machine import raise_if_of_machine
+from lazygraph.common.files import raise_if_of_machine
 from lazygraph.errors import StoreError
 from lazygraph.io.store.manifest import NAME, checksum, damaged, read_manifest
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.extras import import_extra
 from lazygraph.io.formats.files import File, check_size, split_compression
 from lazygraph.io.formats.parquet import unpacked_size
 from lazygraph.io.formats.parsing import LimitError
@@ -92,7 +92,8 @@ def _find_separator(text: str) -> str:
 
 def _read_workbook(location: str, data: bytes, names_file: NamesFile) -> Sheet:
     """pandas would take an error such as #DIV/0!, or a formula without its result, for an empty cell."""
-    openpyxl = import_extra("openpyxl", "excel")
+    with needs_extra("excel"):
+        import openpyxl
     with zipfile.ZipFile(io.BytesIO(data)) as packed:
         check_size(size=sum(member.file_size for member in packed.infolist()))
     with warnings.catch_warnings():
@@ -163,8 +164,9 @@ def _value_of(cell: Any, source: Any) -> Any:
 
 
 def _read_parquet(location: str, data: bytes) -> Sheet:
-    pyarrow = import_extra("pyarrow", "parquet")
-    from pyarrow import compute, parquet
+    with needs_extra("parquet"):
+        import pyarrow
+        from pyarrow import compute, parquet
 
     metadata = parquet.read_metadata(io.BytesIO(data))
     size, values = unpacked_size(map(metadata.row_group, range(metadata.num_row_groups)))

@@ -1,6 +1,11 @@
-"""Telling a failure of the machine from a broken file. Only the file may be skipped."""
+"""Writing a file whole or not at all, and telling a failure of the machine from a broken file."""
 
 import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
 
 # With these, the system objects to one path, or to an offset that a damaged file gave.
 _OF_THE_FILE = (
@@ -19,6 +24,26 @@ _OF_THE_FILE = (
 )
 # SQLite, which holds ASE's databases, gives no errno.
 _SQLITE_FAILURES = ("disk I/O error", "database or disk is full", "database is locked")
+
+
+def partial_of(path: Path) -> Path:
+    """Return the path at which a file grows until it is whole."""
+    return path.with_name(f"{path.name}.partial")
+
+
+@contextmanager
+def replacing(path: Path, mode: str = "w", partial: Path | None = None) -> Iterator[IO[Any]]:
+    """Yield a file that takes the place of `path` if the block ends well, and is left beside it if not.
+
+    It grows at `partial_of(path)`. Writers that may run at the same time each pass their own `partial`.
+    """
+    partial = partial or partial_of(path)
+    text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
+    with partial.open(mode, **text) as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def raise_if_of_machine(error: BaseException, earlier: BaseException | None = None) -> None:
