@@ -170,8 +170,8 @@ def readers(crystals: Path, work: Path) -> None:
     import ase.io
     from pymatgen.io.ase import AseAtomsAdaptor
 
-    from lazygraph.convert.frames import Block
-    from lazygraph.io.cleanup.translations import may_reduce
+    from lazygraph.io.cleanup.primitive import may_reduce
+    from lazygraph.structures.frames import Block
 
     def microseconds(run: Callable[[], Any]) -> float:
         return min(timeit.repeat(run, number=1, repeat=3, timer=time.process_time)) / READER_SAMPLE * 1e6

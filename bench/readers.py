@@ -235,7 +235,7 @@ def load_under_cap(path: Path, first: Path | None) -> Measurement:
 
 def measure(case: Case, count: int, is_refused: bool) -> Measurement:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lazygraph.io.loading", "lazygraph.benchmark", *LIBRARIES])
+    context.set_forkserver_preload(["lazygraph.io.load", "lazygraph.benchmark", *LIBRARIES])
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as other:
         path, first = Path(folder, case.name), None if is_refused else Path(other, case.name)
         case.write(path, count)

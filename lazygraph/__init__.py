@@ -10,7 +10,7 @@ from lazygraph import features, potential, transforms
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import GraphTooLargeError, LazygraphError, StoreError, StructureError
 from lazygraph.graph import Graph, ReducedGraph
-from lazygraph.io.loading import load
+from lazygraph.io.load import load
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 from lazygraph.training import BudgetSampler, Loader

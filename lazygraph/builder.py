@@ -17,8 +17,6 @@ from torch.utils.data import Dataset
 
 from lazygraph.common.arguments import check_choice, check_whole_number
 from lazygraph.common.torch_versions import is_compiling
-from lazygraph.convert.datasets import gather_in_chunks, map_chunks
-from lazygraph.convert.objects import gather_objects
 from lazygraph.engine import calls, choice
 from lazygraph.engine.given_edges import build_on_edges
 from lazygraph.engine.inputs import requires_gradients
@@ -35,6 +33,8 @@ from lazygraph.graph.gradients import attach_gradients
 from lazygraph.graph.host_numbers import remember_on_host
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
+from lazygraph.structures.datasets import gather_in_chunks, map_chunks
+from lazygraph.structures.objects import gather_objects
 
 __all__ = ["GraphBuilder"]
 

@@ -195,7 +195,7 @@ def test_the_index_survives_the_pickling_that_dask_installs(kind):
 
 def test_the_index_counts_through_all_chunks(monkeypatch):
     monkeypatch.setattr(CpuEngine, "atoms_counted_at_once", 8)
-    monkeypatch.setattr("lazygraph.convert.datasets._GATHERED_AT_ONCE", 4)
+    monkeypatch.setattr("lazygraph.structures.datasets._GATHERED_AT_ONCE", 4)
     build, batch = builder(), with_broken("dependent", 7)
     for dataset in (batch, ConcatDataset([batch[:3], batch[3:]])):
         for call in (build.count, lambda dataset: BudgetSampler(dataset, build, max_edges=999)):
@@ -209,7 +209,7 @@ def test_the_index_counts_through_all_chunks(monkeypatch):
 def test_the_index_counts_through_alignns_chunks(monkeypatch, strategy):
     pytest.importorskip("alignn")
     monkeypatch.setattr("lazygraph.alignn.growth._ATOMS_SEARCHED_AT_ONCE", 8)
-    monkeypatch.setattr("lazygraph.convert.datasets._GATHERED_AT_ONCE", 4)
+    monkeypatch.setattr("lazygraph.structures.datasets._GATHERED_AT_ONCE", 4)
     collate = Collate(neighbor_strategy=strategy, cutoff=3.0, backend="torch", device="cpu")
     with pytest.raises(StructureError, match="dependent") as caught:
         collate.count(with_broken("dependent", 7))

@@ -10,9 +10,9 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 import lazygraph
 from lazygraph import GraphBuilder, Radius, StoreError, StructureError, Structures
-from lazygraph.convert.datasets import gather
-from lazygraph.convert.frames import Block
 from lazygraph.report import Remark
+from lazygraph.structures.datasets import gather
+from lazygraph.structures.frames import Block
 from lazygraph.transforms import Rattle, Rotate
 
 TAGS = {"split": ["train", "", "test"], "doi": ["10.1/é", "10.2/b", ""]}

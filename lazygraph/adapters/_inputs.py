@@ -14,8 +14,7 @@ from lazygraph.errors import StructureError
 from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM, LAYOUTS, OTHER_NAMES, likely_targets
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells, fractions_in
-from lazygraph.structures.elements import SYMBOLS
-from lazygraph.structures.mixtures import refuse_mixed
+from lazygraph.structures.elements import SYMBOLS, refuse_mixed
 
 
 def read_structures(items: Any, elements: tuple[int, ...] | range, model: str) -> Structures:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from lazygraph.graph import Graph
-from lazygraph.structures.mixtures import has_mixed_site, refuse_mixed
+from lazygraph.structures.elements import has_mixed_site, refuse_mixed
 
 
 def numbers_as(name: str, graph: Graph, method: str) -> dict[str, Tensor]:

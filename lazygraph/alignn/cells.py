@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cpu
-from lazygraph.convert.toolkits import JARVIS_DECIMALS
 from lazygraph.engine.inputs import addresses_of, geometry_of, has_derivatives, search_inputs
 from lazygraph.engine.job import CPU
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import fractions_in, volumes
+from lazygraph.structures.objects import JARVIS_DECIMALS
 
 
 def fractions_and_volumes(structures: Structures) -> tuple[Tensor, Tensor]:

@@ -23,13 +23,13 @@ from lazygraph.alignn.records import gather
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.builder import Counts, GraphBuilder
 from lazygraph.common.arguments import check_choice
-from lazygraph.convert.datasets import gather_in_chunks, map_chunks
 from lazygraph.engine.choice import CPU, parse_device
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells
 from lazygraph.structures.core import unchecked
-from lazygraph.structures.mixtures import has_mixed_site, occupant_columns, refuse_mixed
+from lazygraph.structures.datasets import gather_in_chunks, map_chunks
+from lazygraph.structures.elements import has_mixed_site, occupant_columns, refuse_mixed
 
 if TYPE_CHECKING:
     from alignn.config import TrainingConfig

@@ -11,8 +11,7 @@ from lazygraph.errors import StructureError
 from lazygraph.features import ElementTable
 from lazygraph.graph import Graph
 from lazygraph.structures import Structures, owner_of
-from lazygraph.structures.elements import SYMBOLS
-from lazygraph.structures.mixtures import MAIN_OCCUPANT, occupants, weighted_rows
+from lazygraph.structures.elements import MAIN_OCCUPANT, SYMBOLS, occupants, weighted_rows
 
 FeatureSet = str | tuple[str, ...]
 

@@ -9,7 +9,7 @@ from lazygraph import _cpu
 from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.graph import Graph
-from lazygraph.structures.mixtures import MAIN_OCCUPANT, is_mixed, is_occupant
+from lazygraph.structures.elements import MAIN_OCCUPANT, is_mixed, is_occupant
 
 # A fractional coordinate this close under a whole number was that number before it became Cartesian.
 _WRAP_SLACK = 1e-9

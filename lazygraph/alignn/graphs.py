@@ -15,7 +15,7 @@ from lazygraph.graph.geometry import cosines_of
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells
 from lazygraph.structures.core import unchecked
-from lazygraph.structures.mixtures import refuse_mixed
+from lazygraph.structures.elements import refuse_mixed
 
 
 class NetworkGraphs:

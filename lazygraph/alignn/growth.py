@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from lazygraph.builder import Counts, GraphBuilder
-from lazygraph.convert.datasets import map_chunks
 from lazygraph.engine.plan import RadiusBetweenAtoms
 from lazygraph.errors import StructureError, taken_from
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
+from lazygraph.structures.datasets import map_chunks
 
 # Enough to cross ALIGNN's box of 500 Å in steps of 0.5 Å.
 _MAX_STEPS = 1000

@@ -16,16 +16,14 @@ from torch.utils.data import Dataset
 from lazygraph.alignn.elements import check_elements
 from lazygraph.alignn.labels import Labels
 from lazygraph.builder import GraphBuilder
-from lazygraph.convert import datasets
-from lazygraph.convert.frames import Block, Columns, as_numeric
-from lazygraph.convert.objects import gather_objects, is_structure
-from lazygraph.convert.toolkits import converter_for, find_id, refuse_fillings
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.records import count_atoms
 from lazygraph.report import Report
 from lazygraph.rules import Radius
-from lazygraph.structures import Structures, owner_of
+from lazygraph.structures import Structures, datasets, owner_of
+from lazygraph.structures.frames import Block, Columns, as_numeric
 from lazygraph.structures.ids import Ids
+from lazygraph.structures.objects import converter_for, find_id, gather_objects, is_structure, refuse_fillings
 from lazygraph.structures.ragged import Integers, ptr_from_sizes
 
 Record = Mapping[str, Any]

@@ -10,7 +10,7 @@ import typer
 from lazygraph.cli._wording import in_plain_words
 from lazygraph.common.printable import printable
 from lazygraph.io.label_choice import LabelChoice
-from lazygraph.io.loading import load
+from lazygraph.io.load import load
 from lazygraph.structures import Structures
 
 

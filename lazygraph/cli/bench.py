@@ -19,7 +19,7 @@ from lazygraph.benchmark.survey import run_survey
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._wording import in_plain_words
 from lazygraph.errors import LazygraphError, StructureError
-from lazygraph.io.loading import load
+from lazygraph.io.load import load
 from lazygraph.io.store import is_store
 from lazygraph.rules import MAX_K, LineGraph, Nearest, Radius
 from lazygraph.structures import Structures

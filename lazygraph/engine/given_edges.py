@@ -16,7 +16,7 @@ from lazygraph.graph.edges import classify, tally
 from lazygraph.graph.geometry import cosines_of, vectors_of
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures
-from lazygraph.structures.fields import as_field
+from lazygraph.structures.core import as_field
 
 # A search that finds next to nothing still refuses a broken structure, and copies the atoms and labels.
 _NO_SEARCH = Plan.from_rules(Radius(1e-3), None)

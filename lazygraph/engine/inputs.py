@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 from lazygraph.engine.plan import Plan
 from lazygraph.errors import GraphTooLargeError, StructureError
 from lazygraph.structures import GEOMETRY, Structures
-from lazygraph.structures.fields import as_field
-from lazygraph.structures.mixtures import refuse_mixed
+from lazygraph.structures.core import as_field
+from lazygraph.structures.elements import refuse_mixed
 
 # The native code numbers atoms and structures in int32, with room for a few past the end.
 MAX_ATOMS = 2**31 - 1024

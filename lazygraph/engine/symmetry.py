@@ -17,7 +17,7 @@ from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.graph.edges import tally
 from lazygraph.graph.featurizer import FeatureError
 from lazygraph.structures import Structures
-from lazygraph.structures.mixtures import occupant_columns
+from lazygraph.structures.elements import occupant_columns
 
 # Far above any error of rounding or of relaxation, and small enough to keep whole numbers apart.
 MAX_TOLERANCE = 0.1

@@ -17,8 +17,7 @@ from lazygraph.common.tracing import is_stand_in, is_traced
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.graph.host_numbers import on_host
-from lazygraph.structures.elements import SYMBOLS, atomic_numbers
-from lazygraph.structures.mixtures import MAIN_OCCUPANT, occupants, weighted_rows
+from lazygraph.structures.elements import MAIN_OCCUPANT, SYMBOLS, atomic_numbers, occupants, weighted_rows
 
 _CGCNN_SIZE = 92
 _ORIGINAL = torch.device("cpu"), torch.float64

@@ -1,6 +1,6 @@
 """From files and objects to `Structures`. Its one public name is `lazygraph.load`.
 
-`loading.py` has the stages in order: list, split, parse, label, check, reduce, gather. The modules beside it
-may import every folder. Of them the folders import only `options.py` and `label_choice.py`. All may import
-`structures` and `convert`, and nothing here knows of graphs.
+`load.py` has the stages in order. `sources.py` lists what is there, `selection.py` chooses what to read,
+`jobs.py` splits it up, `formats` parses it, `cleanup` checks and reduces it, and `assembly.py` gathers it.
+All imports point from `load.py` down to `structures`, and nothing here knows of graphs.
 """

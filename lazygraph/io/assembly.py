@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from lazygraph.common.printable import printable
-from lazygraph.convert.frames import Block, nan_dtype
 from lazygraph.errors import StructureError
 from lazygraph.io.options import Options
-from lazygraph.io.sources.selection import Selection
+from lazygraph.io.selection import Selection
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.report import Reduction, Remark, Report, without_repeats
 from lazygraph.structures import Structures
-from lazygraph.structures.mixtures import is_occupant
+from lazygraph.structures.elements import is_occupant
+from lazygraph.structures.frames import Block, nan_dtype
 from lazygraph.structures.ragged import Integers
 
 # Each name is a column for all structures, so names that differ from one to the next would exhaust memory.

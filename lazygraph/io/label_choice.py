@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazygraph.common.arguments import check_choice
-from lazygraph.convert.frames import Block, Columns, Frame
 from lazygraph.errors import StructureError
 from lazygraph.labels import ATOM_LABELS, POSITIONS, in_usual_shape, is_total, stated_unit, unit_of
 from lazygraph.report import LabelNote, Remark
-from lazygraph.structures.mixtures import occupant_columns
+from lazygraph.structures.elements import occupant_columns
+from lazygraph.structures.frames import Block, Columns, Frame
 from lazygraph.units import Unit
 
 Value = TypeVar("Value")

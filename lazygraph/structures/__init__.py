@@ -1,6 +1,6 @@
-"""`Structures`, with its ids, ragged arrays, elements, cells and checks of fields.
+"""`Structures`, and the objects of ASE, pymatgen and JARVIS that it is made from. It reads no file.
 
-It may import `common`, `errors` and `report`. Methods such as `save` import `convert` or `io` when called.
+`from_objects`, `to_ase` and `save` import their modules when they are called, as those need `Structures`.
 """
 
 from lazygraph.structures.core import GEOMETRY, Structures, concatenate, owner_of  # noqa: F401

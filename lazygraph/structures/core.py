@@ -6,19 +6,17 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from lazygraph.common.torch_versions import is_compiling
 from lazygraph.errors import StructureError
-from lazygraph.report import Report
-from lazygraph.structures.fields import as_field, as_properties, check_ptr
-from lazygraph.structures.ids import Ids
-from lazygraph.structures.mixtures import occupant_columns
-from lazygraph.structures.provenance import join_provenances, provenance_of
+from lazygraph.report import Report, join_provenances, provenance_of
+from lazygraph.structures.elements import occupant_columns
+from lazygraph.structures.ids import Ids, Tags, as_tags, join_tags
 from lazygraph.structures.ragged import join_ptrs, resolve_index, select_rows
-from lazygraph.structures.tags import Tags, as_tags, join_tags
 
 if TYPE_CHECKING:
     import ase
@@ -80,7 +78,7 @@ class Structures(Dataset["Structures"]):
         self.ptr = as_field("ptr", ptr, torch.int64, (None,))
         num_structures = len(self.ptr) - 1
         if not is_compiling():  # A compiler cannot read it, and the search refuses a bad one too.
-            check_ptr(self.ptr, len(self.numbers))
+            _check_ptr(self.ptr, len(self.numbers))
         self._set_values(positions, cell, pbc, properties, atom_properties)
         self.ids = Ids.from_texts(range(num_structures) if ids is None else ids)
         if not is_compiling() and len(self.ids) != num_structures:
@@ -101,7 +99,7 @@ class Structures(Dataset["Structures"]):
         `items` is one, or an iterable of: ASE `Atoms`, pymatgen `Structure` or `Molecule`, JARVIS `Atoms`
         or its dict, `Structures`, or a pair of any of these and its target.
         """
-        from lazygraph.convert.objects import gather_objects
+        from lazygraph.structures.objects import gather_objects
 
         return gather_objects(items)
 
@@ -190,7 +188,7 @@ class Structures(Dataset["Structures"]):
 
     def to_ase(self) -> list[ase.Atoms]:
         """Return an ASE `Atoms` for each structure, with its id, properties and tags."""
-        from lazygraph.convert.objects import to_ase
+        from lazygraph.structures.objects import to_ase
 
         return to_ase(self)
 
@@ -199,8 +197,8 @@ class Structures(Dataset["Structures"]):
         self.positions = as_field("positions", positions, torch.float64, (num_atoms, 3))
         self.cell = as_field("cell", cell, torch.float64, (num_structures, 3, 3))
         self.pbc = as_field("pbc", pbc, torch.bool, (num_structures, 3))
-        self.properties = as_properties(properties, num_structures, "structure")
-        self.atom_properties = as_properties(atom_properties, num_atoms, "atom")
+        self.properties = _as_properties(properties, num_structures, "structure")
+        self.atom_properties = _as_properties(atom_properties, num_atoms, "atom")
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Structures:
         return unchecked(
@@ -277,3 +275,60 @@ def unchecked(**fields: Any) -> Structures:
     structures = Structures.__new__(Structures)
     vars(structures).update(fields)
     return structures
+
+
+def _as_tensor(name: str, values: Any) -> Tensor:
+    """Return `values` as a tensor, with Python floats kept in float64."""
+    if isinstance(values, Tensor):
+        return values
+    try:
+        array = np.asarray(values)
+        # Torch takes neither read-only memory, negative strides nor a foreign byte order.
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))
+    except (TypeError, ValueError) as error:
+        raise StructureError(f"{name} must be a rectangular array of numbers: {error}") from error
+
+
+def as_field(name: str, values: Any, dtype: torch.dtype, shape: tuple[int | None, ...]) -> Tensor:
+    """Return `values` in `dtype`, checked against `shape`, where None admits any length."""
+    tensor = _as_tensor(name, values)
+    if tensor.numel() == 0 and shape[0] == 0:
+        tensor = tensor.reshape([size or 0 for size in shape])
+    fits = tensor.dim() == len(shape) and all(
+        wanted in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
+    )
+    if not fits:
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise StructureError(f"{name} has shape {tuple(tensor.shape)}, but must have shape ({wanted}).")
+    if tensor.dtype == dtype:
+        return tensor
+    if tensor.is_complex():
+        raise StructureError(f"{name} is complex. Pass real numbers.")
+    converted = tensor.to(dtype)
+    # Comparing waits for a GPU, so it is left to conversions that can lose something.
+    can_lose = dtype is torch.bool or (tensor.is_floating_point() and not dtype.is_floating_point)
+    if can_lose and not torch.equal(converted.to(tensor.dtype), tensor):
+        wanted = "booleans" if dtype == torch.bool else "whole numbers"
+        raise StructureError(f"{name} must hold {wanted}, but holds other values.")
+    return converted
+
+
+def _as_properties(properties: Mapping[str, Any] | None, rows: int, unit: str) -> dict[str, Tensor]:
+    """Return `properties` as tensors that each have a row for every `unit`."""
+    tensors = {name: _as_tensor(f"Property {name!r}", values) for name, values in (properties or {}).items()}
+    for name, tensor in tensors.items():
+        if tensor.shape[:1] != (rows,):
+            raise StructureError(
+                f"Property {name!r} has shape {tuple(tensor.shape)}, "
+                f"but needs {rows} rows: one for each {unit}."
+            )
+    return tensors
+
+
+def _check_ptr(ptr: Tensor, num_atoms: int) -> None:
+    offsets = ptr.numpy(force=True)
+    if len(offsets) == 0 or offsets[0] != 0 or offsets[-1] != num_atoms or (offsets[1:] < offsets[:-1]).any():
+        raise StructureError(
+            f"ptr is {offsets}, but must rise from 0 to the number of atoms, {num_atoms}: "
+            "structure b owns the atoms ptr[b]:ptr[b + 1]."
+        )

@@ -1,8 +1,16 @@
-"""The symbols of the elements, so that naming one needs no chemistry library."""
+"""The elements, and mixed sites: those that several elements share, or that are partly empty.
 
-from collections.abc import Iterable
+The atom properties `occupant_0`, `occupant_1` and so on list a mixed site's occupants, largest share first. A
+row is an atomic number and its occupancy, or NaN where a site has no such occupant. A site without any is a
+whole atom, so joining ordered structures to mixed ones, and padding with zeros, need no special case.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lazygraph.errors import StructureError
 from lazygraph.structures.ragged import Integers
@@ -18,6 +26,11 @@ SYMBOLS = """
 # Deuterium and tritium have symbols of their own in neutron structures.
 NUMBERS = {symbol: number for number, symbol in enumerate(SYMBOLS)} | {"D": 1, "T": 1}
 
+Values = TypeVar("Values")
+
+_PREFIX = "occupant_"
+MAIN_OCCUPANT = f"{_PREFIX}0"
+
 
 def atomic_numbers(symbols: Iterable[str]) -> Integers:
     """Return the atomic number of each symbol, whatever its case."""
@@ -25,3 +38,85 @@ def atomic_numbers(symbols: Iterable[str]) -> Integers:
         return np.array([NUMBERS.get(symbol) or NUMBERS[symbol.capitalize()] for symbol in symbols], np.int64)
     except KeyError as error:
         raise StructureError(f"{error} is not an element. Give each atom its element's symbol.") from None
+
+
+class Sites(Protocol):
+    """What a `Structures` and a `Graph` have in common."""
+
+    numbers: Tensor
+    ptr: Tensor
+    atom_properties: dict[str, Tensor]
+
+    @property
+    def ids(self) -> Sequence[str]: ...
+
+
+def occupant_name(rank: int) -> str:
+    return f"{_PREFIX}{rank}"
+
+
+def is_occupant(name: str) -> bool:
+    return name.startswith(_PREFIX) and name[len(_PREFIX) :].isdigit()
+
+
+def occupant_columns(atom_properties: Mapping[str, Values]) -> dict[str, Values]:
+    """Return those of the atom properties that describe the sites, and are no labels."""
+    if MAIN_OCCUPANT not in atom_properties:
+        return {}
+    return {name: values for name, values in atom_properties.items() if is_occupant(name)}
+
+
+def occupants(sites: Sites) -> tuple[Tensor, Tensor]:
+    """Return each site's (N, K) elements and shares. A spare place repeats its element, with no share.
+
+    There must be occupant columns.
+    """
+    numbers = sites.numbers.unsqueeze(1)
+    elements, shares = _listed(sites).nan_to_num(0).unbind(2)
+    elements = torch.where(shares > 0, elements.long(), numbers)
+    is_whole = (shares == 0).all(1, keepdim=True)
+    return elements, torch.cat([shares[:, :1] + is_whole, shares[:, 1:]], 1)
+
+
+def weighted_rows(table: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
+    """Return for each site the sum of its (N, K) `rows` of `table`, each times its share."""
+    terms = zip(rows.unbind(1), shares.to(table.dtype).unsqueeze(2).unbind(1), strict=True)
+    first, *others = [table.index_select(0, row) * share for row, share in terms]
+    return sum(others, first)
+
+
+def is_mixed(sites: Sites) -> Tensor:
+    """Return (N,) bool, given that there are occupant columns."""
+    return (_listed(sites)[:, :, 1] > 0).any(1)
+
+
+def has_mixed_site(sites: Sites) -> bool:
+    return MAIN_OCCUPANT in sites.atom_properties and bool(is_mixed(sites).any())
+
+
+def refuse_mixed(sites: Sites, consumer: str, remedy: str = "leave the structure out") -> None:
+    """Raise unless each site has one whole atom, as `consumer` needs."""
+    if not has_mixed_site(sites):
+        return
+    atom = int(is_mixed(sites).nonzero()[0])
+    owner = int((sites.ptr <= atom).sum()) - 1
+    symbols = dict(enumerate(SYMBOLS))
+    listed = [(int(number), share) for number, share in _listed(sites)[atom].tolist() if share > 0]
+    filling = " and ".join(f"{100 * share:.4g}% {symbols.get(number, number)}" for number, share in listed)
+    raise StructureError(
+        f"Structure {sites.ids[owner]}: site {atom - int(sites.ptr[owner])} is {filling}, "
+        f'but {consumer} needs one element on each site. Load it with disorder="majority", or {remedy}.',
+        index=owner,
+    )
+
+
+def _listed(sites: Sites) -> Tensor:
+    """Return the (N, K, 2) occupant columns."""
+    columns = occupant_columns(sites.atom_properties)
+    for name, values in columns.items():
+        if values.shape[1:] != (2,):
+            raise StructureError(
+                f"The atom property {name!r} has rows of shape {tuple(values.shape[1:])}, but that name is "
+                "kept for an atomic number and its occupancy. Rename the property."
+            )
+    return torch.stack(list(columns.values()), 1)

@@ -12,8 +12,8 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lazygraph.convert.datasets import Convert, converter_of, gather
 from lazygraph.structures import Structures
+from lazygraph.structures.datasets import Convert, converter_of, gather
 from lazygraph.training.ahead import Build, build_ahead
 from lazygraph.training.progress import (
     Batches,

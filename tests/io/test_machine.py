@@ -9,7 +9,7 @@ from multiprocessing import get_context
 import pytest
 
 from lazygraph import LazygraphError, StructureError, load
-from lazygraph.io.formats import poscar as poscar_reader
+from lazygraph.io.formats import vasp
 from lazygraph.io.parallel import map_in_order
 from tests.io.inputs import archive, frame, poscar, write
 
@@ -39,7 +39,7 @@ def failing_with(error):
 @pytest.mark.parametrize("failure", FAILURES, ids=repr)
 def test_a_failing_machine_is_no_broken_file(failure, folder, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(poscar_reader, "split", failing_with(failure))
+        patch.setattr(vasp, "split_poscar", failing_with(failure))
         with pytest.raises(type(failure)) as caught:
             load(folder, errors="skip", store=tmp_path / "store")
     assert caught.value is failure
@@ -50,14 +50,14 @@ def test_a_failing_machine_is_no_broken_file(failure, folder, tmp_path, monkeypa
 def test_a_library_cannot_hide_the_failure_in_its_own_error(wrapper, folder, monkeypatch):
     error = wrapper("cannot parse")
     error.__cause__ = MemoryError()
-    monkeypatch.setattr(poscar_reader, "split", failing_with(error))
+    monkeypatch.setattr(vasp, "split_poscar", failing_with(error))
     with pytest.raises(MemoryError):
         load(folder, errors="skip")
 
 
 @pytest.mark.parametrize("error", [PermissionError(errno.EACCES, "denied"), OSError("Not a gzipped file")])
 def test_a_file_that_cannot_be_read_is_skipped(error, folder, monkeypatch):
-    monkeypatch.setattr(poscar_reader, "split", failing_with(error))
+    monkeypatch.setattr(vasp, "split_poscar", failing_with(error))
     with pytest.warns(UserWarning, match=r"Skipped .*a\.vasp"):
         assert load(folder, errors="skip").numbers.tolist() == [47]
 

@@ -185,7 +185,7 @@ def test_oversize_structures_are_named_at_once():
 
 @pytest.mark.parametrize("budget", [{"max_atoms": 90}, {"max_edges": 1500, "max_structures": 6}])
 def test_wrappers_plan_as_the_structures_in_them(budget, monkeypatch):
-    monkeypatch.setattr("lazygraph.convert.datasets._GATHERED_AT_ONCE", 7)
+    monkeypatch.setattr("lazygraph.structures.datasets._GATHERED_AT_ONCE", 7)
     first, second, chosen = labelled(30), labelled(20, seed=1), list(range(49, 0, -2))
     wrapped = Subset(ConcatDataset([first, second]), chosen)
     expected = list(BudgetSampler((first + second)[chosen], builder(), **budget))

@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
 import lazygraph
 from lazygraph import BudgetSampler, Loader, Structures
-from lazygraph.convert.datasets import gather
+from lazygraph.structures.datasets import gather
 from tests.samples import copper
 from tests.training.helpers import assert_same, builder, labelled, tensors_of
 

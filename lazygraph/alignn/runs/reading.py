@@ -15,14 +15,14 @@ from lazygraph.common.extras import needs_extra
 from lazygraph.io import store
 from lazygraph.io.formats.files import File
 from lazygraph.io.label_choice import InUse, LabelChoice
-from lazygraph.io.loading import load
+from lazygraph.io.load import load
 from lazygraph.io.options import TOLERANCE, Options
-from lazygraph.io.sources.listing import Archive, Collection, Part, expand_path, is_path, list_parts
-from lazygraph.io.sources.selection import Selection, open_targets
+from lazygraph.io.selection import Selection, open_targets
+from lazygraph.io.sources import Archive, Collection, Part, expand_path, is_path, list_parts
 from lazygraph.labels import TARGET
+from lazygraph.report import provenance_of
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import with_periodic_axes
-from lazygraph.structures.provenance import provenance_of
 
 # With it, a look at a table refuses none of its labels.
 _PREVIEWED = LabelChoice.of(InUse([TARGET]), missing="nan")

@@ -12,13 +12,12 @@ from torch import Tensor
 from lazygraph.alignn.config import Config
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
 from lazygraph.alignn.runs.reading import Reading, is_store, preview
-from lazygraph.convert.toolkits import ID_KEYS
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.text import is_number
+from lazygraph.io.formats.parsing import is_number
 from lazygraph.io.label_choice import TIMES_ATOMS, InUse, LabelChoice
-from lazygraph.io.loading import load
+from lazygraph.io.load import load
 from lazygraph.io.options import TOLERANCE, Options
-from lazygraph.io.tables.table import Table
+from lazygraph.io.tables.targets import Table
 from lazygraph.labels import (
     OTHER_NAMES,
     TARGET,
@@ -28,10 +27,11 @@ from lazygraph.labels import (
     likely_targets,
     usual_name,
 )
+from lazygraph.report import provenance_of
 from lazygraph.structures import Structures
+from lazygraph.structures.elements import is_occupant
 from lazygraph.structures.ids import Ids
-from lazygraph.structures.mixtures import is_occupant
-from lazygraph.structures.provenance import provenance_of
+from lazygraph.structures.objects import ID_KEYS
 
 _ASE_STRESS = "stress"  # In eV/Å³.
 _STRESSES = (_ASE_STRESS, *OTHER_NAMES["stress"])

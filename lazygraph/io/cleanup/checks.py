@@ -6,11 +6,11 @@ from operator import mul
 
 import numpy as np
 
-from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import resolve_disorder
 from lazygraph.report import Report
 from lazygraph.structures.elements import SYMBOLS
+from lazygraph.structures.frames import Frame
 
 # Beyond this, in Å, float64 no longer tells one atom's place from the next.
 _FARTHEST = 1e15

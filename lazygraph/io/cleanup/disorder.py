@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lazygraph.convert.frames import Floats, Frame
-from lazygraph.convert.toolkits import FULL, SHARE_ROUNDING, describe_shares
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
-from lazygraph.structures.elements import SYMBOLS, atomic_numbers
-from lazygraph.structures.mixtures import MAIN_OCCUPANT, is_occupant, occupant_name
+from lazygraph.structures.elements import MAIN_OCCUPANT, SYMBOLS, atomic_numbers, is_occupant, occupant_name
+from lazygraph.structures.frames import Floats, Frame
+from lazygraph.structures.objects import FULL, SHARE_ROUNDING, describe_shares
 from lazygraph.structures.ragged import Integers
 
 # Rows of a file that come this close, in Å, share a site.

@@ -1,18 +1,38 @@
-"""Bytes to frames: a module for each format, and what they share. It may import `cleanup.disorder`.
+"""From files to frames: a module for each family of formats, and what they share.
 
 A reader cuts a file into its structures and yields for each a picklable call that parses it. So one
 process can stream a large file while others parse it, and a bad structure need not condemn its file.
+Readers are imported at first use, since they need ASE, gemmi or SciPy.
 """
 
 from collections.abc import Iterator, Mapping
 from importlib import import_module
+from typing import Any
 
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parse
 
-# Each is a module here, imported at first use. Any other format is ASE's.
-_OWN_FORMATS = ("cif", "poscar", "xyz", "pdb", "sdf", "json", "parquet", "aselmdb")
+# The module and the function that split each format. ASE reads any other.
+_READERS = {
+    "cif": ("cif", "split"),
+    "poscar": ("vasp", "split_poscar"),
+    "xyz": ("xyz", "split"),
+    "pdb": ("pdb", "split"),
+    "sdf": ("sdf", "split"),
+    "json": ("json", "split"),
+    "parquet": ("parquet", "split"),
+    "aselmdb": ("ase", "split_aselmdb"),
+    "gromacs": ("pdb", "split_gro"),
+    "lammps-data": ("lammps", "split_data"),
+    "lammps-dump-text": ("lammps", "split_dump"),
+    "vasp-out": ("vasp", "split_outcar"),
+    "vasp-xdatcar": ("vasp", "split_xdatcar"),
+    "vasp-xml": ("vasp", "split_vasprun"),
+    "extxyz": ("xyz", "split"),
+}
+# These may number their atom types, and take `load`'s `elements`.
+_WITH_ATOM_TYPES = ("xyz", "extxyz", "lammps-data", "lammps-dump-text")
 # ASE claims many more extensions, such as .md, .log and .in, which in a folder are seldom structures.
 _EXTENSIONS = {
     **dict.fromkeys(("cif", "mcif", "mmcif"), "cif"),
@@ -58,7 +78,7 @@ def resolve_format(format: str) -> str:
     from ase.io.formats import ioformats
 
     if name not in ioformats:
-        raise ValueError(f"format={format!r} is unknown. Use one of {_OWN_FORMATS}, or a format of ASE.")
+        raise ValueError(f"format={format!r} is unknown. Use one of {tuple(_READERS)}, or a format of ASE.")
     return name
 
 
@@ -75,15 +95,21 @@ def split_file(
 
     `elements` gives the atomic number of each of LAMMPS's atom types.
     """
-    format = format or format_of(file.name)
-    if format == "xyz":
-        parses = import_module(f"{__name__}.xyz").split(file, elements or {})
-    elif format in _OWN_FORMATS:
-        parses = import_module(f"{__name__}.{format}").split(file)
+    format = format or format_of(file.name) or _imported("ase", "guess_format")(file)
+    if format in _WITH_ATOM_TYPES:
+        parses = _imported(*_READERS[format])(file, elements or {})
+    elif format in _READERS:
+        parses = _imported(*_READERS[format])(file)
     else:
-        parses = import_module(f"{__name__}.through_ase").split(file, format, elements)
+        parses = _imported("ase", "split")(file, format)
     parse = None
     for parse in parses:
         yield parse, file.restart_meter()
     if parse is None:
-        raise StructureError("the file is empty, or holds no atoms. Write it again.")
+        raise StructureError(
+            f"read as {format}, the file is empty or holds no atoms. Write it again, or pass format=."
+        )
+
+
+def _imported(module: str, function: str) -> Any:
+    return getattr(import_module(f"{__name__}.{module}"), function)

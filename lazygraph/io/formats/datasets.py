@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph.convert.frames import Frame
 from lazygraph.labels import VASP_STRESS, as_tensor
 from lazygraph.report import LabelFault, LabelNote, Remark
+from lazygraph.structures.frames import Frame
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph.convert.frames import Columns, as_numeric
-from lazygraph.convert.toolkits import ID_KEYS, structure_labels
 from lazygraph.io.formats.datasets import PublicSet
-from lazygraph.io.formats.text import FAILURE, TAGS, is_number, to_float
+from lazygraph.io.formats.parsing import FAILURE, TAGS, is_number, to_float
 from lazygraph.labels import ATOM_LABELS, TARGET
 from lazygraph.report import LabelNote
+from lazygraph.structures.frames import Columns, as_numeric
+from lazygraph.structures.objects import ID_KEYS, structure_labels
 
 # These say again what the structure is, or are the settings of a pymatgen entry.
 _NO_LABELS = ("composition", "composition_reduced", "parameters", "energy_adjustments")

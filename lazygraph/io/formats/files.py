@@ -18,8 +18,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from lazygraph.io.formats.parsing import LimitError
-from lazygraph.io.formats.text import decode
+from lazygraph.io.formats.parsing import LimitError, decode
 
 # About four million atoms of XYZ. A file may hold any number of structures of this size.
 MAX_STRUCTURE_BYTES = 256 * 2**20

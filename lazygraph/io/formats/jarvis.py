@@ -11,13 +11,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from lazygraph.common.extras import needs_extra
-from lazygraph.convert.frames import Frame
-from lazygraph.convert.toolkits import from_jarvis_dict
 from lazygraph.errors import StructureError
 from lazygraph.io import formats
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import LimitError, Parse, as_structure_error
 from lazygraph.structures.cells import BOX_LENGTH
+from lazygraph.structures.frames import Frame
+from lazygraph.structures.objects import from_jarvis_dict
 
 # For each format that ALIGNN reads, the options that it gives JARVIS's `Atoms.from_<format>`.
 _OPTIONS: dict[str, dict[str, Any]] = {

@@ -9,16 +9,15 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from lazygraph.convert.toolkits import ID_KEYS
 from lazygraph.errors import StructureError
-from lazygraph.io.formats._json_text import Key, Large, Reader, load, members, outline, read_lines, too_deep
 from lazygraph.io.formats.fields import has_number
 from lazygraph.io.formats.files import File, split_compression
-from lazygraph.io.formats.parsing import NoStructureError, Parse
+from lazygraph.io.formats.json_stream import Key, Large, Reader, load, members, outline, read_lines, too_deep
+from lazygraph.io.formats.parsing import TAGS, NoStructureError, Parse
 from lazygraph.io.formats.records import CONTAINERS, INDEX, Found, as_record, is_structure, split_records
-from lazygraph.io.formats.text import TAGS
 from lazygraph.labels import TARGET
 from lazygraph.report import LabelNote
+from lazygraph.structures.objects import ID_KEYS
 
 Path = tuple[Key, ...]
 
@@ -50,9 +49,9 @@ def split(file: File) -> Iterator[Parse]:
             return
         first = reader.value()
         if _is_ase_database(outline(first)):
-            from lazygraph.io.formats import through_ase
+            from lazygraph.io.formats import ase
 
-            yield from through_ase.split(file, "json")
+            yield from ase.split(file, "json")
             return
         yield from split_records(walk.with_notes(walk.document(first, reader)))
 

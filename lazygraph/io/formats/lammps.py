@@ -11,14 +11,13 @@ from ase.data import atomic_masses
 from ase.io.lammpsdata import read_lammps_data
 from ase.io.lammpsrun import read_lammps_dump_text
 
-from lazygraph.convert.frames import Frame
-from lazygraph.convert.toolkits import from_ase
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import Parse
-from lazygraph.io.formats.text import NAME_TYPES, excerpt, to_float, truncated
+from lazygraph.io.formats.parsing import NAME_TYPES, Parse, excerpt, to_float, truncated
 from lazygraph.report import Remark
 from lazygraph.structures.elements import NUMBERS, SYMBOLS
+from lazygraph.structures.frames import Frame
+from lazygraph.structures.objects import from_ase
 
 _ATOM_COUNT = re.compile(r"^[ \t]*(\d+)[ \t]+atoms\b", re.MULTILINE)
 _BOX = re.compile(r"\d\.?[ \t]+(?:xlo[ \t]+xhi|avec)\b")

@@ -1,22 +1,24 @@
-"""PDB and mmCIF, through gemmi: a structure for each model, with its whole cell if it is a crystal."""
+"""PDB, mmCIF and GROMACS's .gro: a structure for each model, with its whole cell if it is a crystal."""
 
+import io
 import re
-from collections.abc import Iterator
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import compress, islice
 from typing import Any
 
 import gemmi
 import numpy as np
 
-from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame
-from lazygraph.convert.toolkits import FULL
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame
-from lazygraph.io.formats.atom_names import elements_of_names
-from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import Parse, parse_now
+from lazygraph.io.formats.files import File, check_size
+from lazygraph.io.formats.parsing import Parse, excerpt, is_number, parse_now, truncated
 from lazygraph.io.formats.symmetry import MAX_STRETCH, Atoms, expand, first_within, stretch
-from lazygraph.io.formats.text import excerpt, truncated
+from lazygraph.structures.elements import SYMBOLS, atomic_numbers
+from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame
+from lazygraph.structures.objects import FULL, from_ase
 
 # Until 1996 columns 73 to 80 held the entry's code and a line number, where the element now stands.
 _OLD_LAYOUT = re.compile(r"^(?:ATOM  |HETATM).{66}\w{4}[ \d]{3}\d$", re.MULTILINE)
@@ -39,6 +41,25 @@ _FRAME_START = re.compile(r"^(?=MODEL|CRYST1)", re.MULTILINE)
 # Whole atoms that come this close, in Å, overlap: the shortest bond is 0.74.
 _OVERLAP = 0.7
 _USE_P1 = "If every atom of the cell is listed, name the group P 1."
+
+_CHARMM_IONS = {
+    "LIT": "Li",
+    "SOD": "Na",
+    "POT": "K",
+    "RUB": "Rb",
+    "CES": "Cs",
+    "CAL": "Ca",
+    "BAR": "Ba",
+    "CLA": "Cl",
+}
+# Water, caps and protonation states, as AMBER, CHARMM and GROMACS call them.
+_RESIDUES = "SOL WAT TIP TIP3 TIP4 SPC ACE NME HID HIE HIP HSD HSE HSP CYX CYM ASH GLH LYN".split()  # noqa: SIM905
+# The charges of four- and five-site water.
+_VIRTUAL = ("M", "MW", "EP", "EPW", "LP", "OM")
+_ORGANIC = ("H", "C", "N", "O", "P", "S")
+_SELDOM_ORGANIC = ("Cl", "Si", "Se", "Cu")
+# No force field gives these names to carbon, boron, fluorine or sulfur.
+_PLAIN_NAMES = ("CL", "BR", "FE", "SI")
 
 
 def split(file: File) -> Iterator[Parse]:
@@ -174,3 +195,93 @@ def _fill_cell(structure: Any, frame: Frame, shares: Floats) -> tuple[Atoms, Flo
     # In this format an atom on a twofold axis has the occupancy 0.5, as each of its two images adds that.
     coinciding = len(matrices) / np.bincount(atoms.rows)[atoms.rows]
     return atoms, np.minimum(shares[atoms.rows] * coinciding, 1)
+
+
+def split_gro(file: File) -> Iterator[Parse]:
+    with file.text() as stream:
+        for title in stream:
+            count = next(stream, "").strip()
+            if not count and not title.strip():
+                continue
+            if not count.isdecimal():
+                raise StructureError(
+                    f"{excerpt(count)} follows the title {excerpt(title)}, where a number of atoms should. "
+                    "Check that the file is whole, and the count of the frame before."
+                )
+            check_size(lines=int(count))
+            lines, box = list(islice(stream, int(count))), next(stream, "")
+            if len(box.split()) not in (3, 9) or not all(map(is_number, box.split())):
+                raise StructureError(
+                    f"a frame of {count} atoms does not end with its box. Check that the file is whole. "
+                    "A molecule has the box 0 0 0."
+                )
+            yield partial(_parse_gro, lines, box.strip())
+
+
+def _parse_gro(lines: list[str], box: str) -> Frame:
+    """Parse a frame with ASE, but take the elements from the atoms' names."""
+    from ase.io.gromacs import read_gromacs
+
+    # The columns widen with the precision, and ASE would cut their digits at the usual places.
+    if odd := next((line for line in lines if line[24:41:8] != "..."), None):
+        raise StructureError(f"the line {excerpt(odd, 60)} is not in columns of 8. Write it with 3 decimals.")
+    names, residues = [line[10:15].strip() for line in lines], [line[5:10].strip() for line in lines]
+    symbols, notes = elements_of_names(names, residues, [line[:10] for line in lines])
+    kept = (line.rstrip() + "\n" for line in compress(lines, symbols))
+    atoms = read_gromacs(io.StringIO("\n\n" + "".join(kept) + f"{box}\n"))
+    velocities = atoms.get_velocities()
+    atoms.numbers, atoms.pbc = atomic_numbers(filter(None, symbols)), atoms.cell.any()
+    if atoms.has("momenta"):
+        atoms.set_velocities(velocities)
+    frame = from_ase(atoms)
+    frame.notes += notes
+    return frame
+
+
+def elements_of_names(
+    names: Sequence[str], residues: Sequence[str], residue_ids: Sequence[object]
+) -> tuple[list[str], tuple[str, ...]]:
+    """Return a symbol for each atom, or "" for a virtual site, and a note that counts those."""
+    sizes = Counter(residue_ids)
+    symbols = [
+        _element(name, residue, sizes[residue_id] == 1)
+        for name, residue, residue_id in zip(names, residues, residue_ids, strict=True)
+    ]
+    if "" in symbols:
+        return symbols, (f"{symbols.count('')} virtual sites are no atoms, and are left out.",)
+    return symbols, ()
+
+
+@lru_cache(maxsize=4096)
+def _element(name: str, residue: str, is_alone: bool) -> str:
+    letters = re.split("[^A-Za-z]", name.lstrip("0123456789"))[0]
+    short, long = (
+        start if start in SYMBOLS[1:] else "" for start in (letters[:1].upper(), letters[:2].capitalize())
+    )
+    if letters in _VIRTUAL and not is_alone and (residue in _RESIDUES or residue == "HOH"):
+        return ""
+    if letters == long and long:
+        return long
+    known = gemmi.find_tabulated_residue(residue)
+    is_biological = residue in _RESIDUES or (known and (known.is_standard() or known.is_water()))
+    if is_biological and (short in _ORGANIC or letters[:1] == "D") and letters != "SE":
+        return short or "H"
+    if is_alone and letters in _CHARMM_IONS:
+        return _CHARMM_IONS[letters]
+    if known and known.is_amino_acid() and short in _ORGANIC and long not in _SELDOM_ORGANIC:
+        return short
+    if long and len(letters) <= 2 and (is_alone or letters == residue.rstrip("+-0123456789")):
+        return long
+    if letters in _PLAIN_NAMES:
+        return long
+    if short and (long == short or (short in _ORGANIC and not long)):
+        return short
+    if long and not short and len(letters) == 2:
+        return long
+    if letters == "D":
+        return "H"
+    fault = f"may be {short} or {long}" if short and long else "has no known element"
+    raise StructureError(
+        f"atom {excerpt(name)} of residue {excerpt(residue)} {fault}. "
+        "Spell its element as in 'Ca1' or 'C1', or use a PDB file with a column of elements."
+    )

@@ -5,13 +5,21 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice, takewhile
 
-from lazygraph.convert.frames import NO_CELL, OPEN, Floats, Frame
-from lazygraph.convert.toolkits import ID_KEYS, charge_labels, find_id, structure_labels
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import Parse, garbled
-from lazygraph.io.formats.text import excerpt, is_garbled, is_number, to_float, to_floats, truncated
+from lazygraph.io.formats.parsing import (
+    Parse,
+    excerpt,
+    garbled,
+    is_garbled,
+    is_number,
+    to_float,
+    to_floats,
+    truncated,
+)
 from lazygraph.structures.elements import atomic_numbers
+from lazygraph.structures.frames import NO_CELL, OPEN, Floats, Frame
+from lazygraph.structures.objects import ID_KEYS, charge_labels, find_id, structure_labels
 
 _COUNTS_LINE = 3
 _END = "$$$$"

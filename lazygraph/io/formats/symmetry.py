@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import cKDTree
 
-from lazygraph.convert.frames import Floats
 from lazygraph.io.cleanup.disorder import SAME_SITE
 from lazygraph.io.formats.parsing import LimitError
+from lazygraph.structures.frames import Floats
 from lazygraph.structures.ragged import Integers
 
 # Images of one whole atom that come this close, in Å, differ by rounding: half the shortest bond.

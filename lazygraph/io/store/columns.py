@@ -11,13 +11,12 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import DTypeLike, NDArray
 
-from lazygraph.convert.frames import Block, Columns, nan_dtype, uneven_property
 from lazygraph.errors import StoreError
 from lazygraph.report import Remark, Report
 from lazygraph.structures import Structures
-from lazygraph.structures.ids import Ids
+from lazygraph.structures.frames import Block, Columns, nan_dtype, uneven_property
+from lazygraph.structures.ids import Ids, blank
 from lazygraph.structures.ragged import Integers
-from lazygraph.structures.tags import blank
 
 NewFile = Callable[[], IO[bytes]]
 

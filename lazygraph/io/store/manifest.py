@@ -11,8 +11,8 @@ from typing import IO, Any
 
 from lazygraph.common.files import raise_if_of_machine
 from lazygraph.errors import StoreError
-from lazygraph.structures.mixtures import MAIN_OCCUPANT
-from lazygraph.structures.provenance import Provenance
+from lazygraph.report import Provenance
+from lazygraph.structures.elements import MAIN_OCCUPANT
 
 NAME = "manifest.json"
 FORMAT = "lazygraph-store"

@@ -17,7 +17,6 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from lazygraph.common.files import raise_if_of_machine
-from lazygraph.convert.frames import Block
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import map_array
 from lazygraph.io.store.manifest import ArrayEntry, Manifest, checksum, damaged, is_store, read_manifest
@@ -25,8 +24,9 @@ from lazygraph.io.store.verifying import Origin
 from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import GEOMETRY, Structures
 from lazygraph.structures.core import FIELDS
+from lazygraph.structures.elements import is_occupant
+from lazygraph.structures.frames import Block
 from lazygraph.structures.ids import Ids
-from lazygraph.structures.mixtures import is_occupant
 
 _PIECE = 2**17
 

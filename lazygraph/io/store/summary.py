@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph.convert.frames import Block
 from lazygraph.io.store import StoredStructures
 from lazygraph.structures import GEOMETRY, Structures
-from lazygraph.structures.elements import SYMBOLS
-from lazygraph.structures.mixtures import is_occupant, occupant_columns
+from lazygraph.structures.elements import SYMBOLS, is_occupant, occupant_columns
+from lazygraph.structures.frames import Block
 
 _PIECE = 2**20
 _NPY_HEADER_BYTES = 128

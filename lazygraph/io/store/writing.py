@@ -15,7 +15,6 @@ from typing import IO
 
 import numpy as np
 
-from lazygraph.convert.frames import Block
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import BlockWriter, Column
 from lazygraph.io.store.manifest import (
@@ -31,6 +30,7 @@ from lazygraph.io.store.reading import open_store
 from lazygraph.io.store.verifying import verify
 from lazygraph.report import Report, headlines
 from lazygraph.structures import Structures
+from lazygraph.structures.frames import Block
 from lazygraph.structures.ragged import Integers
 
 # Each mapped array holds a file open, two while it is written, and the usual limit is 1,024.

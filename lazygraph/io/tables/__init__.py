@@ -1,4 +1,1 @@
-"""Tables of labels, and matching their rows to structures.
-
-It may import `formats` and `label_choice.py`.
-"""
+"""Tables in files and DataFrames, with labels or with a structure in each row. It may import `formats`."""

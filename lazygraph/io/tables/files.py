@@ -18,8 +18,15 @@ from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File, check_size, split_compression
 from lazygraph.io.formats.parquet import unpacked_size
 from lazygraph.io.formats.parsing import LimitError
-from lazygraph.io.tables.cells import as_cell, is_numeral
-from lazygraph.io.tables.sheet import TOP_ROWS, NamesFile, Sheet, from_dataframe, from_grid
+from lazygraph.io.tables.sheet import (
+    TOP_ROWS,
+    NamesFile,
+    Sheet,
+    as_cell,
+    from_dataframe,
+    from_grid,
+    is_numeral,
+)
 
 _SEPARATORS = "\t;,| "
 _QUOTED_CELL = re.compile(r'"(?<![^\s;,|]")[^"]*(?:""[^"]*)*"')

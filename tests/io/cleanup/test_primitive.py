@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from pymatgen.core import Structure
 
 from lazygraph import GraphBuilder, LineGraph, Nearest, Radius, StructureError, Structures, load
-from lazygraph.convert.toolkits import from_ase
-from lazygraph.io.cleanup.translations import may_reduce
+from lazygraph.io.cleanup.primitive import may_reduce
+from lazygraph.structures.objects import from_ase
 from tests.io.inputs import assert_same, assert_same_crystal, real_atoms, warns_if
 from tests.shared import shared_path
 

@@ -7,7 +7,7 @@ import pytest
 
 from lazygraph import StructureError
 from lazygraph.io.formats import files
-from lazygraph.io.formats.text import decode
+from lazygraph.io.formats.parsing import decode
 from tests.io.formats.samples import QUARTZ, read, sdf
 from tests.io.inputs import assert_same, frame
 

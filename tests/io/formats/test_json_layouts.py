@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from pymatgen.entries.computed_entries import ComputedStructureEntry
 
 from lazygraph import StructureError, load
-from lazygraph.io.formats import _json_text, files, split_file
+from lazygraph.io.formats import files, json_stream, split_file
 from tests.io.formats.public_sets import FORCES, assert_labels, crystal, mptrj_record, save
 from tests.io.inputs import cif, write
 
@@ -28,7 +28,7 @@ CSCL, CSBR = crystal().as_dict(), crystal(4.3, "Br").as_dict()
 
 @pytest.fixture(params=[2**18, 1500, 400], ids=["whole", "by structure", "in small pieces"])
 def path(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(_json_text, "_WINDOW", request.param)
+    monkeypatch.setattr(json_stream, "_WINDOW", request.param)
     return tmp_path / "a.json"
 
 
@@ -348,16 +348,16 @@ JSON = st.recursive(
 @given(st.lists(JSON), st.integers(64, 100))
 def test_values_do_not_depend_on_where_a_read_ends(values, window):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_json_text, "_WINDOW", window)
-        reader = _json_text.Reader(io.StringIO(json.dumps(values, ensure_ascii=False)))
-        assert [_json_text.load(item) for _, item in _json_text.members(reader.value())] == values
+        patch.setattr(json_stream, "_WINDOW", window)
+        reader = json_stream.Reader(io.StringIO(json.dumps(values, ensure_ascii=False)))
+        assert [json_stream.load(item) for _, item in json_stream.members(reader.value())] == values
         assert not reader.peek()
 
 
 @pytest.mark.parametrize("layout", ["mptrj", "entries", "split", "columns"])
 @pytest.mark.slow
 def test_a_large_file_is_never_held_whole(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr(_json_text, "_WINDOW", 2**14)
+    monkeypatch.setattr(json_stream, "_WINDOW", 2**14)
     monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 2**19)
     record, keys = mptrj_record(-1), [f"mp-{index}" for index in range(5000)]
     value = {
@@ -388,7 +388,7 @@ def test_a_large_file_is_never_held_whole(layout, tmp_path, monkeypatch):
 )
 def test_one_huge_value_is_refused_without_being_decoded(start, filling, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 2**25)
-    monkeypatch.setattr(_json_text, "_WINDOW", 2**16)
+    monkeypatch.setattr(json_stream, "_WINDOW", 2**16)
     write(tmp_path, {"a.json": start + filling * (2**25 // len(filling) + 1)})
     began = time.process_time()
     with pytest.raises(StructureError, match="more than 32 MiB"):

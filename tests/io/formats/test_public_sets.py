@@ -13,10 +13,10 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from pymatgen.entries.computed_entries import ComputedStructureEntry
 
 from lazygraph import StructureError, load
-from lazygraph.io.formats import aselmdb, files
-from lazygraph.io.jobs import make_jobs
+from lazygraph.io.formats import ase as ase_reader
+from lazygraph.io.formats import files
+from lazygraph.io.jobs import Entry, Naming, make_jobs
 from lazygraph.io.options import Options
-from lazygraph.io.sources.entries import Entry, Naming
 from tests.io.formats.public_sets import (
     FORCES,
     MOMENTS,
@@ -283,7 +283,7 @@ def omat_row(index):
 
 @pytest.mark.parametrize("form", ["folder", "archive"])
 def test_omat24(form, tmp_path, monkeypatch):
-    monkeypatch.setattr(aselmdb, "_FEWEST_ROWS_AN_OPENING", 2)
+    monkeypatch.setattr(ase_reader, "_FEWEST_ROWS_AN_OPENING", 2)
     folder = write(tmp_path / "rattled", {"metadata.npz": ""})
     paths = [
         write_aselmdb(folder / f"db_{start}.aselmdb", map(omat_row, range(start, stop)))

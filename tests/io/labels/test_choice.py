@@ -196,7 +196,7 @@ def test_a_store_stays_mapped_and_is_never_overwritten_by_a_choice(path, tmp_pat
     stored = load(path, store=tmp_path / "store")
     with pytest.raises(ValueError, match="would overwrite the source"):
         load(tmp_path / "store", store=tmp_path / "store", labels=["energy"])
-    monkeypatch.setattr("lazygraph.io.sources.listing.open_store", lambda _: stored)
+    monkeypatch.setattr("lazygraph.io.sources.open_store", lambda _: stored)
     chosen = load(tmp_path / "store", labels={"forces": "REF_forces"})
     assert chosen.positions.data_ptr() == stored.positions.data_ptr()
     assert chosen.atom_properties["forces"].data_ptr() == stored.atom_properties["REF_forces"].data_ptr()

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from lazygraph import load
-from lazygraph.io import loading
+from lazygraph.io import load as loading
 from tests.io.inputs import assert_same, poscar, write
 from tests.io.store.samples import FORK, in_child, sample
 

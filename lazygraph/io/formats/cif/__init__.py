@@ -1,30 +1,75 @@
-"""CIF and mmCIF: a structure for each data block with a cell or atoms. It may import what `formats` may."""
+"""CIF and mmCIF: a structure for each data block with a cell or atoms. It imports what `formats` may."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
+from math import isclose
+from typing import Any, NamedTuple
 
 import gemmi
 import numpy as np
 
-from lazygraph.convert.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame
-from lazygraph.convert.toolkits import FULL
 from lazygraph.errors import StructureError
-from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame
+from lazygraph.io.cleanup.disorder import SAME_SITE, Occupancy, PartialFrame
 from lazygraph.io.formats import pdb
-from lazygraph.io.formats.cif.block import CifBlock
-from lazygraph.io.formats.cif.formula import Formula, count_elements, parse_formula
-from lazygraph.io.formats.cif.moments import MOMENTS, is_magnetic, parse_magnetic
-from lazygraph.io.formats.cif.sites import Sites, read_sites
-from lazygraph.io.formats.cif.space_groups import possible_settings
-from lazygraph.io.formats.cif.syntax import parse_document
+from lazygraph.io.formats.cif.block import CifBlock, Sites, parse_document, read_sites
+from lazygraph.io.formats.cif.space_groups import group_name, listed_triplets, possible_settings
 from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import Parse
-from lazygraph.io.formats.symmetry import Atoms, expand
-from lazygraph.io.formats.text import excerpt
+from lazygraph.io.formats.parsing import Parse, excerpt
+from lazygraph.io.formats.symmetry import Atoms, expand, first_within, wrap
+from lazygraph.structures.elements import NUMBERS, SYMBOLS
+from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame
+from lazygraph.structures.objects import FULL, from_pymatgen
+from lazygraph.structures.ragged import Integers
 
 _COORDINATES = ("_atom_site_fract_x", "_atom_site_cartn_x")
 # The Pauling File names its blocks so. It repeats one crystal in several cells, some without the atoms.
 _PAULING = "sm_"
+
+_MOMENTS = "_atom_site_moment_crystalaxis_x"
+
+_TERM = re.compile(r"([A-Z][a-z]?|\(|\))(\d+\.?\d*|\.\d+)?")
+# Formulas and occupancies are rounded to about two decimals.
+_ROUNDING = 0.02
+# A primitive cell holds a half, a third or a quarter of the Z formula units of a centred one.
+_CENTRINGS = (1, 2, 3, 4)
+_HYDROGEN = 1
+
+Counts = dict[int, float]  # By atomic number.
+
+
+class Formula(NamedTuple):
+    counts: Counts  # Empty if the file states no plain formula.
+    units: float  # Z, or 0.
+
+    def fits(self, found: Counts, may_be_primitive: bool = False) -> bool:
+        """Tell whether the atoms of a cell, hydrogen aside, make the stated number of formula units."""
+        stated = _without_hydrogen(self.counts)
+        if not stated:
+            return True
+        multiple = _multiple(_without_hydrogen(found), stated)
+        # Without Z a cell may hold any number of formula units, but less than one shows missing atoms.
+        if not self.units and multiple >= 1:
+            return True
+        expected = [(self.units or 1) / centring for centring in (_CENTRINGS if may_be_primitive else (1,))]
+        # pymatgen and JARVIS state the whole cell's formula, and Z is then a factor of its counts.
+        if self.units and all(round(count, 2) % self.units == 0 for count in stated.values()):
+            expected.append(1)
+        return any(isclose(multiple, units, rel_tol=_ROUNDING) for units in expected)
+
+    def check(self, found: Counts, may_be_primitive: bool) -> tuple[str, ...]:
+        """Refuse atoms that contradict it. X-rays often miss hydrogen, so that gives only a note."""
+        fits = self.fits(found, may_be_primitive)
+        if fits and (not self.counts or _multiple(found, self.counts)):
+            return ()
+        units = f" with Z = {self.units:g}" if self.units else ""
+        mismatch = f"the atoms make {_spell(found)}, but the stated formula is {_spell(self.counts)}{units}."
+        if not fits:
+            raise StructureError(
+                f"{mismatch} Correct the sites or, if they are right, _chemical_formula_sum."
+            )
+        return (mismatch,)
 
 
 def split(file: File) -> Iterator[Parse]:
@@ -52,7 +97,7 @@ def split(file: File) -> Iterator[Parse]:
 def _parse_block(block: CifBlock, notes: tuple[str, ...]) -> Frame:
     if num_dummies := block.drop_dummy_sites():
         notes += (f"{num_dummies} sites are flagged as dummies, and are left out.",)
-    if block.column(MOMENTS):
+    if block.column(_MOMENTS):
         notes += ("the magnetic moments are left out. List the magnetic operations to keep them.",)
     formula = _formula(block)
     cell, sites = _cell(block), read_sites(block, frozenset(formula.counts))
@@ -126,3 +171,98 @@ def _cell(block: CifBlock) -> Floats | None:
         if unit_cell.volume > 0:
             return np.array(unit_cell.orth.mat.tolist()).T
     raise StructureError(f"no cell has the lengths {lengths} and the angles {angles}. Correct them.")
+
+
+def is_magnetic(block: CifBlock) -> bool:
+    """pymatgen writes moments without magnetic operations, and beside moments applies no others."""
+    if block.column("_space_group_symop_magn_operation_xyz"):
+        return True
+    if not block.column(_MOMENTS):
+        return False
+    triplets = listed_triplets(block)
+    return len(triplets) == 1 if triplets else group_name(block).replace(" ", "") in ("", "1", "P1")
+
+
+def parse_magnetic(text: str) -> Frame:
+    block = CifBlock(gemmi.cif.read_string(text, check_level=0)[0])
+    shares = block.numbers("_atom_site_occupancy", default=1.0)
+    if (shares >= FULL).all():
+        return from_pymatgen(_parse_with_pymatgen(text, check_cif=True))
+    # pymatgen refuses moments on a shared site, so it gets each partial row alone.
+    whole = np.flatnonzero(shares >= FULL).tolist()
+    layers = [[row] for row, share in enumerate(shares) if 0 < share < FULL]
+    layers = [whole, *layers] if whole else layers
+    parts = [
+        from_pymatgen(_parse_with_pymatgen(_with_rows(text, set(rows)), check_cif=False)) for rows in layers
+    ]
+    frame = Frame(
+        np.concatenate([part.numbers for part in parts]),
+        np.concatenate([part.positions for part in parts]),
+        parts[0].cell,
+        parts[0].pbc,
+        atom_properties={"magmom": np.concatenate([part.atom_properties["magmom"] for part in parts])},
+    )
+    rows = np.repeat([rows[0] for rows in layers], [len(part.numbers) for part in parts])
+    sites = first_within(wrap(frame.positions @ np.linalg.inv(frame.cell)), frame.cell, SAME_SITE)
+    labels = block.texts("_atom_site_label")
+    return PartialFrame.of(frame, Occupancy(sites, shares[rows], [labels[row] for row in rows]))
+
+
+def _parse_with_pymatgen(text: str, check_cif: bool) -> Any:
+    from pymatgen.io.cif import CifParser
+
+    parser = CifParser.from_str(text, check_cif=check_cif)
+    return parser.parse_structures(primitive=False, on_error="raise")[0]
+
+
+def _with_rows(text: str, rows: set[int]) -> str:
+    document = gemmi.cif.read_string(text, check_level=0)
+    table = document[0].find(["_atom_site_label"])
+    for row in reversed(range(len(table))):
+        if row not in rows:
+            table.remove_row(row)
+    return document.as_string()
+
+
+def parse_formula(text: str) -> Counts:
+    """Return the counts, or none for a text that is no plain formula."""
+    if _TERM.sub("", text).strip():
+        return {}
+    counts: Counts = defaultdict(float)
+    factors = [1.0]
+    # From the right, as a bracket's multiplier follows it.
+    for symbol, count in reversed(_TERM.findall(text)):
+        amount = float(count or 1) * factors[-1]
+        if symbol == ")":
+            factors.append(amount)
+        elif symbol == "(" and len(factors) > 1:
+            factors.pop()
+        elif symbol in NUMBERS:
+            counts[NUMBERS[symbol]] += amount
+        else:
+            return {}
+    return {number: count for number, count in reversed(counts.items()) if count}
+
+
+def count_elements(numbers: Integers, shares: Floats | None = None) -> Counts:
+    return {number: count for number, count in enumerate(np.bincount(numbers, shares).tolist()) if count}
+
+
+def _without_hydrogen(counts: Counts) -> Counts:
+    return {number: count for number, count in counts.items() if number != _HYDROGEN}
+
+
+def _multiple(found: Counts, stated: Counts) -> float:
+    """Return how many times `found` holds `stated`, or 0 if their proportions differ."""
+    if found == stated:  # As in most files that programs write.
+        return 1
+    multiple = sum(found.values()) / sum(stated.values())
+    for number in found.keys() | stated.keys():
+        expected = multiple * stated.get(number, 0)
+        if not isclose(found.get(number, 0), expected, rel_tol=_ROUNDING, abs_tol=_ROUNDING * multiple):
+            return 0
+    return multiple
+
+
+def _spell(counts: Counts) -> str:
+    return " ".join(sorted(f"{SYMBOLS[number]}{round(count, 3):g}" for number, count in counts.items()))

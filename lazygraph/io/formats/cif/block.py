@@ -1,18 +1,91 @@
-"""The data blocks of a CIF, as gemmi parses them."""
+"""The syntax of a CIF, its data blocks, and the sites that a block lists. gemmi does the parsing."""
 
+import re
+from functools import lru_cache
 from itertools import compress
 from math import isfinite
-from typing import Any
+from typing import Any, NamedTuple
 
 import gemmi
 import numpy as np
 
-from lazygraph.convert.frames import Floats
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.cif.syntax import READ
-from lazygraph.io.formats.text import excerpt
+from lazygraph.io.formats.parsing import MINUS_SIGNS, excerpt
+from lazygraph.structures.elements import NUMBERS
+from lazygraph.structures.frames import Floats
+from lazygraph.structures.ragged import Integers
+
+# Loops of reflections, bonds and the like can be far larger than the structure.
+READ = re.compile(r"_(?:atom_site(?![._]aniso)|symmetry|space_group|cell|chemical_formula)", re.IGNORECASE)
+_TEXT_FIELD = re.compile(r"^;(.*?)^;", re.MULTILINE | re.DOTALL)
+_COMMENT = re.compile(r"(?<!\S)#.*")
+_HEAD = re.compile(r"(^[ \t]*data_.*|(?<!\S)loop_(?:\s+_\S+)+|(?<!\S)_\S+)", re.MULTILINE | re.IGNORECASE)
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_ROW_OF_COORDINATES = re.compile(r"\n.*?(?:[ \t]-?[\d.][\d.()]*){3}")
 
 _NULL = {"?", "."}
+
+_LAST_IN_CRYSTALS = NUMBERS["Bk"]
+# The Pauling File writes a shared site as "0.7Mo + 0.3W", and others as Mo0.7W0.3.
+_SHARE_FIRST = re.compile(r"(?:^|\+)\s*(?P<share>\d*\.\d+)\s*(?P<name>[A-Z][A-Za-z]*)")
+_SHARE_LAST = re.compile(r"(?P<name>[A-Z][a-z]?)(?P<share>0?\.\d+)(?=\s*[A-Z]|$)")
+_UNCERTAINTY = re.compile(r"(?<=\d)\(\d+\)")
+_NO_SHARES = re.compile(r"[A-Z][a-z]?\s*[/,+]\s*[A-Z]")
+
+
+def parse_document(text: str) -> Any:
+    # gemmi's checks are off, as they refuse a repeated name even in a part that is never read.
+    try:
+        return gemmi.cif.read_string(text, check_level=0)
+    except (RuntimeError, ValueError):
+        try:
+            return gemmi.cif.read_string(_mend(text), check_level=0)
+        except (RuntimeError, ValueError) as error:
+            cause = re.sub(r"^(?:string|data):(\d+)\S*", r"line \1:", str(error))
+            raise StructureError(f"this is not valid CIF, or is cut short ({cause}). Correct it.") from error
+
+
+def _mend(text: str) -> str:
+    """Leave out the items that are never read and quote the rest, keeping each on its line.
+
+    pymatgen's parser takes such files too, but keeps only the first word of `P 21/c`.
+    """
+    # gemmi takes other characters only between quotes. No element or number has them.
+    text = _NOT_ASCII.sub(lambda found: " " if found[0].isspace() else "~", text.translate(MINUS_SIGNS))
+    flat = _TEXT_FIELD.sub(lambda field: _in_place(gemmi.cif.quote(_one_line(field[1])), field[0]), text)
+    title, *parts = _HEAD.split(_COMMENT.sub("", flat))
+    if not parts or "\n;" in flat:
+        return text
+    items = list(zip(parts[::2], parts[1::2], strict=True))
+    mended = [_in_place(_mend_item(head, body), head + body) for head, body in items]
+    # The last item may be broken because the file is cut short.
+    if not (text.endswith("\n") and items[-1][1].strip()):
+        mended[-1] = "".join(items[-1])
+    return _in_place("", title) + "".join(mended)
+
+
+def _mend_item(head: str, body: str) -> str:
+    first, *others = head.split()
+    if first.lower() == "loop_":
+        return head + body if READ.match(others[0]) else ""
+    if _ROW_OF_COORDINATES.search(body) and "'" not in body:  # Atoms that have lost their loop.
+        return head + body
+    if not first.startswith("_"):
+        return "_".join([first, *others])
+    if not READ.match(first):
+        return ""
+    value = _one_line(body)
+    if quoted := re.fullmatch(r"""(['"])(.*)\1[,;.]?""", value):
+        value = quoted[2]
+    return f"{first} {value if value in ('', '?', '.') else gemmi.cif.quote(value)}"
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _in_place(new: str, old: str) -> str:
+    return new + " " + "\n" * (old.count("\n") - new.count("\n"))
 
 
 class CifBlock:
@@ -89,3 +162,71 @@ def _to_number(tag: str, value: str) -> float:
     if not isfinite(number):
         raise StructureError(f"{tag} holds {excerpt(value)}. Give a number.")
     return number
+
+
+class Sites(NamedTuple):
+    """A row for each occupant of each site of the asymmetric unit."""
+
+    numbers: Integers
+    coordinates: Floats
+    is_fractional: bool
+    shares: Floats
+    labels: list[str]
+    multiplicities: list[str]  # As the file states them, if it does.
+
+
+def read_sites(block: CifBlock, in_formula: frozenset[int]) -> Sites:
+    symbols = block.texts("_atom_site_type_symbol")
+    labels = block.texts("_atom_site_label") or symbols
+    is_fractional = bool(block.column("_atom_site_fract_x"))
+    axes = [block.numbers(f"_atom_site_{'fract' if is_fractional else 'cartn'}_{axis}") for axis in "xyz"]
+    if not labels or any(len(values) != len(labels) for values in axes):
+        raise StructureError("there are no atoms with an element and three coordinates. List the sites.")
+    occupants = [
+        (row, *occupant)
+        for row, (symbol, label) in enumerate(zip(symbols or [""] * len(labels), labels, strict=True))
+        for occupant in (_occupants(symbol) if symbol else [(_element(label, in_formula), 1.0)])
+    ]
+    rows, numbers, parts = map(list, zip(*occupants, strict=True))
+    shares = block.numbers("_atom_site_occupancy", default=1.0)
+    stated = block.column("_atom_site_site_symmetry_multiplicity", "_atom_site_symmetry_multiplicity")
+    return Sites(
+        np.array(numbers, dtype=np.int64),
+        np.array(axes).T[rows],
+        is_fractional,
+        shares[rows] * parts if len(shares) else np.array(parts),
+        [labels[row] for row in rows],
+        [stated[row] for row in rows] if len(stated) == len(labels) else [],
+    )
+
+
+@lru_cache(maxsize=4096)
+def _occupants(symbol: str) -> list[tuple[int, float]]:
+    """Return each element of a type symbol, with its part of the site."""
+    plain = _UNCERTAINTY.sub("", symbol)
+    terms = list(_SHARE_FIRST.finditer(plain)) or list(_SHARE_LAST.finditer(plain))
+    if terms and not terms[0].start() and (len(terms) > 1 or not symbol[0].isalpha()):
+        return [(_element(term["name"]), float(term["share"])) for term in terms]
+    if _NO_SHARES.match(symbol):
+        raise StructureError(
+            f"site {excerpt(symbol)} has several elements. Give each a row and an occupancy."
+        )
+    return [(_element(symbol), 1.0)]
+
+
+@lru_cache(maxsize=4096)
+def _element(name: str, in_formula: frozenset[int] = frozenset()) -> int:
+    """Return the element of a type symbol or a label: Fe3+, CA, Ca1, C12A, OW, Wat."""
+    letters = re.split("[^A-Za-z]", name)[0].capitalize()
+    if letters.startswith("Wat"):
+        return NUMBERS["O"]
+    # T is a zeolite's tetrahedral site and X is unknown.
+    long, short = (
+        0 if start in ("T", "X") else NUMBERS.get(start, 0) for start in (letters[:2], letters[:1])
+    )
+    # HO1 may be holmium or a hydroxyl's hydrogen, and NO3 is hardly nobelium.
+    is_doubtful = long not in in_formula and (short in in_formula or long > _LAST_IN_CRYSTALS)
+    prefers_short = is_doubtful and name[:2].isupper()
+    if long or short:
+        return (short or long) if prefers_short else (long or short)
+    raise StructureError(f"site {excerpt(name)} names no element. Give it an _atom_site_type_symbol.")

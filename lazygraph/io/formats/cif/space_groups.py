@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import gemmi
 import numpy as np
 
-from lazygraph.convert.frames import Floats
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.cif.block import CifBlock
+from lazygraph.io.formats.parsing import excerpt
 from lazygraph.io.formats.symmetry import MAX_STRETCH, stretch
-from lazygraph.io.formats.text import excerpt
+from lazygraph.structures.frames import Floats
 
 _SHIFT = re.compile(r"(?:^|[-+])(?:\d*\.\d+|\d+(?:/[1-9]\d*)?)(?=[-+]|$)")
 # What follows a name: ":2", the S, Z, H and R of ICSD, the O2 of the Pauling File, or words.

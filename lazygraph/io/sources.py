@@ -17,10 +17,10 @@ from lazygraph.common.files import raise_if_of_machine
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.records import is_cif, is_convertible
-from lazygraph.io.sources.entries import Entry, Naming, has_target
+from lazygraph.io.jobs import Entry, Naming, has_target
 from lazygraph.io.store import StoredStructures, is_store, open_store
+from lazygraph.io.tables.records import split_dataframe
 from lazygraph.io.tables.sheet import is_dataframe
-from lazygraph.io.tables.structures import split_dataframe
 from lazygraph.structures import Structures
 
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")

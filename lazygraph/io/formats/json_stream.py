@@ -13,8 +13,7 @@ import numpy as np
 
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import check_size
-from lazygraph.io.formats.parsing import LimitError
-from lazygraph.io.formats.text import excerpt
+from lazygraph.io.formats.parsing import LimitError, excerpt
 
 Key = str | int
 

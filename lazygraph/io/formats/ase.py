@@ -4,8 +4,9 @@ import io
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from shutil import copy
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -14,56 +15,33 @@ import ase.io
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 from ase.io.trajectory import read_traj
 
-from lazygraph.convert.frames import Frame, as_numeric
-from lazygraph.convert.toolkits import PER_ATOM_DATA, from_ase
+from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError
-from lazygraph.io.formats import gro, lammps, poscar, vasp, xyz
+from lazygraph.io.formats import lammps
+from lazygraph.io.formats.datasets import recognize_fair
 from lazygraph.io.formats.fields import flatten
 from lazygraph.io.formats.files import File, split_compression
-from lazygraph.io.formats.parsing import Parse, parse_now
-from lazygraph.io.formats.text import decode
+from lazygraph.io.formats.parsing import Parse, decode, parse_now, truncated
+from lazygraph.io.formats.records import Found, split_records
 from lazygraph.labels import POSITIONS
+from lazygraph.structures.frames import Frame, as_numeric
+from lazygraph.structures.objects import PER_ATOM_DATA, from_ase
 
-# ASE alone would misread or refuse common files of these formats.
-_READERS = {
-    "gromacs": gro.split,
-    "vasp-out": vasp.split_outcar,
-    "vasp-xdatcar": poscar.split_xdatcar,
-    "vasp-xml": vasp.split_vasprun,
-}
-# These may number their atom types, and take `load`'s `elements`.
-_TYPED_READERS = {
-    "extxyz": xyz.split,
-    "lammps-data": lammps.split_data,
-    "lammps-dump-text": lammps.split_dump,
-}
 _HEADER_LENGTH = 2**16
 _XML_OPENING = 200
 _DATABASES = ("db", "json", "aselmdb")
 
+# The mapped pages count as the process's memory until the file is closed. Opening lists every id.
+_FEWEST_ROWS_AN_OPENING = 1024
+_MOST_OPENINGS = 500
 
-def split(file: File, format: str | None, elements: Mapping[int, int] | None = None) -> Iterator[Parse]:
-    # ASE would write a new database into an empty file.
-    if not (head := file.head()):
-        return
-    format = format or _guess_format(file.name, head)
+
+def split(file: File, format: str) -> Iterator[Parse]:
     if format == "lammps-dump-binary":  # ASE would assume what its columns are.
         raise StructureError("it is a binary dump. Convert it to text with LAMMPS's binary2txt.")
-    if format in _TYPED_READERS:
-        parses = _TYPED_READERS[format](file, elements or {})
-    else:
-        parses = _READERS[format](file) if format in _READERS else _split(file, format, head)
-    is_empty = True
-    for parse in parses:
-        is_empty = False
-        yield parse
-    if is_empty and format not in (*_DATABASES, "traj"):
-        raise StructureError(
-            f"read as {format}, it holds no atoms. If it is of another format, pass format=."
-        )
-
-
-def _split(file: File, format: str, head: bytes) -> Iterator[Parse]:
+    head = file.head()
+    if not head:  # ASE would write a new database into an empty file.
+        return
     text = decode(head)
     is_readable = ioformats[format].isbinary or "\0" in text or text.encode() == head
     with file.plain_path() if is_readable else _copy_in_utf8(file) as path:
@@ -111,8 +89,11 @@ class _WithinSize(io.BufferedReader):
         return super().read(size and min(size, os.fstat(self.fileno()).st_size))
 
 
-def _guess_format(name: str, head: bytes) -> str:
-    """Some formats show in the name alone, as OUTCAR does, and others in the first bytes."""
+def guess_format(file: File) -> str:
+    """Return the format that shows in the file's first bytes or, as for an OUTCAR, in its name."""
+    head = file.head()
+    if not head:
+        raise StructureError("the file is empty. Write it again.")
     text = io.StringIO(decode(head[:_HEADER_LENGTH]), newline=None).read()
     if "\0" not in text:
         if format := lammps.recognize(text):
@@ -122,7 +103,7 @@ def _guess_format(name: str, head: bytes) -> str:
         head = text.encode()
     sample = io.BytesIO(head)
     # ASE asks whether the name is a folder, or the address of a server.
-    sample.name = f"{os.devnull}/{split_compression(name)[0]}"
+    sample.name = f"{os.devnull}/{split_compression(file.name)[0]}"
     for read in (True, False):
         with suppress(UnknownFileTypeError):
             if (format := filetype(sample, read=read, guess=False)) in ioformats:
@@ -138,3 +119,56 @@ def _copy_in_utf8(file: File) -> Iterator[str]:
         with file.text() as stream, copy.open("w", encoding="utf-8") as target:
             shutil.copyfileobj(stream, target)
         yield str(copy)
+
+
+def split_aselmdb(file: File) -> Iterator[Parse]:
+    with needs_extra("aselmdb"):
+        from ase_db_backends.aselmdb import LMDBDatabase
+    with file.plain_path(is_limited=False) as path:
+        if not Path(path).stat().st_size:
+            return
+        with TemporaryDirectory(prefix="lazygraph-") as scratch:
+            # LMDB opens a file only once in a process, under whatever name.
+            readable = copy(path, scratch) if _is_open(path) else path
+            yield from split_records(map(_as_record, _rows(LMDBDatabase, readable)))
+
+
+def _is_open(path: str) -> bool:
+    import lmdb
+
+    try:
+        lmdb.open(path, subdir=False, readonly=True, lock=False).close()
+    except lmdb.Error as error:
+        return "already open" in str(error)
+    return False
+
+
+def _rows(connect: Any, path: str) -> Iterator[Any]:
+    done, count = 0, 1
+    _check_length(path)
+    while done < count:
+        with closing(connect(path, use_lock_file=False, readonly=True)) as database:
+            count = len(database.ids)
+            ids = database.ids[done : done + max(_FEWEST_ROWS_AN_OPENING, count // _MOST_OPENINGS)]
+            yield from map(database.get, ids)
+        done += len(ids)
+
+
+def _check_length(path: str) -> None:
+    """To read a mapped page beyond the end of the file would end the process."""
+    import lmdb
+
+    with lmdb.open(path, subdir=False, readonly=True, lock=False) as environment:
+        expected = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+    if (size := Path(path).stat().st_size) < expected:
+        raise truncated(f"it has {size:,} of {expected:,} bytes")
+
+
+def _as_record(row: Any) -> Found:
+    fields = row.data | row.key_value_pairs
+    # The calculator's results come first, as in ASE's other databases.
+    fields = {
+        f"data_{name}" if name in ("energy", "forces", "stress") and name in row else name: value
+        for name, value in fields.items()
+    }
+    return Found(fields | {"atoms": row.toatoms()}, public_set=recognize_fair(fields))

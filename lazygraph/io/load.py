@@ -11,27 +11,26 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lazygraph.convert.frames import Frame, stack
 from lazygraph.errors import StructureError
 from lazygraph.io import store as stores
 from lazygraph.io.assembly import Assembly, Outcome, refuse_rare_names
 from lazygraph.io.cleanup.checks import check
 from lazygraph.io.cleanup.primitive import find_reducible, to_primitive
 from lazygraph.io.formats.parsing import as_structure_error
-from lazygraph.io.jobs import Job, make_jobs, unpack
+from lazygraph.io.jobs import Entry, Job, make_jobs, unpack
 from lazygraph.io.label_choice import LabelChoice
 from lazygraph.io.options import TOLERANCE, Options
 from lazygraph.io.parallel import map_in_order, progress_bar, refuse_unguarded_script
-from lazygraph.io.sources.entries import Entry
-from lazygraph.io.sources.listing import list_parts
-from lazygraph.io.sources.selection import Selection, open_targets
-from lazygraph.io.sources.stored import fingerprint_of, store_that_serves, with_chosen_labels
+from lazygraph.io.selection import Selection, open_targets
+from lazygraph.io.sources import list_parts
 from lazygraph.io.store.columns import BlockWriter
+from lazygraph.io.stored import fingerprint_of, store_that_serves, with_chosen_labels
 from lazygraph.labels import POSITIONS
 from lazygraph.report import LabelFault, Remark, Report, headlines, without_repeats
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import with_periodic_axes
-from lazygraph.structures.mixtures import is_occupant
+from lazygraph.structures.elements import is_occupant
+from lazygraph.structures.frames import Frame, stack
 
 __all__ = ["load"]
 

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from lazygraph.convert.objects import gather_objects
 from lazygraph.errors import StructureError, taken_from
 from lazygraph.structures import Structures, concatenate
+from lazygraph.structures.objects import gather_objects
 from lazygraph.structures.ragged import Integers, resolve_index
 
 Result = TypeVar("Result")

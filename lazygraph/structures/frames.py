@@ -15,10 +15,9 @@ from lazygraph.errors import StructureError
 from lazygraph.labels import TARGET
 from lazygraph.report import Remark, Report
 from lazygraph.structures.core import Structures, unchecked
-from lazygraph.structures.ids import Ids
-from lazygraph.structures.mixtures import occupants
+from lazygraph.structures.elements import occupants
+from lazygraph.structures.ids import Ids, Tags
 from lazygraph.structures.ragged import Integers, ptr_from_sizes
-from lazygraph.structures.tags import Tags
 
 Floats = NDArray[np.float64]
 Columns = dict[str, NDArray[Any]]

@@ -8,19 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from lazygraph.common.printable import printable
-from lazygraph.convert.frames import Block
 from lazygraph.errors import StoreError, StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.label_choice import LabelChoice
 from lazygraph.io.options import TOLERANCE, Options
-from lazygraph.io.sources.listing import Collection, Part
+from lazygraph.io.sources import Collection, Part
 from lazygraph.io.store import StoredStructures
-from lazygraph.io.tables.table import Table
+from lazygraph.io.tables.targets import Table
 from lazygraph.labels import is_total
-from lazygraph.report import Remark
+from lazygraph.report import Provenance, Remark, provenance_of
 from lazygraph.structures import Structures
-from lazygraph.structures.mixtures import MAIN_OCCUPANT, is_occupant
-from lazygraph.structures.provenance import Provenance, provenance_of
+from lazygraph.structures.elements import MAIN_OCCUPANT, is_occupant
+from lazygraph.structures.frames import Block
 
 # Raise it when the same files come to be read differently, so that stores of them are packed again.
 _READER_REVISION = 6

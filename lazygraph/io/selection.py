@@ -13,10 +13,10 @@ from lazygraph.errors import StructureError
 from lazygraph.io.formats import format_of
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parsed
+from lazygraph.io.jobs import Entry, Naming, object_entries, stored_entries
 from lazygraph.io.label_choice import LabelChoice, infinite_label
 from lazygraph.io.options import Options
-from lazygraph.io.sources.entries import Entry, Naming, object_entries, stored_entries
-from lazygraph.io.sources.listing import (
+from lazygraph.io.sources import (
     Archive,
     Collection,
     MissingSourceError,
@@ -27,14 +27,12 @@ from lazygraph.io.sources.listing import (
     is_archive,
     is_path,
 )
-from lazygraph.io.sources.stored import check_new_labels, renamed, stays_as_packed
 from lazygraph.io.store import StoredStructures
-from lazygraph.io.tables.matching import FileIndex, IdMatcher, match_files
+from lazygraph.io.stored import check_new_labels, renamed, stays_as_packed
 from lazygraph.io.tables.sheet import is_dataframe
-from lazygraph.io.tables.table import Table, dataframe_table, read_table
-from lazygraph.report import Remark, Report
+from lazygraph.io.tables.targets import FileIndex, IdMatcher, Table, dataframe_table, match_files, read_table
+from lazygraph.report import Provenance, Remark, Report, join_provenances, provenance_of
 from lazygraph.structures import Structures
-from lazygraph.structures.provenance import Provenance, join_provenances, provenance_of
 
 # ALIGNN's files, in its order of preference. Records hold their structures, and tables name files.
 _ZIPPED_RECORDS = "id_prop.json.zip"

@@ -4,15 +4,14 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from lazygraph.convert.frames import Frame
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import NoStructureError, Parse
 from lazygraph.io.formats.records import Found, is_cif, like_json, split_records
-from lazygraph.io.tables.cells import holds_text
 from lazygraph.io.tables.files import read_sheet
-from lazygraph.io.tables.sheet import Sheet, from_dataframe, is_id_heading, is_index_heading
+from lazygraph.io.tables.sheet import Sheet, from_dataframe, holds_text, is_id_heading, is_index_heading
 from lazygraph.report import LabelFault
+from lazygraph.structures.frames import Frame
 
 
 def is_spreadsheet(name: str) -> bool:
