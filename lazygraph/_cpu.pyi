@@ -64,7 +64,6 @@ def update_forward(update: Any, x: Any, out: Any, simd: str, threads: int) -> No
 def update_backward(
     update: Any, dout: Any, dnorm: Any, down: Any, dsums: Any, tdown: Any, simd: str, threads: int
 ) -> None: ...
-def find_repeats(rows: int, num_rows: int, row_bytes: int, kinds: int, examples: int, /) -> int: ...
 def build(
     addresses: tuple[int, ...],
     num_structures: int,

@@ -122,7 +122,7 @@ Update read_update(nb::handle given) {
 void gate_forward(nb::handle given, nb::handle y, nb::handle out, nb::handle sums, const std::string& simd,
                   int threads) {
     Gating gating = read_gating(given);
-    gating.y = address(y), gating.out = address(out), gating.sums = address<double>(sums);
+    gating.y = address(y), gating.out = address(out), gating.sums = address(sums);
     const Tasks by_target(gating.targets, count_rows(given, "product"), gating.norm.width, threads);
     by_target.run(gates_for(simd, gating.product.tangents).forward, gating, threads);
 }

@@ -15,7 +15,6 @@
 #include "cpu/fill.hpp"
 #include "cpu/fractions.hpp"
 #include "cpu/gate.hpp"
-#include "cpu/repeats.hpp"
 #include "cpu/shifts.hpp"
 #include "cpu/symmetry.hpp"
 #include "cpu/tensors.hpp"
@@ -261,6 +260,4 @@ NB_MODULE(_cpu, module) {
     lazygraph::cpu::define_symmetry(module);
     lazygraph::cpu::define_expand(module);
     lazygraph::cpu::define_gate(module);
-    module.def("find_repeats", lazygraph::cpu::find_repeats,
-               nanobind::call_guard<nanobind::gil_scoped_release>());
 }

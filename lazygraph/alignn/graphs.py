@@ -3,7 +3,7 @@
 import torch
 
 from lazygraph.alignn import cells
-from lazygraph.alignn.config import CLASSIC, DTYPES, Config
+from lazygraph.alignn.config import DTYPES, Config
 from lazygraph.alignn.elements import check_elements, features_of
 from lazygraph.alignn.fields import geometry_inputs
 from lazygraph.alignn.model import ELEMENT_FEATURES, REDUCED
@@ -26,7 +26,7 @@ class NetworkGraphs:
 
     def __init__(self, config: Config, device: torch.device, symmetry: bool = True) -> None:
         self.config, self.device = config, device
-        self.reduces = symmetry and not config.model.is_wrapped and config.model.name != CLASSIC
+        self.reduces = symmetry and not config.model.is_wrapped
         options = config.graph_options()
         del options["atom_features"]
         options["line_graph"] |= config.model.alignn_layers > 0

@@ -13,7 +13,7 @@ from lazygraph.alignn.config import ATOMWISE, CLASSIC, DTYPES, PURE, Config
 from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding
 from lazygraph.alignn.labels import EXTRA_FEATURES
 from lazygraph.engine.symmetry import tie_means
-from lazygraph.graph import Graph, ReducedGraph
+from lazygraph.graph import Graph
 from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM
 
 # "out" (B, K), which for a classifier are log-probabilities, and "embeddings" (B, hidden). Where the model
@@ -109,15 +109,12 @@ class Alignn(nn.Module):
         return self._run_layers(reduced, distances, cosines).index_select(0, reduced.atom_class)
 
     def _run_layers(self, graph: Graph, distances: Tensor, cosines: Tensor | None) -> Tensor:
-        is_reduced = isinstance(graph, ReducedGraph)
-        weights = graph.edge_weights("neighbor").float() if is_reduced else None
-        bonds = Edges(graph.edge_index[0], graph.edge_index[1], len(graph.numbers), weights)
-        atoms = self.atom_embedding(graph.atom_features[ELEMENT_FEATURES])
-        edges = self._embed_distances(distances)
+        bonds = Edges.of_atoms(graph)
+        atoms = self.atom_embedding(graph.atom_features[ELEMENT_FEATURES], bonds.node_multiplicity)
+        edges = self._embed_distances(distances, bonds.multiplicity)
         if self.alignn_layers:
-            weights = graph.triplet_weights("second").float() if is_reduced else None
-            angles = Edges(graph.triplet_index[0], graph.triplet_index[1], len(edges), weights)
-            triplets = self.angle_embedding(cosines)
+            angles = Edges.of_line_graph(graph)
+            triplets = self.angle_embedding(cosines, angles.multiplicity)
         layer: Any
         for layer in self.alignn_layers:
             is_last = layer is self.alignn_layers[-1]
@@ -129,14 +126,14 @@ class Alignn(nn.Module):
             atoms, edges = layer(bonds, atoms, edges, update_edges=layer is not self.gcn_layers[-1])
         return atoms
 
-    def _embed_distances(self, distances: Tensor) -> Tensor:
+    def _embed_distances(self, distances: Tensor, multiplicity: Tensor | None) -> Tensor:
         model = self.config
         if not model.use_cutoff_function:
-            return self.edge_embedding(distances)
+            return self.edge_embedding(distances, multiplicity)
         envelope = _envelope(distances, model.inner_cutoff, model.exponent)
         if model.multiply_cutoff:
-            return self.edge_embedding(distances) * envelope.unsqueeze(1)
-        return self.edge_embedding(envelope)
+            return self.edge_embedding(distances, multiplicity) * envelope.unsqueeze(1)
+        return self.edge_embedding(envelope, multiplicity)
 
     def _read_out(self, graph: Graph, atoms: Tensor) -> Outputs:
         """Return what the last layers give."""

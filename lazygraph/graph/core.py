@@ -402,4 +402,6 @@ def _floats_as(dtype: torch.dtype | None, value: Any) -> Any:
 def _map_values(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _map_values(change, item) for name, item in value.items()}
+    if isinstance(value, Graph):  # as an extra field of another
+        return value._map_tensors(change)
     return change(value) if isinstance(value, Tensor) else value

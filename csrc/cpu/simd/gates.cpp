@@ -37,15 +37,6 @@ LG_INLINE Floats sigmoid(Floats x) {
 
 LG_INLINE void add_to(float* sum, Floats values) { store(sum, load(sum) + values); }
 
-LG_INLINE void add_to(double* sum, Floats values) {
-#ifdef __AVX2__
-    store(sum, load(sum) + _mm256_cvtps_pd(_mm256_castps256_ps128(values)));
-    store(sum + 4, load(sum + 4) + _mm256_cvtps_pd(_mm256_extractf128_ps(values, 1)));
-#else
-    for (int lane = 0; lane < kFloatLanes; ++lane) sum[lane] += values[lane];
-#endif
-}
-
 LG_INLINE Floats sum_of_lanes(Floats values) {
     float sum = 0;
     for (int lane = 0; lane < kFloatLanes; ++lane) sum += values[lane];

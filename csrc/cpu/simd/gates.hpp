@@ -29,7 +29,7 @@ struct Gating {
     Pair product, nodes, weights;
     const float* y;
     float* out;
-    double* sums;
+    float* sums;
     const float *dout, *dsums;
     Pair dnodes;
     float* dweights;

@@ -1,6 +1,6 @@
 """The layers of ALIGNN's network. They compute again in the backward pass what ALIGNN would keep.
 
-It may import `engine`. It imports Triton at the first use on a GPU, and never DGL or ALIGNN.
+It may import `graph` and `engine`. It imports Triton at the first use on a GPU, and never DGL or ALIGNN.
 """
 
 from lazygraph.alignn.conv.backends import backend_name

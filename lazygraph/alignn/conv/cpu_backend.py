@@ -8,9 +8,6 @@ from lazygraph import _cpu
 from lazygraph.engine.choice import simd_level
 
 NAME, IS_CHUNKED = "C++", True
-# Rounded to float32, these sums hardly ever depend on the order of the edges. So atoms that are alike by
-# symmetry keep equal features, and their rows repeat in every layer.
-SUMS = torch.float64
 # A row must be whole vectors. This is kWidthStep in gates.hpp.
 WIDTH_STEP = 8
 

@@ -8,15 +8,19 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from lazygraph.alignn.conv.gating import Edges
 from lazygraph.alignn.conv.layers import HOOKS, Dense, EdgeGatedConv, is_watched
-from lazygraph.alignn.conv.products import map_distinct
 from lazygraph.common.torch_versions import is_compiling
+from lazygraph.common.tracing import is_addressable
+from lazygraph.errors import StructureError
+from lazygraph.graph import Graph, ReducedGraph
+from lazygraph.graph.edges import tally
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -30,11 +34,13 @@ _BASIS, _DENSE = "alignn.models.utils.RBFExpansion", "alignn.models.utils.MLPLay
 _CONSTANT = 1e-6
 
 
-def fuse(model: AnyModule) -> AnyModule:
+def fuse(model: AnyModule, *, symmetry: bool = True) -> AnyModule:
     """Make an `alignn_atomwise` or `alignn_atomwise_pure` model take less memory and time, and return it.
 
     The model is changed in place, and may be inside a wrapper. Its `state_dict` stays the same, and so do its
     outputs and their derivatives, to rounding. A layer that is not known stays as it is, with a warning.
+
+    With `symmetry`, the layers run on the reduced graph of each batch whose inputs need no gradients.
     """
     names = {module: name for name, module in model.named_modules()} if isinstance(model, nn.Module) else {}
     if not any(name.startswith("alignn.") for module in names for name in _ancestry(module)):
@@ -53,8 +59,9 @@ def fuse(model: AnyModule) -> AnyModule:
     for network in networks:
         for layer, obstacle in _replace_layers(network):
             left[obstacle].append(names[layer])
-        if _name(type(network).forward) in _FORWARDS and "forward" not in vars(network):
-            network.forward = partial(_forward, network)
+        is_own = "forward" not in vars(network) or getattr(network.forward, "func", None) is _forward
+        if _name(type(network).forward) in _FORWARDS and is_own:
+            network.forward = partial(_forward, network, symmetry)
         network.__prepare_scriptable__ = partial(_unfused, network)
     if left:
         reasons = "; ".join(f"{', '.join(places)} ({obstacle})" for obstacle, places in left.items())
@@ -85,6 +92,17 @@ class FusedConv(EdgeGatedConv):
 
     def forward_tensors(self, src: Tensor, dst: Tensor, num_nodes: int, x: Tensor, y: Tensor) -> Any:
         return super().forward(Edges(src, dst, num_nodes), x, y)
+
+
+class _Inputs(NamedTuple):
+    """What the convolutions need: the two graphs, the atoms' embeddings, and what is still to be embedded."""
+
+    edges: Edges
+    triplets: Edges
+    x: Tensor
+    lengths: Tensor
+    envelope: Tensor | None
+    cosines: Tensor
 
 
 def _name(definition: Any) -> str:
@@ -132,16 +150,28 @@ def _replace(owner: Any, known: tuple[str, ...], kind: Any) -> Iterator[tuple[nn
             setattr(owner, name, kind(layer))
 
 
-def _forward(model: Any, *arguments: Any, **options: Any) -> Any:
+def _forward(model: Any, symmetry: bool, *arguments: Any, **options: Any) -> Any:
     """Run ALIGNN's `forward`, if possible on a view of the model in which `_run_layers` is the only layer."""
     if is_compiling() or not _allows_shortcuts(model):
         return type(model).forward(model, *arguments, **options)
-    view = copy.copy(model)
+    view, lengths = copy.copy(model), []
+
+    def note_lengths(values: Tensor) -> Tensor:
+        lengths.append(values)
+        return values.new_ones(len(values), 1)  # ALIGNN may multiply this by an envelope.
+
+    def run_layers(g: Any, lg: Any, x: Tensor, envelope: Tensor, cosines: Tensor) -> tuple[Any, ...]:
+        is_multiplied = model.config.use_cutoff_function and model.config.multiply_cutoff
+        inputs = _Inputs(
+            _read_edges(g), _read_edges(lg), x, lengths[-1], envelope if is_multiplied else None, cosines
+        )
+        return _run_once_a_class(model, g, inputs) if symmetry else _run_layers(model, inputs), None, None
+
+    # Edges and angles are embedded later, and only once for each class.
     vars(view).update(
-        # The angles are embedded later, because the model for DGL also embeds some that it throws away.
         angle_embedding=lambda cosines: cosines,
-        edge_embedding=partial(map_distinct, model.edge_embedding),
-        alignn_layers=[partial(_run_layers, model)],
+        edge_embedding=note_lengths,
+        alignn_layers=[run_layers],
         gcn_layers=[],
     )
     return type(model).forward(view, *arguments, **options)
@@ -160,10 +190,62 @@ def _allows_shortcuts(model: Any) -> bool:
     )
 
 
-def _run_layers(model: Any, g: Any, lg: Any, x: Tensor, y: Tensor, cosines: Tensor) -> tuple[Any, ...]:
-    """Return the atoms' last features. Those of the last edges and triplets are never read, and so None."""
-    edges, triplets = _read_edges(g), _read_edges(lg)
-    z = map_distinct(model.angle_embedding, cosines)
+def _run_once_a_class(model: Any, g: Any, inputs: _Inputs) -> Tensor:
+    """Return what `_run_layers` would, from the reduced graph if the batch allows."""
+    reduced = _reduce(g, inputs)
+    if reduced is None:
+        return _run_layers(model, inputs)
+    assert reduced.cosines is not None
+    classes = _Inputs(
+        Edges.of_atoms(reduced),
+        Edges.of_line_graph(reduced),
+        reduced.atom_features["embedding"],
+        reduced.distances,
+        reduced.edge_features.get("envelope"),
+        reduced.cosines,
+    )
+    return _run_layers(model, classes).index_select(0, reduced.atom_class)
+
+
+def _reduce(g: Any, inputs: _Inputs) -> ReducedGraph | None:
+    edges, triplets, x, lengths, envelope, cosines = inputs
+    # Second derivatives by the inputs would be wrong. A capture cannot hold the wait for the classes.
+    if not all(map(is_addressable, (g.ndata["atom_features"], lengths, cosines))):
+        return None
+    if triplets.num_nodes != len(edges) or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    num_atoms = g.batch_num_nodes() if callable(g.batch_num_nodes) else g.batch_num_nodes
+    num_atoms = torch.full((1,), len(x), device=x.device) if num_atoms is None else num_atoms.to(x.device)
+    size = len(num_atoms)
+    batch = torch.repeat_interleave(num_atoms, output_size=len(x))
+    of_edges = batch.index_select(0, edges.sources)
+    graph = Graph(
+        numbers=torch.zeros_like(batch),  # The features tell the elements apart.
+        cell=x.new_empty(size, 3, 3),
+        batch=batch,
+        edge_index=torch.stack([edges.sources, edges.targets]),
+        distances=lengths,
+        triplet_index=torch.stack([triplets.sources, triplets.targets]),
+        cosines=cosines,
+        num_atoms=num_atoms,
+        num_edges=tally(of_edges, size),
+        num_triplets=tally(of_edges.index_select(0, triplets.sources), size),
+        atom_properties={},
+        atom_features={"embedding": x},
+        edge_features={} if envelope is None else {"envelope": envelope},
+    )
+    try:
+        return graph.reduce_symmetry()
+    except StructureError:  # The edges or triplets do not come structure by structure.
+        return None
+
+
+def _run_layers(model: Any, inputs: _Inputs) -> Tensor:
+    """Return the atoms' last features. Those of the last edges and triplets are never read."""
+    edges, triplets, x, lengths, envelope, cosines = inputs
+    y, z = model.edge_embedding(lengths), model.angle_embedding(cosines)
+    if envelope is not None:
+        y = y * envelope
     x, pairs, others = x.clone(), list(model.alignn_layers), list(model.gcn_layers)
     for place, pair in enumerate(pairs, 1):
         is_read = place < len(pairs) or bool(others)
@@ -172,7 +254,7 @@ def _run_layers(model: Any, g: Any, lg: Any, x: Tensor, y: Tensor, cosines: Tens
             y, z = pair.edge_update(triplets, y, z, update_edges=place < len(pairs), overwrite=True)
     for place, layer in enumerate(others, 1):
         x, y = layer(edges, x, y, update_edges=place < len(others), overwrite=True)
-    return x, None, None
+    return x
 
 
 def _unfused(model: Any) -> nn.Module:

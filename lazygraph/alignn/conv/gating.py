@@ -12,8 +12,7 @@ Each node has four projections of C columns, `a`, `b`, `v` and `own`. For an edg
 
 `gate_backward` overwrites the product with its gradient, and gives those of the norm, as (2, C), of `a`, `b`
 and `v`, and of the weights. `update_backward` gives those of the norm, of `own` and of the sums. A back end
-that `IS_CHUNKED` gets some rows at a time, and adds to sums that start as zeros. Its `SUMS` is the type of
-the sums above, or None for that of the norm.
+that `IS_CHUNKED` gets some rows at a time, and adds to sums that start as zeros.
 
 A name that starts with `d` is a gradient. One that starts with `t` is a tangent: the rate at which the value
 changes as the inputs move in some direction. Given tangents, each function computes the tangents of its
@@ -30,6 +29,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lazygraph.graph import Graph, ReducedGraph
+
 
 class Edges:
     """The edges that a convolution runs on. In a line graph they are triplets, and its nodes are edges.
@@ -38,11 +39,34 @@ class Edges:
     sorts the edges only once.
     """
 
+    # In a reduced graph, how many nodes and edges each row stands for. Only a batch norm reads them.
+    node_multiplicity: Tensor | None = None
+    multiplicity: Tensor | None = None
+
     def __init__(
         self, sources: Tensor, targets: Tensor, num_nodes: int, weights: Tensor | None = None
     ) -> None:
         self.sources, self.targets = sources.long().contiguous(), targets.long().contiguous()
         self.num_nodes, self.weights = num_nodes, weights
+
+    @classmethod
+    def of_atoms(cls, graph: Graph) -> "Edges":
+        """Return the edges of a graph, from centre to neighbor. A class weighs as much as its members."""
+        edges = cls(graph.edge_index[0], graph.edge_index[1], len(graph.numbers))
+        if isinstance(graph, ReducedGraph):
+            edges.weights = graph.edge_weights("neighbor").float()
+            edges.node_multiplicity, edges.multiplicity = graph.atom_multiplicity, graph.edge_multiplicity
+        return edges
+
+    @classmethod
+    def of_line_graph(cls, graph: Graph) -> "Edges":
+        """Return the triplets of a graph in the same way, from the first edge to the second."""
+        assert graph.triplet_index is not None
+        edges = cls(graph.triplet_index[0], graph.triplet_index[1], len(graph.distances))
+        if isinstance(graph, ReducedGraph):
+            edges.weights = graph.triplet_weights("second").float()
+            edges.node_multiplicity, edges.multiplicity = graph.edge_multiplicity, graph.triplet_multiplicity
+        return edges
 
     def __len__(self) -> int:
         return len(self.sources)

@@ -2,16 +2,16 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from lazygraph.alignn.conv.autograd import Tensors
+from lazygraph.alignn.conv.autograd import Tensors, wide
 from lazygraph.alignn.conv.backends import backend_for
 from lazygraph.alignn.conv.gating import Edges
 from lazygraph.alignn.conv.operators import LINEARS, NORMS, Convolution, DenseOperator, convolve
-from lazygraph.alignn.conv.products import map_distinct
 from lazygraph.common.torch_versions import autocast_dtype, is_compiling
 from lazygraph.common.tracing import is_traced
 
@@ -83,7 +83,11 @@ class EdgeGatedConv(Fusable):
                 settings = self.constant, self.bn_edges.eps, self.bn_nodes.eps, update_edges, overwrite
                 operator = Convolution(backend, autocast_dtype(y), edges, *settings)
                 return operator(x, y, edges.weights, *parameters)[:2]
-        return convolve(parts, edges, x, y, self.constant, update_edges)[:2]
+        norms = (
+            partial(normalize, self.bn_edges, edges.multiplicity),
+            partial(normalize, self.bn_nodes, edges.node_multiplicity),
+        )
+        return convolve([*parts[: len(LINEARS)], *norms], edges, x, y, self.constant, update_edges)[:2]
 
 
 class Dense(Fusable):
@@ -101,7 +105,8 @@ class Dense(Fusable):
         self.fused = fused and norm is nn.LayerNorm
         self.layer: Any = nn.Sequential(nn.Linear(inputs, outputs), norm(outputs), nn.SiLU())
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, multiplicity: Tensor | None = None) -> Tensor:
+        """`multiplicity` says how many rows each one stands for, which a batch norm must know."""
         if x.ndim == 2 and self._runs_fused(x):
             linear, norm, _ = self.layer
             parameters, width = [linear.weight, linear.bias, norm.weight, norm.bias], linear.out_features
@@ -111,7 +116,10 @@ class Dense(Fusable):
                 dtype = torch.float32 if autocast and not x.is_cpu else autocast or x.dtype
                 backend = backend_for(x, width, dtype, has_edges=False)
                 return DenseOperator(backend, autocast, norm.eps, dtype)(x, *parameters)[0]
-        return self.layer(x)
+        if multiplicity is None:
+            return self.layer(x)
+        linear, norm, activation = self.layer
+        return activation(normalize(norm, multiplicity, linear(x)))
 
 
 class Gaussians(nn.Module):
@@ -137,9 +145,28 @@ class Embedding(nn.Sequential):
             Gaussians(start, stop, size), Dense(size, middle, **options), Dense(middle, width, **options)
         )
 
-    def forward(self, input: Tensor) -> Tensor:
-        # A batch norm must see every row.
-        return map_distinct(super().forward, input) if self[1].fused else super().forward(input)
+    def forward(self, input: Tensor, multiplicity: Tensor | None = None) -> Tensor:
+        basis, first, second = self
+        return second(first(basis(input), multiplicity), multiplicity)
+
+
+def normalize(norm: Any, multiplicity: Tensor | None, rows: Tensor) -> Tensor:
+    """Apply a norm. In the statistics of a batch norm, each row counts `multiplicity` times."""
+    if multiplicity is None or not (isinstance(norm, nn.BatchNorm1d) and norm.training and len(rows)):
+        return norm(rows)
+    with torch.autocast(rows.device.type, enabled=False):
+        values, count = rows.to(wide(rows.dtype)), multiplicity.sum()
+        shares = multiplicity.to(values.dtype) / count
+        mean = shares @ values
+        centred = values - mean
+        variance = shares @ centred.square()
+        out = torch.addcmul(norm.bias, centred, norm.weight * (variance + norm.eps).rsqrt())
+    with torch.no_grad():
+        unbiased = variance * count / (count - 1).clamp(min=1)
+        for running, value in (norm.running_mean, mean), (norm.running_var, unbiased):
+            running.lerp_(value.to(running.dtype), norm.momentum)
+        norm.num_batches_tracked += 1
+    return out.to(rows.dtype)
 
 
 def is_watched(module: nn.Module) -> bool:

@@ -18,8 +18,6 @@ from lazygraph.alignn.conv.products import add_outer, multiply, multiply_into
 # The parts of a convolution. The first four give the projections `a`, `b`, `v` and `own` of gating.py.
 LINEARS, NORMS = ("src_gate", "dst_gate", "dst_update", "src_update", "edge_gate"), ("bn_edges", "bn_nodes")
 _LINEAR_INPUTS = slice(3, 3 + 2 * len(LINEARS))
-# Equal rows in this many chunks share one product. More would find few more repeats, and take more memory.
-_CHUNKS_THAT_SHARE = 4
 
 
 def convolve(parts: Any, edges: Edges, x: Tensor, y: Tensor, constant: float, update_edges: bool) -> Tensors:
@@ -125,7 +123,7 @@ class Convolution(Operator):
         for part, update in work.updates(sums):
             self.backend.update_forward(update, work.x[part], new_x[part])
         del update, work.nodes
-        return new_x, new_y, None if is_last_use else sums.to(work.wide)
+        return new_x, new_y, None if is_last_use else sums
 
     def backward(self, saved: Saved, is_last_use: bool) -> Tensors:
         work, (dnew_x, dnew_y, _), wanted = _Pass(self, *saved.inputs), saved.grads, saved.wanted
@@ -172,7 +170,7 @@ class Convolution(Operator):
                 multiply_into(tdy[part], tproduct, work.edge_matrix)
         tnew_x, tdsums = torch.empty_like(work.x), dsums
         for part, update in work.updates(saved.sums):
-            update = update._replace(town=work.own(tnodes, part), tsums=tsums[part].to(work.wide))
+            update = update._replace(town=work.own(tnodes, part), tsums=tsums[part])
             outputs = tdnorms[1], work.own(dnodes, part), tdsums[part], work.own(tdnodes, part)
             self.backend.update_forward(update, tx[part], tnew_x[part])
             self.backend.update_backward(update, dnew_x[part], *outputs)
@@ -182,7 +180,7 @@ class Convolution(Operator):
         if tdmatrix is not None:
             tdnode_matrix = add_outer(add_outer(None, tdnodes, work.cast_x), dnodes.to(work.dtype), cast_tx)
         tdparameters = _in_order(saved, tdnodes, tdnode_matrix, tdmatrix, tdnorms)
-        return tdx, tdy, tdweights, *tdparameters, tdsums, tnew_x, tnew_y, tsums.to(work.wide)
+        return tdx, tdy, tdweights, *tdparameters, tdsums, tnew_x, tnew_y, tsums
 
 
 class _Pass:
@@ -202,8 +200,7 @@ class _Pass:
             casts = self.x.detach().to(self.dtype), *stack.split([4 * self.width, self.width, 4, 1])
             layer.casts = () if y.is_cpu else casts  # A GPU is short of launches, and a CPU of memory.
         self.cast_x, self.node_matrix, self.edge_matrix, node_bias, self.edge_bias = casts
-        project = partial(multiply, matrix=self.node_matrix.T, bias=node_bias.flatten())
-        self.nodes = products.map_distinct(project, self.cast_x)
+        self.nodes = multiply(self.cast_x, self.node_matrix.T, node_bias.flatten())
 
     def own(self, nodes: Tensor, part: slice) -> Tensor:
         return nodes[part, -self.width :]
@@ -212,7 +209,7 @@ class _Pass:
         return features.detach() if is_last_use and self.layer.overwrite else torch.empty_like(features)
 
     def new_sums(self) -> Tensor:
-        return _new_sums(self.backend, self.y, len(self.x), 2 * self.width, dtype=self.backend.SUMS)
+        return _new_sums(self.backend, self.y, len(self.x), 2 * self.width)
 
     def new_node_gradients(self) -> Tensor:
         dtype = self.wide if self.backend.IS_CHUNKED else self.dtype
@@ -220,25 +217,15 @@ class _Pass:
 
     def gatings(self) -> Iterator[tuple[slice, Tensor, Gating]]:
         """Yield each chunk of the edges, its features in the type of the products, and its gating."""
-        edges, norm, parts = self.layer.edges, self.edge_norm, _chunks(self.backend, self.y, self.width)
-        project = partial(multiply, matrix=self.edge_matrix.T, bias=self.edge_bias[0])
-        for first in range(0, len(parts), _CHUNKS_THAT_SHARE):
-            span = parts[first : first + _CHUNKS_THAT_SHARE]
-            shared, kinds = products.find_repeats(self.y[span[0].start : span[-1].stop])
-            if kinds is not None:
-                shared = project(shared.to(self.dtype))
-            for part in span:
-                y = self.y[part].to(self.dtype)
-                if kinds is None:
-                    product = project(y)
-                else:
-                    product, kinds = shared.index_select(0, kinds[: len(y)]), kinds[len(y) :]
-                yield part, y, Gating(edges[part], norm, product, self.nodes, _at(self.weights, part))
+        for part in _chunks(self.backend, self.y, self.width):
+            y, weights = self.y[part].to(self.dtype), _at(self.weights, part)
+            product = multiply(y, self.edge_matrix.T, self.edge_bias[0])
+            yield part, y, Gating(self.layer.edges[part], self.edge_norm, product, self.nodes, weights)
 
     def updates(self, sums: Tensor) -> Iterator[tuple[slice, Update]]:
         for part in _chunks(self.backend, self.x, self.width):
             own = self.own(self.nodes, part)
-            yield part, Update(self.node_norm, own, sums[part].to(self.wide), self.layer.constant)
+            yield part, Update(self.node_norm, own, sums[part], self.layer.constant)
 
     def pull_through_update(self, saved: Saved) -> tuple[Tensor, Tensor, Tensor]:
         """Return the gradients of the projections, the sums and the norms, as far as the update goes."""

@@ -1,27 +1,21 @@
-"""Products of many rows with a small matrix: in chunks, with the faster library, and once for equal rows.
+"""Products of many rows with a small matrix: in chunks, and with the faster library.
 
 On a CPU `torch.mm` calls MKL, which leaves AVX-512 unused on AMD's processors, and is then half as fast as
 oneDNN. oneDNN generates code for each shape that it meets, so it is given a few round numbers of rows only.
 """
 
-from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from lazygraph import _cpu
 from lazygraph.alignn.conv.autograd import wide
-from lazygraph.common.torch_versions import autocast_dtype
-from lazygraph.common.tracing import is_addressable
 
 # Numbers in a chunk. On a CPU its temporaries should stay in cache. On a GPU it must outlast its launches.
 CPU_CHUNK, GPU_CHUNK = 2**18, 2**24
 # Narrower products take too little time for the library to matter.
 _NARROWEST = 64
 _ROUND_ROWS = 64
-# With more distinct rows than this, copying them costs about what sharing saves.
-_LARGEST_SHARE = 0.75
 
 
 def chunks(num_rows: int, width: int, device: torch.device) -> list[slice]:
@@ -55,32 +49,6 @@ def add_outer(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
         _multiply(out, left[part].T, right[part], total, is_onednn)
         total = out
     return out
-
-
-def find_repeats(rows: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Return the distinct rows and each row's place among them, or else `rows` and None.
-
-    A crystal's symmetry repeats its angles, and with them many rows of features in every layer.
-    """
-    # In half precision, the sums of the repeats' gradients would be poor.
-    is_full_precision = rows.dtype == wide(rows.dtype) and autocast_dtype(rows) is None
-    if not (
-        rows.is_cpu and is_full_precision and is_addressable(rows) and rows.is_contiguous() and len(rows)
-    ):
-        return rows, None
-    kinds, examples = (rows.new_empty(len(rows), dtype=torch.int64) for _ in range(2))
-    count = _cpu.find_repeats(
-        rows.data_ptr(), len(rows), rows[0].nbytes, kinds.data_ptr(), examples.data_ptr()
-    )
-    if count > _LARGEST_SHARE * len(rows):
-        return rows, None
-    return rows.index_select(0, examples[:count]), kinds
-
-
-def map_distinct(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    """Return `function(rows)`, for a function that treats each row alone."""
-    distinct, kinds = find_repeats(rows)
-    return function(rows) if kinds is None else function(distinct).index_select(0, kinds)
 
 
 def _onednn_parts(rows: Tensor, width: int) -> list[tuple[slice, bool]]:

@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 
 from lazygraph.alignn.conv.gating import Gating, Norm, Update
 
-NAME, IS_CHUNKED, SUMS = "torch", True, None
+NAME, IS_CHUNKED = "torch", True
 
 aten = torch.ops.aten
 

@@ -15,7 +15,7 @@ from triton.language import constexpr, tensor
 from lazygraph.alignn.conv.gating import Gating, Norm, Update
 from lazygraph.engine.devices import ROUNDING, current_device
 
-NAME, IS_CHUNKED, SUMS = "Triton", False, None
+NAME, IS_CHUNKED = "Triton", False
 
 # Each sums the norm's gradients over several nodes. That is a few times as many as an H100 runs at once.
 _BACKWARD_PROGRAMS = 8192

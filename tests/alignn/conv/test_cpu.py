@@ -85,7 +85,7 @@ def gates_of(values):
     """Each edge has a node of its own, so the sums are the sigmoids themselves."""
     product = values.reshape(-1, 8)
     ends, norm = torch.arange(len(product)), Norm(torch.ones(8), torch.zeros(8), 1e-5)
-    sums = torch.zeros(len(ends), 16, dtype=cpu_backend.SUMS)
+    sums = torch.zeros(len(ends), 16)
     gating = Gating(Edges(ends, ends, len(ends)), norm, product, torch.zeros(len(ends), 32))
     cpu_backend.gate_forward(gating, product, None, sums)
     return sums[:, 8:].ravel().float()
@@ -102,21 +102,6 @@ def test_the_sigmoid_saturates_and_keeps_nan(calls):
     values = torch.tensor([-torch.inf, -1e30, -200, 0, 200, 1e30, torch.inf, torch.nan])
     torch.testing.assert_close(gates_of(values), values.sigmoid(), rtol=0, atol=1e-25, equal_nan=True)
     assert calls
-
-
-def test_the_order_of_the_edges_changes_no_bit(calls):
-    sample = small(num_edges=96)
-    # Round numbers, so that the products are exact wherever a row lies.
-    sample.y = sample.y.round()
-    for parameter in sample.layer.edge_gate.parameters():
-        parameter.data = (4 * parameter).round() / 4
-    forwards = sample.run()[0]
-    sample.sources, sample.targets, sample.y = (
-        sample.sources.flip(0),
-        sample.targets.flip(0),
-        sample.y.flip(0),
-    )
-    assert torch.equal(sample.run()[0], forwards)
 
 
 def test_features_far_from_zero_keep_their_variance(calls):
