@@ -1,6 +1,5 @@
 """Every Python example runs. A block that starts with an import is a new program, and any other goes on."""
 
-import re
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,18 +15,17 @@ from tests.adapters.packages import RECIPES
 from tests.alignn.commands import FORCE_FIELD, untrained_folder
 from tests.docs.conftest import ALIGNN_MODEL
 from tests.docs.manual import PAGES, anchor_of, parts_of, typed_lines
-from tests.native import ROOT
 
 OPTIONAL = ("alignn", "chgnet", "dask", "dgl", "distributed", "jarvis", "matgl", "torch_geometric")
 IMPORTS = ("import ", "from ")
 # Where an example leaves names to the reader, the fixture that gives them.
 GIVEN = {
     "alignn.md#moving-from-alignn": "alignn_model",
+    "batches.md#batches-and-memory": "mean_distance_model",
+    "batches.md#choosing-a-budget": "step_on_a_mock_gpu",
     "loading.md#loading-in-parallel": "dask_cluster",
-    "memory.md#choosing-a-budget": "step_on_a_mock_gpu",
     "predict.md#force-fields": "trained_folders",
     "predict.md#predictor": "trained_folders",
-    "training.md#training": "mean_distance_model",
 }
 
 
@@ -180,7 +178,7 @@ def test_guide_trains_a_model_that_beats_the_mean(run):
 
 
 def test_guides_model_compiles_once_for_all_batches(run):
-    """As training.md says, under `torch.compile`. The back end generates no code, which would take long."""
+    """As potentials.md says, under `torch.compile`. The back end generates no code, which would take long."""
     if torch.__version__ < "2.13":
         pytest.skip("the manual says this only of torch 2.13")
     guide, traced = run(example_with("predictions", "guide.md")), []
@@ -196,27 +194,7 @@ def test_guides_model_compiles_once_for_all_batches(run):
     assert len(traced) == 1
 
 
-def budgets_in_the_table():
-    """Return the GPU's bytes, the bytes of a triplet and the budget, for each cell of memory.md's table."""
-    text = (ROOT / "docs" / "memory.md").read_text("utf-8")
-    columns = re.findall(r"At (\d+) kB a triplet", text)
-    cells = [
-        (1e9 * int(gigabytes), 1e3 * int(kilobytes), int(cell.replace(",", "")))
-        for gigabytes, row in re.findall(r"^\| (\d+) GB \|(.*)\|$", text, re.MULTILINE)
-        for kilobytes, cell in zip(columns, row.split("|"), strict=True)
-    ]
-    assert cells, "memory.md has no table of budgets"
-    return cells
-
-
-@pytest.mark.parametrize(("total", "per_triplet", "budget"), budgets_in_the_table())
-def test_budget_is_that_of_the_table(total, per_triplet, budget, gpu, run):
-    gpu.total, gpu.per_triplet = total, per_triplet
-    found = run(example_with("max_triplets", "memory.md")).max_triplets
-    assert float(f"{found:.2g}") == budget
-
-
 def test_budget_leaves_room_for_the_weights_and_the_optimizer(gpu, run):
     gpu.allocated, gpu.optimizer_state = 2e9, 4e9
-    found = run(example_with("max_triplets", "memory.md")).max_triplets
+    found = run(example_with("per_triplet", "batches.md")).max_triplets
     assert found * gpu.per_triplet == pytest.approx(0.7 * (16e9 - 2e9 - 4e9))

@@ -1,5 +1,4 @@
 import importlib
-import re
 from pathlib import Path
 
 import numpy as np
@@ -62,11 +61,3 @@ def test_calculator_agrees_with_finite_differences(example):
     atoms.calc = module.morse_calculator(Radius(module.CUTOFF))
     np.testing.assert_allclose(atoms.get_forces(), differences.calculate_numerical_forces(atoms), atol=1e-7)
     np.testing.assert_allclose(atoms.get_stress(), differences.calculate_numerical_stress(atoms), atol=1e-7)
-
-
-def test_the_manuals_code_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "features.md").read_text("utf-8"), re.DOTALL)
-    names = {}
-    torch.manual_seed(0)
-    exec("\n".join(blocks), names)
-    assert names["stress"][0].trace() < 0, "a repulsive pair potential compresses"
