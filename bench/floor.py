@@ -19,7 +19,7 @@ from lazygraph import Graph, GraphBuilder, Structures
 from lazygraph.benchmark.display import format_number
 from lazygraph.benchmark.timing import one_pass
 from lazygraph.benchmark.workload import split_batches
-from lazygraph.training.streams import tensors_in
+from lazygraph.data.prefetch import tensors_in
 
 
 def workloads() -> Iterator[tuple[str, GraphBuilder, Structures]]:

@@ -17,8 +17,8 @@ from bench.markdown_table import print_table
 from bench.real_data import DATA
 from lazygraph import Graph, GraphBuilder, LineGraph, Nearest, Radius, Structures, load
 from lazygraph.benchmark.timing import Work, one_pass, synchronizer, time_interleaved
+from lazygraph.data.prefetch import tensors_in
 from lazygraph.structures import concatenate
-from lazygraph.training.streams import tensors_in
 
 CUTOFF = 5.0
 NEAREST, RADIUS = "`Nearest(12)`, line graph", f"`Radius({CUTOFF:g})`"

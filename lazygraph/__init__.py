@@ -8,12 +8,12 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from lazygraph import features, potential, transforms
 from lazygraph.builder import GraphBuilder
+from lazygraph.data import BudgetSampler, Loader
 from lazygraph.errors import GraphTooLargeError, LazygraphError, StoreError, StructureError
 from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.io.load import load
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
-from lazygraph.training import BudgetSampler, Loader
 
 # Pickles from release f979418 name these modules.
 for _then, _now in (("_ids", "structures.ids"), ("_featurizer", "graph.featurizer")):

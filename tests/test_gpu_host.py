@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import gpu, gpu_host
 from lazygraph import GraphBuilder, GraphTooLargeError, LineGraph, Nearest, Radius, _cuda
+from lazygraph.data import prefetch
 from lazygraph.engine import choice, cuda
 from lazygraph.engine.job import Job
-from lazygraph.training import streams
 from tests import native
 from tests.emulation import driver
 from tests.engine.checks import assert_identical
@@ -128,7 +128,7 @@ def test_another_thread_builds_during_a_capture_only_if_it_ignores_it(emulated, 
     monkeypatch.setattr(cuda, "DRIVER", driver.library_path())
     with (
         driver.capture(),
-        ThreadPoolExecutor(1, "", streams.ignore_captures if ignores else None) as thread,
+        ThreadPoolExecutor(1, "", prefetch.ignore_captures if ignores else None) as thread,
     ):
         error = thread.submit(GraphBuilder(Radius(3.0)), copper()).exception()
     assert error is None if ignores else f"error {FORBIDDEN_IN_CAPTURE}" in str(error)

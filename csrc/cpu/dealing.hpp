@@ -5,7 +5,7 @@
 
 namespace lazygraph::cpu {
 
-// The arrays that `deal` in lazygraph/training/packing.py prepares.
+// The arrays that `deal` in lazygraph/data/bin_packing.py prepares.
 struct Deck {
     int64_t num_budgets, num_structures;
     const int64_t* sizes;  // (budgets, structures)

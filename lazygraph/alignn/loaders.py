@@ -14,8 +14,8 @@ from lazygraph.alignn.records import gather_dataset, labelled_rows
 from lazygraph.alignn.side_files import side_files
 from lazygraph.alignn.splits import RankSampler, Share, Split, prepare_batch, split_rows
 from lazygraph.common.extras import needs_extra
+from lazygraph.data.loader import Loader
 from lazygraph.io.load import load
-from lazygraph.training.loader import Loader
 
 __all__ = ["get_train_val_loaders"]
 

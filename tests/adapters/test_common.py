@@ -13,7 +13,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from lazygraph import BudgetSampler, GraphBuilder, Loader, Radius, StructureError, Structures
 from lazygraph.adapters import cgcnn, mace, nequip, pinning, sevennet
-from lazygraph.training.streams import tensors_in
+from lazygraph.data.prefetch import tensors_in
 from tests.adapters.inputs import elements_of, made_up_crystals, varied_atoms
 from tests.adapters.packages import need
 from tests.samples import mixed_sites

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from lazygraph.adapters import pinning
-from lazygraph.training.ahead import _build_and_pin
+from lazygraph.data.prefetch import _build_and_pin
 from tests.samples import copper
 
 

@@ -8,11 +8,11 @@ import torch
 
 from lazygraph import GraphBuilder, LineGraph, Loader, Radius
 from lazygraph.adapters import cgcnn, mace, nequip, sevennet
-from lazygraph.training.streams import tensors_in
+from lazygraph.data.prefetch import tensors_in
 from tests.adapters.inputs import made_up_crystals
 from tests.adapters.packages import need
 from tests.alignn.reference import assert_same_batch
-from tests.training.helpers import assert_same
+from tests.data.helpers import assert_same
 
 CRYSTALS = made_up_crystals()
 ELEMENTS, CUTOFF = [3, 8, 14, 26], 4.0

@@ -10,8 +10,8 @@ from torch.utils.data import Subset
 from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.run import Run
+from lazygraph.data import BudgetSampler
 from lazygraph.structures.ragged import Integers
-from lazygraph.training import BudgetSampler
 
 Batches = list[list[int]]
 

@@ -15,12 +15,12 @@ from lazygraph.alignn.model import Alignn, Outputs
 from lazygraph.alignn.runs.checkpoints import Network
 from lazygraph.common.tf32 import tf32_products
 from lazygraph.common.torch_versions import memory_fraction
+from lazygraph.data import BudgetSampler, Loader
 from lazygraph.engine.choice import find_route
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.io.parallel import progress_bar
 from lazygraph.structures import Structures
-from lazygraph.training import BudgetSampler, Loader
 
 # A GPU needs large batches to be busy, and a CPU is fastest on those that stay in its cache.
 _MOST_TRIPLETS_ON_GPU, _MOST_TRIPLETS_ON_CPU = 1_000_000, 40_000

@@ -24,11 +24,11 @@ from lazygraph.alignn.runs.folder import BEST_WEIGHTS, CURRENT_WEIGHTS, STATE, w
 from lazygraph.alignn.runs.losses import TERMS, UNITS, Objective, Pairs
 from lazygraph.alignn.runs.run import Run
 from lazygraph.common.tf32 import tf32_products
+from lazygraph.data import Loader
 from lazygraph.engine.job import CPU
 from lazygraph.errors import LazygraphError
 from lazygraph.io.parallel import progress_bar
 from lazygraph.labels import TARGET
-from lazygraph.training import Loader
 
 # The share of the steps over which ALIGNN raises the learning rate.
 _WARM_UP = 0.3

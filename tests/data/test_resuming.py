@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from lazygraph import BudgetSampler, Loader, Structures
-from tests.training.helpers import ids_of, labelled
+from tests.data.helpers import ids_of, labelled
 
 STRUCTURES = labelled(41)
 ORDERS = {

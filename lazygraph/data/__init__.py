@@ -3,9 +3,9 @@
 It may import `builder` and all that it does. It knows no model and no file format.
 """
 
-from lazygraph.training import transport
-from lazygraph.training.loader import Loader
-from lazygraph.training.sampler import BudgetSampler
+from lazygraph.data import transport
+from lazygraph.data.loader import Loader
+from lazygraph.data.sampler import BudgetSampler
 
 __all__ = ["BudgetSampler", "Loader"]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lazygraph import BudgetSampler, Loader
-from tests.training.helpers import builder, labelled
+from tests.data.helpers import builder, labelled
 
 lightning = pytest.importorskip("lightning")
 pytestmark = pytest.mark.filterwarnings("ignore")

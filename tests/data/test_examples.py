@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.training.helpers import labelled
+from tests.data.helpers import labelled
 
 ROOT = Path(__file__).resolve().parents[2]
 COUNT, TRAINED = 107, 97  # both prime

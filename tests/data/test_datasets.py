@@ -7,7 +7,7 @@ from torch.utils.data import ConcatDataset, Subset, random_split
 
 from lazygraph import StructureError, Structures
 from lazygraph.structures.datasets import gather
-from tests.training.helpers import assert_same, labelled
+from tests.data.helpers import assert_same, labelled
 
 PARTS = [labelled(count, seed, most_atoms=4) for seed, count in enumerate((5, 1, 9))]
 

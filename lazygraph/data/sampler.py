@@ -15,12 +15,11 @@ from torch.utils.data import Sampler
 from lazygraph.builder import Collate
 from lazygraph.common.arguments import check_choice
 from lazygraph.common.processes import find_rank
+from lazygraph.data.bin_packing import InOrder, Shuffled, is_over
 from lazygraph.errors import GraphTooLargeError, taken_from
 from lazygraph.structures import Structures
 from lazygraph.structures.datasets import converter_of, gather, gather_in_chunks
 from lazygraph.structures.ragged import Integers
-from lazygraph.training.packing import is_over
-from lazygraph.training.schedule import InOrder, Shuffled
 
 __all__ = ["BudgetSampler"]
 

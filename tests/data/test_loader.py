@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader, WeightedRandomSampler, get_worker_info
 
 from lazygraph import BudgetSampler, Loader, StructureError
-from lazygraph.training.streams import tensors_in
-from tests.training.helpers import assert_same, builder, ids_of, labelled
+from lazygraph.data.prefetch import tensors_in
+from tests.data.helpers import assert_same, builder, ids_of, labelled
 
 STRUCTURES = labelled(23)
 

@@ -12,10 +12,8 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lazygraph.structures import Structures
-from lazygraph.structures.datasets import Convert, converter_of, gather
-from lazygraph.training.ahead import Build, build_ahead
-from lazygraph.training.progress import (
+from lazygraph.data.prefetch import Build, build_ahead
+from lazygraph.data.progress import (
     Batches,
     Pass,
     Progress,
@@ -24,7 +22,9 @@ from lazygraph.training.progress import (
     set_random_states,
     setting_of,
 )
-from lazygraph.training.sampler import BudgetSampler
+from lazygraph.data.sampler import BudgetSampler
+from lazygraph.structures import Structures
+from lazygraph.structures.datasets import Convert, converter_of, gather
 
 __all__ = ["Loader"]
 

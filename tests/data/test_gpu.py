@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 
 from lazygraph import BudgetSampler, Loader, StructureError
 from lazygraph.adapters import pinning
+from tests.data.helpers import assert_same, builder, labelled, tensors_of
 from tests.emulation import is_stand_in
-from tests.training.helpers import assert_same, builder, labelled, tensors_of
 
 STALL = 20_000_000  # cycles, about 10 ms
 BATCH = 8

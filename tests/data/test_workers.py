@@ -12,8 +12,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 import lazygraph
 from lazygraph import BudgetSampler, Loader, Structures
 from lazygraph.structures.datasets import gather
+from tests.data.helpers import assert_same, builder, labelled, tensors_of
 from tests.samples import copper
-from tests.training.helpers import assert_same, builder, labelled, tensors_of
 
 STRUCTURES = labelled(24)
 WRAPPED = {
