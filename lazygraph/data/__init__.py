@@ -1,7 +1,4 @@
-"""Batches for long training runs: of even size, shared among ranks, and built ahead.
-
-It may import `builder` and all that it does. It knows no model and no file format.
-"""
+"""Batches for long training runs: of even size, shared among ranks, and built ahead."""
 
 from lazygraph.data import transport
 from lazygraph.data.loader import Loader

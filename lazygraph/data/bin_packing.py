@@ -1,6 +1,6 @@
-"""Sharing structures among a given number of batches, so that none is over its budget.
+"""Packing structures into batches within budgets, with the same number of steps in every epoch and rank.
 
-`sizes` is (D, N): a row for each of the D budgets, and a column for each structure. Every rank plans for
+`sizes` is (D, N): a row for each of the D budgets, and a column for each structure. Every rank packs for
 itself and all must agree, so sorts are by whole numbers without ties, which every processor sorts alike.
 """
 
@@ -19,77 +19,10 @@ from lazygraph.structures.ragged import Integers, ptr_from_sizes
 _INDEX_BITS = 32
 # Each structure weighs this share of the mean at least, so that those without edges are spread out too.
 _LEAST_WEIGHT = 1 / 8
-
-# A number of steps is chosen only if several trial deals meet it, so that an epoch's deal seldom fails.
-# Large sets need fewer trials, as their deals differ less.
+# A number of steps is chosen only if several trial packings meet it, so that an epoch's seldom fails.
+# Large sets need fewer trials, as their packings differ less.
 _FEWEST_TRIALS, _MOST_TRIALS, _STRUCTURES_IN_TRIALS = 2, 8, 200_000
 _TRIES_IN_AN_EPOCH = 8
-
-
-def deal(sizes: Integers, budgets: Integers, num_batches: int, rng: np.random.Generator) -> Integers | None:
-    """Return the (N,) batch of each structure, or None if this try found no way.
-
-    Like cards, a round at a time: the largest structures go first, each to one of the lightest batches. So
-    every batch gets large and small ones, and the small ones level the loads. Sizes count as up to twice
-    as large, at random, which gives a structure other companions in every deal.
-    """
-    if num_batches == 1:
-        return None if (sizes.sum(axis=1) > budgets).any() else np.zeros(sizes.shape[1], dtype=np.int64)
-    weights = weigh(sizes, budgets)
-    weights += weigh(sizes.sum(axis=1, keepdims=True), budgets)[0] * _LEAST_WEIGHT / len(weights) or 1
-    waiting = argsort(1 / (weights * (1 + rng.random(len(weights), np.float32))))
-    owners = np.empty(len(waiting), dtype=np.int64)
-    return owners if _cpu.deal(sizes, budgets, weights, waiting, num_batches, owners) else None
-
-
-def cut_in_order(sizes: Integers, budgets: Integers, multiple_of: int) -> Integers:
-    """Return the `ptr` of runs of consecutive structures, whose number is a multiple if there are enough."""
-    totals = np.pad(sizes.cumsum(axis=1), ((0, 0), (1, 0)))
-    ptr = _cut_when_full(totals, budgets)
-    wanted = min(-(-(len(ptr) - 1) // multiple_of) * multiple_of, sizes.shape[1])
-    if multiple_of == 1 or wanted == 0:
-        return ptr
-
-    # The lowest budget that needs no more batches spreads the load over all ranks.
-    def cut_at(percent: int) -> Integers:
-        return _cut_when_full(totals, budgets * percent // 100)
-
-    ptr = cut_at(bisect_left(range(100), True, key=lambda percent: len(cut_at(percent)) - 1 <= wanted))
-    while len(ptr) - 1 < wanted:
-        loads = weigh(np.diff(totals[:, ptr]), budgets)
-        heaviest = np.where(np.diff(ptr) > 1, loads, -1).argmax()
-        ptr = np.insert(ptr, heaviest + 1, (ptr[heaviest] + ptr[heaviest + 1]) // 2)
-    return ptr
-
-
-def _cut_when_full(totals: Integers, budgets: Integers) -> Integers:
-    """A structure that is over a budget stands alone."""
-    ptr, rows = [0], list(zip(totals, budgets.tolist(), strict=True))
-    while (start := ptr[-1]) < totals.shape[1] - 1:
-        end = min(row.searchsorted(row[start] + budget, "right") for row, budget in rows) - 1
-        ptr.append(max(end, start + 1))
-    return np.array(ptr, dtype=np.int64)
-
-
-def is_over(sizes: Integers, budgets: Integers) -> NDArray[np.bool_]:
-    """Return which structures are over a budget by themselves."""
-    return np.logical_or.reduce(sizes > budgets[:, None])
-
-
-def weigh(sizes: Integers, budgets: Integers) -> NDArray[np.float32]:
-    """Return the (N,) sums of the shares of each budget."""
-    return (sizes.astype(np.float32) / budgets[:, None].astype(np.float32)).sum(axis=0)
-
-
-def argsort(keys: NDArray[np.float32] | Integers) -> Integers:
-    """A stable sort of keys that are not negative, several times as fast as NumPy's."""
-    # Such floats are in the order of their bits.
-    packed = (keys.view(np.int32) if keys.dtype == np.float32 else keys).astype(np.int64)
-    packed <<= _INDEX_BITS
-    packed |= np.arange(len(keys))
-    packed.sort()
-    packed &= 2**_INDEX_BITS - 1
-    return packed
 
 
 class Epoch(NamedTuple):
@@ -100,77 +33,166 @@ class Epoch(NamedTuple):
     order: Integers
 
 
-class InOrder:
-    """Consecutive structures, with batches given to the ranks in turn."""
+class OrderedPacking:
+    """Packs consecutive structures, and gives the batches to the ranks in turn."""
 
     def __init__(self, sizes: Integers, budgets: Integers, world_size: int) -> None:
         self.world_size = world_size
-        self._ptr = cut_in_order(sizes, budgets, world_size)
+        self._ptr = _cut_in_order(sizes, budgets, world_size)
         self.num_batches = len(self._ptr) - 1
-        self.num_steps = -(-self.num_batches // world_size)
+        self.num_steps = _divide_up(self.num_batches, world_size)
 
-    def plan(self, seed: int, epoch: int) -> Epoch:
+    def epoch(self, seed: int, epoch: int) -> Epoch:
         order = np.resize(np.arange(self.num_batches), (self.num_steps, self.world_size))
         return Epoch(np.arange(self._ptr[-1]), self._ptr, order)
 
 
-class Shuffled:
-    """A new deal in each epoch. The batches of one step are of similar load."""
+class ShuffledPacking:
+    """Packs the structures anew in each epoch. The batches of one step are of similar weight."""
 
     def __init__(self, sizes: Integers, budgets: Integers, world_size: int) -> None:
         self.world_size = world_size
         self._sizes, self._budgets = sizes, budgets
-        self._is_alone = is_over(sizes, budgets)
+        self._is_alone = is_over_budget(sizes, budgets)
         self._num_alone = int(self._is_alone.sum())
         self._fitting = sizes.compress(~self._is_alone, axis=1) if self._num_alone else sizes
+        num_structures = sizes.shape[1]
+        trials = _STRUCTURES_IN_TRIALS // (num_structures + 1)
+        self._num_trials = min(max(trials, _FEWEST_TRIALS), _MOST_TRIALS)
 
-        needed = int((-(-self._fitting.sum(axis=1) // budgets)).max())
-        needed = max(needed, min(1, self._fitting.shape[1])) + self._num_alone
-        self.num_steps = _fewest(self._is_enough, -(-needed // world_size), -(-sizes.shape[1] // world_size))
-        self.num_batches = min(self.num_steps * world_size, sizes.shape[1])
+        fewest_batches = self._num_alone
+        if self._num_alone < num_structures:
+            fewest_batches += max(1, *map(_divide_up, self._fitting.sum(axis=1).tolist(), budgets.tolist()))
+        self.num_steps = _search_fewest(
+            self._passes_trials,
+            lowest=_divide_up(fewest_batches, world_size),
+            highest=_divide_up(num_structures, world_size),
+        )
+        self.num_batches = min(self.num_steps * world_size, num_structures)
 
-    def plan(self, seed: int, epoch: int) -> Epoch:
+    def epoch(self, seed: int, epoch: int) -> Epoch:
         rng = np.random.default_rng([seed % 2**64, epoch])
-        tries = (self._deal(self.num_steps, rng) for _ in range(_TRIES_IN_AN_EPOCH))
-        dealt = next((owners for owners in tries if owners is not None), None)
-        if dealt is None:
-            # The trials are known to work. Their batches still come in a new order.
-            dealt = self._try(self.num_steps, int(rng.integers(self._num_trials)))
-            assert dealt is not None
-        owners = np.empty(len(self._is_alone), dtype=np.int64)
-        owners[~self._is_alone] = dealt
-        owners[self._is_alone] = np.arange(self.num_batches - self._num_alone, self.num_batches)
+        batch_of = np.empty(len(self._is_alone), dtype=np.int64)
+        batch_of[~self._is_alone] = self._pack_surely(rng)
+        batch_of[self._is_alone] = np.arange(self.num_batches - self._num_alone, self.num_batches)
 
-        loads = np.bincount(owners, weigh(self._sizes, self._budgets)).astype(np.float32)
+        weights = np.bincount(batch_of, _weigh(self._sizes, self._budgets)).astype(np.float32)
         batches = np.resize(rng.permutation(self.num_batches), self.num_steps * self.world_size)
-        steps = batches[argsort(loads[batches])].reshape(self.num_steps, self.world_size)
+        steps = batches[_argsort(weights[batches])].reshape(self.num_steps, self.world_size)
         order = rng.permuted(rng.permutation(steps), axis=1)
-        return Epoch(argsort(owners), ptr_from_sizes(np.bincount(owners)), order)
+        return Epoch(_argsort(batch_of), ptr_from_sizes(np.bincount(batch_of)), order)
 
-    @property
-    def _num_trials(self) -> int:
-        return min(max(_STRUCTURES_IN_TRIALS // (len(self._is_alone) + 1), _FEWEST_TRIALS), _MOST_TRIALS)
+    def _passes_trials(self, num_steps: int) -> bool:
+        rngs = map(np.random.default_rng, range(self._num_trials))
+        return all(self._pack(num_steps, rng) is not None for rng in rngs)
 
-    def _is_enough(self, num_steps: int) -> bool:
-        return all(self._try(num_steps, trial) is not None for trial in range(self._num_trials))
+    def _pack_surely(self, rng: np.random.Generator) -> Integers:
+        """Return a new packing, or after several failures that of a trial, which is known to work."""
+        for _ in range(_TRIES_IN_AN_EPOCH):
+            batch_of = self._pack(self.num_steps, rng)
+            if batch_of is not None:
+                return batch_of
+        trial = int(rng.integers(self._num_trials))
+        batch_of = self._pack(self.num_steps, np.random.default_rng(trial))
+        assert batch_of is not None
+        return batch_of
 
-    def _try(self, num_steps: int, trial: int) -> Integers | None:
-        return self._deal(num_steps, np.random.default_rng(trial))
-
-    def _deal(self, num_steps: int, rng: np.random.Generator) -> Integers | None:
+    def _pack(self, num_steps: int, rng: np.random.Generator) -> Integers | None:
         num_batches = num_steps * self.world_size - self._num_alone
         if num_batches >= self._fitting.shape[1]:
             return np.arange(self._fitting.shape[1])
-        return deal(self._fitting, self._budgets, num_batches, rng)
+        return pack(self._fitting, self._budgets, num_batches, rng)
 
 
-def _fewest(works: Callable[[int], bool], lowest: int, highest: int) -> int:
+def is_over_budget(sizes: Integers, budgets: Integers) -> NDArray[np.bool_]:
+    """Return which structures are over a budget by themselves."""
+    return np.logical_or.reduce(sizes > budgets[:, None])
+
+
+def pack(sizes: Integers, budgets: Integers, num_batches: int, rng: np.random.Generator) -> Integers | None:
+    """Return the (N,) batch of each structure, or None if this try found no way.
+
+    This is worst-fit decreasing, in rounds: the largest structures go first, each to one of the lightest
+    batches. So every batch gets large and small ones, and the small ones level the weights. Sizes count as up
+    to twice as large, at random, which gives a structure other companions each time.
+    """
+    num_structures = sizes.shape[1]
+    if num_batches == 1:
+        fits = (sizes.sum(axis=1) <= budgets).all()
+        return np.zeros(num_structures, dtype=np.int64) if fits else None
+    total_weight = _weigh(sizes.sum(axis=1, keepdims=True), budgets)[0]
+    weights = _weigh(sizes, budgets)
+    weights += total_weight * _LEAST_WEIGHT / num_structures if total_weight else 1
+    jittered = weights * (1 + rng.random(num_structures, np.float32))
+    heaviest_first = _argsort(1 / jittered)
+    batch_of = np.empty(num_structures, dtype=np.int64)
+    fits = _cpu.deal(sizes, budgets, weights, heaviest_first, num_batches, batch_of)
+    return batch_of if fits else None
+
+
+def _cut_in_order(sizes: Integers, budgets: Integers, multiple_of: int) -> Integers:
+    """Return the `ptr` of runs of consecutive structures, whose number is a multiple if there are enough."""
+    totals = np.pad(sizes.cumsum(axis=1), ((0, 0), (1, 0)))
+    ptr = _cut_when_full(totals, budgets)
+    wanted = min(_divide_up(len(ptr) - 1, multiple_of) * multiple_of, sizes.shape[1])
+    if multiple_of == 1 or wanted == 0:
+        return ptr
+
+    def is_enough(percent: int) -> bool:
+        return len(_cut_when_full(totals, budgets * percent // 100)) - 1 <= wanted
+
+    # The lowest budget that needs no more batches spreads the work over all ranks.
+    percent = bisect_left(range(100), True, key=is_enough)
+    ptr = _cut_when_full(totals, budgets * percent // 100)
+    while len(ptr) - 1 < wanted:
+        weights = _weigh(np.diff(totals[:, ptr]), budgets)
+        heaviest = np.where(np.diff(ptr) > 1, weights, -1).argmax()
+        ptr = np.insert(ptr, heaviest + 1, (ptr[heaviest] + ptr[heaviest + 1]) // 2)
+    return ptr
+
+
+def _cut_when_full(totals: Integers, budgets: Integers) -> Integers:
+    """Return the `ptr` of the longest runs within the budgets. A structure that is over one stands alone."""
+    rows = list(zip(totals, budgets.tolist(), strict=True))
+    ptr = [0]
+    while ptr[-1] < totals.shape[1] - 1:
+        start = ptr[-1]
+        end = min(row.searchsorted(row[start] + budget, "right") for row, budget in rows) - 1
+        ptr.append(max(end, start + 1))
+    return np.array(ptr, dtype=np.int64)
+
+
+def _search_fewest(works: Callable[[int], bool], lowest: int, highest: int) -> int:
     """Return a number that `works`, within 1% of one that does not. `highest` is taken to work."""
     failed, step = lowest - 1, 1
     while failed + step < highest and not works(failed + step):
-        failed, step = failed + step, max(2 * step, lowest // 100)
+        failed += step
+        step = max(2 * step, lowest // 100)
     found = min(failed + step, highest)
     while found - failed > max(1, found // 100):
         middle = (failed + found) // 2
-        failed, found = (failed, middle) if works(middle) else (middle, found)
+        if works(middle):
+            found = middle
+        else:
+            failed = middle
     return found
+
+
+def _weigh(sizes: Integers, budgets: Integers) -> NDArray[np.float32]:
+    """Return the (N,) sums of the shares of each budget."""
+    return (sizes.astype(np.float32) / budgets[:, None].astype(np.float32)).sum(axis=0)
+
+
+def _argsort(keys: NDArray[np.float32] | Integers) -> Integers:
+    """Sort keys that are not negative, stably and several times as fast as NumPy does."""
+    # Such floats are in the order of their bits.
+    packed = (keys.view(np.int32) if keys.dtype == np.float32 else keys).astype(np.int64)
+    packed <<= _INDEX_BITS
+    packed |= np.arange(len(keys))
+    packed.sort()
+    packed &= 2**_INDEX_BITS - 1
+    return packed
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor

@@ -12,10 +12,10 @@ from typing import Any, cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from lazygraph.data.prefetch import Build, build_ahead
+from lazygraph.data.prefetch import Build, prefetch
 from lazygraph.data.progress import (
     Batches,
-    Pass,
+    Iteration,
     Progress,
     generators_of,
     samplers_in,
@@ -25,8 +25,6 @@ from lazygraph.data.progress import (
 from lazygraph.data.sampler import BudgetSampler
 from lazygraph.structures import Structures
 from lazygraph.structures.datasets import Convert, converter_of, gather
-
-__all__ = ["Loader"]
 
 _WORKER_OPTIONS = (
     "num_workers",
@@ -77,10 +75,8 @@ class Loader(DataLoader[Any]):
             raise TypeError("A BudgetSampler gives whole batches. Pass it as batch_sampler, not as sampler.")
         # Lightning copies a loader by passing its attributes back, under our names and DataLoader's.
         self.structures, self.build = structures, build
-        if (
-            options.pop("dataset", structures) is not structures
-            or options.pop("collate_fn", build) is not build
-        ):
+        dataset, collate_fn = options.pop("dataset", structures), options.pop("collate_fn", build)
+        if dataset is not structures or collate_fn is not build:
             raise TypeError("Loader takes its dataset as `structures`, and its collate_fn as `build`.")
         super().__init__(
             structures,
@@ -105,7 +101,7 @@ class Loader(DataLoader[Any]):
         if not getattr(self, "in_order", True):
             raise ValueError("With in_order=False no count says which batches were delivered. Leave it out.")
         if self._progress is None or self._progress.epoch != setting_of(self.batch_sampler, "epoch"):
-            return asdict(Pass(self.batch_sampler).progress)
+            return asdict(Iteration(self.batch_sampler).progress)
         return asdict(self._progress)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -114,15 +110,17 @@ class Loader(DataLoader[Any]):
         if saved.epoch is None:
             return
         for sampler in samplers_in(self.batch_sampler):
-            if _is_counted(sampler):
+            if _needs_epochs_counted(sampler):
                 sampler.epoch = saved.epoch  # set_epoch would stop us from counting the epochs
             elif hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(saved.epoch)
 
     def _deliver_from_first_request(self) -> Iterator[Any]:
-        """Nothing starts before `next`, because on resuming Lightning sets the epoch after `iter`."""
-        saved, self._saved = self._saved or Progress(), None
+        """Yield a pass that starts only at `next`, as on resuming Lightning sets the epoch after `iter`."""
+        saved = self._saved or Progress()
+        self._saved = None
         if saved.finished:
+            # The first is torch's global generator, which is left to the user.
             set_random_states(generators_of(self.batch_sampler)[1:], saved.random_states[1:])
         if saved.is_under_way and saved.epoch == setting_of(self.batch_sampler, "epoch"):
             with torch.random.fork_rng(devices=[]):  # The run that was interrupted has made these draws.
@@ -131,38 +129,40 @@ class Loader(DataLoader[Any]):
             started = self._start()
         yield from self._deliver(*started)
 
-    def _start(self, resumed: Progress | None = None) -> tuple[Pass, Iterator[Structures]]:
+    def _start(self, resumed: Progress | None = None) -> tuple[Iteration, Iterator[Structures]]:
         if resumed is None:
             self._count_epoch()
-        current = Pass(self.batch_sampler, resumed)
+        current = Iteration(self.batch_sampler, resumed)
         self._progress = current.progress
         gatherer = self._persistent
         if gatherer is None:
             gatherer = DataLoader(
-                _Gathering(self.dataset, converter_of(self.collate_fn)),  # type: ignore[arg-type]
+                _BatchDataset(self.dataset, converter_of(self.collate_fn)),  # type: ignore[arg-type]
                 batch_size=None,
-                sampler=_Relay(),
+                sampler=_SwappableSampler(),
                 collate_fn=Structures.from_objects,
                 worker_init_fn=partial(_start_worker, self.worker_init_fn),
                 generator=None if resumed else self.generator,
                 **{name: getattr(self, name) for name in _WORKER_OPTIONS if hasattr(self, name)},
             )
             self._persistent = gatherer if self.persistent_workers else None
-        cast(_Relay, gatherer.sampler).source = current.indices
+        cast(_SwappableSampler, gatherer.sampler).source = current.indices
         return current, iter(gatherer)
 
     def _count_epoch(self) -> None:
         """Shuffle anew for a loop that never calls `set_epoch`, as `shuffle=True` does."""
-        sampler, last = next(filter(_is_counted, samplers_in(self.batch_sampler)), None), self._progress
-        if sampler is None or last is None:
+        samplers = [sampler for sampler in samplers_in(self.batch_sampler) if _needs_epochs_counted(sampler)]
+        last = self._progress
+        if not samplers or last is None:
             return
+        sampler = samplers[0]
         # One rank's look at a batch must not put it in another epoch than the rest.
         if last.finished or (last.batches and sampler.world_size == 1):
             sampler.epoch += 1
 
-    def _deliver(self, current: Pass, gathered: Iterator[Structures]) -> Iterator[Any]:
+    def _deliver(self, current: Iteration, gathered: Iterator[Structures]) -> Iterator[Any]:
         try:
-            with closing(build_ahead(gathered, self.collate_fn, self.pin_memory)) as batches:  # type: ignore[arg-type]
+            with closing(prefetch(gathered, self.collate_fn, self.pin_memory)) as batches:  # type: ignore[arg-type]
                 for batch in batches:
                     current.count_delivery()
                     yield batch
@@ -173,8 +173,8 @@ class Loader(DataLoader[Any]):
                 gathered._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def _is_counted(sampler: Any) -> bool:
-    """Our samplers leave their epoch to the loader, until `set_epoch` is called."""
+def _needs_epochs_counted(sampler: Any) -> bool:
+    """Whether the loader counts the sampler's epochs, as it does for ours until `set_epoch` is called."""
     return not getattr(sampler, "_is_epoch_set", True)
 
 
@@ -185,7 +185,7 @@ def _start_worker(init: Callable[[int], None] | None, worker: int) -> None:
         init(worker)
 
 
-class _Relay:
+class _SwappableSampler:
     """The sampler of the loader that gathers, which persistent workers keep from pass to pass."""
 
     source: Iterator[Sequence[int]]
@@ -194,7 +194,7 @@ class _Relay:
         return self.source
 
 
-class _Gathering:
+class _BatchDataset:
     """A dataset whose items are batches. Its attributes are those of `dataset`, for `worker_init_fn`."""
 
     def __init__(self, dataset: Any, convert: Convert) -> None:
@@ -204,7 +204,7 @@ class _Gathering:
         return gather(self._gathered_from, indices, self._gathered_by)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Gathering, (self._gathered_from, self._gathered_by)
+        return _BatchDataset, (self._gathered_from, self._gathered_by)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._gathered_from, name)

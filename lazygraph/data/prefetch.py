@@ -33,8 +33,10 @@ _SPARSE_PARTS = {
 
 
 class _Request(NamedTuple):
+    """A batch that is being built."""
+
     future: Future[Any]
-    side: SideBuild | None = None
+    side: _SideStreamBuild | None = None
 
     def result(self) -> Any:
         batch = self.future.result()
@@ -43,29 +45,29 @@ class _Request(NamedTuple):
         return batch
 
 
-def build_ahead(batches: Iterator[Structures], build: Build, pin_memory: bool) -> Generator[Any, None, None]:
+def prefetch(batches: Iterator[Structures], build: Build, pin_memory: bool) -> Generator[Any, None, None]:
     """Yield what `build` makes of each batch, having started on the next.
 
     Only `build` runs on the thread. Samplers, datasets and a builder's transforms stay on the caller's, so
     they draw random numbers in a fixed order, and closing never waits for more than one build.
     """
     if isinstance(build, GraphBuilder) and build.transforms:
-        batches = map(partial(_build_or_name_batch, build._transform), batches)
+        batches = map(partial(_build_naming_batch, build._transform), batches)
         build = build.without_transforms()
-    watched = _Watched(build)
+    detector = _DrawDetector(build)
     uses_gpu = _gpu_of(build) or (pin_memory and default_gpu())
     with ThreadPoolExecutor(1, "lazygraph-loader", ignore_captures if uses_gpu else None) as thread:
-        request = _request_next(batches, watched, pin_memory, thread)
+        request = _request_next(batches, detector, pin_memory, thread)
         while request:
-            # The last batch lives until here, so no build reuses memory that `SideBuild` cannot see in it.
+            # The last batch lives until here, so no build reuses memory of it that `tensors_in` misses.
             batch = request.result()
-            request = _request_next(batches, watched, pin_memory, thread)
-            if request and watched.draws:
+            request = _request_next(batches, detector, pin_memory, thread)
+            if request and detector.draws:
                 wait([request.future])
             yield batch
 
 
-class _Watched:
+class _DrawDetector:
     """Notes whether `build` draws from torch's generator, as one that calls a builder's transforms does.
 
     Beside the loop's dropout it would draw in no fixed order, and a seeded run would not repeat, with no sign
@@ -99,24 +101,29 @@ def _request_next(
         failed: Future[Any] = Future()
         failed.set_exception(error)
         return _Request(failed)
-    work = partial(_build_or_name_batch, build)
-    if pin_memory and (current := default_gpu()):
-        work = partial(_build_and_pin, work, current)
+    work = partial(_build_naming_batch, build)
+    pinning_gpu = default_gpu() if pin_memory else None
+    if pinning_gpu is not None:
+        work = partial(_build_and_pin, work, pinning_gpu)
     gpu = _gpu_of(build)
-    side = None if gpu is None else SideBuild(work, gpu)
-    return _Request(thread.submit(side.run if side else work, structures), side)
+    if gpu is None:
+        return _Request(thread.submit(work, structures))
+    side = _SideStreamBuild(work, gpu)
+    return _Request(thread.submit(side.run, structures), side)
 
 
 def _gpu_of(build: Build) -> torch.device | None:
-    """No `device` means the caller's current GPU, which a new thread does not inherit."""
+    """Return the GPU that `build` uses: by default the caller's current one, which no thread inherits."""
     named = getattr(build, "device", None)
     device = torch.device("cuda" if named is None else named)
-    if device.type != "cuda" or (current := default_gpu()) is None:
+    current = default_gpu() if device.type == "cuda" else None
+    if current is None:
         return None
     return current if device.index is None else device
 
 
-def _build_or_name_batch(build: Build, structures: Structures) -> Any:
+def _build_naming_batch(build: Build, structures: Structures) -> Any:
+    """Call `build`, and add the structures' ids to any error that is not ours."""
     try:
         return build(structures)
     except LazygraphError:
@@ -140,7 +147,7 @@ def _build_and_pin(build: Build, gpu: torch.device, structures: Structures) -> A
         return tree_map(pin, batch)
 
 
-class SideBuild:
+class _SideStreamBuild:
     """One batch's way through the side stream. `run` is for the building thread, the rest for the loop's."""
 
     def __init__(self, build: Callable[[Structures], Any], device: torch.device) -> None:
@@ -184,7 +191,8 @@ def ignore_captures() -> None:
 
 def tensors_in(batch: Any) -> Iterator[Tensor]:
     """Find the dense tensors in containers, in sparse tensors, and in objects such as DGL's graphs."""
-    seen, pending = {}, [batch]  # It keeps what it has seen alive, or an id could come again.
+    seen = {}  # It keeps its objects alive, or an id could come again.
+    pending = [batch]
     while pending:
         value = pending.pop()
         if id(value) in seen or isinstance(value, ModuleType | type):
@@ -205,7 +213,7 @@ def tensors_in(batch: Any) -> Iterator[Tensor]:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process: the allocator keeps a pool for each stream, so one an epoch would creep.
+    """Return the process's one side stream. With one for each epoch, the allocator's pools would pile up.
 
     Its priority is high, since the host waits for its short kernels.
     """

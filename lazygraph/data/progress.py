@@ -18,7 +18,7 @@ Batches = Iterable[Sequence[int]]
 
 @dataclass
 class Progress:
-    """It holds no indices, so one rank's serves every rank.
+    """How far a pass has come. It holds no indices, so every rank can resume from the same one.
 
     Attributes:
         epoch, rank: the sampler's, if it has them.
@@ -40,7 +40,7 @@ class Progress:
         return bool(self.random_states) and not self.finished
 
 
-class Pass:
+class Iteration:
     """One pass over `batch_sampler`, from its start or from `resumed`. `indices` runs ahead of the loop."""
 
     def __init__(self, batch_sampler: Batches, resumed: Progress | None = None) -> None:
@@ -82,14 +82,19 @@ class Pass:
 def samplers_in(batch_sampler: Batches) -> list[Any]:
     """Return the batch sampler and the samplers that it wraps."""
     samplers: list[Any] = [batch_sampler]
-    while (inner := getattr(samplers[-1], "sampler", samplers[-1])) is not samplers[-1]:
-        samplers.append(inner)
+    # The `sampler` of a BudgetSampler is itself.
+    while hasattr(samplers[-1], "sampler") and samplers[-1].sampler is not samplers[-1]:
+        samplers.append(samplers[-1].sampler)
     return samplers
 
 
 def setting_of(batch_sampler: Batches, name: str) -> int | None:
-    values = [getattr(sampler, name, None) for sampler in samplers_in(batch_sampler)]
-    return next((int(value) for value in values if isinstance(value, int | np.integer)), None)
+    """Return the "epoch" or "rank" of the outermost sampler that has one."""
+    for sampler in samplers_in(batch_sampler):
+        value = getattr(sampler, name, None)
+        if isinstance(value, int | np.integer):
+            return int(value)
+    return None
 
 
 def generators_of(batch_sampler: Batches) -> list[torch.Generator]:
@@ -110,6 +115,7 @@ def _random_states(batch_sampler: Batches) -> list[Tensor]:
 def _draw(
     batch_sampler: Batches, progress: Progress, checksums: deque[int | None]
 ) -> Iterator[Sequence[int]]:
+    """Yield the sampler's batches, and note the random states before them and the checksum after each."""
     progress.random_states = _random_states(batch_sampler)
     checksum = 0
     for batch in batch_sampler:

@@ -15,15 +15,13 @@ from torch.utils.data import Sampler
 from lazygraph.builder import Collate
 from lazygraph.common.arguments import check_choice
 from lazygraph.common.processes import find_rank
-from lazygraph.data.bin_packing import InOrder, Shuffled, is_over
+from lazygraph.data.bin_packing import OrderedPacking, ShuffledPacking, is_over_budget
 from lazygraph.errors import GraphTooLargeError, taken_from
 from lazygraph.structures import Structures
 from lazygraph.structures.datasets import converter_of, gather, gather_in_chunks
 from lazygraph.structures.ragged import Integers
 
-__all__ = ["BudgetSampler"]
-
-_NAMED = 5
+_MOST_NAMED = 5
 # Above any count, and a hundred times it still fits in 64 bits.
 _NO_LIMIT = 2**56
 
@@ -72,7 +70,7 @@ class BudgetSampler(Sampler[list[int]]):
         self._budgets = np.array(list(budgets.values()))
         self._sizes = _measure(structures, build, list(budgets))
         self._kept: Integers | None = None
-        fits = ~is_over(self._sizes, self._budgets)
+        fits = ~is_over_budget(self._sizes, self._budgets)
         if not fits.all() and oversize != "alone":
             cause = _describe_oversize(structures, build, self._sizes, budgets)
             if oversize == "raise":
@@ -81,8 +79,8 @@ class BudgetSampler(Sampler[list[int]]):
                 )
             warnings.warn(f"{cause} Such structures are left out of every epoch.", stacklevel=2)
             self._kept, self._sizes = np.flatnonzero(fits), self._sizes.compress(fits, axis=1)
-        self._kind = Shuffled if shuffle else InOrder
-        self._schedule = self._make_schedule()
+        self._packing_class = ShuffledPacking if shuffle else OrderedPacking
+        self._packing = self._make_packing()
 
     @property
     def rank(self) -> int:
@@ -104,32 +102,33 @@ class BudgetSampler(Sampler[list[int]]):
         self.epoch, self._is_epoch_set = int(epoch), True
 
     def __len__(self) -> int:
-        return self._current_schedule().num_steps
+        return self._current_packing().num_steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        members, ptr, order = self._current_schedule().plan(self.seed, self.epoch)
+        members, ptr, order = self._current_packing().epoch(self.seed, self.epoch)
         if self._kept is not None:
             members = self._kept[members]
         mine = order[:, self.rank]
         for start, end in zip(ptr[mine].tolist(), ptr[mine + 1].tolist(), strict=True):
             yield members[start:end].tolist()
 
-    def _current_schedule(self) -> Shuffled | InOrder:
+    def _current_packing(self) -> ShuffledPacking | OrderedPacking:
         # Lightning starts the process group only after the script has made its loaders.
-        if self._schedule.world_size != self.world_size:
-            self._schedule = self._make_schedule()
-        return self._schedule
+        if self._packing.world_size != self.world_size:
+            self._packing = self._make_packing()
+        return self._packing
 
-    def _make_schedule(self) -> Shuffled | InOrder:
-        schedule = self._kind(self._sizes, self._budgets, self.world_size)
-        if repeats := schedule.num_steps * schedule.world_size - schedule.num_batches:
+    def _make_packing(self) -> ShuffledPacking | OrderedPacking:
+        packing = self._packing_class(self._sizes, self._budgets, self.world_size)
+        repeats = packing.num_steps * packing.world_size - packing.num_batches
+        if repeats:
             warnings.warn(
-                f"{schedule.num_batches:,} structures are too few to give {schedule.world_size} ranks the "
+                f"{packing.num_batches:,} structures are too few to give {packing.world_size} ranks the "
                 f"same number of batches within the budget, so each epoch has {repeats} repeats. "
                 "Use a larger budget or fewer ranks.",
                 stacklevel=3,
             )
-        return schedule
+        return packing
 
 
 def _check_budgets(**limits: float | None) -> dict[str, int]:
@@ -179,12 +178,12 @@ def _describe_oversize(dataset: Any, build: Collate, sizes: Integers, budgets: d
     for row, (kind, budget) in zip(sizes, budgets.items(), strict=True):
         over = np.flatnonzero(row > budget)
         if len(over):
-            largest = over[np.argsort(-row[over], kind="stable")[:_NAMED]]
+            largest = over[np.argsort(-row[over], kind="stable")[:_MOST_NAMED]]
             ids = gather(dataset, largest, converter_of(build)).ids
             named = [
                 f"{name!r} (index {index}) has {row[index]:,}"
                 for name, index in zip(ids, largest, strict=True)
             ]
-            rest = f", and {len(over) - _NAMED:,} more are over it" if len(over) > _NAMED else ""
+            rest = f", and {len(over) - _MOST_NAMED:,} more are over it" if len(over) > _MOST_NAMED else ""
             sentences.append(f"max_{kind} is {budget:,}, but structure {', '.join(named)}{rest}.")
     return " ".join(sentences)

@@ -6,6 +6,7 @@ Only `multiprocessing` uses this. Ordinary pickles are unchanged.
 
 from __future__ import annotations
 
+import math
 import pickle
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
@@ -40,20 +41,24 @@ def _pack(batch: Structures | Graph) -> Any:
         # This is the dataset of a new process. Torch shares it in place, once for all workers.
         return batch.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
     large: list[tuple[slice, Tensor]] = []
+    segment_bytes = 0
 
     def pack(value: Any) -> Any:
+        nonlocal segment_bytes
         if type(value) is not Tensor or not is_dense_on_cpu(value) or value.requires_grad:
             return value
         if value.nbytes < SHARED_FROM_BYTES:
             return _Packed(bytes_of(value), value.dtype, tuple(value.shape))
-        start = -(-large[-1][0].stop // _ALIGNMENT) * _ALIGNMENT if large else 0
-        large.append((slice(start, start + value.nbytes), value))
-        return _Packed(large[-1][0], value.dtype, tuple(value.shape))
+        start = math.ceil(segment_bytes / _ALIGNMENT) * _ALIGNMENT
+        segment_bytes = start + value.nbytes
+        place = slice(start, segment_bytes)
+        large.append((place, value))
+        return _Packed(place, value.dtype, tuple(value.shape))
 
     fields = _map_values(pack, vars(batch))
     segment = None
     if large:
-        storage = torch.UntypedStorage._new_shared(large[-1][0].stop)
+        storage = torch.UntypedStorage._new_shared(segment_bytes)
         segment = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
         for place, tensor in large:
             view_of(segment.numpy()[place], tensor.dtype, tensor.shape).copy_(tensor)

@@ -125,9 +125,9 @@ def test_seed_and_epoch_decide_the_batches():
 def test_a_deal_is_that_of_earlier_releases():
     """A run that resumes after an update must meet the batches that it planned."""
     sizes = np.stack([np.arange(1, 25) ** 2 % 37, np.arange(24) % 5])
-    owners = bin_packing.deal(sizes, np.array([121, 17]), 4, np.random.default_rng(0))
+    owners = bin_packing.pack(sizes, np.array([121, 17]), 4, np.random.default_rng(0))
     assert owners.tolist() == [2, 1, 2, 0, 2, 1, 0, 0, 3, 1, 3, 2, 3, 2, 1, 1, 0, 3, 3, 0, 2, 0, 1, 3]
-    assert bin_packing.deal(sizes, np.array([120, 16]), 4, np.random.default_rng(0)) is None
+    assert bin_packing.pack(sizes, np.array([120, 16]), 4, np.random.default_rng(0)) is None
 
 
 def test_an_epoch_whose_deals_all_fail_keeps_its_length(monkeypatch):
