@@ -20,6 +20,8 @@ __all__: list[str] = []
 TARGET = "target"
 # The name under which the unit of the positions and the cell is given.
 POSITIONS = "positions"
+# The tag that names the file of each frame, where a source has several files of frames.
+SOURCE_FILE = "source_file"
 # Molecules bring these with them, so they do not compete with a user's only label.
 CHARGE_AND_SPIN = ("charge", "spin")
 # The labels that have a row for each atom, under ASE's names.

@@ -23,6 +23,7 @@ class OnDisorder(str, Enum):
 class OnMissing(str, Enum):
     RAISE = "raise"
     NAN = "nan"
+    KEEP = "keep"
 
 
 class OnError(str, Enum):
@@ -48,7 +49,9 @@ Units = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=UNIT", help="The source's unit, as in positions=bohr. Repeat it."),
 ]
-Missing = Annotated[OnMissing, typer.Option(help="What to do with a table's empty labels.")]
+Missing = Annotated[
+    OnMissing, typer.Option(help="nan keeps a row with an empty label, and keep also files without one.")
+]
 Primitive = Annotated[
     bool | None,
     typer.Option(

@@ -12,6 +12,11 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """Spell out newlines too, so that a name cannot pass for a line of lazygraph's own."""
+    return printable(text).replace("\n", "\\n")
+
+
 def format_bytes(size: float) -> str:
     """Return, say, "512 bytes" or "50.7 kB"."""
     power = sum(size >= 1000**step for step in range(1, len(_BYTE_UNITS) + 1))

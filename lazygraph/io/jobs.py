@@ -23,6 +23,7 @@ from lazygraph.io.formats.parsing import (
 from lazygraph.io.formats.records import is_convertible, split_records, to_frame
 from lazygraph.io.options import Options
 from lazygraph.io.tables.records import is_spreadsheet, split_spreadsheet
+from lazygraph.labels import SOURCE_FILE
 from lazygraph.report import Remark, Report
 from lazygraph.structures import Structures
 from lazygraph.structures.frames import Block, Columns, Frame, as_numeric
@@ -51,6 +52,7 @@ class Entry:
     labels: Columns = field(default_factory=dict)
     size: int = 0  # In bytes, roughly.
     is_optional: bool = False  # Whether it was merely found, and may turn out to be no structure.
+    is_among_files: bool = False  # Whether the source has other files of structures.
     is_final: bool = False  # Whether it comes from a store, and stays as it is.
     tags: dict[str, str] = field(default_factory=dict)
     per_atom: tuple[str, ...] = ()  # The totals among `labels` that their table states per atom.
@@ -175,6 +177,8 @@ def unpack(entry: Entry, options: Options) -> Iterator[Entry]:
                 part = replace(entry, content=parse, size=size)
                 if len(first) > 1:
                     part.id, part.naming = f"{entry.id}@{index}", Naming.OWN
+                    if entry.is_among_files:
+                        part.tags = {SOURCE_FILE: entry.id} | entry.tags
                 yield part
     except StructureError as error:
         yield entry.failing(error)

@@ -57,7 +57,7 @@ class LabelChoice:
     @staticmethod
     def of(labels: Any = None, units: Any = None, missing: str = "raise") -> LabelChoice:
         """Check the arguments of `load`."""
-        check_choice("missing", missing, ("raise", "nan"))
+        check_choice("missing", missing, ("raise", "nan", "keep"))
         in_use = labels if isinstance(labels, InUse) else None
         sources = None if labels is in_use else _as_sources(labels)
         if units is not None and not (isinstance(units, Mapping) and _are_names(units)):

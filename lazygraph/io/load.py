@@ -41,7 +41,7 @@ def load(
     targets: Any = None,
     labels: Iterable[str] | Mapping[str, str] | None = None,
     units: Mapping[str, str | float] | None = None,
-    missing: Literal["raise", "nan"] = "raise",
+    missing: Literal["raise", "nan", "keep"] = "raise",
     primitive: bool | None = None,
     tolerance: float = TOLERANCE,
     extensive: Iterable[str] | None = None,
@@ -64,7 +64,8 @@ def load(
             neither kept nor checked. Tags are always kept.
         units: the source's units, by the new names, such as {"positions": "bohr", "stress": "-kbar"}. They
             come before any that the files state.
-        missing: "nan" keeps a table's row whose label is empty.
+        missing: "nan" keeps a table's row whose label is empty. "keep" also keeps the structures that have
+            no row, after the others.
         primitive: None reduces a crystal to its primitive cell if it is known what that does to each of its
             labels. True says that the labels of unknown kind do not grow with the cell. False keeps all.
         tolerance: how far, in Å, an atom may lie from its image in the smaller cell.

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,7 @@ class Selection:
         self.has_records = False  # Whether the structures come from ALIGNN's id_prop.json.
         self._inherited: list[Provenance] = []  # Those of the stores and `Structures` among the parts.
         self._is_all_final = True
+        self._keeps_unlisted = options.choice.missing == "keep"
 
         listed = parts if isinstance(parts, list) else []
         collections = [part for part in listed if isinstance(part, Collection)]
@@ -91,6 +93,7 @@ class Selection:
             else None
         )
         top = common_folder([f"{part.top}/" for part in self._chosen])
+        num_files = sum(len(ids) for ids, _ in self._chosen.values())
         for number, part in enumerate(self._parts):
             is_final = False
             if isinstance(part, StoredStructures):
@@ -103,6 +106,7 @@ class Selection:
             self._is_all_final &= is_final
             for entry in entries:
                 entry.rank += number << _PART_BITS
+                entry.is_among_files = num_files > 1
                 if uses is not None and isinstance(part, Collection):
                     entry.id = _distinct_id(entry.id, part.top, top, uses, self.matcher)
                 yield entry
@@ -130,7 +134,7 @@ class Selection:
 
     def _match_by_id(self) -> None:
         if self._targets is not None and self.matcher is None:
-            self.matcher = IdMatcher(self._read(self._targets, None))
+            self.matcher = IdMatcher(self._read(self._targets, None), self._keeps_unlisted)
 
     def _choose(
         self, collection: Collection, is_only_part: bool = False
@@ -141,10 +145,11 @@ class Selection:
         records, own_table = _find(collection, _RECORD_FILES), _find(collection, _TABLES)
         if records and (self._targets is None or not others):
             self._note_unused_tables(collection, used=None)
-            self.report.unlisted += others
             self._match_by_id()
             self.has_records = True
-            return [], self._record_entries(collection.file(records))
+            return [], chain(
+                self._record_entries(collection.file(records)), self._unlisted(collection, others, 1)
+            )
 
         self._note_unused_tables(collection, used=own_table)
         found = collection.file(own_table) if own_table else None
@@ -156,9 +161,9 @@ class Selection:
             files = match_files(table, index)
             # A table that names no file may name the frames in them.
             if any(files) or not (names and is_only_part and (self._targets or len(others) <= 1)):
-                self._note_unlisted(names, set(filter(None, files)))
-                return table.ids, _labelled_entries(collection, files, table)
-            self.matcher, naming = IdMatcher(table), Naming.OWN
+                unlisted = self._unlisted(collection, self._find_unlisted(names, files), len(files))
+                return table.ids, chain(_labelled_entries(collection, files, table), unlisted)
+            self.matcher, naming = IdMatcher(table, self._keeps_unlisted), Naming.OWN
         return names, _unlabelled_entries(collection, names, naming)
 
     def _record_entries(self, file: File) -> Iterator[Entry]:
@@ -187,14 +192,25 @@ class Selection:
         self.report.ignored += [name for name in candidates if name not in chosen]
         return names
 
-    def _note_unlisted(self, names: list[str], listed: set[str]) -> None:
+    def _find_unlisted(self, names: list[str], files: list[str | None]) -> list[str]:
+        """Return the files of structures among `names` that are not a table's `files`."""
+        listed = set(filter(None, files))
         # Beside structures of another format, JSON files are usually settings.
         expects_json = any(format_of(name) == "json" for name in listed)
         self.report.ignored[:] = [name for name in self.report.ignored if name not in listed]
+        unlisted: list[str] = []
         for name in names:
             if name not in listed:
                 is_setting = not expects_json and format_of(name) == "json"
-                (self.report.ignored if is_setting else self.report.unlisted).append(name)
+                (self.report.ignored if is_setting else unlisted).append(name)
+        return unlisted
+
+    def _unlisted(self, collection: Collection, names: list[str], first_rank: int) -> Iterable[Entry]:
+        """Return entries for the files that have no labels, or else report them as left out."""
+        if names and self._keeps_unlisted:
+            return _unlabelled_entries(collection, names, Naming.FILE, first_rank)
+        self.report.unlisted += names
+        return ()
 
     def _note_unused_tables(self, collection: Collection, used: str | None) -> None:
         if self._targets is not None:
@@ -250,15 +266,17 @@ def _labelled_entries(collection: Collection, files: list[str | None], table: Ta
             yield entry
 
 
-def _unlabelled_entries(collection: Collection, names: list[str], naming: Naming) -> Iterator[Entry]:
+def _unlabelled_entries(
+    collection: Collection, names: list[str], naming: Naming, first_rank: int = 0
+) -> Iterator[Entry]:
     if not names:
         raise StructureError(
             f"{collection.root} holds no file of a known structure format. "
             'Check the path, or name the format, as in format="poscar".'
         )
     is_optional = collection.origin is not Origin.NAMED
-    for rank in collection.reading_order(names):
-        file = collection.file(names[rank])
+    for place in collection.reading_order(names):
+        file, rank = collection.file(names[place]), first_rank + place
         yield Entry(file, file.name, naming, file.location, rank, size=file.size, is_optional=is_optional)
 
 

@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from lazygraph.common.files import raise_if_of_machine
+from lazygraph.common.run_files import written_by_a_run
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.records import is_cif, is_convertible
@@ -204,20 +205,20 @@ def is_archive(path: str) -> bool:
 
 
 def _from_folder(root: str) -> Collection:
-    """List a folder and its subfolders, without hidden files and stores."""
+    """List a folder and its subfolders, without hidden files, stores and the results of a training."""
 
     def walk(prefix: str, above: frozenset[Path]) -> Iterator[str]:
         folder = Path(root, prefix).resolve()
         if folder in above or (prefix and is_store(folder)):
             return
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if _is_hidden(entry.name):
-                    continue
-                if entry.is_dir():
-                    yield from walk(f"{prefix}{entry.name}/", above | {folder})
-                elif entry.is_file() or not Path(entry).exists():
-                    yield prefix + entry.name
+        with os.scandir(folder) as listing:
+            entries = {entry.name: entry for entry in listing if not _is_hidden(entry.name)}
+        results = written_by_a_run(folder.name, entries)
+        for name, entry in entries.items():
+            if entry.is_dir():
+                yield from walk(f"{prefix}{name}/", above | {folder})
+            elif name not in results and (entry.is_file() or not Path(entry).exists()):
+                yield prefix + name
 
     try:
         return Collection(root, sorted(walk("", frozenset())))

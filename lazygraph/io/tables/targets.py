@@ -232,8 +232,9 @@ def match_files(table: Table, index: FileIndex) -> list[str | None]:
 class IdMatcher:
     """Gives rows to frames, records and objects, whose ids are known only once they are read."""
 
-    def __init__(self, table: Table) -> None:
-        self.table = table
+    def __init__(self, table: Table, keeps_unlisted: bool = False) -> None:
+        self.table, self._keeps_unlisted = table, keeps_unlisted
+        self._next_rank = len(table.ids)  # Of a structure that is kept without a row.
         self._row_of = {_composed(name): row for row, name in enumerate(table.ids)}
         self._is_used = np.zeros(len(table.ids), dtype=bool)
         self._untaken = sorted(table.faults.items())
@@ -256,14 +257,27 @@ class IdMatcher:
         return rows
 
     def label(self, block: Block, report: Report) -> tuple[Block, Integers, Integers]:
-        """Return the structures that have a sound row, with its id and labels; their rows; their indices."""
+        """Return the structures to keep, with their rows' ids and labels; their ranks; their indices."""
         table, rows = self.table, self.claim(block.ids)
-        report.unlisted += block.ids.take(np.flatnonzero(rows < 0))
-        kept = np.flatnonzero([row >= 0 and row not in table.faults for row in rows.tolist()])
+        if not self._keeps_unlisted:
+            report.unlisted += block.ids.take(np.flatnonzero(rows < 0))
+        kept = np.flatnonzero(
+            [row not in table.faults and (row >= 0 or self._keeps_unlisted) for row in rows.tolist()]
+        )
         block, rows = block.take(kept), rows[kept]
-        block.properties.update({name: values[rows] for name, values in table.labels.items()})
-        block.tags.update({name: texts.take(rows) for name, texts in table.tags.items()})
-        return block._replace(ids=Ids.from_texts(table.ids[row] for row in rows)), rows, kept
+        unlisted = np.flatnonzero(rows < 0)
+        for name, values in table.labels.items():
+            block.properties[name] = values[rows]
+            if len(unlisted):
+                block.properties[name] = values[rows].astype(nan_dtype(values.dtype))
+                block.properties[name][unlisted] = np.nan
+        for name, texts in table.tags.items():
+            block.tags[name] = Ids.from_texts(texts[row] if row >= 0 else "" for row in rows.tolist())
+        ids = (table.ids[row] if row >= 0 else own for row, own in zip(rows.tolist(), block.ids, strict=True))
+        block = block._replace(ids=Ids.from_texts(ids))
+        rows[unlisted] = self._next_rank + np.arange(len(unlisted))
+        self._next_rank += len(unlisted)
+        return block, rows, kept
 
     def note_ambiguous(self, name: str, longer: str) -> None:
         """Prepare the advice for a row that says `name`, where several files go by `longer` ones."""
