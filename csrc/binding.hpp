@@ -39,6 +39,7 @@ inline Rule read_rule(nb::handle plan, nb::handle pair_cutoffs) {
             field<double>(plan, "min_distance"),
             field<double>(plan, "tie_tolerance"),
             field<double>(plan, "line_cutoff"),
+            field<double>(plan, "min_area"),
             field<int32_t>(plan, "k"),
             Exclude(field<int32_t>(plan, "exclude")),
             Repeats(field<int32_t>(plan, "repeats")),

@@ -12,7 +12,7 @@ from lazygraph.data import BudgetSampler, Loader
 from lazygraph.errors import GraphTooLargeError, LazygraphError, StoreError, StructureError
 from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.io.load import load
-from lazygraph.rules import LineGraph, Nearest, Radius
+from lazygraph.rules import LineGraph, Nearest, Radius, Voronoi
 from lazygraph.structures import Structures
 
 # Pickles from release f979418 name these modules.
@@ -33,6 +33,7 @@ __all__ = [
     "StoreError",
     "StructureError",
     "Structures",
+    "Voronoi",
     "features",
     "load",
     "potential",

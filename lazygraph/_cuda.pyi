@@ -5,6 +5,7 @@ from lazygraph.engine.plan import Plan
 
 SCRATCH_BYTES_PER_MEMBER: int
 TILE_SIZE: int
+FACE_BYTES: int
 
 class Steps:
     @property

@@ -31,7 +31,7 @@ from lazygraph.graph.core import DEFAULT_TOLERANCE
 from lazygraph.graph.featurizer import FeatureError, Features, Featurizer, check_callable
 from lazygraph.graph.gradients import attach_gradients
 from lazygraph.graph.host_numbers import remember_on_host
-from lazygraph.rules import LineGraph, Nearest, Radius
+from lazygraph.rules import LineGraph, Nearest, Radius, Voronoi
 from lazygraph.structures import Structures
 from lazygraph.structures.datasets import gather_in_chunks, map_chunks
 from lazygraph.structures.objects import gather_objects
@@ -103,7 +103,7 @@ class GraphBuilder:
 
     def __init__(
         self,
-        neighbors: Radius | Nearest,
+        neighbors: Radius | Nearest | Voronoi,
         line_graph: LineGraph | None = None,
         *,
         atom_features: Features | None = None,
@@ -169,7 +169,7 @@ class GraphBuilder:
         self._plan = Plan.from_rules(self._neighbors, self._line_graph)  # An older pickle's lacks its text.
 
     @property
-    def neighbors(self) -> Radius | Nearest:
+    def neighbors(self) -> Radius | Nearest | Voronoi:
         return self._neighbors
 
     @property

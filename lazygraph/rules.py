@@ -3,13 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, Literal
 
 from lazygraph.common.arguments import check_choice, check_length, check_whole_number
 from lazygraph.structures.elements import NUMBERS, SYMBOLS
 
-__all__ = ["LineGraph", "Nearest", "Radius"]
+__all__ = ["LineGraph", "Nearest", "Radius", "Voronoi"]
 
 MAX_K = 1024
 
@@ -67,6 +67,21 @@ class Nearest:
         check_length("tie_tolerance", self.tie_tolerance, allow_zero=True)
         check_choice("symmetric", self.symmetric, (True, False))
         _check_min_distance(self.min_distance, self.cutoff or math.inf)
+
+
+@dataclass(frozen=True)
+class Voronoi:
+    """Every pair whose Voronoi cells share a face of more than `min_area`, in Å².
+
+    The graph gets `face_areas`. Every edge has its reverse, with the same area. All axes must be periodic.
+    """
+
+    min_area: float = 1e-6
+
+    def __post_init__(self) -> None:
+        area: object = self.min_area
+        if not isinstance(area, Real) or isinstance(area, bool) or not 0 <= float(area) < math.inf:
+            raise ValueError(f"min_area is {area!r}, but must be a finite area in Å², zero or more.")
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ Window window_around(const Problem& problem, const Layout& layout, const Buffer<
         }
     }
     for (int axis = 0; axis < 3; ++axis) {
-        window.low[axis] -= reach / layout.frame.height[axis];
-        window.high[axis] += reach / layout.frame.height[axis];
+        window.low[axis] -= layout.cells_within(reach, axis);
+        window.high[axis] += layout.cells_within(reach, axis);
     }
     return window;
 }
@@ -79,6 +79,11 @@ void ImageCloud::gather(const Problem& problem, int32_t structure, const Buffer<
     arrays_ = cloud_.from(0);
     // Leftovers there could be denormal numbers, which are slow.
     for (int axis = 0; axis < 3; ++axis) std::fill_n(arrays_.points[axis] + size_, kPadding, 0.0f);
+    if (!problem.rule.pair_cutoffs) return;
+    std::transform(arrays_.images, arrays_.images + size_, room_for(places_, size_),
+                   [numbers = problem.batch.numbers](Image image) {
+                       return uint8_t(place_in_table(numbers[image.atom]));
+                   });
 }
 
 // The hash is linear, so bins that follow each other along z share one range. Bins that share a bucket

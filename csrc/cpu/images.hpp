@@ -17,6 +17,8 @@ public:
     int ranges_near(Vec3f centre, Range* ranges) const;
 
     const Cloud& arrays() const { return arrays_; }
+    // Of each image's element in the table of pair cutoffs, if the rule has one.
+    const uint8_t* places() const { return places_.data(); }
 
 private:
     struct Storage {
@@ -32,6 +34,7 @@ private:
 
     Storage cloud_, sorted_;
     Cloud arrays_{};
+    Buffer<uint8_t> places_;
     int32_t size_ = 0;
 
     // The cell list: bins as wide as the reach, hashed into a table that follows the number of images.

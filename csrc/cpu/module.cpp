@@ -113,6 +113,7 @@ void add_graph(const Rule& rule, Stage stage, Rooms rooms, Targets& targets, Out
     targets.shifts = reinterpret_cast<Shift*>(outputs.add<int32_t>("shifts", {edges, 3}));
     targets.vectors = outputs.add<Real>("vectors", {edges, 3});
     targets.distances = outputs.add<Real>("distances", {edges});
+    if (rule.is_voronoi()) targets.face_areas = outputs.add<Real>("face_areas", {edges});
     if (rule.repeats != Repeats::never) targets.added = outputs.add<bool>("_added", {edges});
     if (!rule.has_line_graph()) return;
     if (stage == Stage::links) {
@@ -180,7 +181,9 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
             using Index = decltype(index);
             add_geometry<Real>(batch, rooms, targets, outputs);
             add_graph<Real, Index>(rule, Stage(stage), rooms, targets, outputs);
-            if (fits(found, targets)) fill_graph(*problem, *topology, targets.as<Real, Index>());
+            if (!fits(found, targets)) return;
+            fill_graph(*problem, *topology, targets.as<Real, Index>());
+            if (rule.is_voronoi()) topology->write_face_areas(targets);
         });
         if (is_padded) Padding(batch, rule, targets, found).write(0, 1);
         return true;

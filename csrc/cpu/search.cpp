@@ -19,8 +19,8 @@ void search_structure(const Problem& problem, int32_t structure, Workspace* work
 
     for (double radius = layout.first_radius; !centres.empty(); radius = grow_radius(radius, limit)) {
         const Round round(problem, cloud, structure, radius);
-        refuse_if(check_radius(layout.frame, round.reach), structure);
-        if (layout.num_atoms * own_images(layout.frame, radius) > kImagesWorthATrial) {
+        refuse_if(check_radius(layout, round.reach), structure);
+        if (layout.num_atoms * own_images(layout, radius) > kImagesWorthATrial) {
             Selection unused;
             cloud.gather(problem, structure, {centres[0]}, round.reach);
             select(round, centres[0], workspaces[0], unused);

@@ -8,6 +8,9 @@ namespace {
 // Up to here the quadratic SIMD selection beats std::nth_element.
 constexpr int32_t kMostRankedByCounting = 192;
 constexpr double kLargestSquare = 3e38;  // fits in float32
+// A Voronoi cell is cut by one shell of neighbors at a time, so that only those that may cut need sorting.
+// The first is this share of the first radius, and each reaches so much farther than the last.
+constexpr double kFirstShell = 0.6, kShellGrowth = 1.4;
 
 float square_of(double length) { return float(lesser(length * length, kLargestSquare)); }
 
@@ -136,20 +139,88 @@ bool select_nearest(const Round& round, Hits hits, Workspace& workspace, Selecti
     return selection.last.distance <= round.radius || round.is_final;
 }
 
+// Cuts the centre's cell by the neighbors whose distances are above the shell's low end, and at most its
+// high.
+void cut_by_shell(const Round& round, Hits hits, Interval<double> shell, Workspace& workspace,
+                  Selection& selection) {
+    const Batch& batch = round.problem.batch;
+    const auto vector_to = [&](int32_t atom, Shift shift) {
+        return edge_vector(batch.positions[selection.centre], batch.positions[atom], shift,
+                           batch.cells[round.structure]);
+    };
+    const Interval<float> band{square_of(shell.low) - round.tie_allowance,
+                               square_of(shell.high) + round.tie_allowance};
+    int32_t* ids = room_for(workspace.narrowed, size_t(hits.count) + kPadding);
+    const Narrowed near =
+        round.problem.kernels.narrow(hits.ids, workspace.squares.data(), hits.count, band, ids);
+    look_up(round, {ids, near.kept}, workspace, selection);
+
+    VoronoiCell<kMaxFaces>& cell = workspace.cell[0];
+    const Frame& frame = round.problem.layouts[round.structure].frame;
+    // Later cuts move no vertex outwards, except by rounding.
+    const double allowance = 1e-10 * shell.high * cell.reach();
+    Neighbor* cutting = room_for(workspace.set_aside, near.kept);
+    int32_t count = 0;
+    for (const Image* end = selection.ends; end < selection.ends + near.kept; ++end) {
+        const Vec3d vector = vector_to(end->atom, end->shift);
+        const Neighbor& neighbor = cutting[count] = {norm(vector), end->atom, end->shift};
+        if (is_coincident(round.rule, selection.centre, neighbor))
+            throw Refusal{Fault::coincident_atoms, round.structure};
+        if (neighbor.distance > shell.low && neighbor.distance <= shell.high)
+            count += cell.is_cut_by(vector, allowance) && is_in_box(frame, vector);
+    }
+    std::sort(cutting, cutting + count);
+    for (const Neighbor* neighbor = cutting; neighbor < cutting + count; ++neighbor) {
+        const Vec3d vector = vector_to(neighbor->atom, neighbor->shift);
+        if (cell.is_cut_by(vector) && !cell.cut(*neighbor, vector))
+            throw Refusal{Fault::too_many_neighbors, round.structure};
+    }
+}
+
+// Selects the faces that the centre owns. Returns false if atoms beyond the round's radius may cut its cell.
+bool select_faces(const Round& round, Hits hits, Workspace& workspace, Selection& selection) {
+    const Layout& layout = round.problem.layouts[round.structure];
+    VoronoiCell<kMaxFaces>& cell = *room_for(workspace.cell, 1);
+    cell.start(layout.frame);
+    Interval<double> shell{0, kFirstShell * layout.first_radius};
+    while (true) {
+        cut_by_shell(round, hits, shell, workspace, selection);
+        const double reach = cell.reach();
+        if (reach <= shell.high) break;
+        if (shell.high >= round.radius) return false;
+        shell = {shell.high, lesser(kShellGrowth * shell.high, lesser(reach, round.radius))};
+    }
+
+    cell.measure_faces();
+    selection.ends = workspace.ends.reserve(size_t(cell.end_of_faces()) + kEdgesAtOnce);
+    selection.distances = workspace.distances.reserve(cell.end_of_faces());
+    selection.areas = workspace.areas.reserve(cell.end_of_faces());
+    selection.count = 0;
+    for (int face = 1; face < cell.end_of_faces(); ++face) {
+        if (!cell.selects(round.rule, selection.centre, face)) continue;
+        const Neighbor& neighbor = cell.neighbor(face);
+        selection.ends[selection.count] = {neighbor.atom, neighbor.shift};
+        selection.distances[selection.count] = neighbor.distance;
+        selection.areas[selection.count++] = cell.area(face);
+    }
+    std::fill_n(selection.ends + selection.count, kEdgesAtOnce, Image{selection.centre, {}});
+    selection.last = everything_within(0);  // no edge is mutual, so each adds its reverse
+    return true;
+}
+
 // Takes each hit that may be beyond its pair's cutoff out of every band. Returns how many surely are beyond.
 int32_t apply_pair_cutoffs(const Round& round, int32_t centre, Hits hits, Workspace& workspace) {
-    const int64_t* numbers = round.problem.batch.numbers;
-    const double* row = round.rule.cutoffs_from(numbers[centre]);
-    const Image* images = round.cloud.arrays().images;
-    float *cutoffs = room_for(workspace.cutoffs, hits.count), *squares = workspace.squares.data();
+    const double* row = round.rule.cutoffs_from(round.problem.batch.numbers[centre]);
+    const uint8_t* places = round.cloud.places();
+    double* cutoffs = room_for(workspace.cutoffs, hits.count);
+    float* squares = workspace.squares.data();
     // Two loops, so that the second is vectorized.
 #pragma GCC unroll 4
-    for (int32_t at = 0; at < hits.count; ++at)
-        cutoffs[at] = float(row[place_in_table(numbers[images[hits.ids[at]].atom])]);
+    for (int32_t at = 0; at < hits.count; ++at) cutoffs[at] = row[places[hits.ids[at]]];
     const float allowance = round.tie_allowance;
     int32_t beyond = 0;
     for (int32_t at = 0; at < hits.count; ++at) {
-        const float excess = squares[at] - cutoffs[at] * cutoffs[at];
+        const float excess = squares[at] - float(cutoffs[at] * cutoffs[at]);
         beyond += excess > allowance;
         squares[at] = excess < -allowance ? squares[at] : float(infinity());
     }
@@ -220,6 +291,8 @@ void select(const Round& round, int32_t centre, Workspace& workspace, Selection&
     const Hits hits = screen(round, centre, workspace);
     if (rule.is_nearest()) {
         if (!select_nearest(round, hits, workspace, selection)) return;
+    } else if (rule.is_voronoi()) {
+        if (!select_faces(round, hits, workspace, selection)) return;
     } else if (!select_if_sure(round, hits, workspace, selection)) {
         look_up(round, hits, workspace, selection);
         measure(round, workspace, selection);

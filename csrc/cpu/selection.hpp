@@ -10,7 +10,8 @@ namespace lazygraph::cpu {
 struct Selection {
     int32_t centre = 0;
     Image* ends = nullptr;        // the short edges first
-    double* distances = nullptr;  // always there under Nearest
+    double* distances = nullptr;  // always there, except under Radius
+    double* areas = nullptr;      // under Voronoi
     int32_t count = 0, num_short = 0;
     Neighbor last = everything_within(0);
     bool is_complete = false;  // or else the centre needs a wider search
@@ -21,12 +22,14 @@ struct Selection {
 // One thread's memory.
 struct alignas(64) Workspace {
     Arena<Image> ends;
-    Arena<double> distances;
+    Arena<double> distances, areas;
     ImageCloud cloud;
     Buffer<int32_t> centres, unfinished;
     Buffer<int32_t> hits, narrowed;
-    Buffer<float> squares, cutoffs;
+    Buffer<float> squares;
+    Buffer<double> cutoffs;
     Buffer<Neighbor> set_aside;
+    Buffer<VoronoiCell<kMaxFaces>> cell;  // one, under Voronoi
 };
 
 // One search of some of a structure's centres, at one radius.

@@ -19,7 +19,8 @@ Topology::Topology(const Problem& problem, const Limits& limits)
       triplet_ptr(size_t(problem.batch.num_atoms) + 1, 0),
       problem_(problem),
       budget_(problem, limits),
-      reaches_(problem.rule.is_nearest() ? problem.batch.num_atoms : 0),
+      reaches_(problem.rule.is_radius() ? 0 : problem.batch.num_atoms),
+      owned_faces_(problem.rule.is_voronoi() ? problem.batch.num_atoms : 0),
       workspaces_(problem.threads),
       shares_(problem.threads) {
     // Each structure gets one thread, unless it is so much of the batch that the others would wait for it.
@@ -33,7 +34,10 @@ Topology::Topology(const Problem& problem, const Limits& limits)
     });
     for (int32_t structure = 0; structure < problem.batch.num_structures; ++structure)
         if (is_shared(structure)) connect(structure, 0, problem.threads);
-    for (Workspace& workspace : workspaces_) stored_ends_.push_back(std::move(workspace.ends));
+    for (Workspace& workspace : workspaces_) {
+        stored_ends_.push_back(std::move(workspace.ends));
+        if (problem.rule.is_voronoi()) stored_areas_.push_back(std::move(workspace.areas));
+    }
     workspaces_.clear();
 
     std::partial_sum(edge_ptr.begin(), edge_ptr.end(), edge_ptr.begin());
@@ -76,9 +80,12 @@ void Topology::keep(const Selection& selection, int worker) {
     if (!selection.is_complete) return;
     workspaces_[worker].ends.keep(selection.count);
     atoms[selection.centre] = {selection.ends, selection.count, selection.count, selection.num_short};
-    if (!problem_.rule.is_nearest()) return;
+    if (problem_.rule.is_radius()) return;
     workspaces_[worker].distances.keep(selection.count);
     reaches_[selection.centre] = {selection.last, selection.distances};
+    if (!problem_.rule.is_voronoi()) return;
+    workspaces_[worker].areas.keep(selection.count);
+    owned_faces_[selection.centre] = {selection.ends, selection.areas};
 }
 
 void Topology::list_missing_reverses(int32_t structure, Range part, Share& share) const {
@@ -178,6 +185,27 @@ void Topology::count(int32_t structure, Range part) {
         if (problem_.rule.exclude == Exclude::reverse) triplets -= count_reverses(structure, atom);
         triplet_ptr[atom + 1] = triplets;
     }
+}
+
+void Topology::write_face_areas(const Targets& targets) const {
+    const auto area_of = [&](int32_t owner, Image end) {
+        const OwnedFaces faces = owned_faces_[owner];
+        int32_t at = 0;
+        while (!(faces.ends[at].atom == end.atom && faces.ends[at].shift == end.shift)) ++at;
+        return faces.areas[at];
+    };
+    parallel_runs(problem_.threads, problem_.batch.num_atoms, kAtomsPerTask,
+                  [&](int32_t begin, int32_t end, int) {
+                      for (int32_t atom = begin; atom < end; ++atom) {
+                          for (int32_t at = 0; at < atoms[atom].count; ++at) {
+                              const Image far = atoms[atom].ends[at];
+                              const double area = owns_face(atom, far.atom, far.shift)
+                                                      ? area_of(atom, far)
+                                                      : area_of(far.atom, {atom, -far.shift});
+                              targets.write_real(targets.face_areas, edge_ptr[atom] + at, area);
+                          }
+                      }
+                  });
 }
 
 void Topology::check_size(const Limits& limits) const {

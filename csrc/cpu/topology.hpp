@@ -14,15 +14,24 @@ public:
     int64_t num_edges() const { return edge_ptr.back(); }
     int64_t num_triplets() const { return triplet_ptr.back(); }
 
+    // Under Voronoi. Both directions of an edge get the area that its owner found.
+    void write_face_areas(const Targets& targets) const;
+
     Buffer<AtomEdges> atoms;
     // (N + 1) Where each centre's edges start, and the triplets whose first edge is one of those.
     Buffer<int64_t> edge_ptr, triplet_ptr;
 
 private:
-    // What the later passes over a structure need of an atom's search under Nearest.
+    // What the later passes over a structure need of an atom's search, except under Radius.
     struct Reach {
         Neighbor last;
         const double* distances;
+    };
+
+    // The edges that an atom selects under Voronoi.
+    struct OwnedFaces {
+        const Image* ends;
+        const double* areas;
     };
 
     struct Addition {
@@ -55,9 +64,12 @@ private:
     const Problem& problem_;
     Budget budget_;
     Buffer<Reach> reaches_;
+    Buffer<OwnedFaces> owned_faces_;
     std::vector<Workspace> workspaces_;
     std::vector<Share> shares_;
-    std::vector<Arena<Image>> stored_ends_;  // all that outlives the search
+    // All that outlives the search.
+    std::vector<Arena<Image>> stored_ends_;
+    std::vector<Arena<double>> stored_areas_;
 };
 
 }  // namespace lazygraph::cpu

@@ -17,10 +17,13 @@
     X(order_buckets, Search)      \
     X(select_nearest, Search)     \
     X(count_edges, Search)        \
+    X(find_faces, Search)         \
+    X(find_crowded_faces, Search) \
     X(sum_degrees, Search)        \
     X(scan_degrees, Search)       \
     X(copy_tensors, Copies)       \
     X(write_edges, Search)        \
+    X(write_faces, Search)        \
     X(link_edges, Search)         \
     X(scan_links, Search)         \
     X(pad_graph, Search)          \
@@ -35,6 +38,8 @@ constexpr int kBlockSize = 128;
 constexpr int kWarpsPerBlock = kBlockSize / kWarpSize;
 // One block reduces a whole structure by its symmetry, and mostly waits for memory.
 constexpr int kReductionBlockSize = 512;
+// That cut the Voronoi cells which do not fit in shared memory. Each takes 0.6 MB.
+constexpr int kCrowdedWarps = 32;
 // Of a running sum.
 constexpr int kItemsPerThread = 16;
 constexpr int kTileSize = kBlockSize * kItemsPerThread;
@@ -46,6 +51,7 @@ struct Totals {
     unsigned long long refusal;        // zero, or see refuse()
     unsigned long long crowded_edges;  // so far, of the atoms that have very many
     int64_t num_edges, num_triplets;
+    int32_t num_crowded;  // Voronoi cells
 
     LG_INLINE Verdict verdict() const {
         if (!refusal) return {int64_t(Fault::none), 0, num_edges, num_triplets};
@@ -72,6 +78,7 @@ struct Search {
     Targets targets;   // only its counts, until the edges are written
     double max_edges;  // past which the count may stop
     bool may_bin;      // whether a structure may be large enough for a cell list
+    bool is_filling;   // or else counting
 
     // These start at zero.
     Totals* totals;
@@ -81,6 +88,7 @@ struct Search {
     Degree* degrees;
     double* added_reach;  // the longest edge that another atom adds to this one
     int64_t* edge_ptr;    // (N + 1)
+    int32_t* listed_faces;
 
     Layout* layouts;  // (B)
     Grid* grids;      // (B)
@@ -91,6 +99,8 @@ struct Search {
     int32_t* unordered;
     Neighbor* last_selected;
     int64_t* tile_sums;
+    int32_t* crowded;                     // the atoms whose Voronoi cells do not fit in shared memory
+    VoronoiCell<kMaxFaces>* large_cells;  // (kCrowdedWarps)
 
     LG_INLINE bool is_refused() const { return totals->refusal != 0; }
 

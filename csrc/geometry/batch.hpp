@@ -39,6 +39,7 @@ enum class Fault : int32_t {
     too_many_bytes,
     over_capacity,
     coincident_atoms,
+    open_axis,
 };
 
 // More than this for one atom is nearly always a cell in the wrong unit.

@@ -38,15 +38,22 @@ struct Counts {
     int64_t *atoms, *edges, *triplets;
 };
 
+// An edge under Voronoi.
+struct Face {
+    Neighbor neighbor;
+    double area;
+};
+
 // Where the tensors of a graph lie, whatever their types. Those that are not wanted are null.
 struct Targets {
     bool float64, int64;
     int64_t num_edges, num_triplets;  // the lengths of the tensors
     Counts counts;
-    void *batch, *edge_index, *vectors, *distances, *triplet_index, *cosines;
+    void *batch, *edge_index, *vectors, *distances, *face_areas, *triplet_index, *cosines;
     Shift* shifts;
     bool* added;
     int64_t* links;
+    Face* faces;  // on a GPU, before they are in order
 
     // Only a padded graph needs these.
     Verdict* verdict;

@@ -14,10 +14,10 @@ LG_INLINE bool fits(const Verdict& found, const Targets& targets) {
            (!targets.verdict || (found.edges < targets.num_edges && found.triplets <= targets.num_triplets));
 }
 
-// In Å, of the padding's edges: just within the cutoff, where an envelope has all but vanished. Nearest may
-// have no cutoff, and a model has seen edges of 5 Å.
+// In Å, of the padding's edges: just within the cutoff, where an envelope has all but vanished. Only Radius
+// must have a cutoff, and a model has seen edges of 5 Å.
 LG_INLINE double padding_length(const Rule& rule) {
-    return 0.999 * (rule.is_nearest() ? lesser(rule.cutoff, 5.0) : rule.cutoff);
+    return 0.999 * (rule.is_radius() ? rule.cutoff : lesser(rule.cutoff, 5.0));
 }
 
 class Padding {
@@ -56,6 +56,7 @@ private:
         const Shift shift{{edge % 2 ? 0 : sign, edge % 2 ? sign : 0, 0}};
         const double length = or_nan(length_);
         targets_.write_edge(edge, atom, {length, atom, shift}, length * shift.as<double>(), false);
+        if (targets_.face_areas) targets_.write_real(targets_.face_areas, edge, length * length);
     }
 
     // Triplets are spread over the spare edges, or a model's sums would all queue at one address.

@@ -2,8 +2,7 @@
 // Only speed depends on the first radius and the growth.
 #pragma once
 
-#include "geometry/lattice.hpp"
-#include "geometry/rule.hpp"
+#include "geometry/voronoi.hpp"
 
 namespace lazygraph {
 
@@ -12,11 +11,15 @@ struct Layout {
     Frame frame;
     Vec3d low, high;   // of the sites' fractions; the first atom is at zero
     double magnitude;  // the largest that `locate` gave
+    Vec3d most_cells;  // that can lie between neighbors along each axis; finite only under Voronoi
     double first_radius;
     int32_t first_atom;
     int32_t num_atoms;
 
     LG_INLINE double extent(int axis) const { return (high[axis] - low[axis]) * frame.height[axis]; }
+    LG_INLINE double cells_within(double radius, int axis) const {
+        return lesser(radius / frame.height[axis], most_cells[axis]);
+    }
 };
 
 constexpr double kPi = 3.141592653589793;
@@ -33,8 +36,8 @@ LG_INLINE double final_radius(const Layout& layout, const Rule& rule) {
 // Half as far again holds over three times the atoms.
 LG_INLINE double grow_radius(double radius, double limit) { return lesser(1.5 * radius, limit); }
 
-// Enough that few atoms need a second, wider search. Tuned at k = 12, on crystals and MOFs.
-LG_INLINE double wanted_candidates(const Rule& rule) { return 1.4 * rule.k + 4; }
+// Enough that few atoms need a second, wider search. Tuned on crystals and MOFs, Nearest at k = 12.
+LG_INLINE double wanted_candidates(const Rule& rule) { return rule.is_voronoi() ? 70 : 1.4 * rule.k + 4; }
 
 // A screening distance in float32 is within this of the distance that decides.
 LG_INLINE double screening_margin(const Layout& layout, double radius) {
@@ -49,10 +52,10 @@ LG_INLINE double screening_margin(const Layout& layout, double radius) {
 }
 
 // The number of lattice points in a box around a sphere, of which the sphere holds about half.
-LG_INLINE double own_images(const Frame& frame, double radius) {
+LG_INLINE double own_images(const Layout& layout, double radius) {
     double count = 1;
     for (int axis = 0; axis < 3; ++axis)
-        if (frame.periodic[axis]) count *= greater(1.0, 2 * radius / frame.height[axis]);
+        if (layout.frame.periodic[axis]) count *= greater(1.0, 2 * layout.cells_within(radius, axis));
     return count;
 }
 
@@ -60,18 +63,18 @@ LG_INLINE double own_images(const Frame& frame, double radius) {
 constexpr double kSurelyTooMany = 8.0 * kMaxNeighbors;
 
 // Refuses a radius whose images are too many to visit, or have shifts past int32.
-LG_INLINE Fault check_radius(const Frame& frame, double radius) {
-    if (own_images(frame, radius) > kSurelyTooMany) return Fault::too_many_neighbors;
+LG_INLINE Fault check_radius(const Layout& layout, double radius) {
+    if (own_images(layout, radius) > kSurelyTooMany) return Fault::too_many_neighbors;
     double shift = 0;
     for (int axis = 0; axis < 3; ++axis)
-        shift += (radius / frame.height[axis] + 2) * largest(magnitudes(frame.steps[axis]));
+        shift += (layout.cells_within(radius, axis) + 2) * largest(magnitudes(layout.frame.steps[axis]));
     return shift <= kMaxShiftTerm ? Fault::none : Fault::shift_overflow;
 }
 
 // Every pair within this radius is selected, or passed over as too close.
 LG_INLINE double sure_radius(const Rule& rule) {
-    return rule.is_nearest() ? lesser(rule.cutoff, greater(rule.tie_tolerance, rule.min_distance))
-                             : rule.cutoff;
+    return rule.is_radius() ? rule.cutoff
+                            : lesser(rule.cutoff, greater(rule.tie_tolerance, rule.min_distance));
 }
 
 // Starts the layout of a structure, as far as its cell alone decides it.
@@ -81,8 +84,12 @@ LG_INLINE Fault start_layout(const Batch& batch, const Rule& rule, int32_t struc
     layout.first_atom = int32_t(batch.ptr[structure]);
     layout.num_atoms = int32_t(batch.ptr[structure + 1]) - layout.first_atom;
     const Fault fault = make_frame(batch.cells[structure], batch.pbc[structure], layout.frame);
-    return fault == Fault::none && layout.num_atoms > 0 ? check_radius(layout.frame, sure_radius(rule))
-                                                        : fault;
+    if (fault != Fault::none || layout.num_atoms == 0) return fault;
+    for (int axis = 0; axis < 3; ++axis) {
+        if (rule.is_voronoi() && !layout.frame.periodic[axis]) return Fault::open_axis;
+        layout.most_cells[axis] = rule.is_voronoi() ? cells_in_box(layout.frame, axis) : infinity();
+    }
+    return check_radius(layout, sure_radius(rule));
 }
 
 // The radius that holds the wanted candidates, going by the occupied volume. In a needle or a pancake of a
@@ -111,7 +118,7 @@ constexpr int kProbes = 8;
 constexpr int kLevels = 512;  // the exponent and first mantissa bit of a squared distance in float32
 
 LG_INLINE bool is_probed(const Layout& layout, const Rule& rule) {
-    return rule.is_nearest() && layout.num_atoms >= kLargeStructure;
+    return !rule.is_radius() && layout.num_atoms >= kLargeStructure;
 }
 
 LG_INLINE int32_t probe_atom(const Layout& layout, int probe) {
@@ -150,17 +157,17 @@ LG_INLINE Fault finish_layout(Layout& layout, const Rule& rule, const int32_t* t
     for (int axis = 0; axis < 3; ++axis)
         all_within_reach &=
             2 * (layout.frame.periodic[axis] ? layout.frame.height[axis] : layout.extent(axis)) <= sure;
-    if (all_within_reach && layout.num_atoms * own_images(layout.frame, sure) > kSurelyTooMany)
+    if (all_within_reach && layout.num_atoms * own_images(layout, sure) > kSurelyTooMany)
         return Fault::too_many_neighbors;
 
     double radius = infinity();
-    if (rule.is_nearest()) {
+    if (!rule.is_radius()) {
         radius = radius_from_volume(layout, rule);
         if (is_probed(layout, rule)) radius = lesser(radius, radius_from_tally(tally, rule));
         radius = greater(radius, greater(sure, 1e-12));
     }
     layout.first_radius = lesser(radius, final_radius(layout, rule));
-    return check_radius(layout.frame, layout.first_radius);
+    return check_radius(layout, layout.first_radius);
 }
 
 }  // namespace lazygraph

@@ -26,6 +26,7 @@ struct Rule {
     double min_distance;
     double tie_tolerance;
     double line_cutoff;
+    double min_area;
     int32_t k;
     Exclude exclude;
     Repeats repeats;
@@ -35,9 +36,12 @@ struct Rule {
     bool skip_own_images;
 
     LG_INLINE bool is_nearest() const { return k > 0; }
+    LG_INLINE bool is_voronoi() const { return min_area > 0; }
+    // The other rules search each atom as far as it needs.
+    LG_INLINE bool is_radius() const { return !is_nearest() && !is_voronoi(); }
     LG_INLINE bool has_line_graph() const { return line_cutoff > 0; }
     // Within a radius, each end of a pair selects the other anyway.
-    LG_INLINE bool adds_edges() const { return symmetric && is_nearest(); }
+    LG_INLINE bool adds_edges() const { return symmetric && !is_radius(); }
     // Only short edges form triplets. They come first among their centre's edges.
     LG_INLINE bool is_short(double distance) const { return distance <= line_cutoff; }
     LG_INLINE bool has_long_edges() const { return has_line_graph() && line_cutoff < cutoff; }

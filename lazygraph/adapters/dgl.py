@@ -58,7 +58,7 @@ def runs_on(device: torch.device) -> bool:
 def atom_graph(graph: Graph) -> DGLGraph:
     """Nodes carry `numbers`, `positions` and the atom properties; edges `shifts`, `vectors`, `distances`.
 
-    Both carry their features too.
+    Both carry their features too, and the edges any `face_areas`.
     """
     fields = {**numbers_as("numbers", graph, "to_dgl"), "positions": graph.positions}
     atoms = _merge("atom", fields, graph.atom_properties, graph.atom_features)
@@ -118,6 +118,8 @@ def _all_formats() -> object:
 
 def _edge_fields(graph: Graph) -> dict[str, Tensor]:
     fields = {"shifts": graph.shifts, "vectors": graph.vectors, "distances": graph.distances}
+    if graph.face_areas is not None:
+        fields["face_areas"] = graph.face_areas
     return _merge("edge", fields, graph.edge_features)
 
 

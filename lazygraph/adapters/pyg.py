@@ -107,6 +107,8 @@ def to_batch(graph: Graph) -> Batch:
         "triplet": {},
         "structure": {"cell": graph.cell, "pbc": graph.pbc, "ids": list(graph.ids)},
     }
+    if graph.face_areas is not None:
+        fields["edge"]["face_areas"] = graph.face_areas
     if graph.triplet_index is not None:
         fields["triplet"] = {"triplet_index": graph.triplet_index.long(), "cosines": graph.cosines}
     # A molecule brings its charge and spin unasked, so they yield to those of the atoms.

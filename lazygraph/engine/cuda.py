@@ -74,6 +74,9 @@ class CudaEngine:
         fields["shifts"] = empty(edges, 3, dtype=torch.int32, device=device)
         fields["vectors"] = empty(edges, 3, dtype=real, device=device)
         fields["distances"] = empty(edges, dtype=real, device=device)
+        if plan.is_voronoi:
+            fields["face_areas"] = empty(edges, dtype=real, device=device)
+            fields["faces"] = allocate(edges * _cuda.FACE_BYTES, dtype=torch.uint8, device=device)
         if plan.repeats:
             fields["_added"] = empty(edges, dtype=torch.bool, device=device)
         if capacity:
@@ -84,6 +87,7 @@ class CudaEngine:
         if expands := "links" in fields and stage is Stage.EXPAND:
             add_triplets(fields, triplets, real, index, device)
         steps.fill(fields, edges, triplets, real is torch.float64, index is int64)
+        fields.pop("faces", None)
         if expands:
             expand_links(fields, device)
         return fields, moved

@@ -15,9 +15,9 @@ import torch
 from lazygraph.engine.job import CPU, Job
 
 _INT32_MAX = 2**31 - 1
-# What the CPU's search keeps of an edge: its far end, and under Nearest also its distance and, where its
-# centre gains reverse edges, a second copy.
-_RADIUS_BYTES_PER_EDGE, _NEAREST_BYTES_PER_EDGE = 16, 48
+# What the CPU's search keeps of an edge: its far end, and under the other rules also its distance, perhaps
+# its area and, where its centre gains reverse edges, a second copy.
+_RADIUS_BYTES_PER_EDGE, _OTHER_BYTES_PER_EDGE = 16, 48
 
 
 class Limits(NamedTuple):
@@ -49,14 +49,14 @@ def output_limits(job: Job) -> Limits:
     return Limits(
         max_bytes=float(job.max_bytes or memory_of(job.device) / 2),
         max_edges=_INT32_MAX if job.index_dtype is torch.int32 else math.inf,
-        edge_bytes=2 * index + 3 * 4 + 4 * real,
+        edge_bytes=2 * index + 3 * 4 + (5 if job.plan.is_voronoi else 4) * real,
         triplet_bytes=2 * index + real,
     )
 
 
 def counting_limits(job: Job) -> Limits:
     """Counting has no output, but on the CPU its edges pass through memory."""
-    edge_bytes = _NEAREST_BYTES_PER_EDGE if job.plan.k else _RADIUS_BYTES_PER_EDGE
+    edge_bytes = _OTHER_BYTES_PER_EDGE if job.plan.k or job.plan.is_voronoi else _RADIUS_BYTES_PER_EDGE
     return Limits(memory_of(CPU) / 2, math.inf, edge_bytes, 0)
 
 

@@ -95,6 +95,8 @@ def _layout(atoms: int, structures: int, job: Job) -> dict[str, tuple[tuple[int,
     }
     for name in COUNTS:
         layout[name] = (structures,), torch.int64
+    if job.plan.is_voronoi:
+        layout["face_areas"] = (edges,), real
     if job.plan.repeats:
         layout["_added"] = (edges,), torch.bool
     if job.plan.has_line_graph:

@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazygraph.rules import LineGraph, Nearest, Radius
+from lazygraph.rules import LineGraph, Nearest, Radius, Voronoi
 from lazygraph.structures.elements import NUMBERS
 
 # In Å. Every cutoff admits this much more, so that a shell exactly on it survives any rotation.
 CUTOFF_SLACK = 1e-8
+# In Å². A face must be this much larger than `min_area`. Where many planes meet, rounding leaves far less.
+AREA_SLACK = 1e-10
 EXCLUDE = {None: 0, "reverse": 1, "same": 2}
 _REPEATS = {"never": 0, "own_images": 1, "always": 2}
 _TABLE_SIDE = 120  # as in csrc/geometry/rule.hpp
@@ -48,7 +50,8 @@ class Plan:
     min_distance: float
     tie_tolerance: float
     line_cutoff: float  # likewise; negative without a line graph
-    k: int  # zero for Radius
+    min_area: float  # with its slack; zero except for Voronoi
+    k: int  # zero except for Nearest
     exclude: int
     repeats: int
     cut_ties: bool
@@ -69,6 +72,10 @@ class Plan:
     def has_line_graph(self) -> bool:
         return self.line_cutoff > 0
 
+    @property
+    def is_voronoi(self) -> bool:
+        return self.min_area > 0
+
     def pair_cutoffs(self, device: torch.device) -> Tensor | None:
         """Return the table of cutoffs by two atomic numbers, or None if all pairs have the same."""
         return _tabulate_pairs(self.pairs, device) if self.pairs else None
@@ -78,8 +85,8 @@ class Plan:
         return Plan(*json.loads(text))
 
     @staticmethod
-    def from_rules(neighbors: Radius | Nearest, line_graph: LineGraph | None) -> Plan:
-        if not isinstance(neighbors, Radius | Nearest):
+    def from_rules(neighbors: Radius | Nearest | Voronoi, line_graph: LineGraph | None) -> Plan:
+        if not isinstance(neighbors, Radius | Nearest | Voronoi):
             raise ValueError(
                 f"neighbors is {neighbors!r}, but must be a rule such as Radius(5.0) or Nearest(12)."
             )
@@ -97,12 +104,13 @@ class Plan:
             )
         pairs = neighbors.pairs if isinstance(neighbors, Radius) else None
         listed = [(NUMBERS[a], NUMBERS[b], _with_slack(cutoff)) for (a, b), cutoff in (pairs or {}).items()]
-        unlisted = _with_slack(neighbors.cutoff)
+        unlisted = math.inf if isinstance(neighbors, Voronoi) else _with_slack(neighbors.cutoff)
         return Plan(
             cutoff=max([unlisted, *(cutoff for _, _, cutoff in listed)]),
-            min_distance=float(neighbors.min_distance),
+            min_distance=CUTOFF_SLACK if isinstance(neighbors, Voronoi) else float(neighbors.min_distance),
             tie_tolerance=float(nearest.tie_tolerance) if nearest and nearest.ties == "keep" else 0.0,
             line_cutoff=_with_slack(line_graph.cutoff) if line_graph else -1.0,
+            min_area=float(neighbors.min_area) + AREA_SLACK if isinstance(neighbors, Voronoi) else 0.0,
             k=int(nearest.k) if nearest else 0,
             exclude=EXCLUDE[line_graph.exclude if line_graph else None],
             repeats=_REPEATS[repeating.repeats if repeating else "never"],

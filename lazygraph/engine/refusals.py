@@ -15,6 +15,7 @@ from lazygraph.structures import Structures
 MAX_NEIGHBORS = 100_000
 MAX_COINCIDENT = 10_000
 MAX_COORDINATE = 1e12
+MAX_FACES = 4000  # as in csrc/geometry/voronoi.hpp
 
 
 class Fault(IntEnum):
@@ -30,6 +31,7 @@ class Fault(IntEnum):
     TOO_MANY_BYTES = 7
     OVER_CAPACITY = 8
     COINCIDENT_ATOMS = 9
+    OPEN_AXIS = 10
 
 
 class Verdict(NamedTuple):
@@ -87,6 +89,11 @@ def _describe(verdict: Verdict, limits: Limits, structures: Structures, job: Job
             f"{name}: its periodic cell vectors {periodic.tolist()} are zero or linearly dependent. "
             "Give it a cell, or set pbc to False on the axes that do not repeat."
         )
+    if fault == Fault.OPEN_AXIS:
+        return StructureError(
+            f"{name} has pbc={pbc.tolist()}, but Voronoi needs three periodic axes, or its outer cells would "
+            "have no end. Put it in a periodic cell with vacuum, or use Radius or Nearest."
+        )
     lengths = ", ".join(f"{length:.4g}" for length in np.linalg.norm(periodic, axis=1))
     shape = f"{len(positions):,} atoms spanning {np.ptp(positions, axis=0).max():.4g} Å"
     shape += f", with periodic vectors of {lengths} Å" if lengths else ""
@@ -94,6 +101,16 @@ def _describe(verdict: Verdict, limits: Limits, structures: Structures, job: Job
         return StructureError(
             f"{name} ({shape}): its shifts would not fit in 32 bits. "
             "Wrap the atoms into the cell, reduce the cell, and check that both are in Å."
+        )
+    if job.plan.is_voronoi and fault == Fault.COINCIDENT_ATOMS:
+        return StructureError(
+            f"{name} ({shape}): two atoms, or their images, are in one place, so no Voronoi face lies "
+            "between them. Remove one of them, and check that all lengths are in Å."
+        )
+    if job.plan.is_voronoi:
+        return GraphTooLargeError(
+            f"{name} ({shape}): an atom's Voronoi cell needs more than {MAX_FACES:,} faces. "
+            "Check for a lone atom in a wide void, or use Radius or Nearest."
         )
     if fault == Fault.COINCIDENT_ATOMS:
         return GraphTooLargeError(

@@ -10,11 +10,11 @@ from lazygraph.engine.classes import find_classes
 from lazygraph.engine.job import CPU, Capacity, Engine, Fields, Job, Stage
 from lazygraph.engine.plan import Plan
 from lazygraph.errors import LazygraphError
-from lazygraph.rules import LineGraph, Nearest, Radius
+from lazygraph.rules import LineGraph, Nearest, Radius, Voronoi
 
 # With 13³ atoms a cell needs a cell list, and a running sum more than one tile.
 _LARGE, _SMALL = 13, 2
-_OF_EDGES = ("edge_index", "shifts", "vectors", "distances")
+_OF_EDGES = ("edge_index", "shifts", "vectors", "distances", "face_areas")
 
 Arrays = dict[str, NDArray[np.generic]]
 
@@ -22,9 +22,12 @@ Arrays = dict[str, NDArray[np.generic]]
 def check_search(engine: Engine, reference: Engine, device: torch.device) -> None:
     """Raise unless every CUDA kernel gives the reference's results. It needs no Triton."""
     pairs = Radius(2.5, pairs={("H", "He"): 4.0, ("Li", "Be"): 1.0})
+    crystals = _sample(_SMALL)
+    crystals[3].fill_(True)
     for geometry, job in (
         (_sample(_LARGE), _job(Nearest(2), LineGraph())),
         (_sample(_SMALL), _job(pairs, None)._replace(capacity=Capacity(100, 0))),
+        (crystals, _job(Voronoi(), LineGraph())),
     ):
         expected = _build(reference, geometry, job, Stage.FILL)
         _compare(_build(engine, geometry, job._replace(device=device), Stage.FILL), expected)
@@ -68,7 +71,7 @@ def describe_triton_failure(error: Exception) -> str:
     )
 
 
-def _job(neighbors: Radius | Nearest, line_graph: LineGraph | None) -> Job:
+def _job(neighbors: Radius | Nearest | Voronoi, line_graph: LineGraph | None) -> Job:
     return Job(Plan.from_rules(neighbors, line_graph), CPU, torch.float32, torch.int64, 1, max_bytes=2**30)
 
 
@@ -80,7 +83,7 @@ def _sample(side: int) -> list[torch.Tensor]:
     positions += 0.3 * np.sin(np.arange(positions.size) ** 2.0).reshape(-1, 3)
     pbc = np.array([[True] * 3, [True, True, False], [False] * 3])
     ptr = np.cumsum([0, len(sites), 1, 3])
-    arrays = np.arange(len(positions)) % 90 + 1, positions, np.stack([side * skew, skew, 0 * skew]), pbc, ptr
+    arrays = np.arange(len(positions)) % 90 + 1, positions, np.stack([side * skew, skew, 3 * skew]), pbc, ptr
     return [torch.from_numpy(np.ascontiguousarray(array)) for array in arrays]
 
 
@@ -119,7 +122,7 @@ def _build(engine: Engine, geometry: list[torch.Tensor], job: Job, stage: Stage)
         arrays["links"] = np.stack([first, rank[skipped.clip(0, len(order))], np.diff(end, prepend=0)]).T[
             order
         ]
-    return arrays | {name: arrays[name][order] for name in _OF_EDGES}
+    return arrays | {name: arrays[name][order] for name in _OF_EDGES if name in arrays}
 
 
 def _compare(found: Arrays, expected: Arrays) -> None:

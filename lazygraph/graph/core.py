@@ -55,6 +55,8 @@ class Graph:
         shifts: (E, 3) int32, the image of the neighbor.
         vectors: (E, 3) `positions[j] + shifts @ cell - positions[i]`.
         distances: (E,) the lengths of `vectors`.
+        face_areas: (E,) in Å², under `Voronoi`. They have no gradient, so they are None wherever the geometry
+            has one, and after `with_geometry`.
         triplet_index: (2, T) the edges `i -> j` and `j -> k`, grouped by the first. None if not asked for.
         cosines: (T,) of the angle at `j`: -1 straight on, +1 straight back. None likewise.
         num_atoms, num_edges, num_triplets: (B,) for each structure.
@@ -76,6 +78,7 @@ class Graph:
     shifts: Tensor
     vectors: Tensor
     distances: Tensor
+    face_areas: Tensor | None = None
     triplet_index: Tensor | None = None
     cosines: Tensor | None = None
     num_atoms: Tensor
@@ -137,7 +140,7 @@ class Graph:
         """Return the same edges and triplets, with geometry and features recomputed differentiably.
 
         Floating-point edge and triplet features that no builder made cannot be recomputed. They are dropped,
-        with a warning.
+        with a warning. `face_areas` becomes None.
 
         Args:
             positions: (N, 3) Cartesian, so they do not follow `cell`. None is this graph's.
@@ -148,6 +151,7 @@ class Graph:
         positions = self.positions if positions is None else positions
         fields = _map_values(lambda tensor: tensor, self._fields())
         fields.update(recompute(fields, positions, self.cell if cell is None else cell, strain))
+        fields.pop("face_areas", None)
         graph = assemble(fields)
         graph._is_recomputed, graph._is_deferred = True, False
         graph._drop_stale_features()

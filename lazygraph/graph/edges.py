@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_OF_EDGES = ("shifts", "vectors", "distances", "_added")
+_OF_EDGES = ("shifts", "vectors", "distances", "face_areas", "_added")
 
 
 def tally(owners: Tensor, size: int, weights: Tensor | None = None) -> Tensor:

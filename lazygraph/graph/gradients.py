@@ -26,6 +26,8 @@ def attach_gradients(graph: Graph) -> None:
 
     graph.vectors = _Known.apply([graph.vectors], pull_vectors, graph.positions, graph.cell)
     graph.distances = _Known.apply([graph.distances], pull_distances, graph.vectors)
+    if graph.face_areas is not None and graph.vectors.requires_grad:
+        graph.face_areas = None  # As constants they would give wrong forces.
     if graph.triplet_index is None:
         return
     first, second = graph.triplet_index

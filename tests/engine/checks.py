@@ -31,6 +31,10 @@ def assert_matches_oracle(graph, structures, rule, line_graph=None):
     assert torch.equal(graph.vectors[order], torch.from_numpy(expected.vectors).to(graph.vectors.dtype))
     distances = lengths(expected.vectors)
     np.testing.assert_allclose(graph.distances[order], distances, rtol=tolerance)
+    if expected.areas is None:
+        assert graph.face_areas is None
+    else:  # Qhull merges vertices that nearly coincide.
+        np.testing.assert_allclose(graph.face_areas[order], expected.areas, rtol=tolerance, atol=1e-9)
 
     if line_graph is None:
         assert graph.triplet_index is None

@@ -1,11 +1,13 @@
 """The rules by brute force in float64 NumPy, sharing no code with the engine."""
 
 import itertools
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
-from lazygraph import Radius
+from lazygraph import Radius, Voronoi
 from lazygraph.engine.plan import RadiusBetweenAtoms
 from lazygraph.structures import GEOMETRY
 from lazygraph.structures.elements import SYMBOLS
@@ -16,6 +18,7 @@ SLACK = 1e-8
 class Expected(NamedTuple):
     edges: np.ndarray  # (E, 6) sorted rows of centre, neighbor, shift, and 1 for a repeated copy
     vectors: np.ndarray
+    areas: np.ndarray | None
     triplets: np.ndarray | None  # (T, 2) sorted
     num_edges: list
     num_triplets: list
@@ -46,9 +49,17 @@ def lengths(vectors):
     return np.sqrt((x * x + y * y) + z * z)
 
 
+def polygon_area(corners, normal):
+    """Of a convex polygon whose corners come in any order."""
+    x, y = np.linalg.svd(normal[None])[2][1:] @ (corners - corners.mean(0)).T
+    order = np.argsort(np.arctan2(y, x))
+    return (x[order] @ np.roll(y[order], -1) - y[order] @ np.roll(x[order], -1)) / 2
+
+
 class Crystal:
     def __init__(self, numbers, positions, cell, pbc):
         self.numbers, self.positions, self.cell = numbers, positions, cell
+        self.areas = {}
         self.steps = short_basis(cell[pbc]) @ np.eye(3, dtype=np.int64)[pbc]
         self.dual = np.linalg.pinv(self.steps @ cell) if pbc.any() else np.zeros((3, 0))
 
@@ -68,7 +79,31 @@ class Crystal:
         order = np.lexsort((*rows.T[::-1], distances))
         return rows[order], distances[order]
 
+    def faces(self, centre):
+        """The area of each face by (neighbor, shift), from Qhull's cell among ever more neighbors."""
+        radius, spatial = 6.0, pytest.importorskip("scipy.spatial")
+        while True:
+            radius *= 1.5
+            rows = self.neighbors(centre, radius, Radius(radius))[0]
+            vectors = self.positions[rows[:, 0]] - self.positions[centre] + offsets(rows[:, 1:], self.cell)
+            walls = 2 * radius * np.concatenate([np.eye(3), -np.eye(3)])
+            points = np.concatenate([vectors, walls])
+            planes = np.column_stack([points, -(points**2).sum(1) / 2])
+            cell = spatial.HalfspaceIntersection(planes, np.zeros(3))
+            if 2 * lengths(cell.intersections).max() < radius:
+                break
+        corners = defaultdict(list)
+        for corner, faces in zip(cell.intersections, cell.dual_facets, strict=True):
+            for face in faces:
+                corners[face].append(corner)
+        return {
+            tuple(rows[face]): polygon_area(np.array(each), vectors[face]) for face, each in corners.items()
+        }
+
     def selected(self, centre, rule):
+        if isinstance(rule, Voronoi):
+            self.areas[centre] = self.faces(centre)
+            return np.array([row for row, area in self.areas[centre].items() if area > rule.min_area])
         cap = np.inf if rule.cutoff is None else rule.cutoff + SLACK
         if isinstance(rule, Radius) and rule.pairs:
             rows, distances = self.neighbors(centre, max(rule.cutoff, *rule.pairs.values()) + SLACK, rule)
@@ -130,8 +165,12 @@ def _solve(numbers, positions, cells, pbc, ptr, rule, line_graph):
         [np.zeros((0, 3))],
         [np.zeros((0, 2), dtype=np.int64)],
     )
+    areas = []
     for begin, end, cell, periodic in zip(ptr[:-1], ptr[1:], cells, pbc, strict=True):
-        found = Crystal(numbers[begin:end], positions[begin:end], cell, periodic).edges(rule)
+        crystal = Crystal(numbers[begin:end], positions[begin:end], cell, periodic)
+        found = crystal.edges(rule)
+        if isinstance(rule, Voronoi):
+            areas += [crystal.areas[row[0]][tuple(row[1:5])] for row in found]
         found[:, :2] += begin
         vectors.append((positions[found[:, 1]] - positions[found[:, 0]]) + offsets(found[:, 2:5], cell))
         local = triplets_of(found, lengths(vectors[-1]), line_graph) if line_graph else triplets[0]
@@ -140,6 +179,7 @@ def _solve(numbers, positions, cells, pbc, ptr, rule, line_graph):
     return Expected(
         np.concatenate(edges),
         np.concatenate(vectors),
+        np.array(areas) if isinstance(rule, Voronoi) else None,
         np.concatenate(triplets) if line_graph else None,
         [len(part) for part in edges[1:]],
         [len(part) for part in triplets[1:]],

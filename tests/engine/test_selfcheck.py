@@ -51,6 +51,7 @@ def test_right_kernels_pass_and_all_of_them_run(emulate):
         ("select_nearest", "num_edges"),
         ("count_edges", "_verdict"),
         ("write_edges", "vectors"),
+        ("find_faces", "num_edges"),
         ("link_edges", "links"),
         ("pad_graph", "cell"),
         ("find_classes", "atom classes' of"),

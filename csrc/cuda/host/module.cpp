@@ -70,6 +70,8 @@ void fill(Steps& steps, const nb::dict& tensors, int64_t num_edges, int64_t num_
     find_tensor(tensors, "shifts", targets.shifts);
     find_tensor(tensors, "vectors", targets.vectors);
     find_tensor(tensors, "distances", targets.distances);
+    find_tensor(tensors, "face_areas", targets.face_areas);
+    find_tensor(tensors, "faces", targets.faces);
     find_tensor(tensors, "_added", targets.added);
     find_tensor(tensors, "links", targets.links);
     find_tensor(tensors, "_verdict", targets.verdict);
@@ -112,6 +114,7 @@ void define(nb::module_& module) {
     module.def("ignore_other_threads_captures", ignore_other_threads_captures);
     module.attr("SCRATCH_BYTES_PER_MEMBER") = Reduction::kBytesPerMember;
     module.attr("TILE_SIZE") = kTileSize;
+    module.attr("FACE_BYTES") = sizeof(Face);
     nb::class_<Gpu>(module, "Gpu")
         .def("__init__",
              [](Gpu* gpu, const char* library, int ordinal, const nb::bytes& cubin) {

@@ -33,7 +33,7 @@ size_t carve_workspace(Search& search, uintptr_t base) {
 #endif
         used += padded;
     };
-    const int64_t atoms = search.batch.num_atoms;
+    const int64_t atoms = search.batch.num_atoms, cells = search.rule.is_voronoi() ? atoms : 0;
     carve(search.totals, 1);
     carve(search.tallies, (atoms / kLargeStructure + 1) * kLevels);
     carve(search.bucket_sizes, atoms);
@@ -41,6 +41,7 @@ size_t carve_workspace(Search& search, uintptr_t base) {
     carve(search.degrees, atoms);
     carve(search.added_reach, atoms);
     carve(search.edge_ptr, atoms + 1);
+    carve(search.listed_faces, cells);
     carve(search.layouts, search.batch.num_structures);  // the first that does not start at zero
     carve(search.grids, search.batch.num_structures);
     carve(search.structure_of, atoms);
@@ -50,6 +51,8 @@ size_t carve_workspace(Search& search, uintptr_t base) {
     carve(search.unordered, atoms);
     carve(search.last_selected, atoms);
     carve(search.tile_sums, 2 * count_tiles(atoms));
+    carve(search.crowded, cells);
+    carve(search.large_cells, lesser<int64_t>(cells, kCrowdedWarps));
     return used;
 }
 
@@ -60,6 +63,11 @@ bool may_need_bins(const Batch& batch, const Source& ptr) {
     for (int32_t structure = 0; structure < batch.num_structures; ++structure)
         if (starts[structure + 1] - starts[structure] >= kFewestBinnedAtoms) return true;
     return false;
+}
+
+void launch_faces(const Stream& stream, const Search& search) {
+    stream.launch(Kernel::find_faces, &search, blocks_of_warps(search.batch.num_atoms));
+    stream.launch(Kernel::find_crowded_faces, &search, blocks_of_warps(kCrowdedWarps));
 }
 
 void launch_count(const Stream& stream, const Search& search) {
@@ -79,7 +87,10 @@ void launch_count(const Stream& stream, const Search& search) {
         stream.launch(Kernel::order_buckets, &search, blocks_of_threads(atoms));
     }
     if (search.rule.is_nearest()) stream.launch(Kernel::select_nearest, &search, blocks_of_warps(atoms));
-    stream.launch(Kernel::count_edges, &search, blocks_of_warps(atoms));
+    if (search.rule.is_voronoi())
+        launch_faces(stream, search);
+    else
+        stream.launch(Kernel::count_edges, &search, blocks_of_warps(atoms));
     scan(Kernel::sum_degrees, Kernel::scan_degrees, 2);
 }
 
@@ -162,8 +173,10 @@ void Steps::fill(Targets targets) {
     const Stream stream(gpu_, stream_);
     targets.counts = search_.targets.counts;
     search_.targets = targets;
+    search_.is_filling = true;
+    if (search_.rule.is_voronoi()) launch_faces(stream, search_);
     // Also without atoms, as it clears the sums of the links.
-    stream.launch(Kernel::write_edges, &search_,
+    stream.launch(search_.rule.is_voronoi() ? Kernel::write_faces : Kernel::write_edges, &search_,
                   greater<int64_t>(1, blocks_of_warps(search_.batch.num_atoms)));
     if (targets.links) {
         stream.launch(Kernel::link_edges, &search_, blocks_of_threads(targets.num_edges));

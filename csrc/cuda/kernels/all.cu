@@ -6,6 +6,7 @@
 #include "cuda/kernels/nearest.cu"
 #include "cuda/kernels/prepare.cu"
 #include "cuda/kernels/symmetry.cu"
+#include "cuda/kernels/voronoi.cu"
 
 namespace lazygraph::cuda {
 

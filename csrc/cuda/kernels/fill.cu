@@ -1,4 +1,6 @@
 // Writes the edges, links each to its successors for Triton to expand, and pads the graph.
+#pragma once
+
 #include "cuda/kernels/scan.cuh"
 #include "cuda/kernels/traversal.cuh"
 #include "geometry/padding.hpp"
@@ -11,18 +13,25 @@ __device__ void clear_tiles(const Search& search) {
         search.link_tile_sums()[tile] = 0;
 }
 
+// Sets `centre` to the atom of this warp. False, for all its lanes alike, if it has no edges to write.
+__device__ bool start_writing(const Search& search, int32_t& centre) {
+    const Targets& targets = search.targets;
+    if (targets.links) clear_tiles(search);
+    if (!fits(search.totals->verdict(), targets) || !claim_centre(search, centre)) return false;
+    if (lane() == 0) targets.write_index(targets.batch, centre, search.structure_of[centre]);
+    return true;
+}
+
 // A warp writes all edges of its centre, also those that other atoms add to it: it searches as far as the
 // longest of them, and repeats their decisions.
 extern "C" __global__ void write_edges(Search search) {
-    const Targets& targets = search.targets;
-    if (targets.links) clear_tiles(search);
     int32_t centre;
-    if (!fits(search.totals->verdict(), targets) || !claim_centre(search, centre)) return;
+    if (!start_writing(search, centre)) return;
+    const Targets& targets = search.targets;
     const Rule& rule = search.rule;
     const Surroundings surroundings(search, centre);
     const Neighbor last = search.last_selected_by(centre);
     const Degree degree = search.degrees[centre];
-    if (lane() == 0) targets.write_index(targets.batch, centre, search.structure_of[centre]);
 
     int32_t next_short = 0, next_long = degree.short_out;
     const auto write = [&](bool wanted, const Neighbor& neighbor, bool is_added) {
@@ -31,9 +40,7 @@ extern "C" __global__ void write_edges(Search search) {
         const int32_t long_slot =
             degree.short_out < degree.all ? take_slot(next_long, wanted && !is_short) : 0;
         if (!wanted) return;
-        const Vec3d* positions = search.batch.positions;
-        const Vec3d vector =
-            edge_vector(positions[centre], positions[neighbor.atom], neighbor.shift, surroundings.cell());
+        const Vec3d vector = surroundings.vector_to(neighbor);
         const int64_t first_edge = search.edge_ptr[centre];  // read anew, which spares two registers
         targets.write_edge(first_edge + (is_short ? short_slot : long_slot), centre, neighbor, vector,
                            is_added);

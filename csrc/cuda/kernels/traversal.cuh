@@ -21,6 +21,11 @@ public:
     __device__ const Rows<double>& cell() const { return search_.batch.cells[structure_]; }
     __device__ void refuse(Fault fault) const { cuda::refuse(search_, fault, structure_); }
 
+    __device__ Vec3d vector_to(const Neighbor& neighbor) const {
+        const Vec3d* positions = search_.batch.positions;
+        return edge_vector(positions[centre_], positions[neighbor.atom], neighbor.shift, cell());
+    }
+
     __device__ Neighbor reverse(const Neighbor& neighbor) const {
         return reverse_of(search_.rule, search_.batch.positions, cell(), centre_, neighbor);
     }
@@ -32,8 +37,7 @@ public:
         radius = lesser(radius, final_radius(layout_, search_.rule));
         radius += screening_margin(layout_, radius);
         // The first radius has passed this check, which costs six divisions in float64.
-        const Fault fault =
-            radius <= layout_.first_radius ? Fault::none : check_radius(layout_.frame, radius);
+        const Fault fault = radius <= layout_.first_radius ? Fault::none : check_radius(layout_, radius);
         if (fault != Fault::none) return refuse(fault), false;
 
         // These are alike in all lanes. In registers they would cost each lane 34, and so limit occupancy.
@@ -97,7 +101,8 @@ private:
         screen.cutoffs = search_.rule.cutoffs_from(search_.batch.numbers[centre_]);
         for (int axis = 0; axis < 3; ++axis) {
             screen.basis[axis] = frame.basis[axis].as<float>();
-            screen.reach[axis] = float(radius) / float(frame.height[axis]);
+            screen.reach[axis] =
+                lesser(float(radius) / float(frame.height[axis]), float(layout_.most_cells[axis]));
             screen.window[axis] = frame.periodic[axis] ? int32_t(2 * screen.reach[axis]) + 1 : 1;
         }
         return screen;
