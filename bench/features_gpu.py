@@ -9,7 +9,7 @@ from bench import gpu
 from bench.markdown_table import print_table
 from lazygraph import Graph, GraphBuilder, LineGraph, Nearest
 from lazygraph.features import BesselBasis, FourierBasis, GaussianBasis, LegendreBasis, SphericalHarmonics
-from lazygraph.features._expansion import Expansion
+from lazygraph.features.expansion import Expansion
 
 BASES = (
     GaussianBasis(0, 8, 80),

@@ -74,7 +74,7 @@ def launch_triplets(
 
 
 def launch_features(num_rows: int, real: torch.dtype, offset: int = 0) -> None:
-    from lazygraph.features._kernels import launch
+    from lazygraph.features.kernels import launch
 
     for basis in BASES:
         assert basis._kernel is not None

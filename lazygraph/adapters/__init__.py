@@ -1,4 +1,1 @@
-"""A `Graph` in the forms that other libraries take, with a file for each.
-
-They may import `features`, `builder` and what that does, but not `engine`.
-"""
+"""Graphs in the forms that other projects take, with a file for each project."""

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from lazygraph.adapters._collate import BuilderCollate
-from lazygraph.adapters._inputs import read_structures, read_target
+from lazygraph.adapters.base import BuilderCollate
+from lazygraph.adapters.inputs import read_structures, read_target
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
 from lazygraph.common.arguments import check_length
 from lazygraph.features import ElementTable
-from lazygraph.features.radial import DEEPEST
+from lazygraph.features.radial import LARGEST_EXPONENT
 from lazygraph.graph import Graph
 from lazygraph.rules import Nearest
 from lazygraph.structures.elements import SYMBOLS
@@ -93,7 +93,7 @@ class Collate(BuilderCollate):
         return pinnable((inputs, graph.properties["target"].float(), list(structures.ids)), graph.device)
 
     def _expand(self, distances: Tensor) -> Tensor:
-        """The exponents are float64, as in CGCNN. With `GaussianBasis` in float32, 2e-6 would be lost."""
+        """Return the Gaussians, with exponents in float64 as in CGCNN. Float32 would be off by 2e-6."""
         centres = self._centres.to(distances.device)
         shape = *distances.shape, len(centres)
         if distances.is_cpu:  # NumPy asks for huge pages, which spares most of the page faults.
@@ -102,7 +102,7 @@ class Collate(BuilderCollate):
             expanded, rows = distances.new_empty(shape, dtype=torch.float32), len(distances)
         for part, out in zip(distances.split(rows), expanded.split(rows), strict=True):
             out.copy_((part.unsqueeze(2) - centres).square_().mul_(-_LOG2_E / self._step**2))
-            threshold(out, -DEEPEST * _LOG2_E, -math.inf, inplace=True).exp2_()
+            threshold(out, -LARGEST_EXPONENT * _LOG2_E, -math.inf, inplace=True).exp2_()
         return expanded
 
     def _padded_neighbors(self, graph: Graph) -> tuple[Tensor, Tensor]:

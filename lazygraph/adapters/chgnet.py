@@ -13,14 +13,14 @@ import torch
 from pymatgen.core import Element
 from torch import Tensor
 
-from lazygraph.adapters._bonds import bond_tables
-from lazygraph.adapters._collate import BuilderCollate
-from lazygraph.adapters._inputs import (
+from lazygraph.adapters.base import BuilderCollate
+from lazygraph.adapters.bonds import bond_tables
+from lazygraph.adapters.inputs import (
     builder_inputs,
-    place_of_owner,
     read_label,
     read_structures,
     read_target,
+    structure_of_atom,
 )
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
@@ -123,7 +123,8 @@ class Collate(BuilderCollate):
         return graphs, graph
 
     def _energies_per_atom(self, structures: Structures) -> Tensor:
-        if self._target is None and (total := read_label(structures, "energy", self._energy)) is not None:
+        total = read_label(structures, "energy", self._energy) if self._target is None else None
+        if total is not None:
             return total / structures.num_atoms
         targets = read_target(structures, self._target)
         if targets.dim() > 1:
@@ -137,7 +138,7 @@ class Collate(BuilderCollate):
         degrees = graph.edge_index[0].bincount(minlength=len(graph.numbers))
         if degrees.all():
             return
-        index = place_of_owner(structures, int(degrees.argmin()))
+        index = structure_of_atom(structures, int(degrees.argmin()))
         message = (
             f"Structure {structures.ids[index]} has an isolated atom, with no neighbor "
             f"within {self._cutoffs['atom_graph_cutoff']} Å, on which CHGNet predicts no force. "
@@ -169,7 +170,8 @@ class Converter(CrystalGraphConverter):
     def forward(self, structure: Any, graph_id: str | None = None, mp_id: str | None = None) -> CrystalGraph:
         """Return the graph of one pymatgen `Structure`, or of any other that a `GraphBuilder` takes."""
         structures = Structures.from_objects([structure])
-        if (name := graph_id or mp_id) is not None:
+        name = graph_id or mp_id
+        if name is not None:
             structures = structures.replace(ids=[name])
         structures = read_structures(structures, _ELEMENTS, "CHGNet")
         [graph], _ = self._collate._convert(structures, {}, self.on_isolated_atoms)

@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from lazygraph.adapters._numbers import numbers_as
+from lazygraph.adapters.inputs import numbers_as
 from lazygraph.errors import LazygraphError
 from lazygraph.graph import Graph
 
 if TYPE_CHECKING:
     from dgl import DGLGraph
 
-__all__: list[str] = []
 
 WITHOUT_CUDA = (
     "this DGL was built without CUDA, as those on PyPI are. Install a CUDA build of DGL for your torch"
@@ -112,7 +111,7 @@ def make_batch(
 
 @cache
 def _all_formats() -> object:
-    """DGL would convert this list for each graph, which takes longer than making the graph."""
+    """Return the sparse formats as DGL's own list, which takes longer to make than a graph does."""
     return import_dgl()._ffi.object_generic.convert_to_object(["coo", "csr", "csc"])
 
 
@@ -126,7 +125,8 @@ def _edge_fields(graph: Graph) -> dict[str, Tensor]:
 def _merge(kind: str, *tables: dict[str, Tensor]) -> dict[str, Tensor]:
     merged: dict[str, Tensor] = {}
     for table in tables:
-        if taken := merged.keys() & table.keys():
+        taken = merged.keys() & table.keys()
+        if taken:
             raise LazygraphError(
                 f"The name {min(taken)!r} is used twice, but in a DGL batch the {kind}s' fields, properties "
                 "and features share one set of names. Rename the property or the feature."

@@ -3,27 +3,74 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lazygraph import _cpu
-from lazygraph.adapters._mace_cells import padded_cells
-from lazygraph.adapters._mace_fields import add_defaults, read_fields, with_reference_labels
-from lazygraph.adapters._potentials import PotentialCollate, read_elements
+from lazygraph.adapters.base import PotentialCollate, read_elements
+from lazygraph.adapters.inputs import with_matrix_property
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
+from lazygraph.labels import LAYOUTS, REFERENCE_PREFIX
 from lazygraph.structures import Structures
 
 __all__ = ["Collate", "attach"]
+
+# What is left of an axis below this length is rounding, and no direction.
+_DEGENERATE = 1e-8
+
+
+class _Field(NamedTuple):
+    """A label, weight or further input in MACE's batch, which has every one whether it is given or not.
+
+    Attributes:
+        names: the properties that may give it, in order of preference.
+        shape: of a row.
+        default: its value where no property gives it.
+    """
+
+    names: tuple[str, ...] = ()
+    shape: tuple[int, ...] = ()
+    default: float = 0.0
+    per_atom: bool = False
+
+
+# Each has a weight, which is zero where the label is missing. An option names each of the first three.
+_LABELS = {
+    "energy": _Field(),
+    "forces": _Field((), (3,), per_atom=True),
+    "stress": _Field((), (3, 3)),
+    "virials": _Field(("REF_virials", "virials", "virial"), (3, 3)),
+    "dipole": _Field(("REF_dipole", "dipole"), (3,)),
+    "polarizability": _Field(("REF_polarizability", "polarizability"), (3, 3)),
+    "charges": _Field(("REF_charges", "charges"), per_atom=True),
+    "magforces": _Field(("REF_magforces",), (3,), per_atom=True),
+}
+_WEIGHTS = {
+    f"{kind}_weight": _Field((), label.shape if kind in ("dipole", "polarizability") else ())
+    for kind, label in _LABELS.items()
+}
+_OTHERS = {
+    "weight": _Field(("config_weight",), default=1.0),
+    "total_charge": _Field(("total_charge", "charge")),
+    "total_spin": _Field(("total_spin", "spin"), default=1.0),
+    "elec_temp": _Field(("elec_temp",)),
+    "fermi_level": _Field(("fermi_level",)),
+    "external_field": _Field(("external_field",), (3,)),
+    "magmom": _Field(("REF_magmom",), (3,), per_atom=True),
+    "density_coefficients": _Field((), (1,), per_atom=True),
+}
+_FIELDS = _LABELS | _WEIGHTS | _OTHERS
 
 
 class Collate(PotentialCollate):
@@ -77,20 +124,20 @@ class Collate(PotentialCollate):
         )
 
     def __call__(self, items: Any) -> Any:
-        structures, labels = self._read(with_reference_labels(items))
-        fields, of_atoms = read_fields(structures, labels)
+        structures, labels = self._read(_with_reference_labels(items))
+        fields, of_atoms = _read_fields(structures, labels)
         fields["head"] = structures.ptr.new_tensor(self._head_indices(structures))
         if self._type_weights:
             kinds = structures.tags.get("config_type", [""] * len(structures))
             factors = [self._type_weights.get(kind or "Default", 1.0) for kind in kinds]
             fields["weight"] = structures.positions.new_tensor(factors) * fields.get("weight", 1.0)
         padded = copy.copy(structures)
-        padded.cell = padded_cells(structures, self._cutoff)
+        padded.cell = _padded_cells(structures, self._cutoff)
         normals = torch.linalg.cross(padded.cell.roll(-1, 1), padded.cell.roll(1, 1))
         fields["volume"] = (padded.cell[:, 0] * normals[:, 0]).sum(1)
         fields["rcell"] = (normals * (2 * torch.pi / fields["volume"]).view(-1, 1, 1)).nan_to_num(0, 0, 0)
         graph = self._build(padded, fields, of_atoms)
-        add_defaults(graph)
+        _add_defaults(graph)
         return pinnable(_as_batch(graph, self._types(graph), len(self._elements)), graph.device)
 
     def _head_indices(self, structures: Structures) -> list[int]:
@@ -98,7 +145,8 @@ class Collate(PotentialCollate):
             return [self._heads.index(self._head)] * len(structures)
         names = list(structures.tags.get("head", [""] * len(structures)))
         if not self._heads:
-            if len(found := sorted(set(names) - {""})) > 1:
+            found = sorted(set(names) - {""})
+            if len(found) > 1:
                 warnings.warn(
                     f"The structures name the heads {found}, but all go to the first. Pass heads=.",
                     stacklevel=3,
@@ -166,7 +214,7 @@ def _shifts(graph: Graph) -> tuple[Tensor, Tensor]:
 
 
 def _shifts_natively(graph: Graph) -> tuple[Tensor, Tensor]:
-    # MACE has no use for the vectors, so their memory takes the result.
+    """Return what `_shifts` does, in the memory of the vectors, for which MACE has no use."""
     tensors = graph.shifts, graph.cell.contiguous(), graph.num_edges, graph.vectors
     shifts, cell, num_edges, out = (tensor.data_ptr() for tensor in tensors)
     sizes = graph.num_structures, len(graph.shifts)
@@ -216,3 +264,105 @@ def _batch_class() -> Any:
     with needs_extra("mace"):
         from mace.tools.torch_geometric import Batch
     return Batch
+
+
+def _with_reference_labels(items: Any) -> Structures:
+    """Return the structures with MACE's REF_energy, REF_forces and REF_stress where the usual are missing."""
+    structures = items if isinstance(items, Structures) else Structures.from_objects(items)
+    for kind in ("energy", "forces", "stress"):
+        name, (table, shape) = REFERENCE_PREFIX + kind, LAYOUTS[kind]
+        if name in getattr(structures, table):
+            structures = copy.copy(with_matrix_property(structures, name) if kind == "stress" else structures)
+            values = _read_field(structures, _Field((kind, name), shape, per_atom=table == "atom_properties"))
+            setattr(structures, table, getattr(structures, table) | {kind: values})
+    return structures
+
+
+def _read_fields(
+    structures: Structures, labels: dict[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the fields that the structures give, `labels` among them: those of structures, and of atoms."""
+    structures = with_matrix_property(structures, "REF_virials")
+    found = {name: _read_field(structures, field) for name, field in (_LABELS | _OTHERS).items()} | labels
+    fields = {name: values for name, values in found.items() if values is not None}
+    for kind in [kind for kind in _LABELS if kind in fields]:
+        fields[f"{kind}_weight"] = _weights(structures, kind, fields[kind])
+    fields = {
+        name: values.nan_to_num(_FIELDS[name].default, torch.inf, -torch.inf)
+        for name, values in fields.items()
+    }
+    of_atoms = {name: fields.pop(name) for name in list(fields) if _FIELDS[name].per_atom}
+    return fields, of_atoms
+
+
+def _add_defaults(graph: Graph) -> None:
+    """Give the graph the fields that its structures did not. They are made on its device."""
+    for name, field in _FIELDS.items():
+        table = graph.atom_properties if field.per_atom else graph.properties
+        if name not in table:
+            rows = len(graph.numbers) if field.per_atom else graph.num_structures
+            table[name] = graph.cell.new_full((rows, *field.shape), field.default)
+
+
+def _weights(structures: Structures, kind: str, values: Tensor) -> Tensor:
+    """Return each structure's weight for a label. One NaN makes it zero, as MACE's losses skip none."""
+    given = _read_field(structures, _Field((f"config_{kind}_weight",)))
+    weights = values.new_ones(len(structures)) if given is None else given.nan_to_num(1)
+    if not values.is_cpu or values.sum().isnan():
+        gaps = values.isnan().reshape(len(values), -1).sum(1)
+        if _LABELS[kind].per_atom:
+            gaps = torch.cat([gaps.new_zeros(1), gaps.cumsum(0)])[structures.ptr].diff()
+        weights = weights.masked_fill(gaps > 0, 0)
+    shape = _WEIGHTS[f"{kind}_weight"].shape
+    return weights.repeat_interleave(math.prod(shape)).view(-1, *shape) if shape else weights
+
+
+def _read_field(structures: Structures, field: _Field) -> Tensor | None:
+    """Return in float64 the first of the field's properties, with its gaps filled from the others."""
+    table = structures.atom_properties if field.per_atom else structures.properties
+    result = None
+    for name in field.names:
+        if name not in table:
+            continue
+        if math.prod(table[name].shape[1:]) == math.prod(field.shape):
+            values = table[name].double().reshape(-1, *field.shape)
+            result = values if result is None else torch.where(result.isnan(), values, result)
+        elif name.startswith(("REF_", "config_")):  # Other programs use the other names for other things.
+            raise StructureError(
+                f"The rows of {name!r} have the shape {tuple(table[name].shape[1:])} in structure "
+                f"{structures.ids[0]}, but must have {field.shape}. Reshape it, or remove it."
+            )
+    return result
+
+
+def _padded_cells(structures: Structures, cutoff: float) -> Tensor:
+    """Return (B, 3, 3) cells with a new vector for each axis of a molecule, and each zero one of a slab.
+
+    As in MACE, which divides a slab's virial by that cell's volume, the vector lies along the part of its
+    Cartesian axis that is still free. Its length is the atoms' extent, twice the cutoff, and 1 Å.
+    """
+    if structures.pbc.all():
+        return structures.cell
+    cell, pbc, ptr = (field.numpy(force=True) for field in (structures.cell, structures.pbc, structures.ptr))
+    # Numbers that are not finite are left for the builder to refuse, which names the structure.
+    positions, periodic = (
+        np.nan_to_num(values, posinf=0, neginf=0)
+        for values in (structures.positions.numpy(force=True), np.where(pbc[:, :, None], cell, 0))
+    )
+    # It projects on the directions that no vector has taken yet.
+    free = np.tile(np.eye(3), (len(cell), 1, 1))
+    is_partial = pbc.any(1) & ~pbc.all(1)
+    if is_partial.any():
+        free[is_partial] -= np.linalg.pinv(periodic[is_partial]) @ periodic[is_partial]
+    padded = cell.copy()
+    for axis in range(3):
+        candidates = free[:, [axis, 0, 1, 2]]
+        lengths = np.linalg.norm(candidates, axis=2, keepdims=True)
+        first = np.arange(len(cell)), (lengths[:, :, 0] > _DEGENERATE).argmax(1)
+        directions = candidates[first] / lengths[first].clip(_DEGENERATE) * ~pbc[:, axis, None]
+        free -= directions[:, :, None] * directions[:, None]
+        heights = np.einsum("ni,ni->n", positions, directions.repeat(np.diff(ptr), 0))
+        extents = np.maximum.reduceat(heights, ptr[:-1]) - np.minimum.reduceat(heights, ptr[:-1])
+        is_padded = ~pbc[:, axis] & ~(pbc.any(1) & cell[:, axis].any(1))
+        padded[is_padded, axis] = ((extents + 2 * cutoff + 1)[:, None] * directions)[is_padded]
+    return torch.from_numpy(padded).to(structures.device)

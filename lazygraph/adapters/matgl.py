@@ -10,15 +10,8 @@ import torch
 from pymatgen.core import Element
 from torch import Tensor
 
-from lazygraph.adapters._collate import BuilderCollate
-from lazygraph.adapters._inputs import (
-    builder_inputs,
-    read_label,
-    read_property,
-    read_structures,
-    read_target,
-)
-from lazygraph.adapters._potentials import type_table
+from lazygraph.adapters.base import BuilderCollate, type_table
+from lazygraph.adapters.inputs import builder_inputs, read_label, read_property, read_structures, read_target
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
 from lazygraph.common.extras import needs_extra
@@ -102,9 +95,8 @@ class Collate(BuilderCollate):
     def __call__(self, items: Any) -> tuple[Any, ...]:
         structures = read_structures(items, self._elements, "element_types")
         graph = self.builder(builder_inputs(structures, self._labels(structures)))
-        state = (
-            _usual_state(structures, graph) if self._state_attr is None else graph.properties["state_attr"]
-        )
+        has_state = self._state_attr is not None
+        state = graph.properties["state_attr"] if has_state else _usual_state(structures, graph)
         if "forces" in graph.atom_properties:
             cell, labels = graph.cell.squeeze(0), _potential_labels(graph)
         else:
@@ -113,7 +105,8 @@ class Collate(BuilderCollate):
 
     def _labels(self, structures: Structures) -> dict[str, Tensor | None]:
         labels: dict[str, Tensor | None]
-        if self._target is None and (forces := read_label(structures, "forces", self._forces)) is not None:
+        forces = read_label(structures, "forces", self._forces) if self._target is None else None
+        if forces is not None:
             labels = {kind: read_label(structures, kind, name) for kind, name in self._label_names.items()}
             labels["forces"] = forces
             for kind, name in self._appended.items():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lazygraph.adapters._numbers import numbers_as
+from lazygraph.adapters.inputs import numbers_as
 from lazygraph.common.extras import needs_extra
 from lazygraph.errors import LazygraphError
 from lazygraph.graph import Graph
@@ -18,7 +18,6 @@ from lazygraph.labels import CHARGE_AND_SPIN
 with needs_extra("pyg"):
     from torch_geometric.data import Batch, Data
 
-__all__: list[str] = []
 
 # What PyG's batch calls its own.
 _RESERVED = ("batch", "ptr", "num_nodes", "num_edges", "num_graphs")
@@ -41,7 +40,7 @@ class StructureData(Data):
         return super().__inc__(key, value, *args, **kwargs) if _holds_ids(key) else 0
 
     def stores_as(self, data: Data) -> Any:
-        """PyG calls this on the graphs that it splits from a batch, and on the batch that it joins."""
+        """Take over the levels of `data`. PyG calls this when it splits a batch and when it joins one."""
         self._levels = getattr(data, "_levels", {})
         return self
 
@@ -73,7 +72,8 @@ class StructureData(Data):
         return part
 
     def _level_of(self, key: str) -> str | None:
-        if key in (levels := getattr(self, "_levels", {})):
+        levels = getattr(self, "_levels", {})
+        if key in levels:
             return levels[key]
         if key == "triplet_index":
             return "triplet"

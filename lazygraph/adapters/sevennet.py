@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazygraph.adapters._potentials import PotentialCollate, read_elements
+from lazygraph.adapters.base import PotentialCollate, read_elements
 from lazygraph.adapters.pinning import pinnable
 from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError

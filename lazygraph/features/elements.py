@@ -117,9 +117,10 @@ class ElementTable:
         return numbers.clamp(-1, len(SYMBOLS)) % (len(SYMBOLS) + 1)
 
     def _check_elements(self, graph: Graph, elements: Tensor) -> None:
-        """`elements` is (N, K), on the host."""
+        """Refuse the first of the (N, K) `elements`, which are on the host, that has no complete row."""
         is_known = torch.from_numpy(np.isfinite(self._table).all(1))
-        if not (known := is_known.index_select(0, self._rows_of(elements.flatten()))).all():
+        known = is_known.index_select(0, self._rows_of(elements.flatten()))
+        if not known.all():
             atom, rank = divmod(int((~known).nonzero()[0]), elements.shape[1])
             number, owner = int(elements[atom, rank]), int(graph.batch[atom])
             element = SYMBOLS[number] if 0 <= number < len(SYMBOLS) else f"number {number}"

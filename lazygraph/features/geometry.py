@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lazygraph.features._expansion import Source, field_of
+from lazygraph.features.expansion import Source, field_of
 from lazygraph.graph import Graph
 
 
@@ -30,7 +30,7 @@ def angles(source: Source) -> Tensor:
 
 
 def is_straight(cosines: Tensor) -> Tensor:
-    """The cosine of a straight angle misses ±1 by up to four epsilons, of float32 or float64."""
+    """Return where a cosine is within four epsilons of ±1, by which that of a straight angle may miss."""
     epsilon = 2.0**-52 if cosines.dtype == torch.float64 else 2.0**-23  # TorchScript has no finfo.
     return cosines.abs() >= 1 - 4 * epsilon
 

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.nn.functional import threshold
 
 from lazygraph.common.arguments import check_choice, check_length, check_whole_number
-from lazygraph.features._expansion import MAX_SIZE, Expansion, Kernel, learned, steps
+from lazygraph.features.expansion import MAX_SIZE, Expansion, Kernel, linspace_like, parameter_if_learnable
 
 # In Å. It gives sin(f d) / d its limit at a distance of zero, such as padding has.
-SHORTEST = 1e-12
+SHORTEST_DISTANCE = 1e-12
 # A Gaussian is zero below e^-40, which float64 cannot add to 1. Its tail would put subnormal numbers into the
 # model, and processors take many times as long over those.
-DEEPEST = 40.0
+LARGEST_EXPONENT = 40.0
 
 
 class GaussianBasis(Expansion):
@@ -43,8 +43,8 @@ class GaussianBasis(Expansion):
         check_length("width", width)
         self.start, self.stop, self.width = float(start), float(stop), float(width)
         self.size, self.field = int(size), field
-        self.centers = learned(_centers(self.start, self.stop, self.size), learnable)
-        self.widths = learned([self.width] * self.size, learnable)
+        self.centers = parameter_if_learnable(_centers(self.start, self.stop, self.size), learnable)
+        self.widths = parameter_if_learnable([self.width] * self.size, learnable)
 
     def extra_repr(self) -> str:
         return f"{self.start}, {self.stop}, {self.size}, width={self.width:.4g}"
@@ -53,14 +53,13 @@ class GaussianBasis(Expansion):
     def _kernel(self) -> Kernel | None:
         if self.centers is not None:
             return None
-        constants = 1 / self.width, DEEPEST, *_centers(self.start, self.stop, self.size)
+        constants = 1 / self.width, LARGEST_EXPONENT, *_centers(self.start, self.stop, self.size)
         return Kernel("gaussians", self.size, constants)
 
     # TorchScript reads no global numbers, so here and below they are defaults.
-    def _expand(self, values: Tensor, deepest: float = DEEPEST) -> Tensor:
+    def _expand(self, values: Tensor, largest_exponent: float = LARGEST_EXPONENT) -> Tensor:
         if self.centers is None or self.widths is None:
-            # An older pickle may hold ints, which TorchScript does not pass as floats.
-            centers = steps(float(self.start), float(self.stop), self.size, values)
+            centers = linspace_like(self.start, self.stop, self.size, values)
             widths = values.new_full((), self.width)
         else:
             centers, widths = self.centers.to(values), self.widths.to(values)
@@ -68,7 +67,7 @@ class GaussianBasis(Expansion):
         # In base 2, since torch's exp on the CPU takes several times as long where it gives zero.
         log2_e = 1 / math.log(2.0)
         exponents = (values.unsqueeze(-1) - centers).pow_(2).mul_(-log2_e / widths**2)
-        return threshold(exponents, -deepest * log2_e, -math.inf).exp2_()
+        return threshold(exponents, -largest_exponent * log2_e, -math.inf).exp2_()
 
 
 def _centers(start: float, stop: float, size: int) -> list[float]:
@@ -89,7 +88,7 @@ class BesselBasis(Expansion):
         check_length("cutoff", cutoff)
         check_whole_number("size", size, highest=MAX_SIZE)
         self.cutoff, self.size = float(cutoff), int(size)
-        self.frequencies = learned(_frequencies(self.cutoff, self.size), learnable)
+        self.frequencies = parameter_if_learnable(_frequencies(self.cutoff, self.size), learnable)
 
     def extra_repr(self) -> str:
         return f"{self.cutoff}, {self.size}"
@@ -98,12 +97,14 @@ class BesselBasis(Expansion):
     def _kernel(self) -> Kernel | None:
         if self.frequencies is not None:
             return None
-        constants = math.sqrt(2 / self.cutoff), SHORTEST, *_frequencies(self.cutoff, self.size)
+        constants = math.sqrt(2 / self.cutoff), SHORTEST_DISTANCE, *_frequencies(self.cutoff, self.size)
         return Kernel("bessels", self.size, constants)
 
-    def _expand(self, values: Tensor, shortest: float = SHORTEST) -> Tensor:
+    def _expand(self, values: Tensor, shortest: float = SHORTEST_DISTANCE) -> Tensor:
         if self.frequencies is None:
-            frequencies = steps(math.pi / self.cutoff, self.size * math.pi / self.cutoff, self.size, values)
+            frequencies = linspace_like(
+                math.pi / self.cutoff, self.size * math.pi / self.cutoff, self.size, values
+            )
         else:
             frequencies = self.frequencies.to(values)
         distances = values.clamp_min(shortest).unsqueeze(-1)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lazygraph import LineGraph, Radius
-from lazygraph.adapters._bonds import bond_tables
+from lazygraph.adapters.bonds import bond_tables
 from tests.adapters.inputs import rows_of
 from tests.samples import mixed_batch, single
 

@@ -4,8 +4,14 @@ import pytest
 import torch
 
 from lazygraph import GraphBuilder, LineGraph, Radius
-from lazygraph.features import BesselBasis, FourierBasis, GaussianBasis, LegendreBasis, SphericalHarmonics
-from lazygraph.features import _expansion as expansion
+from lazygraph.features import (
+    BesselBasis,
+    FourierBasis,
+    GaussianBasis,
+    LegendreBasis,
+    SphericalHarmonics,
+    expansion,
+)
 from tests.samples import mixed_batch, single
 
 pytest.importorskip("triton")
@@ -19,10 +25,10 @@ TOLERANCES = {torch.float64: 1e-12, torch.float32: 2e-5, torch.bfloat16: 2e-2}
 
 @pytest.fixture
 def launches(monkeypatch):
-    from lazygraph.features import _kernels
+    from lazygraph.features import kernels
 
-    seen, launch = [], _kernels.launch
-    monkeypatch.setattr(_kernels, "launch", lambda *arguments: seen.append(arguments) or launch(*arguments))
+    seen, launch = [], kernels.launch
+    monkeypatch.setattr(kernels, "launch", lambda *arguments: seen.append(arguments) or launch(*arguments))
     return seen
 
 

@@ -5,7 +5,7 @@
 
 namespace lazygraph::cpu {
 
-// MAX_SIZE in lazygraph/features/_expansion.py.
+// MAX_SIZE in lazygraph/features/expansion.py.
 constexpr int kMaxBasisSize = 1024;
 
 // Writes `size` values for each of `rows` inputs, and nothing beyond them. The constants are those of the

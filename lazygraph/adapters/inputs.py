@@ -1,6 +1,7 @@
-"""What the collate functions read from structures: geometry, elements and labels."""
+"""What the adapters read from structures: geometry, elements, and labels under their various names."""
 
 import copy
+import re
 import warnings
 from functools import cache
 from typing import Any
@@ -9,12 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazygraph.adapters.force_labels import find_label, warn_of_lookalikes
 from lazygraph.errors import StructureError
-from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM, LAYOUTS, OTHER_NAMES, likely_targets
+from lazygraph.graph import Graph
+from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM, LAYOUTS, OTHER_NAMES, as_tensor, likely_targets
 from lazygraph.structures import Structures
-from lazygraph.structures.cells import complete_cells, fractions_in
-from lazygraph.structures.elements import SYMBOLS, refuse_mixed
+from lazygraph.structures.cells import complete_cells, fractions_in, volumes
+from lazygraph.structures.elements import SYMBOLS, has_mixed_site, refuse_mixed
+
+# What else may hold each label: a part of its name, and the shapes of its rows.
+_LOOKALIKES: dict[str, tuple[re.Pattern[str], list[tuple[int, ...]]]] = {
+    "energy": (re.compile("^(?!config_).*energy", re.IGNORECASE), [()]),
+    "forces": (re.compile("force", re.IGNORECASE), [(3,)]),
+    "stress": (re.compile("stress|virial", re.IGNORECASE), [(3, 3), (9,), (6,)]),
+}
 
 
 def read_structures(items: Any, elements: tuple[int, ...] | range, model: str) -> Structures:
@@ -28,9 +36,10 @@ def read_structures(items: Any, elements: tuple[int, ...] | range, model: str) -
             f"Structure {structures.ids[index]} has no atoms, which {model} cannot take. Leave it out.",
             index=index,
         )
-    if not (known := _admitted(elements).take(numbers + 1, mode="clip")).all():
+    known = _known_elements(elements).take(numbers + 1, mode="clip")
+    if not known.all():
         atom = int(known.argmin())
-        number, index = int(numbers[atom]), place_of_owner(structures, atom)
+        number, index = int(numbers[atom]), structure_of_atom(structures, atom)
         element = SYMBOLS[number] if 0 < number < len(SYMBOLS) else f"an atom of number {number}"
         raise StructureError(
             f"Structure {structures.ids[index]} has {element}, which is not among the "
@@ -41,12 +50,12 @@ def read_structures(items: Any, elements: tuple[int, ...] | range, model: str) -
 
 
 @cache
-def _admitted(elements: tuple[int, ...] | range) -> np.ndarray:
+def _known_elements(elements: tuple[int, ...] | range) -> np.ndarray:
     """Return a flag at each atomic number plus one. The two ends stand for the numbers of no element."""
     return np.isin(np.arange(-1, len(SYMBOLS) + 1), elements)
 
 
-def place_of_owner(structures: Structures, atom: int) -> int:
+def structure_of_atom(structures: Structures, atom: int) -> int:
     return int((structures.ptr <= atom).sum()) - 1
 
 
@@ -64,7 +73,8 @@ def builder_inputs(
     inputs.properties, inputs.atom_properties = {}, {"fractions": fractions_in(structures, inputs.cell)}
     for kind, values in labels.items():
         if values is not None:
-            getattr(inputs, LAYOUTS[kind].table if kind in LAYOUTS else "properties")[kind] = values
+            table = LAYOUTS[kind].table if kind in LAYOUTS else "properties"
+            getattr(inputs, table)[kind] = values
     if "stress" in inputs.properties:
         inputs.properties["stress"] = inputs.properties["stress"] * GPA_PER_EV_PER_CUBIC_ANGSTROM
     return inputs
@@ -79,7 +89,8 @@ def read_label(structures: Structures, kind: str, name: str | None, optional: bo
     if name is None:
         return None
     if name == kind and kind in OTHER_NAMES:
-        if (values := find_label(structures, kind)) is None:
+        values = find_label(structures, kind)
+        if values is None:
             remedy = f"Pass {kind}=NAME for one in lazygraph's units and signs, or {kind}=None."
             warn_of_lookalikes(structures, kind, remedy)
             return None
@@ -122,3 +133,64 @@ def read_property(structures: Structures, option: str, name: str, table: str = "
             f"{list(available)}. Name one of those."
         )
     return available[name]
+
+
+def with_matrix_property(structures: Structures, name: str | None) -> Structures:
+    """Return the structures with a property of nine numbers, or of Voigt's six, as (3, 3) matrices."""
+    values = structures.properties.get(name or "")
+    if name is None or values is None or values.shape[1:] not in ((6,), (9,)):
+        return structures
+    reshaped = copy.copy(structures)
+    reshaped.properties = structures.properties | {name: as_tensor(values, row_axes=1)}
+    return reshaped
+
+
+def find_label(structures: Structures, kind: str) -> Tensor | None:
+    """Return "forces" in eV/Å or "stress" in eV/Å³, tension positive.
+
+    Its gaps are filled from the labels under the names that GAP's, NEP's and DeePMD's files use.
+    """
+    labels = getattr(structures, LAYOUTS[kind].table)
+    usual = labels.get(kind)
+    for name in OTHER_NAMES[kind]:
+        if name not in labels:
+            continue
+        other = _as_stress(labels[name], structures.cell) if kind == "stress" else _as_forces(labels[name])
+        if usual is None:
+            usual = other
+        elif other is not None and other.shape == usual.shape:
+            usual = torch.where(usual.isnan(), other, usual)
+    return usual
+
+
+def warn_of_lookalikes(structures: Structures, kind: str, remedy: str) -> None:
+    """Say that a batch goes without a label that it seems to have under another name."""
+    pattern, shapes = _LOOKALIKES[kind]
+    labels = getattr(structures, LAYOUTS[kind].table).items()
+    names = [name for name, values in labels if pattern.search(name) and values.shape[1:] in shapes]
+    if names:
+        warnings.warn(f"The batch gets no {kind}, though the structures have {names}. {remedy}", stacklevel=2)
+
+
+def _as_forces(force: Tensor) -> Tensor | None:
+    return force if force.shape[1:] == (3,) else None
+
+
+def _as_stress(virial: Tensor, cell: Tensor) -> Tensor | None:
+    """Return the stress of a virial in eV, or None for six numbers, on whose order programs differ."""
+    if virial.shape[1:] not in ((3, 3), (9,)):
+        return None
+    volume = volumes(cell.detach()).view(-1, 1, 1)
+    return torch.where(volume > 0, -virial.reshape(-1, 3, 3) / volume, torch.nan)
+
+
+def numbers_as(name: str, graph: Graph, method: str) -> dict[str, Tensor]:
+    """Return the atomic numbers of a PyG or DGL batch under `name`, or nothing if there are mixed sites.
+
+    A model would take such a site for its main element, so only features may describe it.
+    """
+    if not graph.atom_features:
+        refuse_mixed(graph, f"`{name}` of {method}", "give the builder an ElementTable in atom_features")
+    elif has_mixed_site(graph):
+        return {}
+    return {name: graph.numbers}

@@ -38,10 +38,10 @@ def gaussians(
     COLUMNS: tl.constexpr,
 ) -> None:
     row, column = _place(ROWS, COLUMNS)
-    per_width, deepest = tl.load(constants), tl.load(constants + 1)
+    per_width, largest_exponent = tl.load(constants), tl.load(constants + 1)
     center = tl.load(constants + 2 + column, column < SIZE, other=0)
     scaled = (tl.load(values + row, row < num_rows, other=0) - center) * per_width
-    tile = tl.where(scaled * scaled >= deepest, 0, tl.exp(-scaled * scaled))  # which keeps a NaN
+    tile = tl.where(scaled * scaled >= largest_exponent, 0, tl.exp(-scaled * scaled))  # which keeps a NaN
     tl.store(out + row * SIZE + column, tile, (row < num_rows) & (column < SIZE))
 
 

@@ -1,4 +1,4 @@
-"""What the collate functions for MACE, NequIP and SevenNet share. All three take lazygraph's units."""
+"""The base classes of the adapters' collate functions."""
 
 from __future__ import annotations
 
@@ -10,20 +10,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazygraph.adapters._collate import BuilderCollate
-from lazygraph.adapters._inputs import read_label, read_structures
-from lazygraph.adapters.force_labels import warn_of_lookalikes
-from lazygraph.builder import GraphBuilder
+from lazygraph.adapters.inputs import read_label, read_structures, warn_of_lookalikes, with_matrix_property
+from lazygraph.builder import Counts, GraphBuilder
 from lazygraph.common.arguments import check_choice
 from lazygraph.graph import Graph
-from lazygraph.labels import as_tensor
-from lazygraph.rules import Radius
+from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import NUMBERS, SYMBOLS
 
 
+class BuilderCollate:
+    """A collate function that recasts the graphs of its `builder`."""
+
+    builder: GraphBuilder
+
+    @property
+    def device(self) -> torch.device | None:
+        return self.builder.device
+
+    @property
+    def line_graph(self) -> LineGraph | None:
+        return self.builder.line_graph
+
+    def count(self, structures: Any) -> Counts:
+        """Return each structure's atoms, edges and triplets, as `GraphBuilder.count` does."""
+        return self.builder.count(structures)
+
+
 class PotentialCollate(BuilderCollate):
-    """A collate function for a model of some `elements` that takes every edge within `cutoff`."""
+    """A collate function for a model of some `elements` that takes every edge within `cutoff`.
+
+    MACE, NequIP and SevenNet are such models. All three take lazygraph's units.
+    """
 
     def __init__(
         self,
@@ -45,8 +63,8 @@ class PotentialCollate(BuilderCollate):
     def _read(self, items: Any) -> tuple[Structures, dict[str, Tensor]]:
         """Return the structures, and in float64 those of "energy", "forces" and "stress" that they have."""
         structures = read_structures(items, self._elements, "the model")
-        unfolded = unfold(structures, self._label_names["stress"])
-        labels = {kind: read_label(unfolded, kind, name) for kind, name in self._label_names.items()}
+        reshaped = with_matrix_property(structures, self._label_names["stress"])
+        labels = {kind: read_label(reshaped, kind, name) for kind, name in self._label_names.items()}
         # CHGNet and matgl would learn another property. These models would learn no energy, in silence.
         if labels["energy"] is None and self._label_names["energy"] is not None:
             warn_of_lookalikes(structures, "energy", "Pass energy=NAME for a total in eV, or energy=None.")
@@ -68,8 +86,11 @@ class PotentialCollate(BuilderCollate):
 
 def read_elements(option: str, given: Iterable[Any]) -> tuple[int, ...]:
     """Return the atomic numbers of distinct elements, given by number or by symbol."""
-    is_list = isinstance(given, Iterable) and not isinstance(given, str)
-    listed = given.tolist() if isinstance(given, Tensor) else list(given) if is_list else []
+    listed = []
+    if isinstance(given, Tensor):
+        listed = given.tolist()
+    elif isinstance(given, Iterable) and not isinstance(given, str):
+        listed = list(given)
     numbers = [NUMBERS.get(each) if isinstance(each, str) else each for each in listed]
     if not numbers or len(set(numbers) & set(range(len(SYMBOLS)))) < len(numbers):
         raise ValueError(f"{option} is {given!r}, but must list distinct elements. Pass those of the model.")
@@ -81,13 +102,3 @@ def type_table(elements: tuple[int, ...], device: torch.device) -> Tensor:
     """Return the place in `elements` of each atomic number, or -1."""
     places = {number: place for place, number in enumerate(elements)}
     return torch.tensor([places.get(number, -1) for number in range(len(SYMBOLS))], device=device)
-
-
-def unfold(structures: Structures, name: str | None) -> Structures:
-    """Make (3, 3) of a property of nine numbers or of Voigt's six, as loading does only to "stress"."""
-    values = structures.properties.get(name or "")
-    if name is None or values is None or values.shape[1:] not in ((6,), (9,)):
-        return structures
-    unfolded = copy.copy(structures)
-    unfolded.properties = structures.properties | {name: as_tensor(values, row_axes=1)}
-    return unfolded

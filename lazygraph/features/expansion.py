@@ -23,7 +23,7 @@ else:
 
 
 class Kernel(NamedTuple):
-    """A function in `_kernels.py` and in `expansions.cpp`, its columns, and the numbers that it reads."""
+    """A function in `kernels.py` and in `expansions.cpp`, its columns, and the numbers that it reads."""
 
     name: str
     size: int
@@ -54,7 +54,7 @@ class Expansion(nn.Module):
 
     @property
     def _kernel(self) -> Kernel | None:
-        """None where torch alone is as fast, or has parameters to follow."""
+        """The fused kernel, or None where torch alone is as fast, or has parameters to follow."""
         return None
 
     def _fuse(self, values: Tensor, source: Source) -> Tensor | None:
@@ -62,11 +62,12 @@ class Expansion(nn.Module):
         # A compiler fuses the plain formula by itself, and a user's subclass may have another formula.
         if is_dynamo() or not type(self).__module__.startswith("lazygraph.features."):
             return None
-        if not is_addressable(values) or (kernel := self._kernel) is None:
+        kernel = self._kernel if is_addressable(values) else None
+        if kernel is None:
             return None
         is_from_search = isinstance(source, Graph) and not source._is_recomputed
         if is_from_search and runs_triton(values.device):
-            from lazygraph.features._kernels import launch
+            from lazygraph.features.kernels import launch
 
             return launch(kernel, values)
         return _run_on_cpu(kernel, values) if values.is_cpu else None
@@ -78,7 +79,8 @@ def _run_on_cpu(kernel: Kernel, values: Tensor) -> Tensor | None:
         if shape[-1:] != (3,):
             return None
         shape = shape[:-1]
-    if not (address := values.data_ptr()):  # It is empty.
+    address = values.data_ptr()
+    if not address:  # It is empty.
         return None
     _, threads = place_work(values.device, None)
     rows = _cpu.expand(*kernel, address, shape.numel(), values.dtype is torch.float64, simd_level(), threads)
@@ -97,10 +99,10 @@ def field_of(graph: Graph, name: str) -> Tensor:
     return values
 
 
-def learned(values: Sequence[float], learnable: bool) -> nn.Parameter | None:
-    """Fixed values are no buffer, which would tie a feature to one device and let `.half()` round it."""
+def parameter_if_learnable(values: Sequence[float], learnable: bool) -> nn.Parameter | None:
+    """Return a parameter, or None. A buffer would tie a feature to one device and let `.half()` round it."""
     return nn.Parameter(torch.tensor(values)) if learnable else None
 
 
-def steps(first: float, last: float, count: int, like: Tensor) -> Tensor:
+def linspace_like(first: float, last: float, count: int, like: Tensor) -> Tensor:
     return torch.linspace(first, last, count, dtype=like.dtype, device=like.device)

@@ -1,4 +1,4 @@
-"""Bonds: the pairs of edges that are each other's reverse."""
+"""CHGNet's bonds: the pairs of edges that are each other's reverse. This needs no CHGNet."""
 
 import torch
 from torch import Tensor
