@@ -26,7 +26,7 @@ import lazygraph
 from bench.footprint import MB, in_fresh_process, resident_megabytes
 from bench.real_data import read_data
 from lazygraph.alignn import Collate, get_train_val_loaders
-from lazygraph.benchmark.memory import forget_peak
+from lazygraph.benchmark.machine import forget_peak
 
 TARGET = "formation_energy_per_atom"
 BATCH_SIZE = 64

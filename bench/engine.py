@@ -27,13 +27,11 @@ from bench.workloads import (
     time_each,
 )
 from lazygraph import GraphBuilder, Structures
-from lazygraph.benchmark.agreement import prepare_checked
 from lazygraph.benchmark.alignn_peers import CacheInRam, KNearest, PickledCache, PureTorch
+from lazygraph.benchmark.comparison import prepare_checked
 from lazygraph.benchmark.display import format_number
-from lazygraph.benchmark.machine import describe_machine, installed_version
-from lazygraph.benchmark.memory import peak_host_bytes
-from lazygraph.benchmark.peer import Peer
-from lazygraph.benchmark.radius_peers import RADIUS_PEERS, Vesin
+from lazygraph.benchmark.machine import describe_machine, installed_version, peak_host_bytes
+from lazygraph.benchmark.peers import RADIUS_PEERS, Peer, Vesin
 from lazygraph.benchmark.timing import Work, one_pass
 from lazygraph.benchmark.workload import split_batches
 from lazygraph.engine.choice import simd_level

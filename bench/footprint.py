@@ -6,7 +6,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from lazygraph.benchmark.memory import resident_bytes
+from lazygraph.benchmark.machine import resident_bytes
 
 MB = 1e6
 

@@ -19,8 +19,7 @@ import torch
 import lazygraph
 from bench.footprint import MB, in_fresh_process, resident_megabytes
 from bench.markdown_table import print_table
-from lazygraph.benchmark.machine import describe_machine
-from lazygraph.benchmark.memory import forget_peak
+from lazygraph.benchmark.machine import describe_machine, forget_peak
 
 SPACING = 2.4
 GRID = SPACING * np.array(list(product(range(4), repeat=3)))

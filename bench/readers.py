@@ -28,8 +28,7 @@ import torch
 import lazygraph
 from bench.footprint import resident_megabytes
 from bench.markdown_table import print_table
-from lazygraph.benchmark.machine import describe_machine
-from lazygraph.benchmark.memory import forget_peak
+from lazygraph.benchmark.machine import describe_machine, forget_peak
 
 MEMORY_CAP = 2 * 10**9
 LIBRARIES = ("ase.io", "bs4", "gemmi", "openpyxl", "pandas", "pyarrow.compute", "pyarrow.parquet")

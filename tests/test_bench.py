@@ -11,10 +11,9 @@ from lazygraph import GraphBuilder, LineGraph, Nearest, Radius
 from lazygraph.benchmark import comparison, survey, timing
 from lazygraph.benchmark.alignn_peers import ALIGNN_PEERS, KNearest, PureTorch
 from lazygraph.benchmark.comparison import compare_with
-from lazygraph.benchmark.memory import peak_gpu_bytes, peak_host_bytes
-from lazygraph.benchmark.peer import Edges, Peer
+from lazygraph.benchmark.machine import peak_gpu_bytes, peak_host_bytes
+from lazygraph.benchmark.peers import RADIUS_PEERS, Edges, Peer, Vesin
 from lazygraph.benchmark.prototypes import load_prototypes
-from lazygraph.benchmark.radius_peers import RADIUS_PEERS, Vesin
 from lazygraph.benchmark.workload import Workload, draw_sample, fill_batches
 from lazygraph.cli import app
 from lazygraph.structures import concatenate

@@ -1,25 +1,30 @@
-"""Times each peer against lazygraph, on the same structures and for the same edges."""
+"""Times each peer against lazygraph on the same structures, having checked that both find the same edges."""
 
+import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Literal
 
-from lazygraph.benchmark.agreement import OtherEdgesError, prepare_checked
+import numpy as np
+
 from lazygraph.benchmark.alignn_peers import ALIGNN_PEERS
 from lazygraph.benchmark.machine import installed_version
-from lazygraph.benchmark.peer import Peer, UnsuitableError
-from lazygraph.benchmark.radius_peers import RADIUS_PEERS
+from lazygraph.benchmark.peers import RADIUS_PEERS, Edges, Peer, UnsuitableError
 from lazygraph.benchmark.timing import one_pass, time_interleaved
 from lazygraph.benchmark.workload import Workload
 from lazygraph.builder import GraphBuilder
+from lazygraph.graph import Graph
 from lazygraph.structures import Structures
 
 PEERS: tuple[type[Peer], ...] = (*ALIGNN_PEERS, *RADIUS_PEERS)
 
 # A peer may take this many times the allotted seconds to finish one batch, before the batch is cut short.
 _PATIENCE = 10
+
+# In Å. ALIGNN measures in float32, and in a lattice rounded to five decimals.
+_DISTANCE_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,12 @@ def compare_with(peer_type: type[Peer], workload: Workload) -> Comparison:
         name,
         version,
         "timed",
-        None,
-        count,
-        theirs,
-        ours,
-        theirs / ours,
-        finished,
-        finished and theirs / finished,
+        structures=count,
+        peer_seconds_per_structure=theirs,
+        lazygraph_seconds_per_structure=ours,
+        speedup=theirs / ours,
+        finished_seconds_per_structure=finished,
+        finished_speedup=theirs / finished if finished else None,
     )
 
 
@@ -77,7 +81,8 @@ def _time_all(peer: Peer, workload: Workload) -> tuple[int, dict[str, float]]:
     prepared = _prepare_sample(peer, build, workload.batches, workload.seconds)
     batches = [batch[: len(items)] for batch, items in zip(workload.batches, prepared, strict=False)]
     work = {"peer": one_pass(peer.build, prepared), "graph": one_pass(build, batches)}
-    if collate := peer.collate(workload.device, workload.threads):
+    collate = peer.collate(workload.device, workload.threads)
+    if collate is not None:
         work["finished"] = one_pass(collate, batches)
     timings = time_interleaved(work, seconds=workload.seconds, synchronize=workload.synchronize)
     count = sum(map(len, batches))
@@ -99,3 +104,41 @@ def _prepare_sample(
         if perf_counter() - start > seconds:
             break
     return sample
+
+
+class OtherEdgesError(Exception):
+    """A peer and lazygraph disagree. The message says where, and follows the peer's name."""
+
+
+def prepare_checked(peer: Peer, build: GraphBuilder, batch: Structures) -> Iterator[Any]:
+    """Yield each structure in the peer's form, once the peer has found in it the edges that `build` does."""
+    for structure, ours in zip(batch, _split_edges(build(batch).to("cpu")), strict=True):
+        prepared = peer.prepare(structure)
+        theirs = peer.read_edges(peer.build([prepared]))
+        difference = _find_difference(ours, theirs, up_to_ties=peer.breaks_ties_freely)
+        if difference is not None:
+            raise OtherEdgesError(f"found other edges in {structure.ids[0]}: {difference}")
+        yield prepared
+
+
+def _split_edges(graph: Graph) -> Iterator[Edges]:
+    centres, neighbors = (graph.edge_index - graph.ptr[graph.batch[graph.edge_index[0]]]).numpy()
+    edges = Edges(centres, neighbors, graph.shifts.numpy(), graph.distances.numpy())
+    for begin, end in itertools.pairwise([0, *graph.num_edges.cumsum(0).tolist()]):
+        yield edges.select(slice(begin, end))
+
+
+def _find_difference(ours: Edges, theirs: Edges, *, up_to_ties: bool) -> str | None:
+    count = len(ours.centres)
+    if len(theirs.centres) != count:
+        return f"{len(theirs.centres):,} against lazygraph's {count:,}"
+    gaps = np.abs(_sorted_rows(ours, up_to_ties) - _sorted_rows(theirs, up_to_ties))
+    if not (gaps <= _DISTANCE_TOLERANCE).all():
+        return f"{count:,} like lazygraph, but with other atoms, shifts or lengths"
+    return None
+
+
+def _sorted_rows(edges: Edges, up_to_ties: bool) -> np.ndarray:
+    """Return a row for each edge. Tied neighbors differ in nothing but their atom and shift."""
+    rows = np.column_stack([edges.centres, edges.distances] if up_to_ties else edges)
+    return rows[np.lexsort(rows.T[::-1])]

@@ -19,7 +19,7 @@ def show_survey(survey: Survey) -> None:
 
 
 def format_number(value: float) -> str:
-    """Three significant digits, which is more than a timing has, and no exponent."""
+    """Return three significant digits, which is more than a timing has, and no exponent."""
     rounded = float(f"{value:.3g}")
     return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
 
@@ -76,7 +76,8 @@ def _comparisons(survey: Survey) -> Iterator[RenderableType]:
 
 
 def _rows(peer: Comparison, rule: str) -> Iterator[list[str]]:
-    if not (theirs := peer.peer_seconds_per_structure):
+    theirs = peer.peer_seconds_per_structure
+    if not theirs:
         return
     for labels, ours in (
         ([peer.peer, rule, f"{peer.structures:,}"], peer.lazygraph_seconds_per_structure),

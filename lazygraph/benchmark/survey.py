@@ -7,9 +7,18 @@ import torch
 
 from lazygraph.benchmark.comparison import PEERS, Comparison, compare_with
 from lazygraph.benchmark.machine import Machine, describe_machine
-from lazygraph.benchmark.reduction import Gain, measure_gain
-from lazygraph.benchmark.throughput import Throughput, measure_throughput, weigh_cache, weigh_structures
-from lazygraph.benchmark.workload import Workload, draw_indices, draw_sample, fill_batches
+from lazygraph.benchmark.workload import (
+    Gain,
+    Throughput,
+    Workload,
+    draw_indices,
+    draw_sample,
+    fill_batches,
+    measure_gain,
+    measure_throughput,
+    weigh_cache,
+    weigh_structures,
+)
 from lazygraph.engine.choice import find_route
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures

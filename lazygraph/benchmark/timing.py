@@ -66,5 +66,6 @@ def _take_turn(call: Work, synchronize: Work) -> float:
     while elapsed < _SHORTEST_TURN:
         call()
         synchronize()
-        calls, elapsed = calls + 1, perf_counter() - start
+        calls += 1
+        elapsed = perf_counter() - start
     return elapsed / calls

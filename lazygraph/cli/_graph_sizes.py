@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph.benchmark.reduction import measure_gain
-from lazygraph.benchmark.workload import draw_indices
+from lazygraph.benchmark.workload import draw_indices, measure_gain
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import LazygraphError
 from lazygraph.io.parallel import progress_bar

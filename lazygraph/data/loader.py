@@ -1,27 +1,23 @@
-"""`Loader`: a `DataLoader` whose workers only gather, and which builds one batch ahead."""
+"""`Loader`: a `DataLoader` whose workers only gather, which builds one batch ahead, and which can resume."""
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import chain, islice
 from typing import Any, cast
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from lazygraph.data.prefetch import Build, prefetch
-from lazygraph.data.progress import (
-    Batches,
-    Iteration,
-    Progress,
-    generators_of,
-    samplers_in,
-    set_random_states,
-    setting_of,
-)
 from lazygraph.data.sampler import BudgetSampler
 from lazygraph.structures import Structures
 from lazygraph.structures.datasets import Convert, converter_of, gather
@@ -34,6 +30,8 @@ _WORKER_OPTIONS = (
     "persistent_workers",
     "in_order",
 )
+
+Batches = Iterable[Sequence[int]]
 
 
 class Loader(DataLoader[Any]):
@@ -87,12 +85,12 @@ class Loader(DataLoader[Any]):
             collate_fn=build,
             **options,
         )
-        self._progress: Progress | None = None
-        self._saved: Progress | None = None
+        self._progress: _Progress | None = None
+        self._saved: _Progress | None = None
         self._persistent: DataLoader[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._saved or setting_of(self.batch_sampler, "epoch") is not None:
+        if self._saved or _setting_of(self.batch_sampler, "epoch") is not None:
             return self._deliver_from_first_request()
         return self._deliver(*self._start())  # It draws its seed now, as a DataLoader does.
 
@@ -100,16 +98,16 @@ class Loader(DataLoader[Any]):
         """Return how far the latest pass has come, counting the batches that the loop has been given."""
         if not getattr(self, "in_order", True):
             raise ValueError("With in_order=False no count says which batches were delivered. Leave it out.")
-        if self._progress is None or self._progress.epoch != setting_of(self.batch_sampler, "epoch"):
-            return asdict(Iteration(self.batch_sampler).progress)
+        if self._progress is None or self._progress.epoch != _setting_of(self.batch_sampler, "epoch"):
+            return asdict(_Iteration(self.batch_sampler).progress)
         return asdict(self._progress)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on where `state` was saved, unless another epoch is set before it."""
-        self._progress = self._saved = saved = Progress(**state)
+        self._progress = self._saved = saved = _Progress(**state)
         if saved.epoch is None:
             return
-        for sampler in samplers_in(self.batch_sampler):
+        for sampler in _samplers_in(self.batch_sampler):
             if _needs_epochs_counted(sampler):
                 sampler.epoch = saved.epoch  # set_epoch would stop us from counting the epochs
             elif hasattr(sampler, "set_epoch"):
@@ -117,22 +115,22 @@ class Loader(DataLoader[Any]):
 
     def _deliver_from_first_request(self) -> Iterator[Any]:
         """Yield a pass that starts only at `next`, as on resuming Lightning sets the epoch after `iter`."""
-        saved = self._saved or Progress()
+        saved = self._saved or _Progress()
         self._saved = None
         if saved.finished:
             # The first is torch's global generator, which is left to the user.
-            set_random_states(generators_of(self.batch_sampler)[1:], saved.random_states[1:])
-        if saved.is_under_way and saved.epoch == setting_of(self.batch_sampler, "epoch"):
+            _set_random_states(_generators_of(self.batch_sampler)[1:], saved.random_states[1:])
+        if saved.is_under_way and saved.epoch == _setting_of(self.batch_sampler, "epoch"):
             with torch.random.fork_rng(devices=[]):  # The run that was interrupted has made these draws.
                 started = self._start(saved)
         else:
             started = self._start()
         yield from self._deliver(*started)
 
-    def _start(self, resumed: Progress | None = None) -> tuple[Iteration, Iterator[Structures]]:
+    def _start(self, resumed: _Progress | None = None) -> tuple[_Iteration, Iterator[Structures]]:
         if resumed is None:
             self._count_epoch()
-        current = Iteration(self.batch_sampler, resumed)
+        current = _Iteration(self.batch_sampler, resumed)
         self._progress = current.progress
         gatherer = self._persistent
         if gatherer is None:
@@ -151,7 +149,7 @@ class Loader(DataLoader[Any]):
 
     def _count_epoch(self) -> None:
         """Shuffle anew for a loop that never calls `set_epoch`, as `shuffle=True` does."""
-        samplers = [sampler for sampler in samplers_in(self.batch_sampler) if _needs_epochs_counted(sampler)]
+        samplers = [sampler for sampler in _samplers_in(self.batch_sampler) if _needs_epochs_counted(sampler)]
         last = self._progress
         if not samplers or last is None:
             return
@@ -160,7 +158,7 @@ class Loader(DataLoader[Any]):
         if last.finished or (last.batches and sampler.world_size == 1):
             sampler.epoch += 1
 
-    def _deliver(self, current: Iteration, gathered: Iterator[Structures]) -> Iterator[Any]:
+    def _deliver(self, current: _Iteration, gathered: Iterator[Structures]) -> Iterator[Any]:
         try:
             with closing(prefetch(gathered, self.collate_fn, self.pin_memory)) as batches:  # type: ignore[arg-type]
                 for batch in batches:
@@ -211,3 +209,113 @@ class _BatchDataset:
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._gathered_from, name, value)
+
+
+@dataclass
+class _Progress:
+    """How far a pass has come. It holds no indices, so every rank can resume from the same one.
+
+    Attributes:
+        epoch, rank: the sampler's, if it has them.
+        batches: how many the loop has been given.
+        checksum: of the indices in those.
+        random_states: of the generators that the order is drawn from: before the pass, or after its end.
+        finished: whether the pass has ended.
+    """
+
+    epoch: int | None = None
+    rank: int | None = None
+    batches: int = 0
+    checksum: int = 0
+    random_states: list[Tensor] = field(default_factory=list)
+    finished: bool = False
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self.random_states) and not self.finished
+
+
+class _Iteration:
+    """One pass over `batch_sampler`, from its start or from `resumed`. `indices` runs ahead of the loop."""
+
+    def __init__(self, batch_sampler: Batches, resumed: _Progress | None = None) -> None:
+        self._batch_sampler = batch_sampler
+        # Of the batches drawn but not yet delivered, and then None at the end.
+        self._checksums: deque[int | None] = deque()
+        self.progress = _Progress(_setting_of(batch_sampler, "epoch"), _setting_of(batch_sampler, "rank"))
+        self.indices = _draw(batch_sampler, self.progress, self._checksums)
+        if resumed:
+            self._replay(resumed)
+
+    def count_delivery(self) -> None:
+        self.progress.batches += 1
+        self.progress.checksum = self._checksums.popleft() or 0
+        # Lightning never asks past the last batch. With no epoch to tell by, it would resume an empty pass.
+        if self.progress.epoch is None and self._checksums and self._checksums[0] is None:
+            self.finish()
+
+    def finish(self) -> None:
+        self.progress.finished = True
+        self.progress.random_states = _random_states(self._batch_sampler)
+
+    def _replay(self, saved: _Progress) -> None:
+        with torch.random.fork_rng(devices=[]):
+            _set_random_states(_generators_of(self._batch_sampler), saved.random_states)
+            for _ in islice(self.indices, saved.batches):
+                self.count_delivery()
+            # With nothing to skip, the order has yet to be drawn.
+            self.indices = chain(list(islice(self.indices, 1)), self.indices)
+        is_same = saved.rank != self.progress.rank or saved.checksum == self.progress.checksum
+        if self.progress.batches < saved.batches or not is_same:
+            raise ValueError(
+                f"The state was saved after {saved.batches:,} batches, but this loader does not begin with "
+                "the same ones. Resume with the same structures, sampler, seed and number of ranks. "
+                "A sampler of your own must take its order from set_epoch or from torch's random numbers."
+            )
+
+
+def _samplers_in(batch_sampler: Batches) -> list[Any]:
+    """Return the batch sampler and the samplers that it wraps."""
+    samplers: list[Any] = [batch_sampler]
+    # The `sampler` of a BudgetSampler is itself.
+    while hasattr(samplers[-1], "sampler") and samplers[-1].sampler is not samplers[-1]:
+        samplers.append(samplers[-1].sampler)
+    return samplers
+
+
+def _setting_of(batch_sampler: Batches, name: str) -> int | None:
+    """Return the "epoch" or "rank" of the outermost sampler that has one."""
+    for sampler in _samplers_in(batch_sampler):
+        value = getattr(sampler, name, None)
+        if isinstance(value, int | np.integer):
+            return int(value)
+    return None
+
+
+def _generators_of(batch_sampler: Batches) -> list[torch.Generator]:
+    """Return torch's global generator, and then the samplers' own."""
+    own = [getattr(sampler, "generator", None) for sampler in _samplers_in(batch_sampler)]
+    return [torch.default_generator, *(each for each in own if isinstance(each, torch.Generator))]
+
+
+def _set_random_states(generators: list[torch.Generator], states: list[Tensor]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(state.cpu())  # map_location may have moved it
+
+
+def _random_states(batch_sampler: Batches) -> list[Tensor]:
+    return [generator.get_state() for generator in _generators_of(batch_sampler)]
+
+
+def _draw(
+    batch_sampler: Batches, progress: _Progress, checksums: deque[int | None]
+) -> Iterator[Sequence[int]]:
+    """Yield the sampler's batches, and note the random states before them and the checksum after each."""
+    progress.random_states = _random_states(batch_sampler)
+    checksum = 0
+    for batch in batch_sampler:
+        indices = np.asarray(batch)
+        checksum = zlib.crc32(indices.astype("<i8").tobytes(), checksum)
+        checksums.append(checksum)
+        yield indices.tolist()
+    checksums.append(None)

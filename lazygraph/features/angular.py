@@ -1,4 +1,4 @@
-"""Bases of angles and directions. Those of a triplet take its cosine, which is smooth at straight angles."""
+"""Angles, directions and their bases. Those of a triplet take its cosine, which is smooth everywhere."""
 
 import math
 from itertools import chain
@@ -7,8 +7,16 @@ import torch
 from torch import Tensor
 
 from lazygraph.common.arguments import check_choice, check_whole_number
-from lazygraph.features.expansion import MAX_SIZE, Expansion, Kernel, linspace_like, parameter_if_learnable
-from lazygraph.features.geometry import angles, is_straight
+from lazygraph.features.expansion import (
+    MAX_SIZE,
+    Expansion,
+    Kernel,
+    Source,
+    field_of,
+    linspace_like,
+    parameter_if_learnable,
+)
+from lazygraph.graph import Graph
 
 # The (a, b) of each step of p[n + 1] = a x p[n] - b p[n - 1], from p[0] = 1.
 Recurrence = list[tuple[float, float]]
@@ -164,3 +172,29 @@ def _step(n: int, m: int) -> tuple[float, float]:
 def _scale(n: int, normalization: str) -> float:
     squares = {"norm": 1, "component": 2 * n + 1, "integral": (2 * n + 1) / (4 * math.pi)}
     return math.sqrt(squares[normalization])
+
+
+def unit_vectors(graph: Graph) -> Tensor:
+    """Return (E, 3), from centre to neighbor."""
+    return graph.vectors / graph.distances.unsqueeze(1)
+
+
+def angles(source: Source) -> Tensor:
+    """Return a graph's (T,) angles, or those of a tensor of cosines, in radians.
+
+    An angle has a kink at 0 and at π. Where rounding cannot tell it from those (1e-3 in float32, 4e-8 in
+    float64) it is exactly 0 or π, and its derivatives are zero. So the Hessian of a function of it misses
+    the straight angles' share, even if that function is smooth. For force constants, use `graph.cosines`.
+    """
+    given = source if isinstance(source, Tensor) else field_of(source, "cosines")
+    cosines = given.to(torch.promote_types(given.dtype, torch.float32))
+    straight = is_straight(cosines)
+    # The arccosine must never see ±1: autograd would multiply its infinite slope by zero.
+    bent = torch.acos(cosines.masked_fill(straight, 0))
+    return torch.where(straight, torch.acos(cosines.detach().sign()), bent).to(given.dtype)
+
+
+def is_straight(cosines: Tensor) -> Tensor:
+    """Return where a cosine is within four epsilons of ±1, by which that of a straight angle may miss."""
+    epsilon = 2.0**-52 if cosines.dtype == torch.float64 else 2.0**-23  # TorchScript has no finfo.
+    return cosines.abs() >= 1 - 4 * epsilon

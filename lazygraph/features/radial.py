@@ -1,6 +1,7 @@
-"""Bases of distances, and the envelopes that take them smoothly to zero at a cutoff."""
+"""Bases of distances, the envelopes that take them smoothly to zero at a cutoff, and coordination numbers."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn.functional import threshold
 
 from lazygraph.common.arguments import check_choice, check_length, check_whole_number
 from lazygraph.features.expansion import MAX_SIZE, Expansion, Kernel, linspace_like, parameter_if_learnable
+from lazygraph.graph import Graph
 
 # In Å. It gives sin(f d) / d its limit at a distance of zero, such as padding has.
 SHORTEST_DISTANCE = 1e-12
@@ -156,3 +158,16 @@ class PolynomialEnvelope(Expansion):
         # The same polynomial about x = 1, where its large terms would cancel and leave their rounding.
         rest = 1 - x
         return 1 - x**p * (1 + rest * (p + rest * (p * (p + 1) / 2)))
+
+
+def coordination_numbers(graph: Graph, envelope: Callable[[Graph], Tensor] | None = None) -> Tensor:
+    """Return (N,) floats: each atom's number of edges, or the smooth sum of `envelope` over them."""
+    weights = torch.ones_like(graph.distances) if envelope is None else envelope(graph)
+    centres = graph.edge_index[0]
+    # In half precision a sum stops growing after a few hundred.
+    dtype = torch.promote_types(weights.dtype, torch.float32)
+    totals = torch.zeros(graph.numbers.shape[0], dtype=dtype, device=graph.device)
+    if envelope is not None and totals.is_cuda:
+        # There index_add sums in no fixed order, which would change the last bit from run to run.
+        return totals.index_put((centres,), weights.to(dtype), accumulate=True).to(weights.dtype)
+    return totals.index_add(0, centres, weights.to(dtype)).to(weights.dtype)

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from lazygraph import GraphBuilder, LineGraph, Nearest
-from lazygraph.benchmark import reduction, throughput, timing
+from lazygraph.benchmark import timing, workload
 from lazygraph.cli import app
 from lazygraph.structures import concatenate
 from tests.samples import copper
@@ -37,7 +37,7 @@ def test_inspect(store):
 
 def test_bench(store, monkeypatch):
     monkeypatch.setattr(timing, "_SHORTEST_TURN", 1e-9)
-    monkeypatch.setattr(throughput, "_peak_bytes", lambda workload: None)
+    monkeypatch.setattr(workload, "_peak_bytes", lambda workload: None)
     command = "bench", store, "--device", "cpu", "--seconds", "0", "--nearest", "12"
     (result,) = json.loads(run(*command, "--json"))["results"]
     assert result["symmetry"] == GAIN
@@ -46,9 +46,9 @@ def test_bench(store, monkeypatch):
 
 
 def test_the_sample_leaves_out_giants_and_stops_when_it_is_large(monkeypatch):
-    monkeypatch.setattr(reduction, "_MOST_MEMBERS", 1200)
+    monkeypatch.setattr(workload, "_MOST_MEMBERS", 1200)
     structures = concatenate([copper((3, 1, 1)), copper(), copper(), copper()])
-    gain = reduction.measure_gain(
+    gain = workload.measure_gain(
         GraphBuilder(Nearest(12), LineGraph(), device="cpu"), structures, np.arange(4)
     )
     assert vars(gain) == GAIN | {"structures": 2}
