@@ -27,8 +27,10 @@ from lazygraph.transforms import Rattle
 PROPERTY_MODEL = PUBLISHED | {"name": "alignn_atomwise_pure", "calculate_gradient": False}
 TIE_TOLERANCE = 1e-4  # as `lazygraph train` has it
 BATCH_SIZE, ROUNDS = 64, 3
-# ALIGNN takes half a minute and 9 GB for a training step on 64 crystals, so it gets them in parts.
-NETWORK_CRYSTALS, NETWORK_BATCH_SIZE = 64, 16
+# These have 3.7 times fewer triplets, as the whole set does. The first 64 have 2.8, and the next 4.2.
+NETWORK_CRYSTALS = slice(128, 192)
+# ALIGNN would take 8 GB to train on all of them at once.
+NETWORK_BATCH_SIZE = 16
 STEPS = {"Training step": True, "Prediction": False}
 
 
@@ -48,7 +50,7 @@ def measure_reduction(batches: list[Structures]) -> tuple[float, float, float]:
     for batch in batches:
         graph = build(batch)
         whole += int(graph.num_triplets.sum())
-        reduced += graph.reduce_symmetry().triplet_weights().numel()
+        reduced += len(graph.reduce_symmetry().triplet_weights())
         seconds += torch.tensor(
             best_seconds([partial(build, batch), graph.reduce_symmetry], ROUNDS, time.process_time)
         )
@@ -91,8 +93,11 @@ def our_step(is_training: bool, symmetry: bool) -> Any:
 def report_alignn() -> None:
     from alignn.models.alignn_atomwise_pure import ALIGNNAtomWisePure, ALIGNNAtomWisePureConfig
 
-    batches = split_batches(read_crystals()[:NETWORK_CRYSTALS], NETWORK_BATCH_SIZE)
-    collate = Collate(backend="torch", device="cpu", tie_tolerance=TIE_TOLERANCE)
+    crystals = read_crystals()[NETWORK_CRYSTALS]
+    batches = split_batches(crystals, NETWORK_BATCH_SIZE)
+    collate = Collate(
+        backend="torch", device="cpu", tie_tolerance=TIE_TOLERANCE, target="formation_energy_per_atom"
+    )
     finished = [collate(batch)[:-1] for batch in batches]
     model, rows = ALIGNNAtomWisePure(ALIGNNAtomWisePureConfig(**PROPERTY_MODEL)), []
     for what, is_training in STEPS.items():
@@ -100,8 +105,9 @@ def report_alignn() -> None:
         theirs, ours = (sum(peak_cpu_bytes(partial(call, each)) for each in given) for call, given in sides)
         rows.append(row(f"{what}: times less memory", theirs / ours, 10))
         their_time, our_time = best_seconds([one_pass(*side) for side in sides], 1, time.process_time)
+        rows.append(row(f"{what}: ALIGNN's seconds", their_time))
         rows.append(row(f"{what}: times as fast", their_time / our_time, 10))
-    print_table(f"The published model on {NETWORK_CRYSTALS} crystals, against `alignn_atomwise_pure`:", rows)
+    print_table(f"The published model on {len(crystals)} crystals, against `alignn_atomwise_pure`:", rows)
 
 
 def report_no_gain() -> None:
