@@ -87,8 +87,8 @@ def reduce_graph(graph: Graph, classes: dict[str, Classes]) -> ReducedGraph:
             ends, name = FIELDS_OF[kind]
             means = own.means.to(fields[name].dtype)
             fields[ends], fields[name] = own.ends, tie_means(means, fields[name], own.of, own.multiplicity)
-    if fields.get("face_areas") is not None:
-        fields["face_areas"] = class_means(fields["face_areas"], classes["edge"])
+    if graph.face_areas is not None:
+        fields["face_areas"] = class_means(graph.face_areas, classes["edge"])
     # The occupants describe the sites, as the numbers do. Labels may have a direction, and stay whole.
     occupants = occupant_columns(graph.atom_properties)
     fields["atom_properties"] = graph.atom_properties | {
@@ -128,7 +128,7 @@ def _columns_of(graph: Graph, kind: str, tolerance: float) -> list[Tensor]:
     members = graph.numbers if kind == "atom" else getattr(graph, FIELDS_OF[kind][1])
     size = len(members)
     given: Fields = dict(occupant_columns(graph.atom_properties)) if kind == "atom" else {}
-    if kind == "edge" and getattr(graph, "face_areas", None) is not None:
+    if kind == "edge" and graph.face_areas is not None:
         given["face_areas"] = graph.face_areas
     columns = []
     for name, values in [*given.items(), *getattr(graph, f"{kind}_features").items()]:

@@ -152,7 +152,8 @@ class Embedding(nn.Sequential):
 
 def normalize(norm: Any, multiplicity: Tensor | None, rows: Tensor) -> Tensor:
     """Apply a norm. In the statistics of a batch norm, each row counts `multiplicity` times."""
-    if multiplicity is None or not (isinstance(norm, nn.BatchNorm1d) and norm.training and len(rows)):
+    uses_statistics = isinstance(norm, nn.BatchNorm1d) and norm.training and len(rows) > 0
+    if multiplicity is None or not uses_statistics:
         return norm(rows)
     with torch.autocast(rows.device.type, enabled=False):
         values, count = rows.to(wide(rows.dtype)), multiplicity.sum()
