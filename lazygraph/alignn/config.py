@@ -14,11 +14,14 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import torch
 
 from lazygraph.alignn.labels import TRAINER_NAMES
+from lazygraph.alignn.scaling import Scaling
 from lazygraph.errors import LazygraphError
 
 CONFIG_NAME = "config.json"
 # A file of its own, because ALIGNN refuses a config with a key that it does not know.
 RECORD_NAME = "lazygraph.json"
+# A record without a version is of version 1. Version 2 added the scaling.
+RECORD_VERSION = 2
 DTYPES = {
     "float32": torch.float32,
     "float64": torch.float64,
@@ -27,6 +30,9 @@ DTYPES = {
 }
 CLASSIC, ATOMWISE, PURE = "alignn", "alignn_atomwise", "alignn_atomwise_pure"
 SMOOTH, EALIGNN = "alignn_atomwise_pure_smooth", "ealignn_atomwise"
+# Our own model, and its neighbor strategies for properties and for force fields.
+LAZYGRAPH = "lazygraph"
+FADING_NEAREST, FADING_RADIUS = "fading_nearest", "fading_radius"
 
 
 @dataclass
@@ -130,6 +136,11 @@ class ModelConfig:
         return self.extra_features > 0 and not self.is_pure
 
     @property
+    def head(self) -> str:
+        """The name of the layer that gives the targets."""
+        return "fc3" if self.takes_extra_features else "fc"
+
+    @property
     def moves_atoms(self) -> bool:
         """Whether ALIGNN's class computes the bond vectors itself, from the atoms' positions."""
         return self.name == EALIGNN or (self.name == ATOMWISE and self.include_pos_deriv)
@@ -153,6 +164,8 @@ def _fields_between(first: str, last: str, kind: type = ModelConfig) -> list[str
 
 _ATOMWISE_KEYS = [key for key in _fields_between("name", "penalty_threshold") if key != "num_classes"]
 _MODEL_KEYS = {
+    LAZYGRAPH: _fields_between("name", "output_features")
+    + _fields_between("classification", "calculate_gradient"),
     CLASSIC: _fields_between("name", "num_classes"),
     ATOMWISE: _ATOMWISE_KEYS,
     PURE: _ATOMWISE_KEYS + _fields_between("use_zbl", "num_heads"),
@@ -161,6 +174,7 @@ _MODEL_KEYS = {
     EALIGNN: [*_ATOMWISE_KEYS, "remove_torque"],
 }
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
+    LAZYGRAPH: {"atom_input_features": 92, "stresswise_weight": 0.05, "use_penalty": False},
     CLASSIC: {"alignn_layers": 4, "gcn_layers": 4, "atom_input_features": 92, "hidden_features": 256}
     | {"calculate_gradient": False, "energy_mult_natoms": False, "use_penalty": False},
     PURE: {"penalty_factor": 0.5, "use_zbl": None},
@@ -214,6 +228,9 @@ class Config:
     scheduler: Literal["onecycle", "none"] = "onecycle"
     learning_rate: float = 1e-2
     weight_decay: float = 0.0
+    criterion: Literal["l1", "mse"] = "l1"
+    warmup_steps: int | None = None
+    n_early_stopping: int | None = None
     use_amp: bool = False
     deterministic: bool = False
     gpu_memory_fraction: float | None = None
@@ -229,6 +246,10 @@ class Config:
     # ALIGNN has no such keys, so the run's record holds these.
     tie_tolerance: float = 0.0
     energy_per_atom: bool = False  # True overrules the model's flags: see `fits_energy_per_atom`.
+    penalty_in_energy: bool = False  # In ALIGNN, the penalty on short bonds may act on the forces alone.
+    scaling: Scaling = field(default_factory=Scaling)
+    # The keys that the config spelled out.
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     @staticmethod
     def from_dict(given: Any, is_of_weights: bool = False) -> Config:
@@ -242,16 +263,29 @@ class Config:
             except ValueError:
                 if not is_of_weights or key in PREDICTION_KEYS:
                     raise
-        config = Config(**values, model=ModelConfig.from_dict(given.get("model", {"name": ATOMWISE})))
+        model = ModelConfig.from_dict(given.get("model", {"name": ATOMWISE}))
+        defaults = _OUR_DEFAULTS if model.name == LAZYGRAPH else {}
+        config = Config(**defaults | values, model=model, given=frozenset(given))
         # ALIGNN's trainer sets the model's flag only after it has saved the config.
         config.model.classification |= config.classification_threshold is not None
         return config
 
     def to_dict(self) -> dict[str, Any]:
-        """Return a config that ALIGNN loads."""
-        return (
-            self.unused | {key: getattr(self, key) for key in _CONFIG_KEYS} | {"model": self.model.to_dict()}
-        )
+        """Return a config that ALIGNN loads, if it names one of its models."""
+        values = {key: getattr(self, key) for key in _CONFIG_KEYS}
+        if self.warmup_steps is None:  # ALIGNN takes only a number.
+            del values["warmup_steps"]
+        return self.unused | values | {"model": self.model.to_dict()}
+
+    def record(self) -> dict[str, Any]:
+        """Return the config's part of `lazygraph.json`."""
+        return {
+            "version": RECORD_VERSION,
+            "graph": self.graph_options(),
+            "energy_per_atom": self.energy_per_atom,
+            "penalty_in_energy": self.penalty_in_energy,
+            "scaling": self.scaling.to_record(),
+        }
 
     def graph_options(self) -> dict[str, Any]:
         """Return the options of `Collate` on which a model's predictions depend."""
@@ -263,7 +297,7 @@ class Config:
             "use_canonize": self.use_canonize,
             "cutoff_extra": self.cutoff_extra,
             "atom_features": self.atom_features,
-            "three_body_cutoff": self.three_body_cutoff if name == "pure_torch" else None,
+            "three_body_cutoff": self.three_body_cutoff if name in ("pure_torch", FADING_RADIUS) else None,
             "line_graph": self.compute_line_graph,
             "tie_tolerance": self.tie_tolerance,
         }
@@ -301,15 +335,24 @@ class Config:
         return is_on and self.neighbor_strategy == "pure_torch"
 
 
+_OUR_DEFAULTS: dict[str, Any] = {
+    "target": "target",
+    "three_body_cutoff": None,
+    "keep_data_order": False,
+    "epochs": 100,
+    "learning_rate": 5e-3,
+    "weight_decay": 1e-5,
+}
 PREDICTION_KEYS = _fields_between("atom_features", "model", Config)
 _CONFIG_KEYS = _fields_between("atom_features", "progress", Config)
 _UNUSED_KEYS = (
-    *("version", "dataset", "id_tag", "criterion", "warmup_steps", "n_early_stopping", "num_workers"),
+    *("version", "dataset", "id_tag", "num_workers"),
     *("pin_memory", "write_checkpoint", "store_outputs", "log_tensorboard", "normalize_graph_level_loss"),
     *("distributed", "data_parallel", "ddp_find_unused_parameters", "use_lmdb", "read_existing"),
 )
 # The lowest value of a whole number, where that is not 0.
 _LOWEST = dict.fromkeys(("epochs", "batch_size", "hidden_features", "output_features", "num_classes"), 1)
+_LOWEST |= dict.fromkeys(("n_early_stopping",), 1)
 _LOWEST |= dict.fromkeys(("edge_input_features", "triplet_input_features"), 2)
 _LOWEST |= dict.fromkeys(("grad_multiplier", "random_seed"), -(2**63))
 _KINDS = {bool: "true or false", float: "a finite number", str: "text"}
@@ -362,7 +405,13 @@ def read_config(source: Any, is_of_weights: bool = False) -> Config:
 def read_run(folder: Any) -> tuple[Config, dict[str, Any]]:
     """Return the config of a trained folder, which may lie in a zip, and its record. ALIGNN leaves none."""
     config, path = read_config(folder / CONFIG_NAME, is_of_weights=True), folder / RECORD_NAME
+    if config.target_multiplication_factor and not config.model.classification:
+        config.scaling = Scaling(factor=config.target_multiplication_factor)
     if not path.exists():
+        if config.model.name == LAZYGRAPH:
+            raise LazygraphError(
+                f"{path} is missing, and holds the scale of the model's outputs. Restore it."
+            )
         # Whatever their flags, ALIGNN's force fields give an energy per atom, unless they sum over atoms.
         config.energy_per_atom = config.model.fits_forces and not config.model.mlp_first
         return config, {}
@@ -370,9 +419,14 @@ def read_run(folder: Any) -> tuple[Config, dict[str, Any]]:
         record = json.loads(path.read_bytes())
         record |= {name: dict(record[name]) for name in ("reading", "graph")}
         config.tie_tolerance = float(record["graph"].get("tie_tolerance", 0.0))
+        if record.get("version", 1) > RECORD_VERSION:
+            raise LazygraphError(f"{path} comes from a newer release. Upgrade lazygraph.")
+        if "version" in record:
+            config.scaling = Scaling.from_record(record["scaling"], config.model.num_outputs)
     except (KeyError, RecursionError, TypeError, ValueError) as error:
         raise LazygraphError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
     config.energy_per_atom = bool(record.get("energy_per_atom"))
+    config.penalty_in_energy = bool(record.get("penalty_in_energy"))
     if changed := config.changed_graph_options(record["graph"]):
         raise LazygraphError(
             f"{path} and the {CONFIG_NAME} beside it disagree on {changed}. Delete the first if ALIGNN "

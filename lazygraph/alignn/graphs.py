@@ -1,21 +1,54 @@
 """`NetworkGraphs`: from structures to the `Graph` that a config's network reads."""
 
+import math
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from lazygraph.alignn import cells
-from lazygraph.alignn.config import DTYPES, Config
+from lazygraph.alignn.config import DTYPES, FADING_NEAREST, LAZYGRAPH, Config
 from lazygraph.alignn.elements import check_elements, features_of
 from lazygraph.alignn.fields import geometry_inputs
-from lazygraph.alignn.model import ELEMENT_FEATURES, REDUCED
+from lazygraph.alignn.model import ELEMENT_FEATURES, KTH_DISTANCE, NEAREST_FADE, REDUCED
 from lazygraph.alignn.strategies import Strategy
-from lazygraph.builder import Counts
-from lazygraph.graph import Graph
+from lazygraph.builder import Counts, GraphBuilder
+from lazygraph.common.arguments import check_whole_number
+from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.graph.core import DEFAULT_TOLERANCE
 from lazygraph.graph.geometry import cosines_of
+from lazygraph.rules import MAX_K, LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells
 from lazygraph.structures.core import unchecked
 from lazygraph.structures.elements import refuse_mixed
+
+
+class FadingStrategy:
+    """The edges and triplets of our own model, behind the methods of `Strategy`."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        rule: Nearest | Radius
+        if config.neighbor_strategy == FADING_NEAREST:
+            check_whole_number("max_neighbors", config.max_neighbors, highest=MAX_K)
+            assert config.max_neighbors is not None
+            rule, triplets = Nearest(config.max_neighbors, tie_tolerance=NEAREST_FADE), LineGraph()
+        else:
+            rule, triplets = Radius(config.cutoff), LineGraph(config.three_body_cutoff)
+        self._line_graph = triplets if config.model.alignn_layers else None
+        # The labels stay in float64, for the sake of large energies.
+        self._builder = GraphBuilder(
+            rule, self._line_graph, device=device, dtype=DTYPES[config.dtype], label_dtype=torch.float64
+        )
+
+    def line_graph_rule(self) -> LineGraph | None:
+        return self._line_graph
+
+    def build(self, structures: Structures, **_: Any) -> Graph:
+        return self._builder(structures)
+
+    def count(self, structures: Structures, **_: Any) -> Counts:
+        return self._builder.count(structures)
 
 
 class NetworkGraphs:
@@ -30,7 +63,8 @@ class NetworkGraphs:
         options = config.graph_options()
         del options["atom_features"]
         options["line_graph"] |= config.model.alignn_layers > 0
-        self.strategy = Strategy(**options)
+        is_ours = config.model.name == LAZYGRAPH
+        self.strategy: Any = FadingStrategy(config, device) if is_ours else Strategy(**options)
         self.line_graph = self.strategy.line_graph_rule()
 
     def count(self, structures: Structures) -> Counts:
@@ -58,4 +92,21 @@ class NetworkGraphs:
         if self.reduces:
             read = vars(graph)[REDUCED] = graph.reduce_symmetry(tolerance)
         read.atom_features[ELEMENT_FEATURES] = features_of(read, config.atom_features)
+        if config.neighbor_strategy == FADING_NEAREST:
+            assert config.max_neighbors is not None
+            distances = _kth_distances(graph, config.max_neighbors)
+            if isinstance(read, ReducedGraph):
+                of_classes = distances.new_zeros(len(read.numbers))
+                distances = of_classes.scatter_reduce_(0, read.atom_class, distances, "amax")
+            read.atom_features[KTH_DISTANCE] = distances
         return graph
+
+
+def _kth_distances(graph: Graph, k: int) -> Tensor:
+    """Return (N,): how far each atom's k-th neighbor is, or infinity if it has fewer. It does not wait."""
+    centres = graph.edge_index[0].contiguous()
+    ascending, order = graph.distances.sort()
+    by_centre = ascending.index_select(0, centres.index_select(0, order).argsort(stable=True))
+    ptr = torch.searchsorted(centres, torch.arange(len(graph.numbers) + 1, device=graph.device))
+    places = (ptr[:-1] + (k - 1)).where(ptr.diff() >= k, len(centres))
+    return torch.nn.functional.pad(by_centre, (0, 1), value=math.inf).index_select(0, places)

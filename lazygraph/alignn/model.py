@@ -1,4 +1,9 @@
-"""ALIGNN's network on a `Graph`, with the state dicts of its three main models."""
+"""ALIGNN's network on a `Graph`, with the state dicts of its three main models, and our own model.
+
+Ours differs in how a node averages its messages. Each edge and triplet has a weight that fades to zero where
+it leaves the graph, so the outputs are continuous. And a constant is added to the sum of the gates. Without
+it, equal messages would average to themselves, and all structures of one element would look the same.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +14,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lazygraph.alignn.config import ATOMWISE, CLASSIC, DTYPES, PURE, Config
+from lazygraph.alignn.config import ATOMWISE, CLASSIC, DTYPES, FADING_NEAREST, LAZYGRAPH, PURE, Config
 from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding
 from lazygraph.alignn.labels import EXTRA_FEATURES
+from lazygraph.alignn.scaling import Scaler
 from lazygraph.engine.symmetry import tie_means
 from lazygraph.graph import Graph
 from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM
 
-# "out" (B, K), which for a classifier are log-probabilities, and "embeddings" (B, hidden). Where the model
-# has them, "atomwise" (N, ...) and "additional" (B, ...). On request, "forces" (N, 3) in eV/Å and "stress"
-# (B, 3, 3) in GPa, tension positive.
+# "out" (B, K) in the units of the user's labels, or a classifier's log-probabilities, and "embeddings"
+# (B, hidden). Where the model has them, "atomwise" (N, ...) and "additional" (B, ...). On request, "forces"
+# (N, 3) in eV/Å and "stress" (B, 3, 3) in GPa, tension positive.
 Outputs = dict[str, Tensor]
 
 # The name of the graph's atom features that the network reads.
 ELEMENT_FEATURES = "element"
 # The name of the extra field in which a graph may carry its `ReducedGraph`. That one then has the features.
 REDUCED = "reduced"
+# With `FADING_NEAREST`, the name of the atom feature that holds the distance of the k-th neighbor.
+KTH_DISTANCE = "kth_distance"
+# In Å: beyond the k-th neighbor, an edge fades over this length.
+NEAREST_FADE = 0.1
+# In Å: with `FADING_RADIUS`, edges and triplets fade over this length before their cutoffs.
+_RADIUS_FADE = 1.5
+# What our model adds to the sum of a node's gates. Twelve half-open gates sum to 6.
+_GATE_CONSTANT = 4.0
 # The last layers. `fc3` takes the place of `fc` in a model with extra features.
 HEADS = ("fc", "fc3", "fc_atomwise", "fc_additional_output")
 # With the link "log", ALIGNN's first prediction is the mean band gap of JARVIS-DFT, in eV.
@@ -36,7 +50,7 @@ _COULOMB_CONSTANT = 14.399645  # eV Å
 
 
 class Alignn(nn.Module):
-    """The model `alignn`, `alignn_atomwise` or `alignn_atomwise_pure`, as `config` names.
+    """The model `lazygraph`, `alignn`, `alignn_atomwise` or `alignn_atomwise_pure`, as `config` names.
 
     Each structure gets what ALIGNN's class gives it in a batch of its own. Only batch norm, in training,
     looks at the others. Unless `fused`, the layers run in plain torch.
@@ -46,11 +60,14 @@ class Alignn(nn.Module):
         super().__init__()
         self.config = model = config.model
         self.uses_zbl, self.fused = config.uses_zbl, fused
+        self.graph_options, self.penalty_in_energy = config.graph_options(), config.penalty_in_energy
         norm = nn.BatchNorm1d if model.name == CLASSIC else nn.LayerNorm
         width = model.hidden_features
         dense = partial(Dense, norm=norm, fused=fused)
         embedding = partial(Embedding, middle=model.embedding_features, width=width, norm=norm, fused=fused)
         conv = partial(EdgeGatedConv, width, norm=norm, fused=fused)
+        if model.name == LAZYGRAPH:
+            conv = partial(conv, constant=_GATE_CONSTANT)
 
         # The optimizer's saved state follows the order of these.
         self.atom_embedding = dense(model.atom_input_features, width)
@@ -75,6 +92,7 @@ class Alignn(nn.Module):
         if model.name == PURE:  # ALIGNN fills it when it exports a model to LAMMPS.
             self.register_buffer("_species_table", torch.zeros(120, model.atom_input_features))
         self.to(DTYPES[config.dtype])
+        self.scaler = Scaler(config.scaling, model.num_outputs)
 
     def forward(self, graph: Graph, with_forces: bool = False, with_stress: bool = False) -> Outputs:
         """Return the `Outputs`. Forces need gradients to be enabled, and the stress needs the forces."""
@@ -91,10 +109,11 @@ class Alignn(nn.Module):
         # What follows is cheap, and bfloat16 would round an energy to three digits.
         with torch.autocast(graph.device.type, enabled=False):
             outputs = self._read_out(graph, atoms.to(self.fc.weight.dtype))
-            out, energy = self._add_repulsion(graph, outputs["out"], distances, with_forces)
+            out = self.scaler.stretch(outputs["out"])
+            out, energy = self._add_repulsion(graph, out, distances, with_forces)
             if with_forces:
                 outputs |= self._differentiate(graph, energy, vectors, with_stress)
-            return outputs | {"out": self._link(out)}
+            return outputs | {"out": self.scaler.finish(graph, self._link(out))}
 
     def _convolve(self, graph: Graph, distances: Tensor, cosines: Tensor | None) -> Tensor:
         """Return the atoms' features after the last layer, computed once for each class if there are any."""
@@ -110,10 +129,12 @@ class Alignn(nn.Module):
 
     def _run_layers(self, graph: Graph, distances: Tensor, cosines: Tensor | None) -> Tensor:
         bonds = Edges.of_atoms(graph)
+        angles = Edges.of_line_graph(graph) if self.alignn_layers else None
+        if self.config.name == LAZYGRAPH:
+            self._fade(graph, distances, bonds, angles)
         atoms = self.atom_embedding(graph.atom_features[ELEMENT_FEATURES], bonds.node_multiplicity)
         edges = self._embed_distances(distances, bonds.multiplicity)
-        if self.alignn_layers:
-            angles = Edges.of_line_graph(graph)
+        if angles is not None:
             triplets = self.angle_embedding(cosines, angles.multiplicity)
         layer: Any
         for layer in self.alignn_layers:
@@ -125,6 +146,21 @@ class Alignn(nn.Module):
         for layer in self.gcn_layers:
             atoms, edges = layer(bonds, atoms, edges, update_edges=layer is not self.gcn_layers[-1])
         return atoms
+
+    def _fade(self, graph: Graph, distances: Tensor, bonds: Edges, angles: Edges | None) -> None:
+        """Give the edges and the triplets weights that reach zero where they leave the graph."""
+        options = self.graph_options
+        if options["neighbor_strategy"] == FADING_NEAREST:
+            cutoffs = graph.atom_features[KTH_DISTANCE][graph.edge_index].amax(0) + NEAREST_FADE
+            weights = _cosine_step((cutoffs - distances) / NEAREST_FADE)
+            _weigh(bonds, weights)
+            if angles is not None:
+                _weigh(angles, weights.index_select(0, angles.sources))
+            return
+        _weigh(bonds, _cosine_step((options["cutoff"] - distances) / _RADIUS_FADE))
+        if angles is not None:
+            weights = _cosine_step((options["three_body_cutoff"] - distances) / _RADIUS_FADE)
+            _weigh(angles, weights.index_select(0, angles.sources) * weights.index_select(0, angles.targets))
 
     def _embed_distances(self, distances: Tensor, multiplicity: Tensor | None) -> Tensor:
         model = self.config
@@ -157,19 +193,20 @@ class Alignn(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Return the output, and the energy whose gradient gives the forces. Both are (B, K).
 
-        In ALIGNN's models, the penalty on short bonds is always in the second, but not always in the first.
+        In ALIGNN, the penalty on short bonds is always in the second, but not always in the first.
         """
         model, num_atoms = self.config, graph.num_atoms.unsqueeze(1)
         energy = out * num_atoms if with_forces and model.energy_mult_natoms else out
         shows_penalty = model.name == ATOMWISE and not model.energy_mult_natoms
-        if model.use_penalty and (with_forces or shows_penalty):
+        if model.use_penalty and (with_forces or shows_penalty or self.penalty_in_energy):
             lengths = distances
             if model.name == ATOMWISE and model.use_cutoff_function and not model.multiply_cutoff:
                 lengths = _envelope(distances, model.inner_cutoff, model.exponent)
             overlaps = (model.penalty_threshold - lengths).relu().unsqueeze(1)
-            energy = energy + model.penalty_factor * _sum_over_edges(graph, overlaps)
-            if shows_penalty:
-                out = energy
+            penalty = model.penalty_factor * _sum_over_edges(graph, overlaps)
+            energy = energy + penalty
+            if shows_penalty or self.penalty_in_energy:
+                out = out + (penalty / num_atoms if model.energy_mult_natoms else penalty)
         if self.uses_zbl:
             zbl = _sum_over_edges(graph, _zbl(graph, distances, model.zbl_cutoff).unsqueeze(1))
             out, energy = out + zbl / num_atoms, energy + zbl
@@ -214,6 +251,16 @@ def _sum_over_edges(graph: Graph, rows: Tensor) -> Tensor:
 
 def _sum(rows: Tensor, owners: Tensor, size: int) -> Tensor:
     return rows.new_zeros(size, *rows.shape[1:]).index_add_(0, owners, rows)
+
+
+def _weigh(edges: Edges, weights: Tensor) -> None:
+    """Multiply the weights of the edges. Those of a reduced graph already count the members of a class."""
+    edges.weights = weights if edges.weights is None else edges.weights * weights
+
+
+def _cosine_step(values: Tensor) -> Tensor:
+    """Return 0 below 0 and 1 above 1, joined by half a wave."""
+    return 0.5 - 0.5 * torch.cos(math.pi * values.clamp(0, 1))
 
 
 def _envelope(distances: Tensor, cutoff: float, p: int) -> Tensor:

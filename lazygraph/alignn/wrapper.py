@@ -16,6 +16,7 @@ from lazygraph.alignn.config import ATOMWISE, DTYPES, EALIGNN, PURE, SMOOTH, Con
 from lazygraph.alignn.fields import fields_of
 from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import ELEMENT_FEATURES, Outputs, mean_over_atoms
+from lazygraph.alignn.scaling import Scaler
 from lazygraph.common.extras import needs_extra
 from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.graph import Graph
@@ -50,6 +51,7 @@ class Wrapper(nn.Module):
         # Without batch_stress the stress comes from wrong vectors, so ALIGNN's calculator sets it too.
         settings = getattr(module, f"{name}Config")(**model.to_dict() | {"batch_stress": True})
         self.model: Any = getattr(module, name)(settings).to(DTYPES[config.dtype])
+        self.scaler = Scaler(config.scaling, model.num_outputs)
 
     def state_dict(self) -> dict[str, Tensor]:  # type: ignore[override]
         return self.model.state_dict()
@@ -68,14 +70,17 @@ class Wrapper(nn.Module):
         self.model.config.calculate_gradient = differentiates
         self.model.config.stresswise_weight = float(with_stress)
         pooled: list[Tensor] = []
+        head = getattr(self.model, self.config.head)
         with (
             torch.set_grad_enabled(differentiates or torch.is_grad_enabled()),
             self.model.fc.register_forward_pre_hook(lambda _, inputs: pooled.append(inputs[0].detach())),
+            head.register_forward_hook(lambda _, inputs, out: self.scaler.stretch(out)),
         ):
             results = [self.model(batch) for batch in self._batches(graph, differentiates)]
         embeddings = torch.cat(pooled)
+        out = torch.cat([result["out"].reshape(-1, self.config.num_outputs) for result in results])
         outputs = {
-            "out": torch.cat([result["out"].reshape(-1, self.config.num_outputs) for result in results]),
+            "out": self.scaler.finish(graph, out),
             "embeddings": mean_over_atoms(graph, embeddings) if self.config.mlp_first else embeddings,
         }
         if with_forces:

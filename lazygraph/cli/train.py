@@ -1,5 +1,6 @@
 """`lazygraph train`, with the flags of ALIGNN's train_alignn.py."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,7 +57,7 @@ def _flag(name: str, help: str, **options: Any) -> Any:
 def train(
     config_name: Annotated[
         Path | None,
-        _flag("config_name", "ALIGNN's config.json. By default its published model of a property."),
+        _flag("config_name", "The settings, as in ALIGNN's config.json. By default our own model."),
     ] = None,
     root_dir: Annotated[str, _flag("root_dir", "A folder with id_prop.csv or .json, or any source.")] = "./",
     output_dir: Annotated[str, _flag("output_dir", "Where the outputs go.")] = "./",
@@ -88,6 +89,9 @@ def train(
     primitive: Annotated[
         bool | None, typer.Option(help="Whether the reader lazygraph reduces cells, as it does by default.")
     ] = None,
+    extensive: Annotated[
+        list[str] | None, typer.Option(help="A target that is a total, and grows with the cell. Repeat it.")
+    ] = None,
     tie_tolerance: Annotated[
         float | None,
         _flag("tie_tolerance", "In Å, for k-nearest. A new run with the reader lazygraph takes 1e-4."),
@@ -117,7 +121,7 @@ def train(
         bool, typer.Option(help="Train a property model with TF32 products, on a GPU that has them.")
     ] = True,
 ) -> None:
-    """Train one of ALIGNN's models, building each batch's graphs when they are needed."""
+    """Train a model of a property or a force field, building each batch's graphs when they are needed."""
     overrides = {
         "epochs": epochs,
         "batch_size": batch_size,
@@ -126,6 +130,8 @@ def train(
     keys = Keys(
         id_key, tuple(target_key or ()), atomwise_key, force_key, stresswise_key, additional_output_key
     )
+    if extensive:
+        keys = replace(keys, extensive=tuple(filter(None, extensive)))
     reading = {"targets": targets, "format": file_format, "disorder": disorder.value, "errors": errors.value}
     reading |= loading.label_options(labels, units, missing) | {"elements": elements}
     with in_plain_words(*COMPLAINTS):

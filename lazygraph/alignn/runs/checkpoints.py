@@ -10,15 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lazygraph.alignn.config import ATOMWISE, CLASSIC, CONFIG_NAME, RECORD_NAME, Config, read_run
-from lazygraph.alignn.model import Alignn
+from lazygraph.alignn.config import ATOMWISE, CLASSIC, CONFIG_NAME, LAZYGRAPH, RECORD_NAME, Config, read_run
+from lazygraph.alignn.model import HEADS, Alignn
 from lazygraph.alignn.runs.folder import BEST_WEIGHTS, CURRENT_WEIGHTS, LAST_WEIGHTS
 from lazygraph.alignn.runs.reading import Reading
 from lazygraph.alignn.runs.weights import Weights, read_weights
+from lazygraph.alignn.scaling import Scaling
 from lazygraph.alignn.wrapper import Wrapper
 from lazygraph.errors import LazygraphError
 
 Network = Alignn | Wrapper
+
+# A head with larger weights, in units of the new labels, was trained on a much larger scale.
+_LARGEST_WEIGHT = 10.0
 
 
 def make_network(config: Config, fused: bool) -> Network:
@@ -26,15 +30,53 @@ def make_network(config: Config, fused: bool) -> Network:
 
 
 def weights_of(network: Network) -> Weights:
-    return {name: values.cpu() for name, values in network.state_dict().items()}
+    """Return the weights for a file. Those of ALIGNN's models include the scaling, so that they serve there."""
+    weights = {name: values.cpu() for name, values in network.state_dict().items()}
+    if network.config.name == LAZYGRAPH:
+        return weights
+    return network.scaler.scaling.fold(weights, network.config.head)
 
 
 def load_weights(network: Network, weights: Weights, path: Path) -> None:
-    """`path` is the file that they come from."""
+    """Undo `weights_of`. `path` is the file that they come from."""
+    load_state(network, _unfolded(network, weights), path)
+
+
+def load_state(network: Network, state: Weights, path: Path) -> None:
     try:
-        network.load_state_dict(weights)
+        network.load_state_dict(state)
     except RuntimeError as error:
         raise LazygraphError(f"{path} does not fit its config.json. Restore that config. {error}") from error
+
+
+def load_earlier(network: Network, earlier: Checkpoint) -> list[str]:
+    """Start from another run's weights. Return the last layers that stay new, as those do not suit."""
+    fresh, saved, head = network.state_dict(), earlier.weights, network.config.head
+    shapes = [{name: values.shape for name, values in each.items()} for each in (fresh, saved)]
+    replaced = {each for each in HEADS if shapes[0].get(f"{each}.weight") != shapes[1].get(f"{each}.weight")}
+    then, now = earlier.config, network.scaler.scaling
+    if then.model.classification != network.config.classification or then.scaling.classes != now.classes:
+        replaced.add(head)
+    if head not in replaced:
+        if then.scaling.factor != 1 and then.model.link == "identity":
+            width = network.config.num_outputs
+            saved = Scaling(scale=(1 / then.scaling.factor,) * width, mean=(0.0,) * width).fold(saved, head)
+        saved = _unfolded(network, saved)
+        if now.scale and saved[f"{head}.weight"].abs().max() > _LARGEST_WEIGHT:
+            replaced.add(head)
+    state = {name: values for name, values in saved.items() if name.partition(".")[0] not in replaced}
+    state |= {name: values for name, values in fresh.items() if name.partition(".")[0] in replaced}
+    load_state(network, state, earlier.path)
+    return sorted(replaced)
+
+
+def _unfolded(network: Network, weights: Weights) -> Weights:
+    """Weights whose head does not fit stay as they are, for `load_state` to refuse."""
+    head = network.config.head
+    fits = len(weights.get(f"{head}.weight", ())) == network.config.num_outputs and f"{head}.bias" in weights
+    if network.config.name == LAZYGRAPH or not fits:
+        return weights
+    return network.scaler.scaling.unfold(weights, head)
 
 
 @dataclass(frozen=True)
@@ -96,8 +138,7 @@ def _read(file: Any, path: Path) -> Checkpoint:
             stacklevel=1,
         )
     try:
-        return Checkpoint(
-            path, weights, config, Reading(**record.get("reading", {"reader": "alignn"})), record
-        )
+        reading = Reading(**record.get("reading", {"reader": "alignn"}))
     except (TypeError, ValueError) as error:
         raise LazygraphError(f"The {RECORD_NAME} of {path} is damaged ({error!r}). Restore it.") from error
+    return Checkpoint(path, weights, config, reading, record)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import OneCycleLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, OneCycleLR
 
 from lazygraph.alignn.config import CLASSIC, Config
 from lazygraph.alignn.graphs import NetworkGraphs
@@ -21,8 +21,9 @@ from lazygraph.alignn.runs.batches import Batches, Plan
 from lazygraph.alignn.runs.checkpoints import Network, weights_of
 from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.folder import BEST_WEIGHTS, CURRENT_WEIGHTS, STATE, write_json, write_tensors
-from lazygraph.alignn.runs.losses import TERMS, UNITS, Objective, Pairs
+from lazygraph.alignn.runs.losses import TERMS, UNITS, Objective, Pairs, terms_of
 from lazygraph.alignn.runs.run import Run
+from lazygraph.common.printable import printable
 from lazygraph.common.tf32 import tf32_products
 from lazygraph.data import Loader
 from lazygraph.engine.job import CPU
@@ -34,10 +35,12 @@ from lazygraph.labels import TARGET
 _WARM_UP = 0.3
 # Labels and predictions leave the GPU after so many steps. Each time, the host waits for it.
 _STEPS_KEPT_ON_DEVICE = 256
+# With more targets, an epoch's line shows only the mean of their errors.
+_TARGETS_SHOWN = 4
 
 
 class Pass(NamedTuple):
-    """`errors` are an `Objective`'s, averaged over all ranks. `results` are those of this rank's batches."""
+    """`errors` are an `Objective`'s measures, over all ranks. `results` are those of this rank's batches."""
 
     errors: list[float]
     results: list[tuple[list[int], Pairs]]
@@ -52,9 +55,11 @@ class Loop:
         self.history: dict[str, list[list[float]]] = state.get("history", {"train": [], "val": []})
         self.graphs, self.identity = NetworkGraphs(config, rank.device, run.symmetry), run.identity()
         targets = run.labels.scale(run.structures.properties[TARGET].double())
+        labels = run.structures.properties | run.structures.atom_properties | {TARGET: targets}
+        has_gaps = any(labels[term.label].isnan().any() for term in terms_of(config))
         self.structures = run.structures.replace(properties=run.structures.properties | {TARGET: targets})
         self.network = network
-        self.objective = Objective(network, config, has_gaps=bool(targets.isnan().any())).to(rank.device)
+        self.objective = Objective(network, config, has_gaps).to(rank.device)
         self.shared: torch.nn.Module = self.objective
         if rank.world_size > 1:
             warnings.filterwarnings("ignore", "Grad strides do not match")  # It means a head of one row.
@@ -66,19 +71,15 @@ class Loop:
         self.optimizer = _make_optimizer(network, config)
         if state:
             self.optimizer.load_state_dict(state["optimizer"])
-        self.schedule = None
-        if config.scheduler == "onecycle":
-            self.schedule = OneCycleLR(
-                self.optimizer,
-                config.learning_rate,
-                total_steps=(config.lr_total_epochs or config.epochs) * self.plan.steps,
-                pct_start=_WARM_UP,
-                last_epoch=len(self.history["train"]) * self.plan.steps - 1,
-            )
+        self.schedule = _make_schedule(self.optimizer, config, self.plan.steps, len(self.history["train"]))
 
     def fit(self) -> None:
         config = self.run.config
         for epoch in range(len(self.history["train"]), config.epochs):
+            if epoch and config.n_early_stopping and epoch - self.best_epoch >= config.n_early_stopping:
+                if self.rank.writes:
+                    print(f"Stopping, as the last {config.n_early_stopping} epochs were no better.")
+                break
             start, title = time.monotonic(), f"Epoch {epoch + 1}/{config.epochs}"
             # On a CPU a fixed order of the sums costs next to nothing.
             with _repeatably(config.deterministic or self.rank.device.type == "cpu"):
@@ -115,8 +116,7 @@ class Loop:
             objective.eval()  # Batch norm keeps its statistics too.
         # DGL has no kernels for bfloat16 on the CPU.
         is_mixed = self.run.config.use_amp and (device.type == "cuda" or not model.moves_atoms)
-        num_errors = len(objective.terms) + model.classification
-        sums, results = torch.zeros(num_errors, dtype=torch.float64, device=device), []
+        sums, results = torch.zeros(2, objective.num_measures, dtype=torch.float64, device=device), []
         on_host = 0
         loader = Loader(self.structures, self.graphs, batch_sampler=batches)
         is_shown = self.rank.writes and self.run.config.progress
@@ -141,8 +141,8 @@ class Loop:
                     results[on_host:] = [(rows, _copy_to(CPU, pairs)) for rows, pairs in results[on_host:]]
                     on_host = len(results)
                 bar.update(len(rows))
-        sums = self.rank.total(torch.cat([sums, sums.new_full((1,), count)]))
-        return Pass((sums[:-1] / sums[-1].clamp(min=1)).tolist(), results)
+        sums, counts = self.rank.total(sums)
+        return Pass((sums / counts.clamp(min=1e-12)).tolist(), results)
 
     def _losses(self, errors: list[float]) -> list[float]:
         """Return a row of ALIGNN's history: the total, and each term with its weight."""
@@ -153,9 +153,19 @@ class Loop:
     def _describe(self, name: str, errors: list[float]) -> str:
         if self.run.config.model.classification:
             return f"{name} loss {errors[0]:.4f}, accuracy {errors[-1]:.1%}"
-        others = zip(self.objective.terms[1:], errors[1:], strict=True)
-        parts = [f"{term.title} {error:#.4g} {UNITS.get(term.title, '')}".rstrip() for term, error in others]
-        return ", ".join([f"{name} MAE {errors[0]:#.4g}", *parts])
+        terms, targets = self.objective.terms[1:], self.run.target_names
+        if self.objective.is_plain:
+            of_targets, others = errors[:1], errors[1:]
+        else:
+            measures = errors[1 + len(terms) :]
+            of_targets, others = measures[: len(targets)], measures[len(targets) :]
+        if 1 < len(of_targets) <= _TARGETS_SHOWN:
+            parts = [f"{target} {error:#.4g}" for target, error in zip(targets, of_targets, strict=True)]
+        else:
+            parts = [f"{sum(of_targets) / len(of_targets):#.4g}"]
+        for term, error in zip(terms, others, strict=True):
+            parts.append(f"{term.title} {error:#.4g} {UNITS.get(term.title, '')}".rstrip())
+        return printable(f"{name} MAE {', '.join(parts)}")
 
     def _save(self, passes: dict[str, Pass], is_best: bool) -> None:
         """Write an epoch's files. The state comes last, so a run that is killed here repeats the epoch."""
@@ -176,13 +186,35 @@ class Loop:
             "optimizer": self.optimizer.state_dict(),
             "scheduler": {name: value for name, value in schedule.items() if not callable(value)},
             "best_loss": min(losses[0] for losses in self.history["val"]),
-            "model": weights_of(self.network),
+            # Without the scaling, whose rounding would change a resumed run.
+            "model": {name: values.cpu() for name, values in self.network.state_dict().items()},
             "history": self.history,
             "seed": self.plan.seed,
             "identity": self.identity,
             "is_finished": is_finished,
         }
         write_tensors(self.run.folder / STATE, state)
+
+
+def _make_schedule(
+    optimizer: torch.optim.Optimizer, config: Config, steps: int, done: int
+) -> LRScheduler | None:
+    """`steps` are those of one epoch, and `done` is the number of epochs that are over."""
+    total, warmup = (config.lr_total_epochs or config.epochs) * steps, config.warmup_steps
+    if warmup is not None and warmup >= total:
+        warnings.warn(
+            f"The run has only {total:,} steps, so warmup_steps ({warmup:,}) is not used.", stacklevel=1
+        )
+        warmup = None
+    if config.scheduler == "onecycle":
+        # A warm-up of exactly one step makes torch divide by zero.
+        share = _WARM_UP if warmup is None else (warmup - 1e-9) / total if warmup else 0.0
+        return OneCycleLR(
+            optimizer, config.learning_rate, total_steps=total, pct_start=share, last_epoch=done * steps - 1
+        )
+    if warmup:
+        return LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / warmup), last_epoch=done * steps - 1)
+    return None
 
 
 def _make_optimizer(network: Network, config: Config) -> torch.optim.Optimizer:

@@ -1,8 +1,8 @@
-"""ALIGNN's loss: the mean absolute error of each output, or a classifier's log-likelihood, weighted."""
+"""The loss: a weighted sum of each output's mean error, or of a classifier's log-likelihood."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -44,38 +44,88 @@ def terms_of(config: Config) -> list[Term]:
 class Objective(nn.Module):
     """Gives a batch's loss. `DistributedDataParallel` must see that alone, to tell what is unused.
 
+    Totals count per atom, and each of several targets in proportion to its scale. The loss is divided by
+    their mean scale, so that it does not depend on their unit.
+
     `has_gaps` says that some labels are NaN. Leaving those out takes more operations.
     """
 
     weights: Tensor
+    target_weights: Tensor
 
-    def __init__(self, network: nn.Module, config: Config, has_gaps: bool = False) -> None:
+    def __init__(self, network: Any, config: Config, has_gaps: bool = False) -> None:
         super().__init__()
         self.network, self.model, self.has_gaps = network, config.model, has_gaps
-        self.terms = terms_of(config)
-        weights = [getattr(config.model, term.weight) for term in self.terms]
+        self.terms, self.power = terms_of(config), 2 if config.criterion == "mse" else 1
+        scaling = config.scaling
+        scales = torch.tensor(scaling.scale or (1.0,), dtype=torch.float64)
+        weights = torch.tensor(
+            [getattr(config.model, term.weight) for term in self.terms], dtype=torch.float64
+        )
         dtype = torch.promote_types(DTYPES[config.dtype], torch.float32)
-        self.register_buffer("weights", torch.tensor(weights, dtype=dtype))
+        self.register_buffer("weights", (weights / scales.mean() ** self.power).to(dtype))
+        self.register_buffer("target_weights", scaling.factor * scales.mean() / scales)
+        self.has_totals = any(scaling.is_total)
+        self.weighs_targets = len(scales) > 1 or scaling.factor != 1
+        # Whether the target's term is its mean absolute error, so that nothing more need be measured.
+        self.is_plain = self.model.classification or not (
+            self.has_totals or self.weighs_targets or self.power == 2
+        )
+
+    @property
+    def num_measures(self) -> int:
+        if self.is_plain:
+            return len(self.terms) + self.model.classification
+        return 2 * len(self.terms) - 1 + self.model.output_features
 
     def forward(self, graph: Graph) -> tuple[Tensor, Tensor, Pairs]:
-        """Return the loss; the unweighted errors of `terms`, and any accuracy; and what they compare."""
+        """Return the loss, its (2, M) measures, and what they compare.
+
+        The first row of the measures is a mean in which a missing label counts as zero, and the second is the
+        share of the labels that are known. The columns are the unweighted `terms`. Then comes a classifier's
+        accuracy, or unless `is_plain` the mean absolute error of each target and of the further terms.
+        """
         outputs = self.network(graph, self.model.fits_forces, self.model.fits_stress)
         labels = graph.properties | graph.atom_properties
-        errors = torch.stack(
-            [self._error(term, outputs[term.output], labels[term.label]) for term in self.terms]
-        )
-        loss = (self.weights * errors).sum()
-        if self.model.classification:
-            accuracy = (outputs["out"].argmax(1) == labels[TARGET]).float().mean(0, keepdim=True)
-            errors = torch.cat([errors, accuracy])
         pairs = {term.output: (labels[term.label], outputs[term.output].detach()) for term in self.terms}
-        return loss, errors.detach(), pairs
+        terms, measures = [], []
+        for term in self.terms:
+            label, prediction = labels[term.label], outputs[term.output]
+            if term.label == TARGET and self.model.classification:
+                terms.append(_Mean(nn.functional.nll_loss(prediction, label)))
+                measures.append(_Mean((prediction.argmax(1) == label).float().mean()))
+                continue
+            label = label.reshape(prediction.shape)
+            is_known = ~label.isnan() if self.has_gaps else None
+            errors = (prediction - (label.nan_to_num() if self.has_gaps else label)).abs()
+            if not self.is_plain:
+                measures.append(_mean(errors.detach(), is_known, by_column=term.label == TARGET))
+            if term.label == TARGET and self.has_totals:
+                errors = errors / self.network.scaler.sizes(graph.num_atoms)
+            if term.label == TARGET and self.weighs_targets:
+                errors = errors * self.target_weights
+            terms.append(_mean(errors.square() if self.power == 2 else errors, is_known))
+        means = torch.hstack([each.mean for each in terms + measures])
+        shares = torch.ones_like(means)
+        values = means[: len(terms)] if measures else means
+        if self.has_gaps:
+            shares = torch.hstack([each.share() for each in terms + measures])
+            values = values / shares[: len(terms)].clamp(min=1e-12)
+        return (self.weights * values).sum(), torch.stack([means.detach(), shares]), pairs
 
-    def _error(self, term: Term, prediction: Tensor, label: Tensor) -> Tensor:
-        if term.label == TARGET and self.model.classification:
-            return nn.functional.nll_loss(prediction, label)
-        prediction = prediction.reshape(label.shape)
-        if not self.has_gaps:
-            return (prediction - label).abs().mean()
-        is_known = ~label.isnan()
-        return ((prediction - label.nan_to_num()).abs() * is_known).sum() / is_known.sum()
+
+class _Mean(NamedTuple):
+    """The mean of errors in which those of missing labels are zero, and the share of the others."""
+
+    mean: Tensor
+    known: Tensor | None = None
+
+    def share(self) -> Tensor:
+        return torch.ones_like(self.mean) if self.known is None else self.known
+
+
+def _mean(errors: Tensor, is_known: Tensor | None, by_column: bool = False) -> _Mean:
+    axis = 0 if by_column else None
+    if is_known is None:
+        return _Mean(errors.mean(axis))
+    return _Mean((errors * is_known).mean(axis), is_known.float().mean(axis))

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from lazygraph.alignn.config import Config, read_config
+from lazygraph.alignn.config import LAZYGRAPH, Config
 from lazygraph.alignn.graphs import NetworkGraphs
-from lazygraph.alignn.records import labelled_rows
 from lazygraph.alignn.runs import settings
+from lazygraph.alignn.runs.calibration import calibrate, default_batch_size
 from lazygraph.alignn.runs.checkpoints import Checkpoint
 from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.folder import CURRENT_WEIGHTS, LAST_WEIGHTS, STATE
 from lazygraph.alignn.runs.reading import Reading
-from lazygraph.alignn.runs.run import Run, identity_of, labels_of
+from lazygraph.alignn.runs.run import Run, identity_of
 from lazygraph.alignn.runs.sets import Division
-from lazygraph.alignn.runs.training_data import Keys, read_training_data
+from lazygraph.alignn.runs.training_data import Keys, read_training_data, rows_with_targets
 from lazygraph.alignn.runs.weights import read_saved, read_weights
 from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.labels import TARGET
@@ -57,7 +57,7 @@ class Request:
 def plan_run(request: Request, rank: Rank) -> Run:
     """Read and check everything, and write nothing."""
     folder = Path(request.output_dir).expanduser()
-    given = read_config(request.config_name) if request.config_name else None
+    given = settings.read_training_config(request.config_name) if request.config_name else None
     resumes = (request.resume or (given and given.resume_checkpoint)) and (folder / STATE).exists()
     source = folder if resumes else request.restart_model_path
     earlier = Checkpoint.open(source) if source else None
@@ -65,16 +65,18 @@ def plan_run(request: Request, rank: Rank) -> Run:
         raise LazygraphError("--freeze would keep random weights. Pass --restart_model_path.")
     config = given or (earlier.config if earlier and resumes else settings.default_config(earlier))
     config = replace(config, **request.overrides, output_dir=str(folder), model=replace(config.model))
+    config.given |= set(request.overrides)
     config.model.classification |= config.classification_threshold is not None
     if earlier and request.restart_model_path:
         config = settings.with_model_of(earlier, config)
-    config.energy_per_atom = earlier is not None and earlier.config.energy_per_atom
+    if earlier:
+        settings.inherit(config, earlier, bool(resumes))
     settings.check_model(config, earlier, rank.device)
 
     usual = earlier.reading if earlier else Reading("lazygraph", primitive=True)
     asked = usual.chosen(request.reader, request.primitive)
     keys = replace(request.keys, split=request.division.tag)
-    structures, reading, targets = read_training_data(
+    data = read_training_data(
         request.root_dir,
         config,
         asked,
@@ -82,27 +84,24 @@ def plan_run(request: Request, rank: Rank) -> Run:
         bool(resumes) or request.primitive is not None,
         **request.reading_options,
     )
+    structures, reading = data.structures, data.reading
     if reading != asked and (earlier or request.reader or request.primitive is not None):
         how = "reduces cells" if reading.primitive else "keeps cells as they are"
         warnings.warn(
             f"For {request.root_dir}, the run {how}, with the reader {reading.reader}.", stacklevel=1
         )
-    settings.fit_to_labels(config, structures, bool(request.restart_model_path))
-    labels = labels_of(config)
-    rows = labelled_rows(structures, labels)
-    labels.scale(structures.properties[TARGET])  # Refuses a factor or a threshold on several targets now.
-    if restart := None if resumes else earlier:
-        settings.warn_of_another_scale(restart, config, targets)
-    width = math.prod(structures.properties[TARGET].shape[1:])
-    if len(targets) != width:
-        targets = tuple(f"target_{column}" for column in range(width))
+    settings.fit_to_labels(config, data, bool(request.restart_model_path))
+    rows = rows_with_targets(data)
+    restart = None if resumes else earlier
+    sets = request.division.divide(structures, rows, config)
+    calibrate(config, data, sets["train"], earlier, bool(resumes))
     config.tie_tolerance = _tolerance(request, config, reading, earlier)
     named = [request.config_name, request.division.file, request.reading_options["targets"]]
     run = Run(
         config=config,
         structures=structures,
-        target_names=targets,
-        sets=request.division.divide(structures, rows, config),
+        target_names=data.targets,
+        sets=sets,
         reading=reading,
         budget=_budget(request),
         freeze=request.freeze,
@@ -113,8 +112,9 @@ def plan_run(request: Request, rank: Rank) -> Run:
         state=None,
         named=list(filter(None, [*named, Path(request.root_dir), restart.path if restart else None])),
     )
-    if not request.config_name and "batch_size" not in request.overrides and not resumes:
-        config.batch_size = max(1, min(config.batch_size, len(run.sets["train"]) // rank.world_size))
+    is_open = config.model.name == LAZYGRAPH or not request.config_name
+    if is_open and "batch_size" not in config.given and not resumes:
+        config.batch_size = default_batch_size(len(sets["train"]) // rank.world_size)
     _check_sizes(run, rank, len(rows))
     NetworkGraphs(config, rank.device)  # Refuses bad options of the graphs now.
     if resumes and earlier:

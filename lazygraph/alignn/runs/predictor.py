@@ -54,6 +54,8 @@ class Predictor:
     ) -> None:
         checkpoint = Checkpoint.open(Path(run).expanduser())
         self._path, self._config, self._reading = checkpoint.path, checkpoint.config, checkpoint.reading
+        if any(self._config.scaling.is_total):  # A total is that of the cell which the user gives.
+            self._reading = replace(self._reading, primitive=False)
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             self._network = make_network(self._config, fuse)
             load_weights(self._network, checkpoint.weights, checkpoint.path)
@@ -134,7 +136,7 @@ class Predictor:
 
     def _in_ases_units(self, outputs: Outputs, structures: Structures) -> Structures:
         """Return the structures with their total energies, their forces and any stresses as their labels."""
-        is_per_atom = self._config.fits_energy_per_atom
+        is_per_atom = self._config.fits_energy_per_atom and not any(self._config.scaling.is_total)
         properties = {"energy": outputs["out"][:, 0].double() * (structures.num_atoms if is_per_atom else 1)}
         if "stress" in outputs:
             stress = outputs["stress"].double() / GPA_PER_EV_PER_CUBIC_ANGSTROM

@@ -87,12 +87,14 @@ class Run:
 
 
 def labels_of(config: Config) -> Labels:
+    """Return what makes the targets of a loss. Only a classifier's differ from the user's labels."""
+    factor = config.target_multiplication_factor if config.model.classification else None
     return Labels(
         TARGET,
         **config.label_options(),
         classification=config.model.classification,
         classification_threshold=config.classification_threshold,
-        target_multiplication_factor=config.target_multiplication_factor,
+        target_multiplication_factor=factor,
     )
 
 

@@ -5,42 +5,23 @@ from __future__ import annotations
 import math
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lazygraph.adapters import dgl
-from lazygraph.alignn.config import PREDICTION_KEYS, Config, ModelConfig, read_config
+from lazygraph.alignn.config import LAZYGRAPH, PREDICTION_KEYS, Config, ModelConfig, read_config
 from lazygraph.alignn.elements import feature_table
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES
 from lazygraph.alignn.runs.checkpoints import Checkpoint
+from lazygraph.alignn.runs.training_data import TrainingData
 from lazygraph.engine.choice import CPU
-from lazygraph.errors import LazygraphError
-from lazygraph.labels import TARGET, is_total_energy
-from lazygraph.structures import Structures
+from lazygraph.errors import LazygraphError, StructureError
+from lazygraph.labels import TARGET
 
-# ALIGNN's published model of a property, as in examples/config.json.
-_DEFAULT: dict[str, Any] = {
-    "dataset": "user_data",
-    "target": "target",
-    "cutoff": 8.0,
-    "keep_data_order": False,
-    "epochs": 100,
-    "learning_rate": 0.001,
-    "weight_decay": 1e-05,
-    "num_workers": 0,
-    "model": {
-        "name": "alignn_atomwise_pure",
-        "alignn_layers": 4,
-        "gcn_layers": 4,
-        "atom_input_features": 92,
-        "hidden_features": 256,
-        "calculate_gradient": False,
-        "gradwise_weight": 0.0,
-        "energy_mult_natoms": False,
-        "use_penalty": False,
-    },
-}
+_DEFAULT: dict[str, Any] = {"dataset": "user_data", "model": {"name": LAZYGRAPH}}
+_FINE_TUNING_RATE = 1e-3
 # The settings of a model that belong to the run, and not to its weights.
 _OF_THE_LOSS = (
     "classification",
@@ -60,13 +41,23 @@ _OF_THE_HEADS = (
 )
 
 
+def read_training_config(path: Path) -> Config:
+    """Read the user's config. If it names no model, it gets ours."""
+    config = read_config(path)
+    if "model" in config.given:
+        return config
+    spelled = {key: getattr(config, key) for key in config.given - config.unused.keys()}
+    return read_config(config.unused | spelled | {"model": _DEFAULT["model"]})
+
+
 def default_config(restart: Checkpoint | None) -> Config:
-    """A restart keeps its model and its graphs."""
+    """Return the config of a run that is given none. A restart keeps its model and its graphs."""
     config = read_config(_DEFAULT)
     if restart is None:
         return config
     kept = {key: getattr(restart.config, key) for key in PREDICTION_KEYS if key != "classification_threshold"}
-    return replace(config, **kept)
+    kept["model"] = replace(restart.config.model, given=frozenset())
+    return replace(config, **kept, learning_rate=_FINE_TUNING_RATE)
 
 
 def with_model_of(restart: Checkpoint, config: Config) -> Config:
@@ -80,27 +71,40 @@ def with_model_of(restart: Checkpoint, config: Config) -> Config:
             f"The model keeps the {', '.join(changed)} of {restart.path}, in place of the config's.",
             stacklevel=1,
         )
-    if changed_graphs := config.changed_graph_options(restart.config.graph_options()):
-        warnings.warn(
-            f"The config changes {changed_graphs}, with which {restart.path} was trained.", stacklevel=1
-        )
-    return replace(config, model=ModelConfig.from_dict(kept | taken))
+    model = ModelConfig.from_dict(kept | taken)
+    if model.name == LAZYGRAPH:  # What the config leaves open, the data decides.
+        model.given = config.model.given
+    return replace(config, model=model)
 
 
-def warn_of_another_scale(restart: Checkpoint, config: Config, targets: tuple[str, ...]) -> None:
-    then, now = (each.target_multiplication_factor or 1 for each in (restart.config, config))
-    if then != now:
-        warnings.warn(
-            f"The target_multiplication_factor is {now}, but was {then} for {restart.path}.", stacklevel=1
-        )
-    is_total = all(map(is_total_energy, targets)) and not config.model.fits_forces
-    if is_total and restart.config.fits_energy_per_atom:
-        warnings.warn(f"{restart.path} gives an energy per atom, but this run fits the total.", stacklevel=1)
+def inherit(config: Config, earlier: Checkpoint, resumes: bool) -> None:
+    """Give the config what the meaning of the earlier weights depends on."""
+    before = earlier.config
+    config.energy_per_atom, config.penalty_in_energy = before.energy_per_atom, before.penalty_in_energy
+    if config.model.name == before.model.name == LAZYGRAPH:
+        config.neighbor_strategy = before.neighbor_strategy
+        for key in {"cutoff", "three_body_cutoff", "max_neighbors", "atom_features"} - config.given:
+            setattr(config, key, getattr(before, key))
+        if resumes and "batch_size" not in config.given:
+            config.batch_size = before.batch_size
+    if not resumes:
+        return
+    began_with = {"criterion": before.criterion, "warmup_steps": before.warmup_steps}
+    if "version" not in earlier.record:  # Neither had any effect then.
+        began_with = {"criterion": "l1", "warmup_steps": None}
+    for key, value in began_with.items():
+        if key in config.given and getattr(config, key) != value:
+            warnings.warn(f"The run goes on as it began, without the config's {key}.", stacklevel=1)
+        setattr(config, key, value)
 
 
 def check_model(config: Config, earlier: Checkpoint | None, device: torch.device) -> None:
     """Refuse a model that cannot be trained, and warn of settings without effect."""
     model = config.model
+    if earlier and (changed := config.changed_graph_options(earlier.config.graph_options())):
+        warnings.warn(f"The config changes {changed}, with which {earlier.path} was trained.", stacklevel=1)
+    if config.target_multiplication_factor == 0:
+        raise LazygraphError("target_multiplication_factor is 0, which leaves nothing to learn. Remove it.")
     if config.save_dataloader:
         raise LazygraphError("save_dataloader is true, but there is no graph to save. Set it to false.")
     width = feature_table(config.atom_features, CPU, torch.float32).shape[1]
@@ -129,26 +133,25 @@ def check_model(config: Config, earlier: Checkpoint | None, device: torch.device
         "extra_features": (model.is_pure, "the pure models have no place for them"),
     }
     for option, (is_unused, cause) in unused.items():
-        if is_unused and getattr(model, option):
+        if is_unused and option in model.given and getattr(model, option):
             warnings.warn(f"The config's {option} is not used, as {cause}.", stacklevel=1)
 
 
-def fit_to_labels(config: Config, structures: Structures, is_restart: bool) -> None:
+def fit_to_labels(config: Config, data: TrainingData, is_restart: bool) -> None:
     """Give the model as many outputs as there are targets, and refuse what else does not fit."""
-    model, labels = config.model, structures.properties | structures.atom_properties
+    model, labels = config.model, data.structures.properties | data.structures.atom_properties
     widths = {name: math.prod(values.shape[1:]) for name, values in labels.items()}
     if model.classification:
         if model.takes_extra_features or model.fits_forces:
             raise LazygraphError(
-                "ALIGNN has no classifier with forces or with extra_features. "
+                "A classifier takes neither forces nor extra_features. "
                 "Set the config's gradwise_weight and extra_features to 0."
             )
         if widths[TARGET] > 1:
             raise LazygraphError(f"A classifier has one target, and not {widths[TARGET]}. Pass --target_key.")
+        _count_classes(config, data)
     elif widths[TARGET] > 1 or is_restart:
         model.output_features = widths[TARGET]
-    if widths[TARGET] == 1:
-        structures.properties[TARGET] = structures.properties[TARGET].flatten()
     if model.fits_forces and model.output_features > 1:
         raise LazygraphError(
             "A force field has one target, its energy. Pass --target_key, or set gradwise_weight to 0."
@@ -168,4 +171,22 @@ def fit_to_labels(config: Config, structures: Structures, is_restart: bool) -> N
         raise LazygraphError(
             f"The model takes {model.extra_features} {EXTRA_FEATURES}, but each structure has "
             f"{widths.get(EXTRA_FEATURES, 0)}. Give them as a label of that name, or correct the config."
+        )
+
+
+def _count_classes(config: Config, data: TrainingData) -> None:
+    """Give a classifier an output for each class."""
+    model = config.model
+    if config.classification_threshold is not None:
+        if data.classes:
+            raise StructureError(f"{data.targets[0]!r} holds text. Leave out the classification_threshold.")
+        return
+    if not data.classes:
+        return
+    if "num_classes" in model.to_dict():
+        model.num_classes = len(data.classes)
+    elif len(data.classes) > 2:
+        raise LazygraphError(
+            f"{data.targets[0]!r} has {len(data.classes):,} classes, but {model.name} can tell only two apart. "
+            f'Name the model "{LAZYGRAPH}" in the config.'
         )

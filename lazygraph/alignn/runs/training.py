@@ -8,7 +8,7 @@ import torch
 
 from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME
 from lazygraph.alignn.model import HEADS
-from lazygraph.alignn.runs.checkpoints import Network, load_weights, make_network, weights_of
+from lazygraph.alignn.runs.checkpoints import Network, load_earlier, load_state, make_network
 from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.folder import STATE, move_aside, write_json
 from lazygraph.alignn.runs.inference import describe_back_ends
@@ -50,21 +50,9 @@ def train(run: Run, rank: Rank) -> None:
 
 def _set_weights(run: Run, network: Network, rank: Rank) -> None:
     if run.state:
-        load_weights(network, run.state["model"], run.folder / STATE)
-    elif run.restart:
-        fresh, saved = weights_of(network), run.restart.weights
-        shapes = [{name: values.shape for name, values in each.items()} for each in (fresh, saved)]
-        replaced = {
-            head for head in HEADS if shapes[0].get(f"{head}.weight") != shapes[1].get(f"{head}.weight")
-        }
-        if run.restart.config.model.classification != run.config.model.classification:
-            replaced.add("fc")
-        weights = {name: values for name, values in saved.items() if name.partition(".")[0] not in replaced}
-        weights |= {name: values for name, values in fresh.items() if name.partition(".")[0] in replaced}
-        load_weights(network, weights, run.restart.path)
-        if replaced:
-            names = ", ".join(sorted(replaced))
-            _say(rank, f"The head ({names}) is replaced, as this run has other outputs.")
+        load_state(network, run.state["model"], run.folder / STATE)
+    elif run.restart and (replaced := load_earlier(network, run.restart)):
+        _say(rank, f"The head ({', '.join(replaced)}) is replaced, as this run has other outputs.")
     if run.freeze:
         for name, module in network.named_modules():  # A module comes before those within it.
             module.requires_grad_(name.rpartition(".")[2] in HEADS)
@@ -77,18 +65,11 @@ def _prepare_folder(run: Run, rank: Rank) -> None:
         _say(rank, f"The files that this run replaces are kept in {aside}.")
         if (folder / CONFIG_NAME).exists():
             _say(rank, f"{folder / CONFIG_NAME} becomes this run's own, with all that its flags have set.")
-    record = {
-        "reading": run.reading.to_record(),
-        "graph": config.graph_options(),
-        "energy_per_atom": config.energy_per_atom,
-        "world_size": rank.world_size,
-    }
+    record = config.record() | {"reading": run.reading.to_record(), "world_size": rank.world_size}
     write_json(folder / RECORD_NAME, record, indent=4)
     write_json(folder / CONFIG_NAME, config.to_dict(), indent=4)
     splits = {name: Split(run.structures, rows, run.structures.ids) for name, rows in run.sets.items()}
-    for name, content in side_files(
-        run.structures, run.labels, splits, config.filename, config.standard_scalar_and_pca
-    ):
+    for name, content in side_files(run.structures, run.labels, splits, config.filename, with_scaler=False):
         with replacing(folder / name, "wb") as file:
             file.write(content)
 

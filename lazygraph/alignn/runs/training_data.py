@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from lazygraph.alignn.config import Config
+from lazygraph.alignn.config import LAZYGRAPH, Config, ModelConfig
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
+from lazygraph.alignn.records import labelled_rows
+from lazygraph.alignn.runs.losses import TERMS
 from lazygraph.alignn.runs.reading import Reading, is_store, preview
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.parsing import is_number
@@ -20,10 +24,11 @@ from lazygraph.io.options import TOLERANCE, Options
 from lazygraph.io.tables.targets import Table
 from lazygraph.labels import (
     OTHER_NAMES,
+    REFERENCE_PREFIX,
     TARGET,
     as_tensor,
+    is_intensive,
     is_per_atom,
-    is_total_energy,
     likely_targets,
     usual_name,
 )
@@ -32,6 +37,7 @@ from lazygraph.structures import Structures
 from lazygraph.structures.elements import is_occupant
 from lazygraph.structures.ids import Ids
 from lazygraph.structures.objects import ID_KEYS
+from lazygraph.structures.ragged import Integers
 
 _ASE_STRESS = "stress"  # In eV/Å³.
 _STRESSES = (_ASE_STRESS, *OTHER_NAMES["stress"])
@@ -50,12 +56,23 @@ class Keys:
     target_stress: str = "stresses"
     target_additional_output: str = "additional_output"
     split: str | None = None  # The tag that names each structure's set.
+    extensive: tuple[str, ...] | None = None  # The targets that are totals, if the user says which.
 
 
 class TrainingData(NamedTuple):
+    """The structures, and how they were read in the end.
+
+    Attributes:
+        targets: the source's name for each column of the target.
+        is_total: whether each grows with the cell. None means that nobody knows.
+        classes: the text of each class, if the target is a column of text.
+    """
+
     structures: Structures
-    reading: Reading  # How they were read in the end.
-    targets: tuple[str, ...]  # The source's names for them.
+    reading: Reading
+    targets: tuple[str, ...]
+    is_total: tuple[bool | None, ...]
+    classes: tuple[str, ...]
 
 
 def read_training_data(
@@ -69,6 +86,7 @@ def read_training_data(
     """Read the source once, through `load`, which gets the `options`.
 
     With `is_settled`, the user or the run to resume has chosen `reading.primitive`. Else it is a default.
+    The model `lazygraph` loses the forces and the stress that neither the config names nor the source has.
     """
     wanted = {option: getattr(keys, option) for option in config.label_options()}
     selection = preview(source, options.get("targets"), options.get("format"))
@@ -86,16 +104,27 @@ def read_training_data(
         warnings.warn("--id_key is used only with id_prop.json, and without --targets.", stacklevel=1)
 
     choice = LabelChoice.of(options.get("labels"))
+    _find_under_usual_names(structures, wanted)
     of_table = set(choice.pick(dict.fromkeys(table.offered if table else ())))
     targets = _find_targets(structures, keys, wanted, of_table)
+    structures, classes = _with_classes(structures, targets, is_named=bool(keys.targets))
+    config.model.classification |= bool(classes)
+    if config.model.name == LAZYGRAPH:
+        _keep_outputs_with_labels(config.model, structures, targets, wanted)
+        wanted = {option: wanted[option] for option in config.label_options()}
     # ALIGNN's own files are in its units already, whatever their keys.
     of_alignn = set(structures.properties) - of_table if has_records else set()
     if table and Path(table.location).name.lower().startswith("id_prop."):
         of_alignn |= of_table
     of_alignn -= {name for name, how in structures.report.converted if TIMES_ATOMS in how}
-    is_safe = reading.primitive and _may_reduce(
-        structures, targets, wanted, Options(choice, is_settled or None)
-    )
+    is_decided = (is_settled and reading.primitive) or keys.extensive is not None
+    learnt = [*targets, *filter(None, [wanted.get("target_additional_output")])]
+    grows = _kinds_of(learnt, keys, Options(choice, is_decided or None), config, of_alignn, is_store(source))
+    if classes:
+        grows[targets[0]] = False
+    is_safe = reading.primitive and all(each is False for each in grows.values())
+    is_safe = is_safe and all(map(is_occupant, structures.atom_properties))
+    columns = _columns_of(structures, targets)
     converted = {remark.id for remark in structures.report.converted} | set(options.get("units") or ())
     structures = _settle_stress(structures, wanted, of_alignn, converted)
     structures = _rename_for_trainer(structures, targets, wanted)
@@ -104,9 +133,34 @@ def read_training_data(
     if is_safe and not provenance.primitive:
         reduced = load(structures, extensive=(), tolerance=reading.tolerance)
         structures = reduced.replace(report=replace(structures.report, reduced=reduced.report.reduced))
-    if config.fits_energy_per_atom and targets[0] not in of_alignn:
-        _make_energy_per_atom(structures, targets, is_store(source))
-    return TrainingData(structures, replace(reading, primitive=is_safe or provenance.reduced), targets)
+    reading = replace(reading, primitive=is_safe or provenance.reduced)
+    is_total = tuple(grows[label] for label in columns.values())
+    return TrainingData(structures, reading, tuple(columns), is_total, classes)
+
+
+def rows_with_targets(data: TrainingData) -> Integers:
+    """Return the rows that have a target. A further label that one lacks is left out of its loss."""
+    structures = data.structures
+    name = data.targets[0] if len(data.targets) == 1 else "target"
+    inputs = {key: values for key, values in structures.properties.items() if key == EXTRA_FEATURES}
+    labelled = structures.replace(properties=inputs | {name: structures.properties[TARGET]})
+    rows = labelled_rows(labelled, Labels(name))
+    owners = torch.arange(len(structures)).repeat_interleave(structures.num_atoms)
+    for term in TERMS[1:]:
+        values = (structures.atom_properties if term.is_of_atoms else structures.properties).get(term.label)
+        if values is None:
+            continue
+        has_gap = values.isnan().reshape(len(values), -1).any(1)
+        lacking = owners[has_gap].unique() if term.is_of_atoms else has_gap.nonzero()[:, 0]
+        if values.isnan().all():
+            raise StructureError(f"No structure has {term.output}. Set the config's {term.weight} to 0.")
+        if len(lacking):
+            warnings.warn(
+                f"{len(lacking):,} of {len(structures):,} structures lack their {term.output}, first of them "
+                f"{structures.ids[int(lacking[0])]}. They are left out of that part of the loss.",
+                stacklevel=1,
+            )
+    return rows
 
 
 def _reading_of_store(structures: Structures, asked: Reading, is_settled: bool) -> Reading:
@@ -147,12 +201,14 @@ def _find_targets(
 ) -> tuple[str, ...]:
     """Return the labels to learn. A table's come before those in the files."""
     labels = set(structures.properties)
-    if absent := [name for name in keys.targets if name not in labels]:
+    if absent := [name for name in keys.targets if name not in labels and name not in structures.tags]:
         others = sorted((labels | of_table) - set(absent) - set(structures.tags))
         raise StructureError(f"The structures have no label {absent[0]!r}. Name one of {others}, or add it.")
     if keys.targets:
         return keys.targets
-    names = likely_targets((labels & of_table or labels) - {*wanted.values(), *_STRESSES, EXTRA_FEATURES})
+    texts = [name for name in of_table & structures.tags.keys() if name not in (keys.split, "split")]
+    names = likely_targets((labels & of_table or labels) - {*wanted.values(), EXTRA_FEATURES})
+    names = [name for name in names if usual_name(name) not in (*_STRESSES, Keys.target_stress)] or texts
     if usual := [name for name in _USUAL_TARGETS if name in names]:
         return (usual[0],)
     if not names:
@@ -160,41 +216,105 @@ def _find_targets(
             "The structures have no target. Add an id_prop.csv, or name its key with --target_key."
         )
     # A column of words and numbers may be the one that is meant.
-    texts = [name for name in of_table & structures.tags.keys() if name != keys.split]
-    names += [name for name in texts if any(map(is_number, structures.tags[name]))]
+    names = sorted({*names, *(name for name in texts if any(map(is_number, structures.tags[name])))})
     if len(names) > 1:
-        raise StructureError(f"The structures have the labels {sorted(names)}. Choose with --target_key.")
+        raise StructureError(f"The structures have the labels {names}. Choose with --target_key.")
     return (names[0],)
 
 
-def _may_reduce(
-    structures: Structures, targets: tuple[str, ...], wanted: dict[str, Any], options: Options
-) -> bool:
-    """Tell whether all that is learnt is the same for the primitive cell."""
-    learnt = [*targets, *filter(None, [wanted.get("target_additional_output")])]
-    if any(map(options.grows, learnt)) or not all(map(is_occupant, structures.atom_properties)):
-        return False
-    unknown = [name for name in learnt if options.grows(name) is None]
-    if unknown and structures.pbc.all(1).any() and not provenance_of(structures).reduced:
-        warnings.warn(
-            f"The cells are not reduced, since {unknown[0]!r} may grow with the cell. If it does not, pass "
-            "--primitive.",
-            stacklevel=1,
-        )
-    return not unknown
+def _find_under_usual_names(structures: Structures, wanted: dict[str, Any]) -> None:
+    """Where the default key of the forces or the stress finds nothing, take one such as `REF_forces`."""
+    for option, usual, labels in (
+        ("target_grad", _FORCES, structures.atom_properties),
+        ("target_stress", _STRESSES, structures.properties),
+    ):
+        default = getattr(Keys, option)
+        if wanted.get(option) == default and labels.keys().isdisjoint([default, *usual]):
+            wanted[option] = next((name for name in labels if usual_name(name) in usual), default)
 
 
-def _make_energy_per_atom(structures: Structures, targets: tuple[str, ...], is_stored: bool) -> None:
-    name = targets[0]
-    if all(map(is_total_energy, targets)):
-        warnings.warn(f"The target is {name!r} per atom, as this force field expects.", stacklevel=1)
-        structures.properties[TARGET] = structures.properties[TARGET] / structures.num_atoms
-    # A store with ALIGNN's names was packed from its files.
-    elif not (is_per_atom(name) or name == TARGET or (is_stored and name in _USUAL_TARGETS)):
+def _with_classes(structures: Structures, targets: tuple[str, ...], is_named: bool) -> tuple[Structures, tuple[str, ...]]:
+    """Number the classes of a target that is text. An empty cell has none."""
+    name = next((name for name in targets if name not in structures.properties), None)
+    if name is None:
+        return structures, ()
+    if len(targets) > 1:
+        raise StructureError(f"{name!r} holds text, so it must be the only target. Train a model for each.")
+    texts = [text.strip() for text in structures.tags[name]]
+    classes = sorted(set(texts) - {""})
+    # Some names of classes are whole numbers, as the point group 222 is.
+    numbers = [text for text in classes if is_number(text) and not (is_named and text.lstrip("-").isdigit())]
+    if numbers:
+        word = next((text for text in classes if not is_number(text)), numbers[0])
         raise StructureError(
-            f"{name!r} may be the energy of the cell or of one atom. Say which, with --labels energy={name} "
-            f"or --labels energy_per_atom={name}. Name the forces and the stress in --labels too."
+            f"{name!r} holds numbers, such as {numbers[0]:.30}, and text, such as {word!r:.30}. Give a number "
+            "in each row, or else the name of a class in each."
         )
+    if len(classes) < 2:
+        raise StructureError(
+            f"{name!r} holds fewer than two classes. Choose another label with --target_key."
+        )
+    places = {text: place for place, text in enumerate(classes)}
+    values = torch.tensor([places.get(text, math.nan) for text in texts], dtype=torch.float64)
+    return structures.replace(properties=structures.properties | {name: values}), tuple(classes)
+
+
+def _keep_outputs_with_labels(
+    model: ModelConfig, structures: Structures, targets: tuple[str, ...], wanted: dict[str, Any]
+) -> None:
+    """Make the model a force field only for an energy with forces, unless the config has decided."""
+
+    def has(labels: dict[str, Tensor], *names: str) -> bool:
+        return any(name in labels and not labels[name].isnan().all() for name in names)
+
+    if model.fits_forces and model.given.isdisjoint(("calculate_gradient", "gradwise_weight")):
+        name = targets[0]
+        is_energy = "energy" in name.lower() and (is_per_atom(name) or not is_intensive(name))
+        is_energy = is_energy and len(targets) == 1 and not model.classification
+        # A flag that names the forces asks for them.
+        has_forces = wanted["target_grad"] != Keys.target_grad or has(structures.atom_properties, *_FORCES)
+        model.calculate_gradient = is_energy and has_forces
+        lookalikes = [key for key in structures.atom_properties if "force" in key.lower()]
+        if lookalikes and not model.calculate_gradient and (is_energy or name == TARGET):
+            remedy = f"pass --force_key {lookalikes[0]}" if is_energy else "call the target energy"
+            warnings.warn(f"{lookalikes[0]!r} is not learnt. For a force field, {remedy}.", stacklevel=1)
+    if "stresswise_weight" not in model.given:
+        key = wanted.get("target_stress", Keys.target_stress)
+        has_stress = key != Keys.target_stress or has(structures.properties, key, *_STRESSES)
+        if not (model.fits_forces and has_stress):
+            model.stresswise_weight = 0.0
+
+
+def _kinds_of(
+    names: list[str], keys: Keys, options: Options, config: Config, of_alignn: set[str], is_stored: bool
+) -> dict[str, bool | None]:
+    """Tell whether each label grows with the cell. The first is the target, which a force field must know."""
+    if strays := sorted(set(keys.extensive or ()) - set(names)):
+        raise StructureError(
+            f"--extensive names {strays[0]!r}, but the run learns {names}. Name one of those."
+        )
+    grows = {name: name in (keys.extensive or ()) or options.grows(name) for name in names}
+    target = names[0]
+    if target in (keys.extensive or ()) or not config.fits_energy_per_atom:
+        return grows
+    # ALIGNN's files hold the energy of one atom. A store with its names was packed from them.
+    if target in of_alignn or (is_stored and target in _USUAL_TARGETS):
+        grows[target] = False
+    if grows[target] is None:
+        raise StructureError(
+            f"{target!r} may be the energy of the cell or of one atom. Pass --extensive {target} if it is the "
+            "first, or --primitive if it is the second."
+        )
+    return grows
+
+
+def _columns_of(structures: Structures, targets: tuple[str, ...]) -> dict[str, str]:
+    """Return a name for each number of the target, and the label that it is part of."""
+    columns = {}
+    for name in targets:
+        width = math.prod(structures.properties[name].shape[1:])
+        columns |= {name: name} if width == 1 else {f"{name}_{column}": name for column in range(width)}
+    return columns
 
 
 def _checking_only_what_is_used(
@@ -212,6 +332,7 @@ def _checking_only_what_is_used(
         return options
     of_structures, of_atoms = Labels(tuple(targets), **wanted).keys_read()
     usual = [*(_STRESSES if "target_stress" in wanted else ()), *(_FORCES if "target_grad" in wanted else ())]
+    usual += [REFERENCE_PREFIX + name for name in usual]
     return options | {"labels": InUse([*of_structures, *of_atoms, *usual, *own_id])}
 
 
@@ -246,7 +367,8 @@ def _rename_for_trainer(
         return {TRAINER_NAMES[option]: found[key] for option, key in wanted.items() if key in found}
 
     found = labels.of_structures(structures)
-    properties = renamed(found) | {TARGET: labels.targets(structures)}
+    values = labels.targets(structures).reshape(len(structures), -1)
+    properties = renamed(found) | {TARGET: values.squeeze(1)}
     if EXTRA_FEATURES in found:
         properties[EXTRA_FEATURES] = found[EXTRA_FEATURES]
     if "stresses" in properties:
