@@ -115,6 +115,17 @@ def test_a_constant_energy_has_no_forces(learns):
     assert [each.tolist() for each in result] == [[8], [[0] * 3] * 4, [[[0] * 3] * 3]]
 
 
+@pytest.mark.parametrize(
+    "cut_off",
+    [torch.no_grad()(model), lambda graph: model(graph).detach() * torch.ones((), requires_grad=True)],
+)
+def test_an_energy_without_its_gradient_is_refused(cut_off):
+    atoms = copper().to_ase()[0]
+    atoms.calc = Calculator(cut_off, builder())
+    with pytest.raises(ValueError, match="has no gradient, so it gives no forces"):
+        atoms.get_forces()
+
+
 def test_padded_and_empty_graphs():
     expected = evaluate(model, builder()(every_kind()), stress=True)
     padded = evaluate(model, builder().padded(every_kind(), max_edges=500, max_triplets=9000), stress=True)

@@ -1,4 +1,4 @@
-"""`Scaling`: from a network's last layer, whose outputs are of order one, to the labels as the user gave them."""
+"""`Scaling`: from the outputs of a network's last layer, of order one, to the user's labels."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Forces and stresses, as the derivatives of a model's energies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ Model = Callable[[Graph], Tensor]
 
 # Of the product of a cell's lengths. Float32 cannot tell a smaller volume from that of a flat cell.
 _FLAT = 1e-6
+# An energy without a gradient must stay the same under this strain, to this relative tolerance.
+_PROBING_STRAIN, _ROUNDING = -0.05, 1e-6
 
 
 class Evaluation(NamedTuple):
@@ -39,7 +41,14 @@ def evaluate(model: Model, graph: Graph, *, stress: bool = False, create_graph: 
         strain = torch.zeros_like(graph.cell, requires_grad=True) if stress else None
         energy = model(graph.with_geometry(graph.positions + moves, strain=strain))
         _check_energy(energy, graph)
-        slopes = _differentiate(energy, [moves] if strain is None else [moves, strain], create_graph)
+        inputs = [moves] if strain is None else [moves, strain]
+        found = _differentiate(energy, inputs, create_graph)
+        if found[0] is None:
+            _check_constant(model, graph, energy)
+        slopes = [
+            torch.zeros_like(each) if slope is None else slope
+            for each, slope in zip(inputs, found, strict=True)
+        ]
         stresses = _per_volume(slopes[1], graph) if stress else None
         if create_graph:
             return Evaluation(energy, -slopes[0], stresses)
@@ -60,14 +69,22 @@ def _check_energy(energy: object, graph: Graph) -> None:
         )
 
 
-def _differentiate(energy: Tensor, inputs: list[Tensor], create_graph: bool) -> list[Tensor]:
-    """An energy that does not depend on an input has a slope of zero."""
+def _differentiate(energy: Tensor, inputs: list[Tensor], create_graph: bool) -> Sequence[Tensor | None]:
+    """Return the gradient in each input, or None where autograd does not lead to it."""
     if not energy.requires_grad:
-        return [torch.zeros_like(each) for each in inputs]
-    slopes = torch.autograd.grad(energy.sum(), inputs, create_graph=create_graph, allow_unused=True)
-    return [
-        torch.zeros_like(each) if slope is None else slope for each, slope in zip(inputs, slopes, strict=True)
-    ]
+        return [None] * len(inputs)
+    return torch.autograd.grad(energy.sum(), inputs, create_graph=create_graph, allow_unused=True)
+
+
+def _check_constant(model: Model, graph: Graph, energy: Tensor) -> None:
+    """Raise if an energy without a gradient depends on the geometry. Forces of zero would then be wrong."""
+    strain = _PROBING_STRAIN * torch.eye(3, dtype=graph.cell.dtype, device=graph.device)
+    squeezed = model(graph.with_geometry(strain=strain))
+    if not torch.allclose(squeezed, energy, rtol=_ROUNDING, atol=0, equal_nan=True):
+        raise ValueError(
+            "The model's energy changes as the atoms move, but has no gradient, so it gives no forces. "
+            "Remove any no_grad, inference_mode or detach from the model."
+        )
 
 
 def _per_volume(slopes: Tensor, graph: Graph) -> Tensor:

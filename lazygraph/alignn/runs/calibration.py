@@ -109,8 +109,9 @@ def _refuse_pure_elements(config: Config, training: Structures) -> None:
     is_pure[owners[training.numbers != first[owners]]] = False
     if is_pure.sum() - len(first[is_pure].unique()) >= len(training) / 2:
         raise LazygraphError(
-            f"{is_pure.sum():,} of the {len(training):,} training structures hold only one element. The model "
-            f"{config.model.name} cannot tell such structures apart, and the default model can. {_NAME_OURS}"
+            f"{is_pure.sum():,} of the {len(training):,} training structures hold only one element. "
+            f"The model {config.model.name} cannot tell such structures apart, and the default model can. "
+            + _NAME_OURS
         )
 
 

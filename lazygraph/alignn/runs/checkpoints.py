@@ -30,7 +30,7 @@ def make_network(config: Config, fused: bool) -> Network:
 
 
 def weights_of(network: Network) -> Weights:
-    """Return the weights for a file. Those of ALIGNN's models include the scaling, so that they serve there."""
+    """Return the weights for a file. Those of ALIGNN's models include the scaling, to serve there."""
     weights = {name: values.cpu() for name, values in network.state_dict().items()}
     if network.config.name == LAZYGRAPH:
         return weights

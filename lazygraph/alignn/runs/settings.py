@@ -187,6 +187,6 @@ def _count_classes(config: Config, data: TrainingData) -> None:
         model.num_classes = len(data.classes)
     elif len(data.classes) > 2:
         raise LazygraphError(
-            f"{data.targets[0]!r} has {len(data.classes):,} classes, but {model.name} can tell only two apart. "
-            f'Name the model "{LAZYGRAPH}" in the config.'
+            f"{data.targets[0]!r} has {len(data.classes):,} classes, but {model.name} can tell only two "
+            f'apart. Name the model "{LAZYGRAPH}" in the config.'
         )

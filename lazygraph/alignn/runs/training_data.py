@@ -247,8 +247,8 @@ def _with_classes(structures: Structures, targets: tuple[str, ...], is_named: bo
     if numbers:
         word = next((text for text in classes if not is_number(text)), numbers[0])
         raise StructureError(
-            f"{name!r} holds numbers, such as {numbers[0]:.30}, and text, such as {word!r:.30}. Give a number "
-            "in each row, or else the name of a class in each."
+            f"{name!r} holds numbers, such as {numbers[0]:.30}, and text, such as {word!r:.30}. Give a "
+            "number in each row, or else the name of a class in each."
         )
     if len(classes) < 2:
         raise StructureError(
@@ -302,8 +302,8 @@ def _kinds_of(
         grows[target] = False
     if grows[target] is None:
         raise StructureError(
-            f"{target!r} may be the energy of the cell or of one atom. Pass --extensive {target} if it is the "
-            "first, or --primitive if it is the second."
+            f"{target!r} may be the energy of the cell or of one atom. Pass --extensive {target} if it is "
+            "the first, or --primitive if it is the second."
         )
     return grows
 

@@ -1,0 +1,111 @@
+"""How well `lazygraph train` learns real data from raw labels, through the command, on one thread.
+
+Times are the CPU time of the whole command. Name some runs to do only those.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench.markdown_table import print_table
+from bench.real_data import DATA
+
+
+class Task(NamedTuple):
+    """`marker` picks the frames of `data` whose comment line has it. `figure` is a key of metrics.json."""
+
+    data: str
+    marker: str
+    target: str
+    figure: str
+    unit: str
+    config: dict[str, Any]
+
+
+OURS = {"name": "lazygraph"}
+# ALIGNN's formula and graph at the size of ours, with the same optimizer.
+ALIGNNS = {"name": "alignn_atomwise_pure", "atom_input_features": 92, "calculate_gradient": False}
+FORMATION = Task(
+    "crystals",
+    "",
+    "formation_energy_per_atom",
+    "mae",
+    "eV/atom",
+    {"epochs": 10, "batch_size": 32, "learning_rate": 5e-3, "weight_decay": 1e-5, "keep_data_order": False},
+)
+TASKS = {
+    "formation": FORMATION._replace(config=FORMATION.config | {"model": OURS}),
+    "formation-alignn": FORMATION._replace(config=FORMATION.config | {"model": ALIGNNS}),
+    "qm9": Task("molecules", "source=qm9", "energy", "mae", "eV", {"epochs": 10, "model": OURS}),
+    **{
+        element: Task(
+            "forces", f"mlearn-{element}-", "energy", "force_mae", "eV/Å", {"epochs": 20, "model": OURS}
+        )
+        for element in ("Si", "Ge", "Mo", "Li", "Cu", "Ni")
+    },
+}
+
+
+def write_frames(task: Task, path: Path) -> None:
+    """Copy the task's frames as they are."""
+    with gzip.open(DATA / f"{task.data}.extxyz.gz", "rt") as source, path.open("w") as copy:
+        for size in source:
+            lines = [next(source) for _ in range(int(size) + 1)]
+            if task.marker in lines[0]:
+                copy.writelines([size, *lines])
+
+
+def train(name: str, folder: Path, changes: dict[str, Any]) -> dict[str, str]:
+    task = TASKS[name]
+    config = task.config | changes | {"model": task.config["model"] | changes.get("model", {})}
+    folder.mkdir(parents=True, exist_ok=True)
+    write_frames(task, folder / "frames.extxyz")
+    (folder / "config.json").write_text(json.dumps(config))
+    command = [sys.executable, "-m", "lazygraph", "train", "--root_dir", "frames.extxyz", "--device", "cpu"]
+    command += ["--target_key", task.target, "--config_name", "config.json", "--output_dir", "run"]
+    before = _cpu_seconds()
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    subprocess.run(command, cwd=folder, env=environment, stdout=sys.stderr, check=True)
+    metrics = json.loads((folder / "run" / "metrics.json").read_bytes())
+    baseline = metrics["test"].get(f"baseline_{task.figure}", float("nan"))
+    return {
+        "Run": name,
+        "Train, validate, test": ", ".join(
+            f"{metrics[part]['count']:,}" for part in ("train", "val", "test")
+        ),
+        "Epochs": str(config["epochs"]),
+        "Validation MAE": f"{metrics['val'][task.figure]:.3f}",
+        "Test MAE": f"{metrics['test'][task.figure]:.3f} {task.unit}",
+        "Baseline": f"{baseline:.3f}",
+        "Minutes": f"{(_cpu_seconds() - before) / 60:.1f}",
+    }
+
+
+def _cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", help=f"of {', '.join(TASKS)}; by default all")
+    parser.add_argument("--changes", type=json.loads, default={}, help="JSON that overrides each config")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the runs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.runs) - TASKS.keys():
+        parser.error(f"there is no run {min(unknown)}")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = arguments.keep or Path(scratch)
+        rows = [train(name, folder / name, arguments.changes) for name in arguments.runs or TASKS]
+    print_table("Errors of the best epoch", rows)
+
+
+if __name__ == "__main__":
+    main()
