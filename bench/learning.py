@@ -29,27 +29,27 @@ class Task(NamedTuple):
     config: dict[str, Any]
 
 
+def formation(model: dict[str, Any]) -> Task:
+    sizes = {"alignn_layers": 1, "gcn_layers": 4, "hidden_features": 64, "embedding_features": 32}
+    config = {"epochs": 10, "batch_size": 32, "learning_rate": 5e-3, "weight_decay": 1e-5}
+    config |= {"keep_data_order": False, "model": model | sizes}
+    return Task("crystals", "", "formation_energy_per_atom", "mae", "eV/atom", config)
+
+
+def forces(element: str, epochs: int) -> Task:
+    config = {"epochs": epochs, "batch_size": 2, "model": OURS | {"alignn_layers": 1}}
+    return Task("forces", f"mlearn-{element}-", "energy", "force_mae", "eV/Å", config)
+
+
 OURS = {"name": "lazygraph"}
-# ALIGNN's formula and graph at the size of ours, with the same optimizer.
+SMALL = OURS | {"alignn_layers": 1, "gcn_layers": 3, "hidden_features": 32, "embedding_features": 32}
 ALIGNNS = {"name": "alignn_atomwise_pure", "atom_input_features": 92, "calculate_gradient": False}
-FORMATION = Task(
-    "crystals",
-    "",
-    "formation_energy_per_atom",
-    "mae",
-    "eV/atom",
-    {"epochs": 10, "batch_size": 32, "learning_rate": 5e-3, "weight_decay": 1e-5, "keep_data_order": False},
-)
 TASKS = {
-    "formation": FORMATION._replace(config=FORMATION.config | {"model": OURS}),
-    "formation-alignn": FORMATION._replace(config=FORMATION.config | {"model": ALIGNNS}),
-    "qm9": Task("molecules", "source=qm9", "energy", "mae", "eV", {"epochs": 10, "model": OURS}),
-    **{
-        element: Task(
-            "forces", f"mlearn-{element}-", "energy", "force_mae", "eV/Å", {"epochs": 20, "model": OURS}
-        )
-        for element in ("Si", "Ge", "Mo", "Li", "Cu", "Ni")
-    },
+    "formation": formation(OURS),
+    "formation-alignn": formation(ALIGNNS),
+    "qm9": Task("molecules", "source=qm9", "energy", "mae", "eV", {"epochs": 12, "model": SMALL}),
+    "Si": forces("Si", 40),
+    **{element: forces(element, 10) for element in ("Ge", "Mo", "Li", "Cu", "Ni")},
 }
 
 

@@ -121,7 +121,7 @@ def test_a_constant_energy_has_no_forces(learns):
 )
 def test_an_energy_without_its_gradient_is_refused(cut_off):
     atoms = copper().to_ase()[0]
-    atoms.calc = Calculator(cut_off, builder())
+    atoms.calc = potential.Calculator(cut_off, builder())
     with pytest.raises(ValueError, match="has no gradient, so it gives no forces"):
         atoms.get_forces()
 

@@ -29,6 +29,7 @@ PROPERTY_MODEL = {
     "energy_mult_natoms": False,
     **TINY_MODEL,
 }
+OUR_MODEL = {"name": "lazygraph", "alignn_layers": 1, "gcn_layers": 1, "hidden_features": 16}
 FORCE_FIELD = {"name": "alignn_atomwise_pure", "stresswise_weight": 0.05, **TINY_MODEL}
 DGL_FORCE_FIELD = FORCE_FIELD | {"name": "alignn_atomwise"}
 SMALL_MODEL = {"alignn_layers": 1, "gcn_layers": 1, "atom_input_features": 92, "hidden_features": 8}
@@ -213,3 +214,32 @@ def finish(process, status=0):
 
 def training(source, output="ours"):
     return "train", "--root_dir", source, "--config_name", "config.json", "--output_dir", output
+
+
+def write_json(path, value):
+    Path(path).write_text(json.dumps(value))
+
+
+def metal_frames(count, symbols=("Cu",)):
+    """Strained and rattled cells of four or eight atoms, with the labels of ASE's potential EMT."""
+    from ase.build import bulk
+    from ase.calculators.emt import EMT
+
+    random, frames = np.random.default_rng(0), []
+    for place in range(count):
+        atoms = bulk("Cu", a=random.uniform(3.5, 3.8), cubic=True).repeat((1 + place % 2, 1, 1))
+        atoms.symbols = random.choice(symbols, len(atoms))
+        atoms.rattle(0.1, seed=place)
+        atoms.info["id"], atoms.calc = f"frame-{place}", EMT()
+        atoms.get_stress()
+        results = {name: atoms.calc.results[name] for name in ("energy", "forces", "stress")}
+        atoms.calc, atoms.arrays["forces"] = None, results.pop("forces")
+        atoms.info |= results
+        frames.append(atoms)
+    return frames
+
+
+def write_metal_frames(path, count):
+    import ase.io
+
+    ase.io.write(path, metal_frames(count))
