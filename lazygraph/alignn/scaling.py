@@ -13,8 +13,7 @@ from torch import Tensor, nn
 
 from lazygraph.graph import Graph
 from lazygraph.structures import Structures
-from lazygraph.structures.elements import NUMBERS, SYMBOLS
-from lazygraph.structures.mixtures import MAIN_OCCUPANT, occupants, weighted_rows
+from lazygraph.structures.elements import MAIN_OCCUPANT, NUMBERS, SYMBOLS, occupants, weighted_rows
 
 Floats = NDArray[np.float64]
 
@@ -163,7 +162,7 @@ def fit_scaling(
     for values, is_total in zip(labels.T, known.is_total, strict=True):
         fit = fit_composition(structures, values, is_total)
         has_offsets = with_offsets and (is_total or fit.left < _WORTH_OFFSETS * fit.spread)
-        scales.append(max(fit.left if has_offsets else fit.spread, lowest_scale) or 1.0)
+        scales.append(float(max(fit.left if has_offsets else fit.spread, lowest_scale)) or 1.0)
         means.append(fit.mean)
         columns.append(fit.offsets * has_offsets)
     offsets = {
@@ -175,7 +174,7 @@ def fit_scaling(
 def fits_better_as_total(structures: Structures, values: Tensor) -> bool:
     """Tell whether the compositions explain a label better as a sum over the atoms than as a mean."""
     as_total, as_mean = (fit_composition(structures, values, is_total) for is_total in (True, False))
-    return as_total.error < _CLEARLY_BETTER * as_mean.error
+    return bool(as_total.error < _CLEARLY_BETTER * as_mean.error)
 
 
 def fit_composition(structures: Structures, values: Tensor, is_total: bool) -> Fit:

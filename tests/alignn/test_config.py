@@ -24,7 +24,8 @@ NAMES = [
 )
 def test_keys_defaults_and_conversions_are_alignns(name, given):
     schema = pytest.importorskip("alignn.config").TrainingConfig
-    given = given | {"model": {"name": name}, "output_dir": "."}
+    # ALIGNN's default is "mse", although its trainer always takes "l1".
+    given = given | {"model": {"name": name}, "output_dir": ".", "criterion": "l1"}
     ours, theirs = read_config(given), schema(**given)
     written = json.loads(json.dumps(ours.to_dict()))
     assert written["model"] == theirs.model.model_dump()
@@ -38,7 +39,7 @@ def test_keys_defaults_and_conversions_are_alignns(name, given):
     [
         ({"cutof": 4}, r"'cutof' is no setting of ALIGNN \(did you mean 'cutoff'\?\)"),
         ({"model": {"name": "alignn", "use_penalty": False}}, "'use_penalty' is no setting of alignn"),
-        ({"model": {"name": "cgcnn"}}, "name is 'cgcnn', but must be one of alignn, "),
+        ({"model": {"name": "cgcnn"}}, "name is 'cgcnn', but must be one of lazygraph, "),
         ({"model": []}, "name is None"),
         ({"batch_size": 0}, "batch_size is 0, but must be a whole number from 1 up"),
         ({"epochs": 2.5}, "epochs is 2.5"),

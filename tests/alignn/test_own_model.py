@@ -14,7 +14,7 @@ from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import Alignn
 from lazygraph.benchmark.prototypes import load_prototypes
 from tests.alignn import commands
-from tests.alignn.commands import OUR_MODEL, read_json, run, write_metal_frames
+from tests.alignn.commands import OUR_MODEL, metal_frames, read_json, run, write_metal_frames
 
 pytestmark = commands.MARKS
 CPU = torch.device("cpu")
@@ -66,13 +66,17 @@ def test_symmetry_and_fusing_change_nothing(strategy):
 def test_any_cell_of_a_crystal_gives_the_same(strategy):
     turned = bulk("NaCl", "rocksalt", 5.6, orthorhombic=True).repeat((1, 2, 1))[::-1]
     turned.rotate(37, (1, 2, 3), rotate_cell=True)
-    out = outputs(strategy, [bulk("NaCl", "rocksalt", 5.6), bulk("NaCl", "rocksalt", 5.6, cubic=True), turned])
+    out = outputs(
+        strategy, [bulk("NaCl", "rocksalt", 5.6), bulk("NaCl", "rocksalt", 5.6, cubic=True), turned]
+    )
     torch.testing.assert_close(out[1]["out"], out[1]["out"][:1].expand(3, 1), rtol=0, atol=1e-12)
 
 
 def test_a_property_is_continuous_as_a_neighbor_leaves():
     """The thirteenth neighbor of the central atom moves from among the nearest to well beyond them."""
-    shell = 2.5 / np.sqrt(2) * np.array([step for step in np.ndindex(3, 3, 3) if step.count(1) == 1]) - 2.5 / np.sqrt(2)
+    shell = 2.5 / np.sqrt(2) * np.array(
+        [step for step in np.ndindex(3, 3, 3) if step.count(1) == 1]
+    ) - 2.5 / np.sqrt(2)
     clusters = [Atoms("Cu13O", [(0, 0, 0), *shell, (0, 0, z)]) for z in np.linspace(2.4, 2.8, 201)]
     graph = NetworkGraphs(read_config({"neighbor_strategy": FADING_NEAREST, "model": OUR_MODEL}), CPU)
     assert len(graph.count(Structures.from_objects(clusters)).edges.unique()) > 1
@@ -85,7 +89,12 @@ def test_a_property_is_continuous_as_a_neighbor_leaves():
 def test_energy_and_forces_are_continuous_at_each_cutoff(cutoff):
     sides = [Atoms("CuAuO", [(0, 0, 0), (-1.2, 1.9, 0), (cutoff + by, 0, 0)]) for by in (-1e-7, 1e-7)]
     config = read_config(
-        {"neighbor_strategy": FADING_RADIUS, "cutoff": CUTOFF, "three_body_cutoff": ANGLE_CUTOFF, "model": OUR_MODEL}
+        {
+            "neighbor_strategy": FADING_RADIUS,
+            "cutoff": CUTOFF,
+            "three_body_cutoff": ANGLE_CUTOFF,
+            "model": OUR_MODEL,
+        }
     )
     counts = NetworkGraphs(config, CPU).count(Structures.from_objects(sides))
     inside, outside = counts.edges if cutoff == CUTOFF else counts.triplets
@@ -96,10 +105,16 @@ def test_energy_and_forces_are_continuous_at_each_cutoff(cutoff):
 
 
 def test_it_learns_forces_and_stress_without_being_told_to(force_field):
-    model, test = read_json(force_field, "config.json")["model"], read_json(force_field, "metrics.json")["test"]
+    model, test = (
+        read_json(force_field, "config.json")["model"],
+        read_json(force_field, "metrics.json")["test"],
+    )
     assert model["calculate_gradient"]
     assert model["stresswise_weight"] > 0
-    assert test["force_mae"] < 0.5 * test["baseline_force_mae"]
+    assert (
+        test["force_mae"]
+        < 0.5 * np.concatenate([abs(each.arrays["forces"]) for each in metal_frames(24)]).mean()
+    )
 
 
 def test_forces_and_stress_are_the_gradient_of_an_extensive_energy(force_field):
@@ -111,7 +126,10 @@ def test_forces_and_stress_are_the_gradient_of_an_extensive_energy(force_field):
 
     random, step = np.random.default_rng(0), 1e-5
     move, strain = random.normal(size=(4, 3)), np.diag(random.normal(size=3))
-    expected = -(atoms.get_forces() * move).sum() + (atoms.get_stress(voigt=False) * strain).sum() * atoms.get_volume()
+    expected = (
+        -(atoms.get_forces() * move).sum()
+        + (atoms.get_stress(voigt=False) * strain).sum() * atoms.get_volume()
+    )
     energies = []
     for by in (step, -step):
         moved = atoms.copy()

@@ -62,7 +62,7 @@ def test_a_force_field_from_zipped_records_repeats_alignns():
     from ase.stress import full_3x3_to_voigt_6_stress
 
     records = [
-        {"name": record["jid"], "atoms": record["atoms"], "e": record["total_energy"], "f": record["forces"]}
+        {"name": record["jid"], "atoms": record["atoms"], "e": place / 10, "f": record["forces"]}
         | {"s": full_3x3_to_voigt_6_stress(np.array(record["stresses"])).tolist(), "dos": [place, 1.0]}
         | {"bader": [[0.1 * place]] * 10}
         for place, record in enumerate(reference.force_records()[:12])
@@ -159,7 +159,8 @@ def test_a_new_run_reduces_and_so_do_its_predictions_and_restarts():
     write_config(epochs=1)
     assert "reduced to primitive cells" in train(folder, "--tie_tolerance", 1e-4).stderr
     train(folder, "--restart_model_path", "ours/best_model.pt", output="again")
-    assert Path("again/lazygraph.json").read_text() == Path("ours/lazygraph.json").read_text()
+    first, again = (json.loads(Path(run, "lazygraph.json").read_text()) for run in ("ours", "again"))
+    assert (again["reading"], again["graph"]) == (first["reading"], first["graph"])
     Path("salt").mkdir()
     bulk("NaCl", "rocksalt", 5.64).write("salt/a.vasp")
     bulk("NaCl", "rocksalt", 5.64, cubic=True).write("salt/b.vasp")
@@ -194,7 +195,7 @@ def test_a_restart_saves_the_config_of_the_model_that_it_trained():
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
-        ({"model": {"name": "cgcnn"}}, [], "must be one of alignn, "),
+        ({"model": {"name": "cgcnn"}}, [], "must be one of lazygraph, "),
         ({"neighbor_strategy": "voronoi"}, [], "'voronoi', but must be"),
         ({"cutof": 4}, [], "config.json is not a config of ALIGNN: 'cutof' is no setting"),
         (

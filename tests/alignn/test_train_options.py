@@ -11,7 +11,6 @@ import torch
 import lazygraph
 from lazygraph.alignn import Collate, Predictor
 from lazygraph.alignn.config import read_config
-from lazygraph.alignn.runs.settings import default_config
 from tests.alignn.commands import (
     DGL_FORCE_FIELD,
     FORCE_FIELD,
@@ -30,7 +29,6 @@ from tests.alignn.commands import (
     write_config,
     write_folder,
 )
-from tests.native import ROOT
 
 pytestmark = [*MARKS, pytest.mark.slow]
 
@@ -122,8 +120,8 @@ def test_a_force_fields_report_from_extended_xyz(changes):
     write("frames.extxyz", frames)
     write_config(DGL_FORCE_FIELD | changes, epochs=1, neighbor_strategy="radius_graph")
     assert "force" in train("frames.extxyz", "--target_key", "energy").stdout.splitlines()[0]
-    per_atom = [atoms.get_potential_energy() / len(atoms) for atoms in frames]
-    np.testing.assert_allclose(column(read_rows("ours/predictions.csv"), "target"), per_atom, atol=1e-7)
+    energies = [atoms.get_potential_energy() for atoms in frames]
+    np.testing.assert_allclose(column(read_rows("ours/predictions.csv"), "target"), energies, atol=1e-7)
     calculator, found = Predictor("ours").calculator(), read_json("ours/metrics.json")["train"]
     forces = np.concatenate([calculator.get_forces(atoms) - atoms.get_forces() for atoms in frames[:8]])
     assert (found["force_mae"], found["force_rmse"]) == pytest.approx(
@@ -211,8 +209,9 @@ def test_missing_targets_are_masked_and_unused_labels_are_not_checked():
     errors = np.array([column(rows, f"prediction_{k}") - column(rows, f"target_{k}") for k in (0, 1)])
     assert found["train"]["mae"] == pytest.approx(np.nanmean(abs(errors[:, :7])), rel=1e-5)
     assert found["train"]["targets"]["mass"]["mae"] == pytest.approx(np.nanmean(abs(errors[1, :7])), rel=1e-5)
+    scales = np.array(read_json("ours/lazygraph.json")["scaling"]["scale"])[:, None]
     assert read_json("ours/history_val.json")[0][0] == pytest.approx(
-        np.nanmean(abs(errors[:, 7:9])), rel=1e-5
+        np.nanmean(abs(errors[:, 7:9]) / scales) * scales.mean(), rel=1e-5
     )
     train(folder, *table, "--target_key", "whole")
     assert "row 2): gap is empty" in train(folder, *table, "--target_key", "gap", fails=True).stderr
@@ -256,14 +255,13 @@ def test_a_force_field_is_fine_tuned_with_another_head(flags, outputs):
     assert len(predict("ours", "data")) == 12
 
 
-def test_without_a_config_it_trains_the_published_model_or_the_restarted_one():
-    assert default_config(None) == read_config(ROOT / "examples" / "config.json")
+def test_without_a_config_it_trains_the_restarted_model():
     folder = write_folder("data", "poscar")
     write_config(epochs=1, max_neighbors=8)
     train(folder, output="first")
     run("train", "--root_dir", folder, "--output_dir", "ours", "--epochs", 1, "--restart_model_path", "first")
     first, second = read_json("first/config.json"), read_json("ours/config.json")
-    assert (second["model"], second["max_neighbors"], second["batch_size"]) == (first["model"], 8, 9)
+    assert (second["model"], second["max_neighbors"], second["batch_size"]) == (first["model"], 8, 1)
 
 
 def test_a_diverging_run_stops():

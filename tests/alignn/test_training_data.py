@@ -15,6 +15,7 @@ from tests.alignn import reference
 from tests.alignn.commands import (
     FORCE_FIELD,
     MARKS,
+    OUR_MODEL,
     PROPERTY_MODEL,
     predict,
     train,
@@ -61,15 +62,15 @@ def test_the_target_is_total_energy_or_the_only_label(reader, id_key):
         targets()
 
 
-def test_ases_energies_and_stresses_become_alignns():
+def test_energies_stay_totals_and_stresses_come_in_gpa():
     from ase.io import write
 
     frames = reference.real_atoms("forces", 12, 54)
     write("frames.extxyz", frames)
-    write_config(FORCE_FIELD, epochs=1, neighbor_strategy="pure_torch")
-    assert "'energy' per atom" in train("frames.extxyz", "--target_key", "energy").stderr
+    write_config(OUR_MODEL, epochs=1, keep_data_order=True)
+    train("frames.extxyz")
     result, atoms = json.loads(Path("ours/Test_results.json").read_text())[-1], frames[-1]
-    assert result["target_out"] == pytest.approx([atoms.get_potential_energy() / len(atoms)])
+    assert result["target_out"] == pytest.approx([atoms.get_potential_energy()])
     np.testing.assert_allclose(result["target_grad"], atoms.get_forces(), atol=1e-6)
     np.testing.assert_allclose(
         result["target_stress"][0], 160.21766 * atoms.get_stress(voigt=False), atol=1e-4
@@ -115,7 +116,7 @@ def test_mixed_sites_reach_the_trainer_in_their_primitive_cells():
     sites = [f"{name} {name} {place} {share}" for place in ("0 0 0", ".5 .5 .5") for name, share in shares]
     folder = inputs.write(Path("data"), {"a.cif": inputs.cif(sites, a=2.9), "id_prop.csv": "a,1\n"})
     config, usual = read_config({"model": PROPERTY_MODEL}), Reading("lazygraph", primitive=True)
-    structures, reading, _ = read_training_data(str(folder), config, usual, Keys(), disorder="mix")
+    structures, reading, *_ = read_training_data(str(folder), config, usual, Keys(), disorder="mix")
     assert reading == usual
     assert [values.tolist() for values in structures.atom_properties.values()] == [[[26, 0.7]], [[28, 0.3]]]
 
@@ -129,23 +130,21 @@ def test_the_charge_and_spin_of_molecules_do_not_compete_with_the_only_label():
 
 
 @pytest.mark.parametrize("name", ["corrected_total_energy", "uncorrected_total_energy"])
-def test_mptrj_s_total_energies_are_divided_among_the_atoms(name):
+def test_mptrj_s_total_energies_are_known_as_totals(name):
     record = mptrj_record(-6.0)
     Path("a.json").write_text(json.dumps([record]))
     config = read_config({"model": FORCE_FIELD})
-    with pytest.warns(UserWarning, match="per atom"):
-        structures, *_ = read_training_data("a.json", config, Reading("lazygraph"), Keys(targets=(name,)))
-    assert structures.properties["target"].tolist() == [record[name] / 2]
+    data = read_training_data("a.json", config, Reading("lazygraph"), Keys(targets=(name,)))
+    assert (data.structures.properties["target"].tolist(), data.is_total) == ([record[name]], (True,))
 
 
 @pytest.mark.parametrize("keys", [Keys(), Keys(target_grad="force", target_stress="virial")])
 def test_a_virial_becomes_a_stress_and_never_the_target(keys):
     comment = 'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:force:R:3 energy=-4'
     Path("a.xyz").write_text(f'1\n{comment} virial="64 0 0 0 64 0 0 0 64"\nCs 0 0 0 1 2 3\n')
-    with pytest.warns(UserWarning, match="per atom"):
-        structures, *_ = read_training_data(
-            "a.xyz", read_config({"model": FORCE_FIELD}), Reading("lazygraph"), keys
-        )
+    structures, *_ = read_training_data(
+        "a.xyz", read_config({"model": FORCE_FIELD}), Reading("lazygraph"), keys
+    )
     np.testing.assert_allclose(structures.properties["stresses"][0], -160.21766 * np.eye(3))
 
 
@@ -153,7 +152,7 @@ def test_a_named_table_comes_before_the_labels_in_the_files():
     Path("a.xyz").write_text("1\nid=a target=1 total_energy=2\nH 0 0 0\n")
     Path("table.csv").write_text("id,gap\na,100\n")
     config = read_config({"model": PROPERTY_MODEL})
-    structures, _, names = read_training_data(
+    structures, _, names, *_ = read_training_data(
         "a.xyz", config, Reading("lazygraph"), Keys(), targets="table.csv"
     )
     assert (structures.properties["target"].tolist(), names) == ([100], ("gap",))
@@ -163,29 +162,33 @@ def test_a_named_table_comes_before_the_labels_in_the_files():
         read_training_data("a.xyz", config, Reading("lazygraph"), Keys(targets=("gpa",)), targets="table.csv")
 
 
-def read_force_field(prefix, source="a.xyz", **options):
+def read_force_field(prefix, source="a.xyz", extensive=None, **options):
     comment = (
         f'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:{prefix}forces:R:3 {prefix}energy=-4'
     )
     Path("a.xyz").write_text(f'2\n{comment} {prefix}stress="1 1 1 0 0 0"\nCs 0 0 0 1 2 3\nCl 2 2 2 1 2 3\n')
-    keys = Keys(targets=(f"{prefix}energy",), target_grad=f"{prefix}forces", target_stress=f"{prefix}stress")
+    keys = Keys(
+        targets=(f"{prefix}energy",),
+        target_grad=f"{prefix}forces",
+        target_stress=f"{prefix}stress",
+        extensive=extensive,
+    )
     config = read_config({"model": FORCE_FIELD})
-    return read_training_data(source, config, Reading("lazygraph"), keys, **options).structures
+    return read_training_data(source, config, Reading("lazygraph"), keys, **options)
 
 
 @pytest.mark.parametrize("source", ["a.xyz", "."])
 def test_reference_labels_are_in_ases_units_also_beside_an_id_prop(source):
     Path("id_prop.csv").write_text("id,split\na.xyz,train\n")
-    with pytest.warns(UserWarning, match="per atom, as"):
-        structures = read_force_field("REF_", source)
-    assert structures.properties["target"].tolist() == [-2]
+    structures, _, _, is_total, _ = read_force_field("REF_", source)
+    assert (structures.properties["target"].tolist(), is_total) == ([-4], (True,))
     np.testing.assert_allclose(structures.properties["stresses"][0], 160.21766 * np.eye(3))
 
 
 def test_labels_of_unknown_meaning_are_refused():
     with pytest.raises(StructureError, match="--units total_stress=GPa"):
-        read_force_field("total_")
-    with pytest.raises(StructureError, match="--labels energy=total_energy"):
+        read_force_field("total_", extensive=("total_energy",))
+    with pytest.raises(StructureError, match="--extensive total_energy"):
         read_force_field("total_", units={"total_stress": "GPa"})
 
 
@@ -206,10 +209,9 @@ def test_cells_are_reduced_only_if_no_target_suffers(targets, is_settled, atoms,
     copper.write("a.xyz")
     Structures.from_objects(copper).save("store")
     config, usual = read_config({"model": PROPERTY_MODEL}), Reading("lazygraph", primitive=True)
-    with inputs.warns_if(targets == ("moment",) and not is_settled, "--primitive"):
-        data = read_training_data(
-            "store" if is_stored else "a.xyz", config, usual, Keys(targets=targets), is_settled
-        )
+    data = read_training_data(
+        "store" if is_stored else "a.xyz", config, usual, Keys(targets=targets), is_settled
+    )
     # A store is reduced when the user says so, and its total is then scaled.
     is_scaled = is_stored and is_settled and targets == ("energy",)
     assert len(data.structures.numbers) == (1 if is_scaled else atoms)

@@ -19,7 +19,7 @@ from lazygraph.errors import LazygraphError
 from lazygraph.labels import TARGET
 from lazygraph.rules import Nearest
 from lazygraph.structures import Structures
-from lazygraph.structures.mixtures import has_mixed_site
+from lazygraph.structures.elements import has_mixed_site
 from lazygraph.structures.ragged import Integers
 
 _NAME_OURS = f'Leave out --config_name, or name the model "{LAZYGRAPH}" in the config.'
@@ -28,7 +28,7 @@ _NAME_OURS = f'Leave out --config_name, or name the model "{LAZYGRAPH}" in the c
 _FIRST_SHELL, _SHORTEST_ANGLE_CUTOFF = 1.4, 3.2
 _STRUCTURES_SAMPLED = 256
 # In eV an atom. Energies with pseudopotentials spread by a few, and those with all electrons by hundreds.
-_WIDEST_SPREAD_WITHOUT_OFFSETS = 20.0
+_WIDEST_SPREAD_WITHOUT_OFFSETS = 30.0
 # Earlier weights keep their scaling if it leaves the new labels within this size, and over this spread.
 _LARGEST_OUTPUT, _SMALLEST_SPREAD = 5.0, 0.02
 
@@ -184,4 +184,5 @@ def _suits(scaling: Scaling, training: Structures, labels: Tensor) -> bool:
     outputs = scaling.standardize(training, labels)
     sizes = outputs.square().nanmean(0).sqrt()
     spreads = (outputs - outputs.nanmean(0)).square().nanmean(0).sqrt()
-    return bool(((sizes <= _LARGEST_OUTPUT) & (spreads >= _SMALLEST_SPREAD)).all())
+    is_resolved = (spreads >= _SMALLEST_SPREAD) | (spreads == 0)
+    return bool(((sizes <= _LARGEST_OUTPUT) & is_resolved).all())

@@ -233,7 +233,9 @@ def _find_under_usual_names(structures: Structures, wanted: dict[str, Any]) -> N
             wanted[option] = next((name for name in labels if usual_name(name) in usual), default)
 
 
-def _with_classes(structures: Structures, targets: tuple[str, ...], is_named: bool) -> tuple[Structures, tuple[str, ...]]:
+def _with_classes(
+    structures: Structures, targets: tuple[str, ...], is_named: bool
+) -> tuple[Structures, tuple[str, ...]]:
     """Number the classes of a target that is text. An empty cell has none."""
     name = next((name for name in targets if name not in structures.properties), None)
     if name is None:
