@@ -229,7 +229,7 @@ def metal_frames(count, symbols=("Cu",)):
     for place in range(count):
         atoms = bulk("Cu", a=random.uniform(3.5, 3.8), cubic=True).repeat((1 + place % 2, 1, 1))
         atoms.symbols = random.choice(symbols, len(atoms))
-        atoms.rattle(0.1, seed=place)
+        atoms.rattle(0.06, seed=place)
         atoms.info["id"], atoms.calc = f"frame-{place}", EMT()
         atoms.get_stress()
         results = {name: atoms.calc.results[name] for name in ("energy", "forces", "stress")}

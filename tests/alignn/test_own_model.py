@@ -14,7 +14,7 @@ from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import Alignn
 from lazygraph.benchmark.prototypes import load_prototypes
 from tests.alignn import commands
-from tests.alignn.commands import OUR_MODEL, metal_frames, read_json, run, write_metal_frames
+from tests.alignn.commands import OUR_MODEL, metal_frames, run, write_metal_frames
 
 pytestmark = commands.MARKS
 CPU = torch.device("cpu")
@@ -79,7 +79,7 @@ def test_a_property_is_continuous_as_a_neighbor_leaves():
     ) - 2.5 / np.sqrt(2)
     clusters = [Atoms("Cu13O", [(0, 0, 0), *shell, (0, 0, z)]) for z in np.linspace(2.4, 2.8, 201)]
     graph = NetworkGraphs(read_config({"neighbor_strategy": FADING_NEAREST, "model": OUR_MODEL}), CPU)
-    assert len(graph.count(Structures.from_objects(clusters)).edges.unique()) > 1
+    assert len(graph.count(Structures.from_objects(clusters)).num_edges.unique()) > 1
     slopes = outputs(FADING_NEAREST, clusters)[1]["out"][:, 0].diff().abs()
     # A jump would stand out from the steps on both of its sides.
     assert (slopes[1:-1] < 1.5 * torch.maximum(slopes[:-2], slopes[2:])).all()
@@ -97,7 +97,7 @@ def test_energy_and_forces_are_continuous_at_each_cutoff(cutoff):
         }
     )
     counts = NetworkGraphs(config, CPU).count(Structures.from_objects(sides))
-    inside, outside = counts.edges if cutoff == CUTOFF else counts.triplets
+    inside, outside = counts.num_edges if cutoff == CUTOFF else counts.num_triplets
     assert inside > outside
     found = outputs(FADING_RADIUS, sides, with_forces=True)[1]
     torch.testing.assert_close(*found["out"], rtol=0, atol=1e-8)
@@ -105,16 +105,13 @@ def test_energy_and_forces_are_continuous_at_each_cutoff(cutoff):
 
 
 def test_it_learns_forces_and_stress_without_being_told_to(force_field):
-    model, test = (
-        read_json(force_field, "config.json")["model"],
-        read_json(force_field, "metrics.json")["test"],
-    )
-    assert model["calculate_gradient"]
-    assert model["stresswise_weight"] > 0
+    calculator, unseen = Predictor(force_field).calculator(), metal_frames(40)[24:]
+    forces = np.concatenate([atoms.arrays["forces"] for atoms in unseen])
     assert (
-        test["force_mae"]
-        < 0.5 * np.concatenate([abs(each.arrays["forces"]) for each in metal_frames(24)]).mean()
+        abs(np.concatenate(list(map(calculator.get_forces, unseen))) - forces).mean() < abs(forces).mean() / 4
     )
+    stresses = np.array([atoms.info["stress"] for atoms in unseen])
+    assert abs(list(map(calculator.get_stress, unseen)) - stresses).mean() < abs(stresses).mean() / 4
 
 
 def test_forces_and_stress_are_the_gradient_of_an_extensive_energy(force_field):
