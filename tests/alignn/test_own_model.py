@@ -73,14 +73,14 @@ def test_any_cell_of_a_crystal_gives_the_same(strategy):
 
 
 def test_a_property_is_continuous_as_a_neighbor_leaves():
-    """The thirteenth neighbor of the central atom moves from among the nearest to well beyond them."""
-    shell = 2.5 / np.sqrt(2) * np.array(
-        [step for step in np.ndindex(3, 3, 3) if step.count(1) == 1]
-    ) - 2.5 / np.sqrt(2)
-    clusters = [Atoms("Cu13O", [(0, 0, 0), *shell, (0, 0, z)]) for z in np.linspace(2.4, 2.8, 201)]
+    """As bcc is stretched, two of the six second neighbors tie with the others, and then fade out."""
+    crystals = [
+        Atoms("CsCl", scaled_positions=[(0, 0, 0), (0.5, 0.5, 0.5)], cell=(3, 3, c), pbc=True)
+        for c in np.linspace(2.95, 3.15, 101)
+    ]
     graph = NetworkGraphs(read_config({"neighbor_strategy": FADING_NEAREST, "model": OUR_MODEL}), CPU)
-    assert len(graph.count(Structures.from_objects(clusters)).num_edges.unique()) > 1
-    slopes = outputs(FADING_NEAREST, clusters)[1]["out"][:, 0].diff().abs()
+    assert len(graph.count(Structures.from_objects(crystals)).num_edges.unique()) > 1
+    slopes = outputs(FADING_NEAREST, crystals)[1]["out"][:, 0].diff().abs()
     # A jump would stand out from the steps on both of its sides.
     assert (slopes[1:-1] < 1.5 * torch.maximum(slopes[:-2], slopes[2:])).all()
 
