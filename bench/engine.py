@@ -34,7 +34,7 @@ from lazygraph.benchmark.machine import describe_machine, installed_version, pea
 from lazygraph.benchmark.peers import RADIUS_PEERS, Peer, Vesin
 from lazygraph.benchmark.timing import Work, one_pass
 from lazygraph.benchmark.workload import split_batches
-from lazygraph.engine.choice import simd_level
+from lazygraph.engine.dispatch import simd_level
 
 ALIGNN_CRYSTALS = 256
 

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from bench import gpu
 from bench.markdown_table import print_table
 from lazygraph import GraphBuilder, Structures
-from lazygraph.engine import choice, links
+from lazygraph.engine import dispatch, line_graph
 from lazygraph.engine.cuda import CudaEngine
 from lazygraph.structures import concatenate
 
@@ -61,7 +61,7 @@ def _building_with(engine: CudaEngine) -> AbstractContextManager[object]:
     def choose_engine(job: object) -> CudaEngine:  # a mock's own bookkeeping would be timed
         return engine
 
-    return mock.patch.object(choice, "choose_engine", choose_engine)
+    return mock.patch.object(dispatch, "choose_engine", choose_engine)
 
 
 def count_calls(build: Callable[[], object]) -> Calls:
@@ -72,7 +72,7 @@ def count_calls(build: Callable[[], object]) -> Calls:
     with (
         _building_with(emulation.engine()),
         mock.patch.object(triplets, "write_triplets") as kernel,
-        mock.patch.dict(links.compiled, clear=True),
+        mock.patch.dict(line_graph.compiled, clear=True),
         _TorchCalls() as made,
     ):
         emulation.take_calls()

@@ -17,10 +17,9 @@ from bench import gpu_host
 from bench.markdown_table import print_table
 from lazygraph import _cuda
 from lazygraph.alignn.conv.backends import Variant, trial
-from lazygraph.engine import cubins
 from lazygraph.engine.job import CPU
-from lazygraph.engine.links import add_triplets, expand_links
-from lazygraph.engine.nvrtc import Nvrtc
+from lazygraph.engine.line_graph import add_triplets, expand_links
+from lazygraph.engine.nvrtc import MAIN_SOURCE, OPTIONS, Nvrtc
 from lazygraph.features import BesselBasis, FourierBasis, GaussianBasis, SphericalHarmonics
 
 ARCHITECTURES = (80, 90)
@@ -58,8 +57,8 @@ def read_report(report: str) -> Iterator[Usage]:
 
 
 def compile_cuda(nvrtc: Nvrtc, architecture: int) -> tuple[bytes, list[Usage]]:
-    options = *cubins.OPTIONS, f"--gpu-architecture=sm_{architecture}", "--ptxas-options=-v"
-    cubin, log = nvrtc.compile(cubins.MAIN_SOURCE, _cuda.kernel_sources(), options)
+    options = *OPTIONS, f"--gpu-architecture=sm_{architecture}", "--ptxas-options=-v"
+    cubin, log = nvrtc.compile(MAIN_SOURCE, _cuda.kernel_sources(), options)
     return cubin, list(read_report(log))
 
 

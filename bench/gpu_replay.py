@@ -12,12 +12,11 @@ from bench.gpu import NEAREST, RULES, Workload, current_gpu, make_workloads, mil
 from bench.markdown_table import print_table
 from lazygraph import Graph, GraphBuilder, Structures
 from lazygraph.benchmark.timing import Work, one_pass
-from lazygraph.engine import choice
+from lazygraph.engine import dispatch
 from lazygraph.engine.cpu import CpuEngine
-from lazygraph.engine.cubins import Cubin
-from lazygraph.engine.inputs import geometry_of
 from lazygraph.engine.job import Stage
-from lazygraph.engine.nvrtc import Nvrtc
+from lazygraph.engine.nvrtc import Cubin, Nvrtc
+from lazygraph.engine.tensors import geometry_of
 
 
 def capture(build: GraphBuilder, batch: Structures) -> Work:
@@ -55,9 +54,9 @@ def report_start() -> None:
         for name, step in {
             "Loading NVRTC": Nvrtc.find,
             "Compiling the CUDA kernels": lambda: Cubin(10 * major + minor).load(),
-            "Loading them from the cache, and their self-check": lambda: choice.cuda_problem(device),
+            "Loading them from the cache, and their self-check": lambda: dispatch.cuda_problem(device),
             "Importing Triton and loading its kernel": lambda: warm_triton(device),
-            "Triton's self-check": lambda: choice.triton_problem(device),
+            "Triton's self-check": lambda: dispatch.triton_problem(device),
         }.items():
             times[name] = timeit(step, number=1)
     print_table(
@@ -67,7 +66,7 @@ def report_start() -> None:
 
 def warm_triton(device: torch.device) -> None:
     engine, job = (
-        CpuEngine(choice.simd_level(), triton=True),
+        CpuEngine(dispatch.simd_level(), triton=True),
         GraphBuilder(*RULES[NEAREST], device=device)._job(),
     )
     engine.run(geometry_of(rattled_fcc(np.random.default_rng(0), (1, 1, 1))), [], job, Stage.EXPAND)

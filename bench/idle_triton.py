@@ -10,7 +10,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lazygraph.engine import links
+from lazygraph.engine import line_graph
 
 # Triton keeps the variants of each device apart, so a new driver starts with none.
 _devices = itertools.count()
@@ -30,7 +30,7 @@ class IdleDriver:
         self.loaded: list[Any] = []
         self.last_launch: tuple[Any, ...] = ()
         triton.runtime.driver.set_active(self)
-        links.compiled.clear()
+        line_graph.compiled.clear()
 
     def get_current_target(self) -> GPUTarget:
         return GPUTarget("cuda", self.architecture, 32)

@@ -28,25 +28,25 @@ template <class T> T* as_pointer(nb::handle address) {
     return reinterpret_cast<T*>(nb::cast<uintptr_t>(address));
 }
 
-inline nb::tuple to_python(const Verdict& verdict) {
-    return nb::make_tuple(verdict.fault, verdict.structure, verdict.edges, verdict.triplets);
+inline nb::tuple to_python(const Status& status) {
+    return nb::make_tuple(status.fault, status.structure, status.edges, status.triplets);
 }
 
-// From a lazygraph.engine.plan.Plan, and its table of pair cutoffs on the searching device, or None.
-inline Rule read_rule(nb::handle plan, nb::handle pair_cutoffs) {
+// From a lazygraph.engine.job.FlatRule, and its table of pair cutoffs on the searching device, or None.
+inline Rule read_rule(nb::handle flat_rule, nb::handle pair_cutoffs) {
     return {pair_cutoffs.is_none() ? nullptr : as_pointer<double>(pair_cutoffs.attr(interned("data_ptr"))()),
-            field<double>(plan, "cutoff"),
-            field<double>(plan, "min_distance"),
-            field<double>(plan, "tie_tolerance"),
-            field<double>(plan, "line_cutoff"),
-            field<double>(plan, "min_area"),
-            field<int32_t>(plan, "k"),
-            Exclude(field<int32_t>(plan, "exclude")),
-            Repeats(field<int32_t>(plan, "repeats")),
-            field<bool>(plan, "cut_ties"),
-            field<bool>(plan, "symmetric"),
-            field<bool>(plan, "shift_first"),
-            field<bool>(plan, "skip_own_images")};
+            field<double>(flat_rule, "cutoff"),
+            field<double>(flat_rule, "min_distance"),
+            field<double>(flat_rule, "tie_tolerance"),
+            field<double>(flat_rule, "line_cutoff"),
+            field<double>(flat_rule, "min_area"),
+            field<int32_t>(flat_rule, "k"),
+            Exclude(field<int32_t>(flat_rule, "exclude")),
+            Repeats(field<int32_t>(flat_rule, "repeats")),
+            field<bool>(flat_rule, "cut_ties"),
+            field<bool>(flat_rule, "symmetric"),
+            field<bool>(flat_rule, "shift_first"),
+            field<bool>(flat_rule, "skip_own_images")};
 }
 
 }  // namespace lazygraph

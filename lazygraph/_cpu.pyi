@@ -5,9 +5,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lazygraph.engine.classes import Reduction
-from lazygraph.engine.job import Capacity
+from lazygraph.engine.job import Capacity, FlatRule
 from lazygraph.engine.limits import Limits
-from lazygraph.engine.plan import Plan
 
 def simd_levels() -> list[str]: ...
 def find_classes(reduction: Reduction, threads: int, /) -> None: ...
@@ -26,15 +25,14 @@ def cartesian_shifts(
     num_structures: int,
     num_edges: int,
     float64: bool,
-    /,
 ) -> Tensor: ...
-def deal(
+def pack_batches(
     sizes: NDArray[np.int64],
     budgets: NDArray[np.int64],
     weights: NDArray[np.float32],
-    waiting: NDArray[np.int64],
+    queue: NDArray[np.int64],
     num_batches: int,
-    owners: NDArray[np.int64],
+    batch_of: NDArray[np.int64],
     /,
 ) -> bool: ...
 def expand(
@@ -68,7 +66,7 @@ def build(
     addresses: tuple[int, ...],
     num_structures: int,
     num_atoms: int,
-    plan: Plan,
+    rule: FlatRule,
     pair_cutoffs: Tensor | None,
     limits: Limits,
     stage: int,
@@ -77,5 +75,4 @@ def build(
     int64: bool,
     simd: str,
     threads: int,
-    /,
 ) -> dict[str, Tensor] | tuple[int, int, int, int]: ...

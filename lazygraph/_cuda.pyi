@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from lazygraph.engine.classes import Reduction
-from lazygraph.engine.plan import Plan
+from lazygraph.engine.job import FlatRule
 
 SCRATCH_BYTES_PER_MEMBER: int
 TILE_SIZE: int
@@ -30,7 +30,7 @@ class Gpu:
     def find_classes(self, reduction: Reduction, stream: int, /) -> None: ...
     def write_classes(self, reduction: Reduction, stream: int, /) -> None: ...
     def start(
-        self, stream: int, plan: Plan, pair_cutoffs: Tensor | None, sources: list[Tensor], /
+        self, stream: int, rule: FlatRule, pair_cutoffs: Tensor | None, sources: list[Tensor], /
     ) -> Steps: ...
 
 def kernel_sources() -> dict[str, str]: ...

@@ -17,20 +17,18 @@ from torch.utils.data import Dataset
 
 from lazygraph.common.arguments import check_choice, check_whole_number
 from lazygraph.common.torch_versions import is_compiling
-from lazygraph.engine import calls, choice
+from lazygraph.engine import dispatch
 from lazygraph.engine.given_edges import build_on_edges
-from lazygraph.engine.inputs import requires_gradients
-from lazygraph.engine.job import Capacity, Job
-from lazygraph.engine.oversize import explain_out_of_memory
-from lazygraph.engine.padding import build_padded
-from lazygraph.engine.plan import CUTOFF_SLACK, Plan
+from lazygraph.engine.job import CUTOFF_SLACK, Capacity, FlatRule, Job
+from lazygraph.engine.limits import explain_out_of_memory
+from lazygraph.engine.padded import build_padded
 from lazygraph.engine.symmetry import check_tolerance, classify, count_classes, reduce_graph
+from lazygraph.engine.tensors import requires_gradients
 from lazygraph.errors import GraphTooLargeError, taken_from
 from lazygraph.graph import Graph
 from lazygraph.graph.core import DEFAULT_TOLERANCE
-from lazygraph.graph.featurizer import FeatureError, Features, Featurizer, check_callable
-from lazygraph.graph.gradients import attach_gradients
-from lazygraph.graph.host_numbers import remember_on_host
+from lazygraph.graph.featurizer import FeatureError, Features, Featurizer, check_callable, remember_on_host
+from lazygraph.graph.geometry import attach_gradients
 from lazygraph.rules import LineGraph, Nearest, Radius, Voronoi
 from lazygraph.structures import Structures
 from lazygraph.structures.datasets import gather_in_chunks, map_chunks
@@ -96,11 +94,6 @@ class GraphBuilder:
             or of the cgroup's limit.
     """
 
-    # Older pickles lack these.
-    defer_features: bool = False
-    label_dtype: torch.dtype | None = None
-    symmetry: bool = False
-
     def __init__(
         self,
         neighbors: Radius | Nearest | Voronoi,
@@ -136,7 +129,7 @@ class GraphBuilder:
             check_whole_number("threads", threads, highest=_MAX_THREADS)
         if max_bytes is not None and not (isinstance(max_bytes, Real) and max_bytes > 0):
             raise ValueError(f"max_bytes is {max_bytes!r}, but must be a number of bytes above zero.")
-        self._plan = Plan.from_rules(neighbors, line_graph)
+        self._rule = FlatRule.from_rules(neighbors, line_graph)
         self._neighbors, self._line_graph = neighbors, line_graph
         if triplet_features and line_graph is None:
             raise FeatureError(f"The triplet features {triplet_features} need triplets. Pass LineGraph().")
@@ -157,16 +150,12 @@ class GraphBuilder:
         self.transforms = tuple(transforms)
         for index, transform in enumerate(self.transforms):
             check_callable(f"Transform {index}", transform)
-        self.device = None if device is None else choice.parse_device(device)
+        self.device = None if device is None else dispatch.parse_device(device)
         self.dtype = dtype
         self.label_dtype = label_dtype
         self.index_dtype = index_dtype
         self.threads = threads
         self.max_bytes = max_bytes if isinstance(max_bytes, int | None) else float(max_bytes)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._plan = Plan.from_rules(self._neighbors, self._line_graph)  # An older pickle's lacks its text.
 
     @property
     def neighbors(self) -> Radius | Nearest | Voronoi:
@@ -184,7 +173,7 @@ class GraphBuilder:
         structures = self._transform(gather_objects(items))
         job = self._job()
         try:
-            return self._finish(calls.build, structures, job)
+            return self._finish(dispatch.build, structures, job)
         except GraphTooLargeError:
             raise
         except _OUT_OF_MEMORY:
@@ -251,19 +240,20 @@ class GraphBuilder:
         return structures
 
     def _finish(self, build: Callable[[Structures, Job], Graph], structures: Structures, job: Job) -> Graph:
+        """Build the bare graph, and then add its gradients and features, reduce it, and round it."""
         has_gradients = requires_gradients(structures)
         if self._featurizer is None and self.label_dtype is None and not has_gradients and not self.symmetry:
             return build(structures, job)._round_floats(job.dtype)
         # Half precision comes last: a distance in bfloat16 can be off by a good part of a Gaussian's width.
-        plan, device, _, index, threads, max_bytes, capacity, labels = job  # Older compilers lack _replace.
-        working = Job(plan, device, job.working_dtype(), index, threads, max_bytes, capacity, labels)
+        rule, device, _, index, threads, max_bytes, capacity, labels = job  # Older compilers lack _replace.
+        working = Job(rule, device, job.working_dtype(), index, threads, max_bytes, capacity, labels)
         graph = build(structures, working)
         if self.label_dtype is not None:
             graph._label_dtype = self.label_dtype
         if has_gradients and is_compiling():
             graph = graph.with_geometry()
         elif has_gradients:
-            attach_gradients(graph)
+            graph._set(attach_gradients(vars(graph)))
         if self._featurizer is not None and not job.capacity:
             remember_on_host(graph.numbers, structures.numbers)
         if self.symmetry:
@@ -276,6 +266,7 @@ class GraphBuilder:
         return graph._round_floats(job.dtype)
 
     def _reduce(self, graph: Graph, job: Job) -> Graph:
+        """Return the reduced graph with its features."""
         # Bases of distances and cosines cannot split a class, so they need only a row for each.
         featurizer = self._featurizer
         late = ("edge", "triplet") if featurizer is not None and featurizer.reads_only_classes() else ()
@@ -305,15 +296,17 @@ class GraphBuilder:
         return count_classes(self, structures, self._count(structures))
 
     def _count(self, structures: Structures) -> Tensor:
+        """Return the (3, B) atoms, edges and triplets, counted in chunks that shrink if one is too large."""
         job = self._job()
         counts = torch.empty((3, len(structures)), dtype=torch.int64, device="cpu")
         ptr = structures.ptr.numpy(force=True)
-        begin, atoms_at_once = 0, choice.choose_engine(job).atoms_counted_at_once
+        atoms_at_once = dispatch.choose_engine(job).atoms_counted_at_once
+        begin = 0
         while begin < len(structures):
             end = max(begin + 1, int(np.searchsorted(ptr, ptr[begin] + atoms_at_once, "right")) - 1)
             try:
                 with taken_from(range(begin, end)):
-                    counts[:, begin:end] = calls.count(structures[begin:end], job)
+                    counts[:, begin:end] = dispatch.count(structures[begin:end], job)
                 begin = end
             except GraphTooLargeError:
                 if end == begin + 1:
@@ -326,7 +319,7 @@ class GraphBuilder:
             device = self.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
             threads = self.threads or 0
         else:
-            device, threads = choice.place_work(self.device, self.threads)
+            device, threads = dispatch.place_work(self.device, self.threads)
         dtype = self.dtype or torch.get_default_dtype()
         labels = self.label_dtype or (dtype if dtype is torch.float64 else torch.float32)
-        return Job(self._plan, device, dtype, self.index_dtype, threads, self.max_bytes, capacity, labels)
+        return Job(self._rule, device, dtype, self.index_dtype, threads, self.max_bytes, capacity, labels)

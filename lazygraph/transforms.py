@@ -152,8 +152,7 @@ def _turn(values: Tensor, rotations: Tensor) -> Tensor:
         turned = times_matrix(values, rotations)
     else:
         is_voigt = values.shape[1:] == (6,)
-        turned = as_tensor(values, row_axes=1)
-        for _ in range(2):
-            turned = times_matrix(turned, rotations.unsqueeze(1)).mT
+        half_turned = times_matrix(as_tensor(values, row_axes=1), rotations.unsqueeze(1)).mT
+        turned = times_matrix(half_turned, rotations.unsqueeze(1)).mT
         turned = turned[:, VOIGT_ROWS, VOIGT_COLUMNS] if is_voigt else turned.reshape(values.shape)
     return turned.to(values.dtype) if values.is_floating_point() else turned

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lazygraph import GraphBuilder, _cpu
-from lazygraph.engine import choice
+from lazygraph.engine import dispatch
 from lazygraph.engine.cpu import CpuEngine
 from tests.emulation import driver, is_stand_in
 
@@ -34,13 +34,13 @@ def backend_names(gpu):
 
 def select_backend(name, monkeypatch):
     if name == "cuda":
-        route = choice.find_route(torch.device("cuda", torch.cuda.current_device()), has_line_graph=True)
+        route = dispatch.find_route(torch.device("cuda", torch.cuda.current_device()), has_line_graph=True)
         assert not route.reason, "a fallback would pass these tests without running the kernels"
         return Backend(name, "cuda")
     if name in _cpu.simd_levels():
         engine = CpuEngine(name)
     else:
         pytest.importorskip("triton")
-        engine = driver.engine() if name == "emulated" else CpuEngine(choice.simd_level(), triton=True)
-    monkeypatch.setattr(choice, "engine_for", lambda device, has_line_graph: engine)
+        engine = driver.engine() if name == "emulated" else CpuEngine(dispatch.simd_level(), triton=True)
+    monkeypatch.setattr(dispatch, "engine_for", lambda device, has_line_graph: engine)
     return Backend(name, "cuda" if name == "moved+triton" else "cpu")

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bench import gpu, gpu_host
 from lazygraph import GraphBuilder, GraphTooLargeError, LineGraph, Nearest, Radius, _cuda
 from lazygraph.data import prefetch
-from lazygraph.engine import choice, cuda
+from lazygraph.engine import cuda, dispatch
 from lazygraph.engine.job import Job
 from tests import native
 from tests.emulation import driver
@@ -27,7 +27,7 @@ INVALID_CONTEXT, FORBIDDEN_IN_CAPTURE = 201, 900
 @pytest.fixture
 def emulated(monkeypatch):
     engine = driver.engine()
-    monkeypatch.setattr(choice, "choose_engine", lambda job: engine)
+    monkeypatch.setattr(dispatch, "choose_engine", lambda job: engine)
     driver.take_calls()
 
 

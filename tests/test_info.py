@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from lazygraph import _cpu
 from lazygraph.benchmark.machine import why_no_gpu
 from lazygraph.cli import app
-from lazygraph.engine import choice
+from lazygraph.engine import dispatch
 
 
 def info(*options):
@@ -19,7 +19,9 @@ def info(*options):
 def test_says_why_the_gpu_is_not_used(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     facts = json.loads(info("--json").stdout)
-    assert facts["search"] == facts["line_graph"] == {"code": f"C++ ({choice.simd_level()})", "device": "cpu"}
+    assert (
+        facts["search"] == facts["line_graph"] == {"code": f"C++ ({dispatch.simd_level()})", "device": "cpu"}
+    )
     assert facts["reason"] == why_no_gpu()
     assert facts["versions"]["torch"] == torch.__version__
     assert why_no_gpu() in info().stdout
@@ -58,11 +60,11 @@ def test_an_unknown_simd_level_is_an_error(monkeypatch):
     ],
 )
 def test_says_what_falls_back_from_a_gpu_and_why(monkeypatch, no_cuda, no_triton, devices):
-    monkeypatch.setattr(choice, "cuda_engine", lambda device: None)
+    monkeypatch.setattr(dispatch, "cuda_engine", lambda device: None)
     monkeypatch.setattr(sys.modules["lazygraph.cli.info"], "find_device", lambda name: torch.device("cuda:0"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Mock card")
-    monkeypatch.setattr(choice, "cuda_problem", lambda device: no_cuda)
-    monkeypatch.setattr(choice, "triton_problem", lambda device: no_triton)
+    monkeypatch.setattr(dispatch, "cuda_problem", lambda device: no_cuda)
+    monkeypatch.setattr(dispatch, "triton_problem", lambda device: no_triton)
     facts = json.loads(info("--json").stdout)
     assert [
         facts[step]["device"] for step in ("search", "line_graph", "search_without_line_graph")

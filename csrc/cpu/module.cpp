@@ -10,7 +10,7 @@
 #include <stdexcept>
 
 #include "binding.hpp"
-#include "cpu/dealing.hpp"
+#include "cpu/bin_packing.hpp"
 #include "cpu/expand.hpp"
 #include "cpu/fill.hpp"
 #include "cpu/fractions.hpp"
@@ -141,12 +141,12 @@ bool run_signal_handlers() {
 // An estimate may be past any whole number.
 int64_t as_count(double estimate) { return int64_t(lesser(estimate, 0x1p62)); }
 
-// Returns the tensors by name, or the Verdict of a refusal. With a `capacity` that verdict is one of them.
+// Returns the tensors by name, or the Status of a refusal. With a `capacity` that status is one of them.
 nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structures, int32_t num_atoms,
-                 nb::handle plan, nb::handle pair_cutoffs, nb::handle limits, int stage, nb::handle capacity,
-                 bool float64, bool int64, const std::string& simd, int threads) {
+                 nb::handle flat_rule, nb::handle pair_cutoffs, nb::handle limits, int stage,
+                 nb::handle capacity, bool float64, bool int64, const std::string& simd, int threads) {
     const Batch batch = make_batch(addresses.data(), num_structures, num_atoms);
-    const Rule rule = read_rule(plan, pair_cutoffs);
+    const Rule rule = read_rule(flat_rule, pair_cutoffs);
     const Limits size_limits{field<double>(limits, "max_bytes"), field<double>(limits, "max_edges"),
                              field<double>(limits, "edge_bytes"), field<double>(limits, "triplet_bytes")};
     const bool is_padded = !capacity.is_none();
@@ -157,9 +157,9 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
     if (is_padded) {
         targets.num_edges = field<int64_t>(capacity, "edges");
         targets.num_triplets = field<int64_t>(capacity, "triplets");
-        targets.verdict = reinterpret_cast<Verdict*>(outputs.add<int64_t>("_verdict", {4}));
+        targets.status = reinterpret_cast<Status*>(outputs.add<int64_t>("_status", {4}));
     }
-    Verdict found{};
+    Status found{};
     const auto run = [&] {
         const nb::gil_scoped_release unlocked;
         std::optional<Problem> problem;
@@ -239,12 +239,12 @@ nb::object cartesian_shifts_at(nb::handle shifts, nb::handle cell, nb::handle ed
 template <class T, int kRank = 1>
 using Array = nb::ndarray<T, nb::ndim<kRank>, nb::c_contig, nb::device::cpu>;
 
-bool deal_arrays(Array<const int64_t, 2> sizes, Array<const int64_t> budgets, Array<const float> weights,
-                 Array<int64_t> waiting, int64_t num_batches, Array<int64_t> owners) {
+bool pack_arrays(Array<const int64_t, 2> sizes, Array<const int64_t> budgets, Array<const float> weights,
+                 Array<int64_t> queue, int64_t num_batches, Array<int64_t> batch_of) {
     const nb::gil_scoped_release unlocked;
-    return deal({int64_t(sizes.shape(0)), int64_t(sizes.shape(1)), sizes.data(), budgets.data(),
-                 weights.data(), waiting.data()},
-                num_batches, owners.data());
+    return pack_batches({int64_t(sizes.shape(0)), int64_t(sizes.shape(1)), sizes.data(), budgets.data(),
+                         weights.data(), queue.data()},
+                        num_batches, batch_of.data());
 }
 
 }  // namespace
@@ -253,12 +253,14 @@ bool deal_arrays(Array<const int64_t, 2> sizes, Array<const int64_t> budgets, Ar
 NB_MODULE(_cpu, module) {
     using nanobind::arg;
     lazygraph::cpu::Tensor::find_torch();
-    module.def("build", lazygraph::cpu::build, arg(), arg(), arg(), arg(), arg().none(), arg(), arg(),
-               arg().none(), arg(), arg(), arg(), arg());
+    module.def("build", lazygraph::cpu::build, arg("addresses"), arg("num_structures"), arg("num_atoms"),
+               arg("rule"), arg("pair_cutoffs").none(), arg("limits"), arg("stage"), arg("capacity").none(),
+               arg("float64"), arg("int64"), arg("simd"), arg("threads"));
     module.def("fractions", lazygraph::cpu::fractions_at);
     module.def("forward_shifts", lazygraph::cpu::forward_shifts_at);
-    module.def("cartesian_shifts", lazygraph::cpu::cartesian_shifts_at);
-    module.def("deal", lazygraph::cpu::deal_arrays);
+    module.def("cartesian_shifts", lazygraph::cpu::cartesian_shifts_at, arg("shifts"), arg("cell"),
+               arg("edges_of_each"), arg("out"), arg("num_structures"), arg("num_edges"), arg("float64"));
+    module.def("pack_batches", lazygraph::cpu::pack_arrays);
     module.def("simd_levels", lazygraph::cpu::simd_levels);
     lazygraph::cpu::define_symmetry(module);
     lazygraph::cpu::define_expand(module);

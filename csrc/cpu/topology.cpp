@@ -6,7 +6,7 @@
 namespace lazygraph::cpu {
 namespace {
 
-// Threads report to the budget in lots, so that they rarely meet there.
+// Threads report to the size guard in lots, so that they rarely meet there.
 constexpr int64_t kEdgesPerLot = 1 << 16;
 // A smaller structure is not worth sharing among threads.
 constexpr int32_t kFewestSharedAtoms = 256;
@@ -18,7 +18,7 @@ Topology::Topology(const Problem& problem, const Limits& limits)
       edge_ptr(size_t(problem.batch.num_atoms) + 1, 0),
       triplet_ptr(size_t(problem.batch.num_atoms) + 1, 0),
       problem_(problem),
-      budget_(problem, limits),
+      size_guard_(problem, limits),
       reaches_(problem.rule.is_radius() ? 0 : problem.batch.num_atoms),
       owned_faces_(problem.rule.is_voronoi() ? problem.batch.num_atoms : 0),
       workspaces_(problem.threads),
@@ -74,9 +74,10 @@ void Topology::connect(int32_t structure, int first_worker, int num_workers) {
 
 void Topology::keep(const Selection& selection, int worker) {
     Share& share = shares_[worker];
-    if (selection.is_complete) share.unspent_edges += selection.count;
-    if ((share.unspent_effort += selection.count) >= kEdgesPerLot)
-        budget_.spend(std::exchange(share.unspent_edges, 0), std::exchange(share.unspent_effort, 0));
+    if (selection.is_complete) share.unrecorded_edges += selection.count;
+    if ((share.unrecorded_effort += selection.count) >= kEdgesPerLot)
+        size_guard_.record(std::exchange(share.unrecorded_edges, 0),
+                           std::exchange(share.unrecorded_effort, 0));
     if (!selection.is_complete) return;
     workspaces_[worker].ends.keep(selection.count);
     atoms[selection.centre] = {selection.ends, selection.count, selection.count, selection.num_short};

@@ -1,8 +1,8 @@
 // Every edge of a batch in compact form, with the counts that size the outputs.
 #pragma once
 
-#include "cpu/budget.hpp"
 #include "cpu/search.hpp"
+#include "cpu/size_guard.hpp"
 
 namespace lazygraph::cpu {
 
@@ -47,7 +47,7 @@ private:
 
     // One thread's scratch memory. Aligned so that threads share no cache line.
     struct alignas(64) Share {
-        int64_t unspent_edges = 0, unspent_effort = 0;
+        int64_t unrecorded_edges = 0, unrecorded_effort = 0;
         Buffer<Addition> additions;
         Buffer<Cursors> cursors;
         Buffer<double> reverse_distances;
@@ -62,7 +62,7 @@ private:
     void check_size(const Limits& limits) const;
 
     const Problem& problem_;
-    Budget budget_;
+    SizeGuard size_guard_;
     Buffer<Reach> reaches_;
     Buffer<OwnedFaces> owned_faces_;
     std::vector<Workspace> workspaces_;

@@ -53,7 +53,7 @@ struct Totals {
     int64_t num_edges, num_triplets;
     int32_t num_crowded;  // Voronoi cells
 
-    LG_INLINE Verdict verdict() const {
+    LG_INLINE Status status() const {
         if (!refusal) return {int64_t(Fault::none), 0, num_edges, num_triplets};
         return {int64_t(refusal & 0xff), INT32_MAX - int64_t(refusal >> 8), int64_t(crowded_edges), 0};
     }

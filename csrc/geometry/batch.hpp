@@ -27,7 +27,7 @@ template <class Address> Batch make_batch(const Address* at, int32_t num_structu
             num_atoms};
 }
 
-// Mirrored by Fault in lazygraph/engine/refusals.py.
+// Mirrored by Fault in lazygraph/engine/limits.py.
 enum class Fault : int32_t {
     none,
     bad_ptr,

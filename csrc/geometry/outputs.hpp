@@ -27,8 +27,8 @@ template <class Real, class Index> struct GraphArrays {
     Real* cosines;
 };
 
-// What a count found. Read as `Verdict` in lazygraph/engine/refusals.py.
-struct Verdict {
+// What a count found. Read as `Status` in lazygraph/engine/limits.py.
+struct Status {
     int64_t fault, structure;  // a Fault, and the structure to name for it
     int64_t edges, triplets;   // of the batch; with a fault, at most an estimate
 };
@@ -56,7 +56,7 @@ struct Targets {
     Face* faces;  // on a GPU, before they are in order
 
     // Only a padded graph needs these.
-    Verdict* verdict;
+    Status* status;
     int64_t *numbers, *ptr;
     void *positions, *cell;
     Vec3<uint8_t>* pbc;

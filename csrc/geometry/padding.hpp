@@ -9,9 +9,9 @@
 namespace lazygraph {
 
 // The padding needs an edge of its own, or a model could divide by its number of edges.
-LG_INLINE bool fits(const Verdict& found, const Targets& targets) {
+LG_INLINE bool fits(const Status& found, const Targets& targets) {
     return found.fault == int64_t(Fault::none) &&
-           (!targets.verdict || (found.edges < targets.num_edges && found.triplets <= targets.num_triplets));
+           (!targets.status || (found.edges < targets.num_edges && found.triplets <= targets.num_triplets));
 }
 
 // In Å, of the padding's edges: just within the cutoff, where an envelope has all but vanished. Only Radius
@@ -22,7 +22,7 @@ LG_INLINE double padding_length(const Rule& rule) {
 
 class Padding {
 public:
-    LG_INLINE Padding(const Batch& batch, const Rule& rule, const Targets& targets, const Verdict& found)
+    LG_INLINE Padding(const Batch& batch, const Rule& rule, const Targets& targets, const Status& found)
         : batch_(batch),
           targets_(targets),
           found_(found),
@@ -82,7 +82,7 @@ private:
 
     LG_INLINE void write_structure(int64_t real_edges) const {
         const int32_t atom = batch_.num_atoms, structure = batch_.num_structures;
-        if (fits_) *targets_.verdict = found_;
+        if (fits_) *targets_.status = found_;
         targets_.numbers[atom] = atom > 0 ? targets_.numbers[0] : 1;  // an element that the model knows
         write_position(atom);
         write_cell(structure);
@@ -98,13 +98,13 @@ private:
     // how many that made.
     LG_INLINE int64_t write_stand_ins() const {
         const Counts counts = targets_.counts;
-        Verdict verdict = found_;
-        if (verdict.fault == int64_t(Fault::none)) {
-            verdict.fault = int64_t(Fault::over_capacity);
+        Status status = found_;
+        if (status.fault == int64_t(Fault::none)) {
+            status.fault = int64_t(Fault::over_capacity);
             for (int32_t structure = 0; structure < batch_.num_structures; ++structure)
-                if (counts.edges[structure] > counts.edges[verdict.structure]) verdict.structure = structure;
+                if (counts.edges[structure] > counts.edges[status.structure]) status.structure = structure;
         }
-        *targets_.verdict = verdict;
+        *targets_.status = status;
 
         int64_t edge = 0;
         for (int32_t structure = 0; structure < batch_.num_structures; ++structure) {
@@ -122,7 +122,7 @@ private:
 
     const Batch& batch_;
     const Targets& targets_;
-    const Verdict found_;
+    const Status found_;
     const double length_;
     const bool fits_;
     const int64_t first_edge_, first_triplet_;  // from which on all are the padding's

@@ -9,7 +9,7 @@
 
 namespace lazygraph {
 
-// Mirrored in lazygraph/engine/plan.py, which describes each field.
+// Mirrored in lazygraph/engine/job.py, which describes each field.
 enum class Exclude : int32_t { nothing, reverse, same };
 enum class Repeats : int32_t { never, own_images, always };
 

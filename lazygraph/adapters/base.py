@@ -1,4 +1,4 @@
-"""The base classes of the adapters' collate functions."""
+"""What the adapters' collate functions share: their base classes, and the guard against pinning."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from lazygraph.adapters.inputs import read_label, read_structures, warn_of_lookalikes, with_matrix_property
 from lazygraph.builder import Counts, GraphBuilder
 from lazygraph.common.arguments import check_choice
+from lazygraph.common.torch_versions import lets_containers_pin_themselves, shield_from_pinning
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
@@ -102,3 +104,35 @@ def type_table(elements: tuple[int, ...], device: torch.device) -> Tensor:
     """Return the place in `elements` of each atomic number, or -1."""
     places = {number: place for place, number in enumerate(elements)}
     return torch.tensor([places.get(number, -1) for number in range(len(SYMBOLS))], device=device)
+
+
+def pinnable(batch: Any, device: torch.device) -> Any:
+    """Return `batch`, whose tensors are on `device`, in a form that pinning passes over.
+
+    `DataLoader(pin_memory=True)` would try to pin a batch that is on the GPU, which torch refuses.
+    """
+    if device.type == "cpu":
+        return batch
+    if isinstance(batch, tuple | dict) and lets_containers_pin_themselves():
+        return _UnpinnedTuple(batch) if isinstance(batch, tuple) else _UnpinnedDict(batch)
+    return pytree.tree_map(shield_from_pinning, batch)
+
+
+class _UnpinnedTuple(tuple[Any, ...]):
+    def pin_memory(self) -> _UnpinnedTuple:
+        return self
+
+
+class _UnpinnedDict(dict[str, Any]):
+    def pin_memory(self) -> _UnpinnedDict:
+        return self
+
+
+pytree.register_pytree_node(
+    _UnpinnedTuple, lambda batch: (list(batch), None), lambda parts, _: _UnpinnedTuple(parts)
+)
+pytree.register_pytree_node(
+    _UnpinnedDict,
+    lambda batch: (list(batch.values()), list(batch)),
+    lambda parts, names: _UnpinnedDict(zip(names, parts, strict=True)),
+)

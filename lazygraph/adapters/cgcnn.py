@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from lazygraph.adapters.base import BuilderCollate
+from lazygraph.adapters.base import BuilderCollate, pinnable
 from lazygraph.adapters.inputs import read_structures, read_target
-from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
 from lazygraph.common.arguments import check_length
 from lazygraph.features import ElementTable

@@ -13,7 +13,7 @@ import torch
 from pymatgen.core import Element
 from torch import Tensor
 
-from lazygraph.adapters.base import BuilderCollate
+from lazygraph.adapters.base import BuilderCollate, pinnable
 from lazygraph.adapters.bonds import bond_tables
 from lazygraph.adapters.inputs import (
     builder_inputs,
@@ -22,7 +22,6 @@ from lazygraph.adapters.inputs import (
     read_target,
     structure_of_atom,
 )
-from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
 from lazygraph.common.arguments import check_choice, check_length
 from lazygraph.common.extras import needs_extra

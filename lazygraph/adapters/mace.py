@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cpu
-from lazygraph.adapters.base import PotentialCollate, read_elements
+from lazygraph.adapters.base import PotentialCollate, pinnable, read_elements
 from lazygraph.adapters.inputs import with_matrix_property
-from lazygraph.adapters.pinning import pinnable
 from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
@@ -215,10 +214,16 @@ def _shifts(graph: Graph) -> tuple[Tensor, Tensor]:
 
 def _shifts_natively(graph: Graph) -> tuple[Tensor, Tensor]:
     """Return what `_shifts` does, in the memory of the vectors, for which MACE has no use."""
-    tensors = graph.shifts, graph.cell.contiguous(), graph.num_edges, graph.vectors
-    shifts, cell, num_edges, out = (tensor.data_ptr() for tensor in tensors)
-    sizes = graph.num_structures, len(graph.shifts)
-    units = _cpu.cartesian_shifts(shifts, cell, num_edges, out, *sizes, graph.cell.dtype is torch.float64)
+    cell = graph.cell.contiguous()
+    units = _cpu.cartesian_shifts(
+        shifts=graph.shifts.data_ptr(),
+        cell=cell.data_ptr(),
+        edges_of_each=graph.num_edges.data_ptr(),
+        out=graph.vectors.data_ptr(),
+        num_structures=graph.num_structures,
+        num_edges=len(graph.shifts),
+        float64=cell.dtype is torch.float64,
+    )
     return units, graph.vectors
 
 

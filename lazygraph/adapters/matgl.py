@@ -10,9 +10,8 @@ import torch
 from pymatgen.core import Element
 from torch import Tensor
 
-from lazygraph.adapters.base import BuilderCollate, type_table
+from lazygraph.adapters.base import BuilderCollate, pinnable, type_table
 from lazygraph.adapters.inputs import builder_inputs, read_label, read_property, read_structures, read_target
-from lazygraph.adapters.pinning import pinnable
 from lazygraph.builder import GraphBuilder
 from lazygraph.common.extras import needs_extra
 from lazygraph.graph import Graph

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lazygraph.adapters.base import PotentialCollate, read_elements
-from lazygraph.adapters.pinning import pinnable
+from lazygraph.adapters.base import PotentialCollate, pinnable, read_elements
 from lazygraph.builder import GraphBuilder
 from lazygraph.common.extras import needs_extra
 from lazygraph.rules import Radius

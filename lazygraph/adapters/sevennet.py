@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazygraph.adapters.base import PotentialCollate, read_elements
-from lazygraph.adapters.pinning import pinnable
+from lazygraph.adapters.base import PotentialCollate, pinnable, read_elements
 from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError
 from lazygraph.structures import Structures

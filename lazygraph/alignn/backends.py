@@ -10,7 +10,7 @@ from torch import Tensor
 from lazygraph.adapters import dgl
 from lazygraph.common.arguments import check_choice
 from lazygraph.common.extras import needs_extra
-from lazygraph.engine.choice import default_gpu
+from lazygraph.engine.dispatch import default_gpu
 
 Backend = Literal["dgl", "torch"]
 

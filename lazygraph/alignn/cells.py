@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cpu
-from lazygraph.engine.inputs import addresses_of, geometry_of, has_derivatives, search_inputs
 from lazygraph.engine.job import CPU
+from lazygraph.engine.tensors import addresses_of, geometry_of, has_derivatives, search_inputs
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import fractions_in, volumes
 from lazygraph.structures.objects import JARVIS_DECIMALS

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch.utils.data import Dataset
 
-from lazygraph.adapters.pinning import pinnable
+from lazygraph.adapters.base import pinnable
 from lazygraph.alignn import backends, cells
 from lazygraph.alignn.config import CONFIG_NAME, DTYPES, RECORD_NAME, read_config, read_run
 from lazygraph.alignn.elements import check_elements, feature_table, features_of
@@ -23,7 +23,7 @@ from lazygraph.alignn.records import gather
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.builder import Counts, GraphBuilder
 from lazygraph.common.arguments import check_choice
-from lazygraph.engine.choice import CPU, parse_device
+from lazygraph.engine.dispatch import CPU, parse_device
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lazygraph.builder import Counts, GraphBuilder
-from lazygraph.engine.plan import RadiusBetweenAtoms
+from lazygraph.engine.job import RadiusBetweenAtoms
 from lazygraph.errors import StructureError, taken_from
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius

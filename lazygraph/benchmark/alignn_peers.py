@@ -15,7 +15,7 @@ from lazygraph.adapters.dgl import runs_on
 from lazygraph.alignn.backends import Backend
 from lazygraph.alignn.collate import Collate
 from lazygraph.benchmark.peers import Edges, Peer, UnsuitableError
-from lazygraph.engine.plan import RepeatingNearest
+from lazygraph.engine.job import RepeatingNearest
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import SYMBOLS

@@ -16,7 +16,7 @@ import torch
 
 from lazygraph.benchmark.timing import one_pass
 from lazygraph.builder import GraphBuilder
-from lazygraph.engine import choice
+from lazygraph.engine import dispatch
 from lazygraph.errors import LazygraphError
 from lazygraph.structures import Structures
 
@@ -59,7 +59,7 @@ def describe_machine(device: torch.device, threads: int) -> Machine:
 def find_device(name: str | None) -> torch.device:
     """Return the device that a builder would use if given `name`, having seen that it works."""
     try:
-        device, _ = choice.place_work(None if name is None else torch.device(name), None)
+        device, _ = dispatch.place_work(None if name is None else torch.device(name), None)
         torch.ones(1, device=device).cpu()
     except LazygraphError as error:
         raise LazygraphError(f"--device is {name!r}, but {why_no_gpu()}. Pass --device cpu.") from error

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from lazygraph.builder import Collate
-from lazygraph.engine.plan import CUTOFF_SLACK
+from lazygraph.engine.job import CUTOFF_SLACK
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 

@@ -19,7 +19,7 @@ from lazygraph.benchmark.workload import (
     weigh_cache,
     weigh_structures,
 )
-from lazygraph.engine.choice import find_route
+from lazygraph.engine.dispatch import find_route
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 

@@ -14,9 +14,8 @@ from rich.text import Text
 
 from lazygraph.benchmark.machine import describe_machine, find_device, why_no_gpu
 from lazygraph.common.printable import printable
-from lazygraph.engine import choice
-from lazygraph.engine.cubins import Cubin, cache_folder
-from lazygraph.engine.nvrtc import Nvrtc
+from lazygraph.engine import dispatch
+from lazygraph.engine.nvrtc import Cubin, Nvrtc, cache_folder
 from lazygraph.errors import LazygraphError
 
 
@@ -56,7 +55,7 @@ def _compile(architecture: str) -> Path:
 
 def _gather_facts(asked_for: str | None) -> dict[str, Any]:
     device = find_device(asked_for)
-    route = choice.find_route(device, has_line_graph=True)
+    route = dispatch.find_route(device, has_line_graph=True)
     try:
         nvrtc: str | None = Nvrtc.find().version
         kernels = f"compiled by NVRTC {nvrtc} when first needed, and kept in {cache_folder()}"
@@ -70,9 +69,9 @@ def _gather_facts(asked_for: str | None) -> dict[str, Any]:
         **asdict(describe_machine(device, torch.get_num_threads())),
         "search": place(route.search),
         "line_graph": place(route.line_graph),
-        "search_without_line_graph": place(choice.find_route(device, has_line_graph=False).search),
+        "search_without_line_graph": place(dispatch.find_route(device, has_line_graph=False).search),
         "reason": route.reason or _explain_device(device, asked_for),
-        "simd": choice.simd_level(),
+        "simd": dispatch.simd_level(),
         "nvrtc": nvrtc,
         "cuda_kernels": kernels,
         "self_check": _self_check(device),
@@ -82,7 +81,7 @@ def _gather_facts(asked_for: str | None) -> dict[str, Any]:
 def _self_check(device: torch.device) -> str:
     if device.type != "cuda":
         return "not run without a GPU"
-    if choice.cuda_problem(device) or choice.triton_problem(device):
+    if dispatch.cuda_problem(device) or dispatch.triton_problem(device):
         return "failed"
     return "passed: the CUDA and Triton kernels gave the CPU's graph"
 

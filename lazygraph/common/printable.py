@@ -2,7 +2,7 @@
 
 import re
 
-_BYTE_UNITS = ("kB", "MB", "GB", "TB")
+_BYTE_UNITS = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3}
 # All but the newline. With them go the controls of the writing direction, and what UTF-8 cannot hold.
 _CONTROLS = re.compile("[\x00-\t\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -19,5 +19,7 @@ def one_line(text: str) -> str:
 
 def format_bytes(size: float) -> str:
     """Return, say, "512 bytes" or "50.7 kB"."""
-    power = sum(size >= 1000**step for step in range(1, len(_BYTE_UNITS) + 1))
-    return f"{size / 1000**power:,.1f} {_BYTE_UNITS[power - 1]}" if power else f"{size:.0f} bytes"
+    for unit, factor in _BYTE_UNITS.items():
+        if size >= factor:
+            return f"{size / factor:,.1f} {unit}"
+    return f"{size:.0f} bytes"

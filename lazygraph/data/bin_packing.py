@@ -126,7 +126,7 @@ def pack(sizes: Integers, budgets: Integers, num_batches: int, rng: np.random.Ge
     jittered = weights * (1 + rng.random(num_structures, np.float32))
     heaviest_first = _argsort(1 / jittered)
     batch_of = np.empty(num_structures, dtype=np.int64)
-    fits = _cpu.deal(sizes, budgets, weights, heaviest_first, num_batches, batch_of)
+    fits = _cpu.pack_batches(sizes, budgets, weights, heaviest_first, num_batches, batch_of)
     return batch_of if fits else None
 
 

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map
 from lazygraph import _cuda
 from lazygraph.builder import GraphBuilder
 from lazygraph.engine import cuda
-from lazygraph.engine.choice import default_gpu
+from lazygraph.engine.dispatch import default_gpu
 from lazygraph.errors import LazygraphError
 from lazygraph.structures import Structures
 

@@ -1,4 +1,1 @@
-"""Calls into csrc, the Triton kernel of the line graph, and the choice of back end.
-
-It may import `structures` and `graph`. It knows no model and no file format.
-"""
+"""The calls into csrc and Triton, and the choice of back end. It knows no model and no file format."""

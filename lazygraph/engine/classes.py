@@ -11,9 +11,8 @@ from torch import Tensor
 
 from lazygraph import _cpu, _cuda
 from lazygraph.engine.cuda import CudaEngine
-from lazygraph.engine.devices import allocate, current_stream
-from lazygraph.engine.inputs import plain
 from lazygraph.engine.job import CPU, Engine, Fields
+from lazygraph.engine.tensors import allocate, current_stream, materialized
 from lazygraph.errors import StructureError
 
 # The fields of a graph that hold the two ends and the value of each member.
@@ -80,7 +79,7 @@ def find_classes(
     real = torch.float64 if fields["distances"].dtype is torch.float64 else torch.float32
 
     def native(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return plain(tensor.detach().to(device, dtype))
+        return materialized(tensor.detach().to(device, dtype))
 
     has_triplets = fields.get("triplet_index") is not None
     counts = native(torch.stack([fields[f"num_{kind}s"] for kind in KINDS]), torch.int64)

@@ -4,15 +4,14 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cpu
-from lazygraph.engine.inputs import addresses_of
 from lazygraph.engine.job import CPU, Fields, Job, Stage
-from lazygraph.engine.limits import counting_limits, output_limits
-from lazygraph.engine.links import add_triplets, expand_links
-from lazygraph.engine.refusals import RefusedError, Verdict
+from lazygraph.engine.limits import RefusedError, Status, counting_limits, output_limits
+from lazygraph.engine.line_graph import add_triplets, expand_links
+from lazygraph.engine.tensors import addresses_of
 
 
 class CpuEngine:
-    """With `triton`, only edges and links are moved to the device, and the triplets are written there."""
+    """Searches on the CPU. With `triton`, it moves only edges and links, and the device writes triplets."""
 
     # Enough to fill many threads, and some tens of MB of edges.
     atoms_counted_at_once = 2**14
@@ -24,28 +23,30 @@ class CpuEngine:
     def run(
         self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
     ) -> tuple[Fields, list[Tensor]]:
-        plan, device, capacity = job.plan, job.device, job.capacity
-        if is_moved := device != CPU:
+        rule, device, capacity = job.rule, job.device, job.capacity
+        is_moved = device != CPU
+        if is_moved:
             geometry = [tensor.cpu() for tensor in geometry]
+        numbers, _, cell, _, _ = geometry
         is_count = stage is Stage.COUNT
         limits = counting_limits(job) if is_count else output_limits(job)
-        leaves_links = self.triton and stage is Stage.EXPAND and plan.has_line_graph and not capacity
+        leaves_links = self.triton and stage is Stage.EXPAND and rule.has_line_graph and not capacity
         fields = _cpu.build(
-            addresses_of(geometry),
-            geometry[2].shape[0],
-            geometry[0].shape[0],
-            plan,
-            plan.pair_cutoffs(CPU),
-            limits,
-            Stage.FILL if leaves_links else stage,
-            capacity,
-            job.dtype is torch.float64,
-            job.index_dtype is torch.int64,
-            self.simd,
-            job.threads,
+            addresses=addresses_of(geometry),
+            num_structures=cell.shape[0],
+            num_atoms=numbers.shape[0],
+            rule=rule,
+            pair_cutoffs=rule.pair_cutoffs(CPU),
+            limits=limits,
+            stage=Stage.FILL if leaves_links else stage,
+            capacity=capacity,
+            float64=job.dtype is torch.float64,
+            int64=job.index_dtype is torch.int64,
+            simd=self.simd,
+            threads=job.threads,
         )
         if not isinstance(fields, dict):
-            raise RefusedError(Verdict(*fields), limits)
+            raise RefusedError(Status(*fields), limits)
         num_triplets = int(fields["num_triplets"].sum()) if leaves_links else 0
         if is_moved and not is_count:
             fields = {name: tensor.to(device) for name, tensor in fields.items()}

@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cuda
-from lazygraph.engine.devices import allocate, allocator, current_stream
-from lazygraph.engine.inputs import has_derivatives, plain
 from lazygraph.engine.job import Fields, Job, Stage
-from lazygraph.engine.limits import NO_LIMITS, Limits, output_limits
-from lazygraph.engine.links import add_triplets, expand_links
-from lazygraph.engine.refusals import Fault, RefusedError, Verdict
+from lazygraph.engine.limits import NO_LIMITS, Fault, Limits, RefusedError, Status, output_limits
+from lazygraph.engine.line_graph import add_triplets, expand_links
+from lazygraph.engine.tensors import allocate, allocator, current_stream, has_derivatives, materialized
 
 DRIVER = "libcuda.so.1"
 # Of the widest tensor with a row for each edge: the links, or vectors in float64.
@@ -21,7 +19,7 @@ _MOST_BYTES_PER_EDGE = 25
 
 
 class CudaEngine:
-    """`gpu` holds the loaded kernels. With the tests' stand-in for the driver, it takes CPU tensors."""
+    """Searches with the kernels loaded in `gpu`. Under the tests' emulated driver, it takes CPU tensors."""
 
     # Enough to fill a GPU, in some 200 MB.
     atoms_counted_at_once = 2**20
@@ -32,16 +30,19 @@ class CudaEngine:
     def run(
         self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
     ) -> tuple[Fields, list[Tensor]]:
-        plan, device, _, index, _, _, capacity, label_dtype = job
+        rule, device, _, index, _, _, capacity, label_dtype = job
         real, int64 = job.working_dtype(), torch.int64
         limits = NO_LIMITS if stage is Stage.COUNT else output_limits(job)
-        sources = geometry + [_copyable(label, label_dtype, device) for label in labels]
-        steps = self.gpu.start(current_stream(device), plan, plan.pair_cutoffs(device), sources)
+        label_sources = [_copyable(label, label_dtype, device) for label in labels]
+        sources = geometry + label_sources
+        steps = self.gpu.start(current_stream(device), rule, rule.pair_cutoffs(device), sources)
 
         padding = 1 if capacity else 0
-        atoms, structures = geometry[0].numel() + padding, geometry[4].numel() - 1 + padding
-        empty = allocator(size := steps.bytes)
-        memory = empty(size, dtype=torch.uint8, device=device)
+        numbers, _, _, _, ptr = geometry
+        atoms, structures = numbers.numel() + padding, ptr.numel() - 1 + padding
+        scratch_bytes = steps.bytes
+        empty = allocator(scratch_bytes)
+        memory = empty(scratch_bytes, dtype=torch.uint8, device=device)
         fields = {
             "num_atoms": empty(structures, dtype=int64, device=device),
             "num_edges": empty(structures, dtype=int64, device=device),
@@ -62,7 +63,7 @@ class CudaEngine:
         ]
         fields["numbers"], fields["positions"], fields["cell"], fields["pbc"], fields["ptr"] = copies
         fields["batch"] = empty(atoms, dtype=index, device=device)
-        moved = [_allocate_copy(label, label_dtype, device) for label in sources[5:]]
+        moved = [_allocate_copy(label, label_dtype, device) for label in label_sources]
         steps.copy(sources, copies + moved)
         for place, label in enumerate(labels):
             if has_derivatives(label):
@@ -74,17 +75,19 @@ class CudaEngine:
         fields["shifts"] = empty(edges, 3, dtype=torch.int32, device=device)
         fields["vectors"] = empty(edges, 3, dtype=real, device=device)
         fields["distances"] = empty(edges, dtype=real, device=device)
-        if plan.is_voronoi:
+        if rule.is_voronoi:
             fields["face_areas"] = empty(edges, dtype=real, device=device)
             fields["faces"] = allocate(edges * _cuda.FACE_BYTES, dtype=torch.uint8, device=device)
-        if plan.repeats:
+        if rule.repeats:
             fields["_added"] = empty(edges, dtype=torch.bool, device=device)
         if capacity:
-            fields["_verdict"] = empty(len(Verdict._fields), dtype=int64, device=device)
-        if plan.has_line_graph:
+            fields["_status"] = empty(len(Status._fields), dtype=int64, device=device)
+        if rule.has_line_graph:
             # Three for each edge, and behind them the sums of a scan.
-            fields["links"] = empty(3 * edges - (-edges // _cuda.TILE_SIZE), dtype=int64, device=device)
-        if expands := "links" in fields and stage is Stage.EXPAND:
+            tiles = (edges + _cuda.TILE_SIZE - 1) // _cuda.TILE_SIZE
+            fields["links"] = empty(3 * edges + tiles, dtype=int64, device=device)
+        expands = "links" in fields and stage is Stage.EXPAND
+        if expands:
             add_triplets(fields, triplets, real, index, device)
         steps.fill(fields, edges, triplets, real is torch.float64, index is int64)
         fields.pop("faces", None)
@@ -101,7 +104,7 @@ def _copyable(label: Tensor, real: torch.dtype, device: torch.device) -> Tensor:
     """Return the label as the copying kernel takes it, which converts only float64 to float32."""
     if label.dtype is not torch.float64 and label.is_floating_point():
         label = label.to(real)
-    return plain(label if label.is_cpu else label.to(device))
+    return materialized(label if label.is_cpu else label.to(device))
 
 
 def _wait(steps: _cuda.Steps, counts: Fields, limits: Limits) -> tuple[int, int]:
@@ -112,4 +115,4 @@ def _wait(steps: _cuda.Steps, counts: Fields, limits: Limits) -> tuple[int, int]
             return edges, triplets
         sizes = list(map(limits.bytes, counts["num_edges"].tolist(), counts["num_triplets"].tolist()))
         fault, structure = Fault.TOO_MANY_BYTES, sizes.index(max(sizes))
-    raise RefusedError(Verdict(fault, structure, edges, triplets), limits)
+    raise RefusedError(Status(fault, structure, edges, triplets), limits)

@@ -5,27 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazygraph.engine import calls
-from lazygraph.engine.job import CPU, Job
-from lazygraph.engine.limits import output_limits
-from lazygraph.engine.oversize import explain_size
-from lazygraph.engine.plan import CUTOFF_SLACK, EXCLUDE, Plan
+from lazygraph.engine import dispatch
+from lazygraph.engine.job import CPU, CUTOFF_SLACK, EXCLUDE, FlatRule, Job
+from lazygraph.engine.limits import explain_size, output_limits
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
-from lazygraph.graph.edges import classify, tally
+from lazygraph.graph.edges import number_edges, tally
 from lazygraph.graph.geometry import cosines_of, vectors_of
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.core import as_field
 
 # A search that finds next to nothing still refuses a broken structure, and copies the atoms and labels.
-_NO_SEARCH = Plan.from_rules(Radius(1e-3), None)
+_NO_SEARCH = FlatRule.from_rules(Radius(1e-3), None)
 _MAX_SHIFT = 2**31 - 1
 
 
 def build_on_edges(edge_index: Any, shifts: Any, structures: Structures, job: Job) -> Graph:
     """Return a graph without features. Its floats are in the job's `working_dtype`."""
-    graph = calls.build(structures, job._replace(plan=_NO_SEARCH))
+    graph = dispatch.build(structures, job._replace(rule=_NO_SEARCH))
     device = job.device if job.device.type == "cuda" else CPU  # Others may lack float64.
     edge_index = as_field("edge_index", edge_index, torch.int64, (2, None)).to(device)
     shifts = as_field("shifts", shifts, torch.int64, (edge_index.shape[1], 3)).to(device)
@@ -36,12 +34,13 @@ def build_on_edges(edge_index: Any, shifts: Any, structures: Structures, job: Jo
     x, y, z = vectors.unbind(1)
     distances = ((x * x + y * y) + z * z).sqrt()  # summed as in the search, to decide alike at a cutoff
     cause = "has no length, and so no direction. Leave it out"
-    _refuse(distances <= min(job.plan.min_distance, CUTOFF_SLACK), cause, graph, edge_index, shifts)
+    _refuse(distances <= min(job.rule.min_distance, CUTOFF_SLACK), cause, graph, edge_index, shifts)
 
     order = edge_index[0].argsort(stable=True)
     edge_index = edge_index.index_select(1, order)
     shifts, vectors, distances = shifts[order], vectors[order], distances[order]
-    owners, links = batch[edge_index[0]], _Links(edge_index, shifts, distances, len(batch), job.plan)
+    owners = batch[edge_index[0]]
+    links = _Links(edge_index, shifts, distances, len(batch), job.rule)
     num_edges, num_triplets = tally(owners, len(structures)), tally(owners, len(structures), links.counts)
     limits, totals = output_limits(job), (len(owners), int(num_triplets.sum()))
     if not limits.admit(*totals):
@@ -52,7 +51,7 @@ def build_on_edges(edge_index: Any, shifts: Any, structures: Structures, job: Jo
     graph.num_edges, graph.num_triplets = num_edges.to(job.device), num_triplets.to(job.device)
     graph.edge_index, graph.shifts = edge_index.to(job.device, index), shifts.to(job.device, torch.int32)
     graph.vectors, graph.distances = vectors.to(job.device, real), distances.to(job.device, real)
-    if job.plan.has_line_graph:
+    if job.rule.has_line_graph:
         graph.triplet_index = links.expand().to(job.device, index)
         graph.cosines = cosines_of(graph.vectors, graph.distances, graph.triplet_index)
     return graph
@@ -61,20 +60,24 @@ def build_on_edges(edge_index: Any, shifts: Any, structures: Structures, job: Jo
 class _Links:
     """For edges grouped by centre, the run of short edges that can follow each. `counts` is its triplets."""
 
-    def __init__(self, edge_index: Tensor, shifts: Tensor, distances: Tensor, atoms: int, plan: Plan) -> None:
-        (centres, neighbors), is_short = edge_index, distances <= plan.line_cutoff
+    def __init__(
+        self, edge_index: Tensor, shifts: Tensor, distances: Tensor, atoms: int, rule: FlatRule
+    ) -> None:
+        centres, neighbors = edge_index
+        is_short = distances <= rule.line_cutoff
         self._short = is_short.nonzero()[:, 0]
         degrees = tally(centres[self._short], atoms)
-        self._starts, self._lengths = (degrees.cumsum(0) - degrees)[neighbors], degrees[neighbors] * is_short
-        # An edge cannot follow one that bars its name.
-        self._names = self._barred = torch.arange(len(centres), device=centres.device)
-        if plan.exclude == EXCLUDE["reverse"]:
-            self._names, self._barred = classify(edge_index, shifts)
-            lost = tally(self._names, 2 * len(centres))[self._barred]
-        elif plan.exclude == EXCLUDE["same"]:
+        self._starts = (degrees.cumsum(0) - degrees)[neighbors]
+        self._lengths = degrees[neighbors] * is_short
+        # Each edge has a number, and cannot be followed by edges of the number that it excludes.
+        self._numbers = self._excluded = torch.arange(len(centres), device=centres.device)
+        if rule.exclude == EXCLUDE["reverse"]:
+            self._numbers, self._excluded = number_edges(edge_index, shifts)
+            lost = tally(self._numbers, 2 * len(centres))[self._excluded]
+        elif rule.exclude == EXCLUDE["same"]:
             lost = (centres == neighbors).long()
         else:
-            self._barred, lost = torch.full_like(centres, -1), torch.zeros_like(centres)
+            self._excluded, lost = torch.full_like(centres, -1), torch.zeros_like(centres)
         self.counts = self._lengths - lost * is_short
 
     def expand(self) -> Tensor:
@@ -82,7 +85,7 @@ class _Links:
         first = torch.repeat_interleave(self._lengths)
         places = (self._starts - (self._lengths.cumsum(0) - self._lengths))[first]
         second = self._short[places.add_(torch.arange(len(first), device=first.device))]
-        kept = self._names[second] != self._barred[first]
+        kept = self._numbers[second] != self._excluded[first]
         return torch.stack([first[kept], second[kept]])
 
 

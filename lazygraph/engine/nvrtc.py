@@ -1,20 +1,39 @@
-"""NVRTC, the compiler that torch's CUDA builds bring along. It needs no toolkit and no GPU."""
+"""The CUDA kernels' machine code: compiled by NVRTC when a GPU first needs it, and kept on disk.
+
+Torch's CUDA builds bring NVRTC along. It needs no toolkit and no GPU.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import hashlib
+import logging
+import os
 import sys
+import uuid
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
 
+from lazygraph import _cuda
+from lazygraph.common.files import replacing
 from lazygraph.errors import LazygraphError
 
 # To look for beside a torch without CUDA.
 _MAJOR_VERSIONS = ("13", "12")
+
+MAIN_SOURCE = "cuda/kernels/all.cu"
+# A fused multiply-add rounds differently, and every back end must decide each pair alike.
+OPTIONS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+# A rank waits this long for another one to compile, and then does so itself.
+_LOCK_SECONDS = 30
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+# With no handler set up, Python prints a warning to stderr.
+_log = logging.getLogger("lazygraph")
 
 
 class Nvrtc:
@@ -42,7 +61,8 @@ class Nvrtc:
         """Return what to compile for: this architecture, or else the first of its family, which it runs."""
         count = ctypes.c_int()
         self._call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
-        self._call("nvrtcGetSupportedArchs", known := (ctypes.c_int * count.value)())
+        known = (ctypes.c_int * count.value)()
+        self._call("nvrtcGetSupportedArchs", known)
         for target in (architecture, architecture // 10 * 10):
             if target in known:
                 return target
@@ -76,16 +96,18 @@ class Nvrtc:
     def _read(self, name: str, program: ctypes.c_void_p) -> bytes:
         size = ctypes.c_size_t()
         self._call(f"{name}Size", program, ctypes.byref(size))
-        self._call(name, program, content := ctypes.create_string_buffer(size.value))
+        content = ctypes.create_string_buffer(size.value)
+        self._call(name, program, content)
         return content.raw
 
     def _call(self, name: str, *arguments: object) -> None:
-        if result := getattr(self._library, name)(*arguments):
+        result = getattr(self._library, name)(*arguments)
+        if result:
             raise LazygraphError(f"{name} failed: {self._library.nvrtcGetErrorString(result).decode()}")
 
 
 def candidates() -> Iterator[Path | str]:
-    """Only those of torch's major version, because the driver is known to run what they compile."""
+    """Yield the copies of NVRTC of torch's major version, whose output the driver is known to run."""
     for major in [torch.version.cuda.partition(".")[0]] if torch.version.cuda else _MAJOR_VERSIONS:
         for folder in sys.path:
             yield from sorted(Path(folder).absolute().glob(f"nvidia/*/lib/libnvrtc.so.{major}*"))
@@ -94,3 +116,62 @@ def candidates() -> Iterator[Path | str]:
 
 def _texts(texts: Collection[str]) -> ctypes.Array[ctypes.c_char_p]:
     return (ctypes.c_char_p * len(texts))(*(text.encode() for text in texts))
+
+
+def cache_folder() -> Path:
+    # Unlike Path.home, this does not raise for a user without a home, as in some containers.
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lazygraph")  # noqa: PTH111
+
+
+class Cubin:
+    """The kernels for one architecture, such as 90. `path` is where they are kept, or would be."""
+
+    def __init__(self, architecture: int, nvrtc: Nvrtc | None = None) -> None:
+        self.nvrtc = nvrtc or Nvrtc.find()
+        self.target = f"sm_{self.nvrtc.target_for(architecture)}"
+        self._sources, self._options = _cuda.kernel_sources(), (*OPTIONS, f"--gpu-architecture={self.target}")
+        key = hashlib.sha256(repr((self._sources, self._options, self.nvrtc.version)).encode()).hexdigest()
+        self.path = cache_folder() / f"search-{self.target}-{key[:32]}.cubin"
+
+    def load(self) -> bytes:
+        """Return the machine code, compiling it unless a whole copy is kept."""
+        kept = self.read()
+        if kept:
+            return kept
+        from filelock import FileLock
+
+        with ExitStack() as held:
+            # The lock only spares other ranks the work, so a folder that cannot hold one does without.
+            with suppress(OSError, NotImplementedError):
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(FileLock(self.path.with_suffix(".lock"), _LOCK_SECONDS))
+            return self.read() or self._compile()
+
+    def read(self) -> bytes | None:
+        """Return the kept machine code if its digest is right. The driver would read past a cut one's end."""
+        with suppress(OSError):
+            content = self.path.read_bytes()
+            code, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
+            if hashlib.sha256(code).digest() == digest:
+                return code
+        return None
+
+    def _compile(self) -> bytes:
+        _log.warning(
+            "lazygraph is compiling its CUDA kernels for %s, which takes a few seconds.", self.target
+        )
+        code, _ = self.nvrtc.compile(MAIN_SOURCE, self._sources, self._options)
+        draft = self.path.with_suffix(f".{uuid.uuid4().hex}")
+        try:
+            with replacing(self.path, "wb", partial=draft) as file:
+                file.write(code + hashlib.sha256(code).digest())
+        except OSError as error:
+            with suppress(OSError):
+                draft.unlink()
+            _log.warning(
+                "lazygraph cannot keep its kernels in %s (%s), so each process compiles them. "
+                "Set XDG_CACHE_HOME to a folder that it may write to.",
+                self.path.parent,
+                error.strerror,
+            )
+        return code

@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from lazygraph.engine.classes import find_classes
-from lazygraph.engine.job import CPU, Capacity, Engine, Fields, Job, Stage
-from lazygraph.engine.plan import Plan
+from lazygraph.engine.job import CPU, Capacity, Engine, Fields, FlatRule, Job, Stage
 from lazygraph.errors import LazygraphError
 from lazygraph.rules import LineGraph, Nearest, Radius, Voronoi
 
@@ -22,8 +21,8 @@ Arrays = dict[str, NDArray[np.generic]]
 def check_search(engine: Engine, reference: Engine, device: torch.device) -> None:
     """Raise unless every CUDA kernel gives the reference's results. It needs no Triton."""
     pairs = Radius(2.5, pairs={("H", "He"): 4.0, ("Li", "Be"): 1.0})
-    crystals = _sample(_SMALL)
-    crystals[3].fill_(True)
+    numbers, positions, cell, pbc, ptr = _sample(_SMALL)
+    crystals = [numbers, positions, cell, torch.ones_like(pbc), ptr]
     for geometry, job in (
         (_sample(_LARGE), _job(Nearest(2), LineGraph())),
         (_sample(_SMALL), _job(pairs, None)._replace(capacity=Capacity(100, 0))),
@@ -72,7 +71,9 @@ def describe_triton_failure(error: Exception) -> str:
 
 
 def _job(neighbors: Radius | Nearest | Voronoi, line_graph: LineGraph | None) -> Job:
-    return Job(Plan.from_rules(neighbors, line_graph), CPU, torch.float32, torch.int64, 1, max_bytes=2**30)
+    return Job(
+        FlatRule.from_rules(neighbors, line_graph), CPU, torch.float32, torch.int64, 1, max_bytes=2**30
+    )
 
 
 def _sample(side: int) -> list[torch.Tensor]:
@@ -119,9 +120,8 @@ def _build(engine: Engine, geometry: list[torch.Tensor], job: Job, stage: Stage)
     if "links" in arrays:
         first, skipped, end = arrays["links"].ravel()[: 3 * len(order)].reshape(3, -1)
         rank = np.append(np.argsort(order), -1)
-        arrays["links"] = np.stack([first, rank[skipped.clip(0, len(order))], np.diff(end, prepend=0)]).T[
-            order
-        ]
+        links = np.stack([first, rank[skipped.clip(0, len(order))], np.diff(end, prepend=0)], axis=1)
+        arrays["links"] = links[order]
     return arrays | {name: arrays[name][order] for name in _OF_EDGES if name in arrays}
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lazygraph.engine import choice
+from lazygraph.engine import dispatch
 from lazygraph.engine.classes import FIELDS_OF, KINDS, Classes, find_classes
-from lazygraph.engine.inputs import has_derivatives
 from lazygraph.engine.job import Fields
+from lazygraph.engine.tensors import has_derivatives
 from lazygraph.errors import GraphTooLargeError, taken_from
 from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.graph.edges import tally
@@ -38,7 +38,7 @@ def check_tolerance(name: str, tolerance: object) -> None:
 def classify(graph: Graph, tolerance: float, threads: int | None = None) -> dict[str, Classes]:
     """Return the classes of the graph's atoms, edges and triplets."""
     check_tolerance("tolerance", tolerance)
-    if graph._verdict is not None:
+    if graph._status is not None:
         raise ValueError("A padded graph cannot be reduced, as its shapes would change. Build it unpadded.")
     if graph._is_deferred:
         raise FeatureError(
@@ -50,8 +50,8 @@ def classify(graph: Graph, tolerance: float, threads: int | None = None) -> dict
         parts = _columns_of(graph, kind, tolerance)
         if parts:
             columns[kind] = torch.cat(parts, 1)
-    _, threads = choice.place_work(graph.device, threads)
-    engine = choice.engine_for(graph.device, graph.triplet_index is not None)
+    _, threads = dispatch.place_work(graph.device, threads)
+    engine = dispatch.engine_for(graph.device, graph.triplet_index is not None)
     return find_classes(engine, vars(graph), columns, tolerance, threads)
 
 

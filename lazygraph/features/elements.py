@@ -16,7 +16,7 @@ from torch import Tensor
 from lazygraph.common.tracing import is_stand_in, is_traced
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
-from lazygraph.graph.host_numbers import on_host
+from lazygraph.graph.featurizer import on_host
 from lazygraph.structures.elements import MAIN_OCCUPANT, SYMBOLS, atomic_numbers, occupants, weighted_rows
 
 _CGCNN_SIZE = 92
@@ -95,7 +95,7 @@ class ElementTable:
         table = self._table_for(graph)
         # A padded graph must not wait. An unknown element gets NaN there, and `Graph.check` asks again.
         # It gets NaN in a traced program too, which cannot branch on values.
-        may_wait = graph._verdict is None and not is_traced(graph.numbers)
+        may_wait = graph._status is None and not is_traced(graph.numbers)
         if MAIN_OCCUPANT in graph.atom_properties:
             elements, shares = occupants(graph)
             if may_wait:

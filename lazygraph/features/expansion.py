@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lazygraph import _cpu
 from lazygraph.common.torch_versions import is_dynamo
 from lazygraph.common.tracing import is_addressable
-from lazygraph.engine.choice import place_work, simd_level, triton_problem
+from lazygraph.engine.dispatch import place_work, simd_level, triton_problem
 from lazygraph.graph import Graph
 from lazygraph.graph.featurizer import FeatureError
 

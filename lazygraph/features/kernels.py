@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lazygraph.engine.devices import ROUNDING, allocate, current_device
+from lazygraph.engine.tensors import ROUNDING, allocate, current_device
 
 # Four values for each thread. With eight, the sine in float64 spills registers.
 _TILE, _WARPS = 1024, 8
@@ -140,7 +140,7 @@ def launch(kernel: tuple[str, int, tuple[float, ...]], values: Tensor) -> Tensor
     if num_rows > 0:
         constants = _upload(numbers, values.dtype, values.device)
         with current_device(values.device):
-            grid = (-(-num_rows // tile["ROWS"]),)
+            grid = (math.ceil(num_rows / tile["ROWS"]),)
             KERNELS[name][grid](
                 values.contiguous(), constants, out, num_rows, **tile, num_warps=_WARPS, **ROUNDING
             )

@@ -1,7 +1,4 @@
-"""`Graph` and `ReducedGraph`, their differentiable geometry, the tools on edges, and running features.
-
-It may import `common` and `errors`. Methods such as `to_pyg` import `adapters` or `engine` when called.
-"""
+"""`Graph` and `ReducedGraph`, their differentiable geometry, the tools on edges, and running features."""
 
 from lazygraph.graph.core import Graph, ReducedGraph
 from lazygraph.graph.pytree import register

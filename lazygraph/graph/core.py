@@ -101,9 +101,9 @@ class Graph:
     _is_recomputed: bool = False
     # (E,) bool, under a rule that repeats edges: true for the copy that the other end added.
     _added: Tensor | None = None
-    # Of a padded graph: what the search found, which starts with zero if all is well, and what raises if not.
-    _verdict: Tensor | None = None
-    _judge: Callable[[Tensor], None] | None = None
+    # Of a padded graph: the search's `Status`, which starts with zero if all is well, and what raises if not.
+    _status: Tensor | None = None
+    _check_status: Callable[[Tensor], None] | None = None
 
     _is_reduced = False
 
@@ -114,9 +114,6 @@ class Graph:
             self._set(fields)
             if not is_compiling():
                 _warn_of_misspellings(fields)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"tags": {}} | state)  # Older pickles have no tags.
 
     @property
     def num_structures(self) -> int:
@@ -149,7 +146,7 @@ class Graph:
                 right. At zero, the energy's gradient in it is the stress times the volume.
         """
         positions = self.positions if positions is None else positions
-        fields = _map_values(lambda tensor: tensor, self._fields())
+        fields = _copy_dicts(self._fields())
         fields.update(recompute(fields, positions, self.cell if cell is None else cell, strain))
         fields.pop("face_areas", None)
         graph = assemble(fields)
@@ -165,7 +162,7 @@ class Graph:
         A triplet stays if both of its edges do. The builder's features are brought up to date, as they may
         depend on the set of edges. Other edge and triplet features keep their rows. Gradients pass through.
         """
-        fields = _map_values(lambda tensor: tensor, self._fields())
+        fields = _copy_dicts(self._fields())
         graph = assemble(fields | select(fields, mask))
         if self._recipe is None or self._is_deferred:
             return graph
@@ -210,14 +207,14 @@ class Graph:
 
     def check(self) -> None:
         """Wait for a padded graph, and raise the error that building it would have. Other graphs pass."""
-        if self._judge is None or self._verdict is None:
+        if self._check_status is None or self._status is None:
             return
-        self._judge(self._verdict)
+        self._check_status(self._status)
         # In a padded graph a feature does not wait to refuse a structure, so each is asked again.
         if self._recipe is not None:
-            patient = self._map_tensors(Tensor.detach)
-            patient._verdict = None
-            self._recipe.fill(patient)
+            waiting = self._map_tensors(Tensor.detach)
+            waiting._status = None
+            self._recipe.fill(waiting)
 
     def to(
         self,
@@ -295,7 +292,7 @@ class Graph:
             setattr(self, name, value)
 
     def _round_floats(self, dtype: torch.dtype) -> Self:
-        """Labels are left as they are."""
+        """Return the graph with its geometry and features in `dtype`. Labels are left as they are."""
         return self if self.distances.dtype is dtype else self._convert(dtype, None)
 
     def _convert(self, dtype: torch.dtype, label_dtype: torch.dtype | None) -> Self:
@@ -310,7 +307,7 @@ class Graph:
 
     def _fields(self) -> dict[str, Any]:
         # Older releases of the compiler cannot list the attributes of a graph that it saw being made.
-        if self._verdict is not None and is_compiling():
+        if self._status is not None and is_compiling():
             return {name: getattr(self, name) for name in DECLARED}
         return vars(self)
 
@@ -387,7 +384,8 @@ def assemble(fields: dict[str, Any], is_reduced: bool = False) -> Any:
 def _warn_of_misspellings(fields: dict[str, Any]) -> None:
     for name in sorted(fields.keys() - DECLARED):
         public = [field for field in DECLARED if not field.startswith("_")]
-        if meant := get_close_matches(name.lower(), public, 1, cutoff=0.8):
+        meant = get_close_matches(name.lower(), public, 1, cutoff=0.8)
+        if meant:
             warnings.warn(
                 f"Graph keeps {name!r} as an extra field, which lazygraph does not use. "
                 f"Did you mean {meant[0]!r}?",
@@ -397,6 +395,11 @@ def _warn_of_misspellings(fields: dict[str, Any]) -> None:
 
 def _is_inexact(values: object) -> bool:
     return isinstance(values, Tensor) and (values.is_floating_point() or values.is_complex())
+
+
+def _copy_dicts(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the same tensors in new dicts, so that a graph made of them leaves the old one alone."""
+    return _map_values(lambda tensor: tensor, fields)
 
 
 def _floats_as(dtype: torch.dtype | None, value: Any) -> Any:

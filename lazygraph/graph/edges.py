@@ -29,15 +29,14 @@ def sum_rows(values: Tensor, owners: Tensor, size: int, weights: Tensor | None =
     return sums.to(values.dtype) if values.is_floating_point() else sums
 
 
-def classify(edge_index: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
+def number_edges(edge_index: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
     """Return a number under 2 E for each edge, and that of its reverse. Only copies of an edge share one."""
-    (centres, neighbors), shifts = edge_index.long(), shifts.long()
+    centres, neighbors = edge_index.long()
+    shifts = shifts.long()
     if centres.numel() == 0:
         return centres, centres
-    forward, backward = (
-        torch.stack([centres, neighbors, *shifts.T]),
-        torch.stack([neighbors, centres, *-shifts.T]),
-    )
+    forward = torch.stack([centres, neighbors, *shifts.T])
+    backward = torch.stack([neighbors, centres, *-shifts.T])
     columns = torch.cat([forward, backward], 1)
     columns -= columns.amin(1, keepdim=True)
     # One number for each edge sorts many times as fast as a row of five.
@@ -51,7 +50,8 @@ def classify(edge_index: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def find_reverses(edge_index: Tensor, shifts: Tensor) -> Tensor:
-    own, reverse = classify(edge_index, shifts)
+    """Return (E,): the id of each edge's reverse, or -1."""
+    own, reverse = number_edges(edge_index, shifts)
     order, copies = own.argsort(stable=True), tally(own, 2 * own.numel())
     starts = copies.cumsum(0) - copies
     # The n-th copy of an edge gets the n-th copy of its reverse, so that the two point at each other.
@@ -61,6 +61,7 @@ def find_reverses(edge_index: Tensor, shifts: Tensor) -> Tensor:
 
 
 def tabulate(centres: Tensor, distances: Tensor, num_atoms: int, width: int | None) -> tuple[Tensor, Tensor]:
+    """Return the (N, width) ids of each atom's edges, nearest first, and a mask of the slots in use."""
     degrees = tally(centres, num_atoms)
     if width is None:
         width = int(degrees.max()) if num_atoms else 0
@@ -83,7 +84,8 @@ def select(graph: Mapping[str, Any], mask: Any) -> dict[str, Any]:
     fields["edge_features"] = {name: values[edges] for name, values in graph["edge_features"].items()}
     owners = batch[fields["edge_index"][0]]
     fields["num_edges"] = tally(owners, num_structures)
-    if (pairs := graph.get("triplet_index")) is not None:
+    pairs = graph.get("triplet_index")
+    if pairs is not None:
         triplets = (mask[pairs[0]] & mask[pairs[1]]).nonzero()[:, 0]
         pairs = (mask.cumsum(0) - 1).to(pairs.dtype)[pairs.index_select(1, triplets)]
         fields["triplet_index"], fields["cosines"] = pairs, graph["cosines"][triplets]
@@ -95,8 +97,9 @@ def select(graph: Mapping[str, Any], mask: Any) -> dict[str, Any]:
 
 
 def _as_mask(mask: Any, edge_index: Tensor) -> Tensor:
-    # Torch takes no negative strides, and an empty list would be floats.
-    mask = mask if isinstance(mask, Tensor) else torch.tensor(mask.copy() if hasattr(mask, "copy") else mask)
+    if not isinstance(mask, Tensor):
+        mask = torch.tensor(mask.copy() if hasattr(mask, "copy") else mask)  # It takes no negative strides.
+    # An empty list has become floats.
     if mask.shape != edge_index.shape[1:] or (mask.dtype is not torch.bool and mask.numel()):
         raise ValueError(
             f"mask is {mask.dtype} of shape {tuple(mask.shape)}, but must hold one boolean for each of the "

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lazygraph.errors import LazygraphError
 from lazygraph.graph.core import Graph
@@ -24,7 +25,10 @@ Features = Mapping[str, Feature]
 _ROWS_OF = {"atom": "numbers", "edge": "distances", "triplet": "cosines", "structure": "cell"}
 _INPUTS = ("positions", "cell", "vectors")
 # By token. Without it `with_geometry` would fail on a graph that a forked worker built with a lambda.
-_LIVING: WeakValueDictionary[str, Featurizer] = WeakValueDictionary()
+_FEATURIZERS: WeakValueDictionary[str, Featurizer] = WeakValueDictionary()
+
+# For each `numbers` on a device: its count of edits, and a copy from then.
+_host_numbers = WeakIdKeyDictionary()
 
 
 class FeatureError(LazygraphError, ValueError):
@@ -42,7 +46,7 @@ class Featurizer:
                 check_callable(f"The {kind} feature {name!r}", feature)
         self.features = {kind: dict(named) for kind, named in features.items()}
         self.token = uuid.uuid4().hex
-        _LIVING[self.token] = self
+        _FEATURIZERS[self.token] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Featurizer, (self.features,)
@@ -64,19 +68,19 @@ class Featurizer:
                     continue
                 filled = getattr(graph, f"{kind}_features")
                 for name, feature in named.items():
-                    if not (same_geometry and name in filled and _is_by_row(feature)):
+                    if not (same_geometry and name in filled and _is_rowwise(feature)):
                         filled[name] = _checked(feature(graph), kind, name, graph)
 
     def reads_only_classes(self) -> bool:
         """Whether each feature is a built-in one of an element, a distance or a cosine."""
         return all(
-            _is_basis(kind, feature) or (kind == "atom" and _is_by_row(feature))
+            _is_basis(kind, feature) or (kind == "atom" and _is_rowwise(feature))
             for kind, named in self.features.items()
             for feature in named.values()
         )
 
     def warn_of_wide_envelopes(self, cutoff: float) -> None:
-        """`cutoff` is the rule's shortest. An envelope is the feature, or an argument of its `partial`."""
+        """Warn of an envelope, as a feature or in its `partial`, that reaches past the shortest `cutoff`."""
         for kind, named in self.features.items():
             for name, feature in named.items():
                 bound = [*feature.args, *feature.keywords.values()] if isinstance(feature, partial) else []
@@ -139,16 +143,16 @@ def check_callable(title: str, function: Any) -> None:
 
 
 def _find_recipe(token: str, pickled: bytes | None) -> Recipe:
-    return Recipe(_LIVING.get(token) or (pickle.loads(pickled) if pickled else None))
+    return Recipe(_FEATURIZERS.get(token) or (pickle.loads(pickled) if pickled else None))
 
 
-def _is_by_row(feature: Feature) -> bool:
-    """A row of a built-in table, basis or envelope depends on no other. That of a user's subclass may."""
+def _is_rowwise(feature: Feature) -> bool:
+    """Whether no row depends on another: true of the built-in classes, but not of a user's subclass."""
     return type(feature).__module__.startswith("lazygraph.features.")
 
 
 def _is_basis(kind: str, feature: Feature) -> bool:
-    return _is_by_row(feature) and getattr(feature, "field", None) == _ROWS_OF[kind]
+    return _is_rowwise(feature) and getattr(feature, "field", None) == _ROWS_OF[kind]
 
 
 def _checked(values: object, kind: str, name: str, graph: Graph) -> Tensor:
@@ -175,3 +179,18 @@ def _trainable(title: str) -> FeatureError:
         f"{title} has trainable parameters, but a builder runs ahead of the optimizer. "
         "Move it into the model, or freeze it with requires_grad_(False)."
     )
+
+
+def remember_on_host(numbers: Tensor, original: Tensor) -> None:
+    """Keep a graph's atomic numbers on the host too, so that checking its elements need not wait."""
+    if original.is_cpu and not numbers.is_cpu:
+        _host_numbers[numbers] = _edit_count(numbers), original.clone()
+
+
+def on_host(numbers: Tensor) -> Tensor:
+    edits, copy = _host_numbers.get(numbers, (None, None))
+    return copy if edits == _edit_count(numbers) else numbers.cpu()
+
+
+def _edit_count(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -13,10 +13,12 @@ from lazygraph.common.torch_versions import HAS_PYTREE_KEYS
 from lazygraph.common.tracing import is_recording
 from lazygraph.graph.core import DECLARED, Graph, ReducedGraph, assemble
 
+_NO_LEAVES = ("ids", "tags", "_recipe", "_label_dtype", "_is_deferred", "_is_recomputed", "_check_status")
+
 
 @dataclass(frozen=True)
-class Layout:
-    """Two graphs fit one traced program if their layouts are equal, so the ids and tags are not compared."""
+class _Context:
+    """All of a graph but its tensors. Equal contexts fit one traced program, so ids and tags do not count."""
 
     names: tuple[str, ...]  # of the tensors, and of the dicts of them
     constants: str  # a user's other fields, which a trace takes for fixed
@@ -31,8 +33,8 @@ def register() -> None:
 def _register(kind: type[Graph]) -> None:
     options: dict[str, Any] = {
         "serialized_type_name": f"lazygraph.{kind.__name__}",
-        "to_dumpable_context": lambda layout: [layout.names, layout.constants],
-        "from_dumpable_context": lambda dumped: Layout(tuple(dumped[0]), dumped[1]),
+        "to_dumpable_context": lambda context: [context.names, context.constants],
+        "from_dumpable_context": lambda dumped: _Context(tuple(dumped[0]), dumped[1]),
     }
     if HAS_PYTREE_KEYS:
         options["flatten_with_keys_fn"] = _flatten_with_keys
@@ -42,7 +44,7 @@ def _register(kind: type[Graph]) -> None:
     )
 
 
-def _flatten(graph: Graph) -> tuple[list[Any], Layout]:
+def _flatten(graph: Graph) -> tuple[list[Any], _Context]:
     fields = graph._fields()
     # In a fixed order, as each back end and tool sets the fields in its own.
     extras = sorted(name for name in fields if name not in DECLARED)
@@ -52,18 +54,15 @@ def _flatten(graph: Graph) -> tuple[list[Any], Layout]:
     if is_recording():  # A program that returns a graph must not give it the ids of its example.
         rest |= {"ids": (), "tags": {}}
     constants = ", ".join([f"{name}={rest[name]!r}" for name in extras if name in rest])
-    return [fields[name] for name in names], Layout(tuple(names), constants, rest)
+    return [fields[name] for name in names], _Context(tuple(names), constants, rest)
 
 
-def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Any]], Layout]:
-    values, layout = _flatten(graph)
-    return list(zip(map(pytree.GetAttrKey, layout.names), values, strict=True)), layout
+def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Any]], _Context]:
+    values, context = _flatten(graph)
+    return list(zip(map(pytree.GetAttrKey, context.names), values, strict=True)), context
 
 
-def _unflatten(values: Iterable[Any], layout: Layout, is_reduced: bool) -> Graph:
-    graph = assemble({"ids": (), **layout.rest, **dict(zip(layout.names, values, strict=True))}, is_reduced)
+def _unflatten(values: Iterable[Any], context: _Context, is_reduced: bool) -> Graph:
+    graph = assemble({"ids": (), **context.rest, **dict(zip(context.names, values, strict=True))}, is_reduced)
     graph.tags = dict(graph.tags)
     return graph
-
-
-_NO_LEAVES = ("ids", "tags", "_recipe", "_label_dtype", "_is_deferred", "_is_recomputed", "_judge")

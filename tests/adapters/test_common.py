@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from lazygraph import BudgetSampler, GraphBuilder, Loader, Radius, StructureError, Structures
-from lazygraph.adapters import cgcnn, mace, nequip, pinning, sevennet
+from lazygraph.adapters import base, cgcnn, mace, nequip, sevennet
 from lazygraph.data.prefetch import tensors_in
 from tests.adapters.inputs import elements_of, made_up_crystals, varied_atoms
 from tests.adapters.packages import need
@@ -134,10 +134,10 @@ def test_labels_under_other_names_are_not_left_out_in_silence(collate):
 @pytest.mark.parametrize("asks_the_tuple", [True, False])
 def test_a_batch_on_the_device_is_not_pinned(collate, asks_the_tuple, monkeypatch):
     if not asks_the_tuple:
-        monkeypatch.setattr(pinning, "lets_containers_pin_themselves", lambda: False)
+        monkeypatch.setattr(base, "lets_containers_pin_themselves", lambda: False)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda *arguments: pytest.fail("it was pinned"))
     # Its tensors must have values, so only the decision is told of another device.
-    batch = pinning.pinnable(collate(made_up_crystals()), torch.device("meta"))
+    batch = base.pinnable(collate(made_up_crystals()), torch.device("meta"))
     assert len(pin_memory(batch)) == len(batch)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from lazygraph.adapters import pinning
+from lazygraph.adapters import base
 from lazygraph.data.prefetch import _build_and_pin
 from tests.samples import copper
 
@@ -16,7 +16,7 @@ from tests.samples import copper
 @pytest.fixture(params=["this torch", "an older torch"])
 def release(request, monkeypatch):
     if request.param == "an older torch":
-        monkeypatch.setattr(pinning, "lets_containers_pin_themselves", lambda: False)
+        monkeypatch.setattr(base, "lets_containers_pin_themselves", lambda: False)
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +39,7 @@ def test_no_collate_function_is_pinned_on_the_device(release, monkeypatch, name)
     on_cpu = collate(structures)
     assert type(on_cpu) is tuple
     # Their tensors must have values, so only the decision is told of another device.
-    decide = lambda batch, device: pinning.pinnable(batch, torch.device("meta"))  # noqa: E731
+    decide = lambda batch, device: base.pinnable(batch, torch.device("meta"))  # noqa: E731
     monkeypatch.setattr(f"{type(collate).__module__}.pinnable", decide)
     batch = collate(structures)
     assert isinstance(batch, tuple)
@@ -47,7 +47,7 @@ def test_no_collate_function_is_pinned_on_the_device(release, monkeypatch, name)
 
 
 def test_a_batch_on_the_device_still_acts_as_a_tuple_of_tensors(release):
-    batch = pinning.pinnable((torch.ones(2), {"f": [torch.ones(1)]}), torch.device("meta"))
+    batch = base.pinnable((torch.ones(2), {"f": [torch.ones(1)]}), torch.device("meta"))
     assert type(2 * batch[0]) is torch.Tensor
     assert tree_map(torch.neg, batch)[1]["f"][0].tolist() == [-1]
     assert copy.deepcopy(batch)[0].tolist() == [1, 1]

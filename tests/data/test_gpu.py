@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lazygraph import BudgetSampler, Loader, StructureError
-from lazygraph.adapters import pinning
+from lazygraph.adapters import base
 from tests.data.helpers import assert_same, builder, labelled, tensors_of
 from tests.emulation import is_stand_in
 
@@ -198,11 +198,11 @@ def test_a_pyg_batch_is_pinned_only_on_the_cpu(gpu, device, is_plain):
 def test_a_collate_functions_tuple_is_not_pinned_on_the_gpu(gpu, monkeypatch, asks_the_tuple, is_plain):
     pyg = pytest.importorskip("torch_geometric.data")
     if asks_the_tuple is not None:
-        monkeypatch.setattr(pinning, "lets_containers_pin_themselves", lambda: asks_the_tuple)
+        monkeypatch.setattr(base, "lets_containers_pin_themselves", lambda: asks_the_tuple)
 
     def build(structures):
         graph = builder(gpu)(structures)
-        return pinning.pinnable((pyg.Data(pos=graph.positions), graph.cell, {"f": [graph.vectors]}), gpu)
+        return base.pinnable((pyg.Data(pos=graph.positions), graph.cell, {"f": [graph.vectors]}), gpu)
 
     options = {"batch_size": BATCH, "pin_memory": True}
     loader = (

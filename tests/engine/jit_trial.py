@@ -10,7 +10,7 @@ import triton
 
 from bench.gpu_kernels import ARCHITECTURES, launch_features, launch_triplets, triton_usage
 from bench.idle_triton import IdleDriver
-from lazygraph.engine import links, triplets
+from lazygraph.engine import line_graph, triplets
 
 # Triton tells apart one, multiples of 16 and other sizes, and addresses that divide by 16 from the rest.
 SIZES, OFFSETS = (1, 2, 15, 16, 17, 64, 4096, 100_001), (0, 1)
@@ -29,12 +29,12 @@ def main():
         launch_features(size, torch.float32, offset)
         specializing[(1,)](torch.empty(2)[offset:], size)
         for num_triplets in SIZES:
-            links.compiled.clear()  # so that the JIT chooses the variant
+            line_graph.compiled.clear()  # so that the JIT chooses the variant
             launch_triplets(size, num_triplets, torch.float32, torch.int64, offset)
     findings["compiled"] = Counter(kernel.name for kernel in driver.loaded)
     findings["compiled_if_specializing"] = findings["compiled"].pop("specializing")
 
-    links.compiled.clear()
+    line_graph.compiled.clear()
     findings["launches"] = []
     with mock.patch.object(triplets.write_triplets, "run", wraps=triplets.write_triplets.run) as run:
         for _ in range(2):

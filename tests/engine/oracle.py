@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from lazygraph import Radius, Voronoi
-from lazygraph.engine.plan import RadiusBetweenAtoms
+from lazygraph.engine.job import RadiusBetweenAtoms
 from lazygraph.structures import GEOMETRY
 from lazygraph.structures.elements import SYMBOLS
 

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from lazygraph import GraphBuilder, LineGraph, Nearest, Radius, Structures
 from lazygraph.engine.cpu import CpuEngine
 from lazygraph.engine.cuda import CudaEngine
-from lazygraph.engine.devices import allocate
+from lazygraph.engine.tensors import allocate
 from tests.engine.checks import assert_identical, assert_matches_oracle, tensors_of
 from tests.samples import copper, mixed_batch, single
 

@@ -9,7 +9,7 @@ import torch
 from lazygraph import GraphBuilder, GraphTooLargeError, Loader, Radius, StructureError, Structures
 from lazygraph.features import CosineEnvelope, coordination_numbers
 from tests.engine.checks import assert_identical
-from tests.engine.test_padded import FEATURES, RULES, assert_poisoned, labelled, response, room
+from tests.engine.test_padded import FEATURES, RULES, assert_all_nan, labelled, response, room
 from tests.samples import copper
 
 
@@ -43,7 +43,7 @@ def test_a_replay_follows_positions_and_cells(gpu, rules, dtype):
         cell.copy_(scale * batch.cell)
         captured.replay()
         if scale is torch.nan:
-            assert_poisoned(graph)
+            assert_all_nan(graph)
             with pytest.raises(StructureError, match="not finite"):
                 graph.check()
             continue

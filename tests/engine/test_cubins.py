@@ -12,9 +12,8 @@ import pytest
 import torch
 
 from lazygraph import LazygraphError, _cuda
-from lazygraph.engine import cubins, nvrtc
-from lazygraph.engine.cubins import Cubin
-from lazygraph.engine.nvrtc import Nvrtc
+from lazygraph.engine import nvrtc
+from lazygraph.engine.nvrtc import Cubin, Nvrtc
 
 
 class QuickCompiler:
@@ -74,12 +73,12 @@ def test_others_may_read_the_cache_as_far_as_the_umask_allows(compiler):
 def test_cache_is_in_the_home_by_default(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", "")
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert cubins.cache_folder() == tmp_path / ".cache/lazygraph"
+    assert nvrtc.cache_folder() == tmp_path / ".cache/lazygraph"
 
 
 def test_all_that_decides_the_code_is_in_the_key(compiler, monkeypatch):
     paths = [Cubin(90, compiler).path, Cubin(80, compiler).path, Cubin(90, QuickCompiler(None, "12.1")).path]
-    monkeypatch.setattr(cubins, "OPTIONS", cubins.OPTIONS[:1])
+    monkeypatch.setattr(nvrtc, "OPTIONS", nvrtc.OPTIONS[:1])
     paths.append(Cubin(90, compiler).path)
     sources = _cuda.kernel_sources()
     monkeypatch.setattr(_cuda, "kernel_sources", lambda: sources | {"geometry/rule.hpp": ""})
@@ -137,7 +136,7 @@ def test_eight_ranks_on_an_empty_cache_compile_once(compiler):
 def test_a_rank_that_hangs_does_not_hold_up_the_others(compiler, monkeypatch):
     from filelock import FileLock
 
-    monkeypatch.setattr(cubins, "_LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(nvrtc, "_LOCK_SECONDS", 0.1)
     (cubin := Cubin(90, compiler)).path.parent.mkdir(parents=True)
     with FileLock(cubin.path.with_suffix(".lock")):
         assert cubin.load() == CODE

@@ -58,13 +58,13 @@ def test_one_upload_and_one_wait(gpu, on_device):
 def test_triton_does_not_compile_for_each_batch_size(gpu, monkeypatch):
     import triton
 
-    from lazygraph.engine import links
+    from lazygraph.engine import line_graph
 
     build, compiled = GraphBuilder(Nearest(1, ties="cut", symmetric=False), LineGraph(exclude=None)), []
     build(copper())
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details))
     for size in range(1, 40):
-        links.compiled.clear()  # or Triton would not be asked
+        line_graph.compiled.clear()  # or Triton would not be asked
         assert len(build(random_structure(np.random.default_rng(0), size)).cosines) == size
     assert compiled == []
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lazygraph import GraphBuilder, GraphTooLargeError, LineGraph, Nearest, Radius, StructureError
-from lazygraph.engine.plan import RepeatingNearest
+from lazygraph.engine.job import RepeatingNearest
 from lazygraph.features import BesselBasis, ElementTable, GaussianBasis, LegendreBasis, SphericalHarmonics
 from lazygraph.structures import concatenate
 from tests.engine.checks import assert_identical, tensors_of
@@ -99,7 +99,7 @@ def assert_starts_with(padded, graph):
         torch.testing.assert_close(start, values, rtol=0, atol=tolerance, msg=name)
 
 
-def assert_poisoned(graph):
+def assert_all_nan(graph):
     fresh = torch.rand(graph.positions.shape), torch.eye(3).expand(graph.cell.shape)
     for each in (graph, graph.with_geometry(), graph.with_geometry(*fresh)):
         assert all(values.isnan().all() for name in GEOMETRY if (values := getattr(each, name)) is not None)
@@ -177,7 +177,7 @@ def test_a_misfit_is_nan_and_check_gives_the_sizes_that_fit(backend, spare):
     graph = build(batch)
     padded = build.padded(batch, **room(graph, *spare))
     assert_sound(padded, batch, **room(graph, *spare))
-    assert_poisoned(padded)
+    assert_all_nan(padded)
     assert padded.num_edges[:-1].tolist() == [1, 0, 1, 1, 1]
     assert all(padded.edge_features[name].isnan().all() for name in ("bessel", "gauss"))
     values, slopes, _ = response(padded)
@@ -206,7 +206,7 @@ def test_a_refused_batch_is_nan_and_check_raises_the_usual_error(backend, kind):
         batch.to(backend.device), max_edges=500, max_triplets=9
     )
     assert_sound(padded, batch, 500, 9)
-    assert_poisoned(padded)
+    assert_all_nan(padded)
     with pytest.raises(error, match=f"'culprit'.*{message}"):
         padded.check()
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lazygraph import LineGraph, Nearest, Radius
-from lazygraph.engine.plan import RadiusBetweenAtoms, RepeatingNearest
+from lazygraph.engine.job import RadiusBetweenAtoms, RepeatingNearest
 from lazygraph.structures import concatenate
 from tests.engine.checks import assert_identical, assert_matches_oracle, edge_rows
 from tests.samples import FCC, arrays_of, mixed_batch, random_structure, single, supercell

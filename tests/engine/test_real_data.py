@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lazygraph import LineGraph, Nearest, Radius
-from lazygraph.engine.plan import RepeatingNearest
+from lazygraph.engine.job import RepeatingNearest
 from tests.engine.checks import assert_matches_oracle, edge_rows
 from tests.samples import arrays_of, real_geometry
 

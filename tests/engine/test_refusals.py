@@ -18,8 +18,8 @@ from lazygraph import (
     Radius,
     StructureError,
 )
+from lazygraph.engine.job import RepeatingNearest
 from lazygraph.engine.limits import cgroup_limits
-from lazygraph.engine.plan import RepeatingNearest
 from lazygraph.structures import concatenate
 from tests.engine.checks import assert_identical
 from tests.native import ROOT, SANITIZE

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from lazygraph import GraphBuilder, LazygraphError, LineGraph, Nearest, _cuda
-from lazygraph.engine import choice, cpu, selfcheck
+from lazygraph.engine import cpu, dispatch, selfcheck
 from lazygraph.engine.cpu import CpuEngine
 from tests.emulation import driver
 from tests.engine.checks import assert_identical
 from tests.samples import mixed_batch
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-CACHES = choice.cuda_engine, choice.cuda_problem, choice.triton_problem, choice.engine_for
+CACHES = dispatch.cuda_engine, dispatch.cuda_problem, dispatch.triton_problem, dispatch.engine_for
 
 
 @pytest.fixture(autouse=True)
@@ -34,13 +34,13 @@ def emulate(monkeypatch, request):
     for name in ("check_search", "check_triplets"):
         check = getattr(selfcheck, name)
         monkeypatch.setattr(selfcheck, name, lambda *engines, check=check: check(*engines[:2], CPU))
-    return lambda wrong="": monkeypatch.setattr(choice, "cuda_engine", lambda gpu: driver.engine(wrong))
+    return lambda wrong="": monkeypatch.setattr(dispatch, "cuda_engine", lambda gpu: driver.engine(wrong))
 
 
 def test_right_kernels_pass_and_all_of_them_run(emulate):
     emulate()
     driver.take_calls()
-    route = choice.find_route(GPU, has_line_graph=True)
+    route = dispatch.find_route(GPU, has_line_graph=True)
     assert (route.search, route.line_graph, route.reason) == ("CUDA", "Triton", "")
     assert set(driver.take_calls()) - set(driver.NOT_LAUNCHES) == set(_cuda.parameter_bytes())
 
@@ -49,7 +49,7 @@ def test_right_kernels_pass_and_all_of_them_run(emulate):
     ("kernel", "field"),
     [
         ("select_nearest", "num_edges"),
-        ("count_edges", "_verdict"),
+        ("count_edges", "_status"),
         ("write_edges", "vectors"),
         ("find_faces", "num_edges"),
         ("link_edges", "links"),
@@ -62,7 +62,7 @@ def test_a_wrong_kernel_falls_back_with_the_cause(emulate, kernel, field):
     with pytest.warns(
         UserWarning, match=f"edges on the CPU.*CUDA kernels failed their self-check.*`{field}`"
     ):
-        assert isinstance(choice.engine_for(GPU, False), CpuEngine)
+        assert isinstance(dispatch.engine_for(GPU, False), CpuEngine)
 
 
 @pytest.mark.parametrize("wrong_launch", [0, 1])
@@ -74,7 +74,7 @@ def test_a_wrong_first_or_later_launch_of_triton_falls_back(emulate, monkeypatch
         fields["cosines"][-1] += 1e-3 * (next(launches) == wrong_launch)
 
     monkeypatch.setattr(cpu, "expand_links", expand_wrongly)
-    assert "`cosines` differs" in choice.triton_problem(GPU)
+    assert "`cosines` differs" in dispatch.triton_problem(GPU)
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,8 @@ def test_a_passing_lack_of_memory_is_no_lasting_fallback(emulate, monkeypatch, c
     with monkeypatch.context() as patch:
         patch.setattr(selfcheck, check, mock.Mock(side_effect=error))
         with pytest.raises(type(error)):
-            getattr(choice, problem)(GPU)
-    assert getattr(choice, problem)(GPU) is None
+            getattr(dispatch, problem)(GPU)
+    assert getattr(dispatch, problem)(GPU) is None
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_passing_lack_of_memory_is_no_lasting_fallback(emulate, monkeypatch, c
 )
 def test_a_failure_of_triton_comes_with_its_own_remedy(monkeypatch, error, remedy):
     monkeypatch.setattr(selfcheck, "check_triplets", mock.Mock(side_effect=error))
-    problem = choice.triton_problem(GPU)
+    problem = dispatch.triton_problem(GPU)
     assert remedy in problem
     assert ("C compiler" in problem) == ("C compiler" in remedy)
 
@@ -112,7 +112,7 @@ def test_an_error_falls_back_with_the_cause(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr("lazygraph.engine.nvrtc.Nvrtc.find", find_none)
     with pytest.warns(UserWarning, match="NVRTC is missing"):
-        assert isinstance(choice.engine_for(GPU, False), CpuEngine)
+        assert isinstance(dispatch.engine_for(GPU, False), CpuEngine)
 
 
 @pytest.mark.hardware
@@ -129,16 +129,16 @@ def test_a_wrong_source_falls_back_on_the_gpu(gpu, monkeypatch, tmp_path):
 
 @pytest.mark.hardware
 def test_the_direct_launch_of_triton_is_checked_on_the_gpu(gpu, monkeypatch):
-    from lazygraph.engine import links, triplets
+    from lazygraph.engine import line_graph, triplets
 
     launches, run = [], triplets.write_triplets.run
-    monkeypatch.setattr(links, "compiled", {})
+    monkeypatch.setattr(line_graph, "compiled", {})
     monkeypatch.setattr(
         triplets.write_triplets, "run", lambda *a, **k: launches.append("jit") or run(*a, **k)
     )
     expand = cpu.expand_links
     monkeypatch.setattr(cpu, "expand_links", lambda *a: launches.append("expand") or expand(*a))
-    assert choice.triton_problem(gpu) is None
+    assert dispatch.triton_problem(gpu) is None
     assert launches == ["expand", "jit", "expand"]
 
 
@@ -151,4 +151,4 @@ def test_a_first_build_during_a_capture_is_an_error_and_no_fallback(gpu):
         pytest.raises(RuntimeError, match="once before the capture"),
     ):
         build.padded(batch, max_edges=999, max_triplets=9999)
-    assert not choice.find_route(gpu, has_line_graph=True).reason
+    assert not dispatch.find_route(gpu, has_line_graph=True).reason

@@ -82,7 +82,7 @@ def test_the_operator_is_what_it_declares(device, rules):
     batch, build = labelled().to(device), GraphBuilder(*RULES[rules], device=device, index_dtype=torch.int32)
     job = build._job()
     geometry = [batch.numbers, batch.positions, batch.cell, batch.pbc, batch.ptr]
-    arguments = geometry, job.plan.text, *job[1:6], 500, 5000 * job.plan.has_line_graph
+    arguments = geometry, job.rule.text, *job[1:6], 500, 5000 * job.rule.has_line_graph
     results = torch.library.opcheck(torch.ops.lazygraph.padded.default, arguments)
     assert set(results.values()) == {"SUCCESS"}
 

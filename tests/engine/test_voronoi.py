@@ -19,13 +19,13 @@ from lazygraph import (
     Voronoi,
 )
 from lazygraph.engine.cpu import CpuEngine
-from lazygraph.engine.inputs import geometry_of
 from lazygraph.engine.job import Stage
+from lazygraph.engine.tensors import geometry_of
 from lazygraph.potential import evaluate
 from lazygraph.structures import concatenate
 from lazygraph.transforms import Rotate
 from tests.engine.checks import assert_identical, assert_matches_oracle, edge_rows
-from tests.engine.test_padded import assert_poisoned, assert_sound
+from tests.engine.test_padded import assert_all_nan, assert_sound
 from tests.engine.test_properties import for_all, line_graphs, reorder, repeat, rotate, seeds, skew, translate
 from tests.samples import (
     FCC,
@@ -269,7 +269,7 @@ def test_refusals_name_the_structure(backend, kind):
     batch, build = lattice("bcc") + broken.replace(ids=["culprit"]), backend.builder(Voronoi(), LineGraph())
     padded = build.padded(batch, max_edges=200, max_triplets=9)
     assert_sound(padded, batch, 200, 9)
-    assert_poisoned(padded)
+    assert_all_nan(padded)
     assert padded.face_areas.isnan().all()
     for call in (build, build.count, lambda _: padded.check()):
         with pytest.raises(StructureError, match=f"'culprit'.*{message}") as caught:

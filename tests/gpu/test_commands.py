@@ -19,7 +19,7 @@ import torch
 from lazygraph import load
 from lazygraph.alignn import Predictor
 from lazygraph.common.tf32 import has_tf32, tf32_products
-from lazygraph.engine import choice, selfcheck
+from lazygraph.engine import dispatch, selfcheck
 from tests.adapters.inputs import made_up_crystals
 from tests.alignn.commands import predict, read_json, read_rows, run, values_of
 from tests.emulation import is_stand_in
@@ -219,7 +219,7 @@ def test_prediction_keeps_to_its_budget_and_to_the_free_memory(stand_in, gpu, mo
 
 @pytest.fixture
 def first_build():
-    caches = choice.cuda_problem, choice.engine_for
+    caches = dispatch.cuda_problem, dispatch.engine_for
     for remembered in caches:
         remembered.cache_clear()
     yield

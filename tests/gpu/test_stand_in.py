@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lazygraph import GraphBuilder, LineGraph, Nearest
-from lazygraph.engine import cuda, links
+from lazygraph.engine import cuda, line_graph
 from lazygraph.features import GaussianBasis
 from tests.samples import mixed_batch
 
@@ -31,7 +31,7 @@ def test_a_build_waits_once(stand_in, each_gpu):
 
 def test_a_second_wait_in_a_build_is_found(stand_in, gpu, monkeypatch):
     def expand_and_look(fields, device):
-        links.expand_links(fields, device)
+        line_graph.expand_links(fields, device)
         fields["cosines"].max().item()
 
     monkeypatch.setattr(cuda, "expand_links", expand_and_look)
@@ -40,7 +40,7 @@ def test_a_second_wait_in_a_build_is_found(stand_in, gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("stray", ["cpu", "cuda:1"])
-@pytest.mark.parametrize(("module", "launcher"), [(cuda, "CUDA"), (links, "Triton")])
+@pytest.mark.parametrize(("module", "launcher"), [(cuda, "CUDA"), (line_graph, "Triton")])
 def test_an_output_on_another_device_is_found(stand_in, gpu, monkeypatch, module, launcher, stray):
     build = GraphBuilder(Nearest(4), LineGraph(), device=gpu)
     build(BATCH)

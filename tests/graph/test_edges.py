@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lazygraph import GraphBuilder, GraphTooLargeError, LineGraph, Nearest, Radius, StructureError
-from lazygraph.engine.plan import RepeatingNearest
+from lazygraph.engine.job import RepeatingNearest
 from lazygraph.features import ElementTable, GaussianBasis, LegendreBasis, coordination_numbers
 from tests.engine.checks import assert_identical, assert_matches_oracle, tensors_of
 from tests.samples import copper, mixed_batch, mixed_sites, real_geometry, single
@@ -181,7 +181,7 @@ def test_selected_edges_have_the_features_of_a_graph_of_only_those(backend, dtyp
     assert_same(graph, build(batch()))
 
 
-def test_selection_keeps_the_rows_of_assigned_features_and_the_verdict():
+def test_selection_keeps_the_rows_of_assigned_features_and_the_status():
     build = builder(Radius(3.0), LineGraph())
     graph = build.padded(copper(), max_edges=60, max_triplets=600)
     graph.edge_features["twice"], graph.triplet_features["square"] = 2 * graph.distances, graph.cosines**2

@@ -63,7 +63,7 @@ def test_the_leaves_are_the_tensors_and_the_rest_comes_back():
     assert tree_flatten(Graph(**vars(graph), kelvin=1))[1] != tree_flatten(Graph(**vars(graph), kelvin=2))[1]
 
 
-def test_a_padded_graph_keeps_its_verdict():
+def test_a_padded_graph_keeps_its_status():
     graph = tree_map(torch.clone, builder().padded(mixed_batch(0), max_edges=2, max_triplets=2))
     with pytest.raises(MemoryError, match="max_edges"):
         graph.check()

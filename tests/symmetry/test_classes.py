@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lazygraph import GraphBuilder, LineGraph, Nearest, Radius, StructureError
-from lazygraph.engine import choice
+from lazygraph.engine import dispatch
 from lazygraph.engine.classes import find_classes
 from lazygraph.engine.cpu import CpuEngine
 from lazygraph.structures import concatenate
@@ -29,13 +29,13 @@ RULES = {
     "one-way": (Nearest(4, ties="cut", symmetric=False), LineGraph(exclude="same")),
     "no triplets": (Nearest(6), None),
 }
-ON_CPU = CpuEngine(choice.simd_level())
+ON_CPU = CpuEngine(dispatch.simd_level())
 
 
 def whole(structures, *rules, dtype=torch.float64, **options):
     """The C++ engine's graph, whichever back end is to reduce it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choice, "engine_for", lambda *_: ON_CPU)
+        patch.setattr(dispatch, "engine_for", lambda *_: ON_CPU)
         return GraphBuilder(*rules, device="cpu", dtype=dtype, **options)(structures)
 
 

@@ -27,13 +27,14 @@ template <class T> void find_tensor(const nb::dict& tensors, const char* name, T
     address = tensor ? address_of<T>(tensor) : nullptr;
 }
 
-Steps* start(Gpu& gpu, uintptr_t stream, nb::handle plan, nb::handle pair_cutoffs, const nb::list& tensors) {
+Steps* start(Gpu& gpu, uintptr_t stream, nb::handle flat_rule, nb::handle pair_cutoffs,
+             const nb::list& tensors) {
     static const nb::handle is_cpu = PyUnicode_InternFromString("is_cpu");
     std::vector<Source> sources;
     for (const nb::handle tensor : tensors)
         sources.push_back(
             {address_of<const char>(tensor), bytes_of(tensor), nb::cast<bool>(tensor.attr(is_cpu))});
-    return new Steps(gpu, stream, read_rule(plan, pair_cutoffs), std::move(sources));
+    return new Steps(gpu, stream, read_rule(flat_rule, pair_cutoffs), std::move(sources));
 }
 
 void count(Steps& steps, nb::handle memory, const nb::dict& tensors, double max_edges, bool will_wait) {
@@ -74,8 +75,8 @@ void fill(Steps& steps, const nb::dict& tensors, int64_t num_edges, int64_t num_
     find_tensor(tensors, "faces", targets.faces);
     find_tensor(tensors, "_added", targets.added);
     find_tensor(tensors, "links", targets.links);
-    find_tensor(tensors, "_verdict", targets.verdict);
-    if (targets.verdict) {
+    find_tensor(tensors, "_status", targets.status);
+    if (targets.status) {
         find_tensor(tensors, "numbers", targets.numbers);
         find_tensor(tensors, "positions", targets.positions);
         find_tensor(tensors, "cell", targets.cell);

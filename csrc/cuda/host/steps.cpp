@@ -159,14 +159,14 @@ void Steps::copy(const std::vector<Destination>& destinations) {
     }
 }
 
-Verdict Steps::wait() {
+Status Steps::wait() {
     const Stream stream(gpu_, stream_);
     if (!pinned_.memory) pinned_ = stream.take_pinned(sizeof(Totals));
     stream.download(pinned_.memory, search_.totals, sizeof(Totals));
     stream.wait();
     const Totals totals = *reinterpret_cast<const Totals*>(pinned_.memory);
     stream.give_back(std::exchange(pinned_, {}));
-    return totals.verdict();
+    return totals.status();
 }
 
 void Steps::fill(Targets targets) {
@@ -182,7 +182,7 @@ void Steps::fill(Targets targets) {
         stream.launch(Kernel::link_edges, &search_, blocks_of_threads(targets.num_edges));
         stream.launch(Kernel::scan_links, &search_, count_tiles(targets.num_edges));
     }
-    if (targets.verdict)
+    if (targets.status)
         stream.launch(Kernel::pad_graph, &search_,
                       looping_blocks(greater(targets.num_edges, targets.num_triplets)));
     if (pinned_.memory) finish_transfers(stream);

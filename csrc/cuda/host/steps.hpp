@@ -34,7 +34,7 @@ public:
     // A destination for each source.
     void copy(const std::vector<Destination>& destinations);
     // The only wait for the device, which a padded graph does without.
-    Verdict wait();
+    Status wait();
     void fill(Targets targets);
 
 private:

@@ -17,7 +17,7 @@ __device__ void clear_tiles(const Search& search) {
 __device__ bool start_writing(const Search& search, int32_t& centre) {
     const Targets& targets = search.targets;
     if (targets.links) clear_tiles(search);
-    if (!fits(search.totals->verdict(), targets) || !claim_centre(search, centre)) return false;
+    if (!fits(search.totals->status(), targets) || !claim_centre(search, centre)) return false;
     if (lane() == 0) targets.write_index(targets.batch, centre, search.structure_of[centre]);
     return true;
 }
@@ -82,7 +82,7 @@ template <class Index> __device__ Successors successors_of(const Search& search,
 // Leaves each edge's number of triplets in triplet_end, to be summed in place. The padding's edges get none.
 extern "C" __global__ void link_edges(Search search) {
     const Targets& targets = search.targets;
-    const Verdict found = search.totals->verdict();
+    const Status found = search.totals->status();
     const int64_t edge = thread_number();
     Successors successors;
     if (edge < found.edges && fits(found, targets))
@@ -111,7 +111,7 @@ extern "C" __global__ void scan_links(Search search) {
 }
 
 extern "C" __global__ void pad_graph(Search search) {
-    Padding(search.batch, search.rule, search.targets, search.totals->verdict())
+    Padding(search.batch, search.rule, search.targets, search.totals->status())
         .write(thread_number(), thread_count());
 }
 

@@ -83,7 +83,7 @@ template <class Cell> __device__ Fault add_faces(const Search& search, int32_t c
 }
 
 __device__ bool lacks_room(const Search& search) {
-    return search.is_filling && !fits(search.totals->verdict(), search.targets);
+    return search.is_filling && !fits(search.totals->status(), search.targets);
 }
 
 extern "C" __global__ void find_faces(Search search) {

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from lazygraph import _cpu
-from lazygraph.engine.choice import simd_level
+from lazygraph.engine.dispatch import simd_level
 
 NAME, IS_CHUNKED = "C++", True
 # A row must be whole vectors. This is kWidthStep in gates.hpp.

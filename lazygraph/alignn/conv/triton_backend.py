@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from lazygraph.alignn.conv.gating import Gating, Norm, Update
-from lazygraph.engine.devices import ROUNDING, current_device
+from lazygraph.engine.tensors import ROUNDING, current_device
 
 NAME, IS_CHUNKED = "Triton", False
 

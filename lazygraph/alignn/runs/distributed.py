@@ -25,7 +25,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lazygraph.common.printable import printable
-from lazygraph.engine.choice import CPU, parse_device
+from lazygraph.engine.dispatch import CPU, parse_device
 from lazygraph.errors import LazygraphError
 
 # Steps that share a node each get a port, from a range below those that the system hands out.

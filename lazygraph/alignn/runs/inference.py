@@ -16,7 +16,7 @@ from lazygraph.alignn.runs.checkpoints import Network
 from lazygraph.common.tf32 import tf32_products
 from lazygraph.common.torch_versions import memory_fraction
 from lazygraph.data import BudgetSampler, Loader
-from lazygraph.engine.choice import find_route
+from lazygraph.engine.dispatch import find_route
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.io.parallel import progress_bar

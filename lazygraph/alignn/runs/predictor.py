@@ -19,7 +19,7 @@ from lazygraph.alignn.labels import EXTRA_FEATURES
 from lazygraph.alignn.model import Outputs
 from lazygraph.alignn.runs.checkpoints import Checkpoint, load_weights, make_network
 from lazygraph.alignn.runs.inference import inputs_of, join, run_batch, run_in_batches
-from lazygraph.engine.choice import CPU, default_gpu, parse_device
+from lazygraph.engine.dispatch import CPU, default_gpu, parse_device
 from lazygraph.errors import LazygraphError
 from lazygraph.io.label_choice import InUse
 from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM

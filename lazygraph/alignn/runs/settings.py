@@ -16,7 +16,7 @@ from lazygraph.alignn.elements import feature_table
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES
 from lazygraph.alignn.runs.checkpoints import Checkpoint
 from lazygraph.alignn.runs.training_data import TrainingData
-from lazygraph.engine.choice import CPU
+from lazygraph.engine.dispatch import CPU
 from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.labels import TARGET
 

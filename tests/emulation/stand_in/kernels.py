@@ -27,11 +27,11 @@ class Gpu:
     def __init__(self, launch_layer, ordinal):
         self.launch_layer, self.device = launch_layer, torch.device("cuda", ordinal)
 
-    def start(self, stream, plan, pair_cutoffs, sources):
+    def start(self, stream, rule, pair_cutoffs, sources):
         check_devices([] if pair_cutoffs is None else [pair_cutoffs], self.device, "CUDA")
         check_devices([source for source in sources if not source.is_cpu], self.device, "CUDA")
         self.check_stream(stream)
-        return Steps(self.launch_layer.start(stream, plan, pair_cutoffs, sources), self.device)
+        return Steps(self.launch_layer.start(stream, rule, pair_cutoffs, sources), self.device)
 
     def find_classes(self, reduction, stream):
         self.reduce("find_classes", reduction, stream)

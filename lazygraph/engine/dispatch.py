@@ -1,4 +1,4 @@
-"""Which engine runs, and why."""
+"""Choosing an engine for a device, and calling it: structures in, and a graph, counts or an error out."""
 
 import mmap
 import os
@@ -7,16 +7,21 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from lazygraph import _cpu, _cuda
 from lazygraph.common.processes import pipe_small_tensors
 from lazygraph.engine import selfcheck
 from lazygraph.engine.cpu import CpuEngine
-from lazygraph.engine.cubins import Cubin
 from lazygraph.engine.cuda import DRIVER, CudaEngine
-from lazygraph.engine.job import CPU, Engine, Job
+from lazygraph.engine.job import COUNTS, CPU, Engine, Fields, Job, Stage
+from lazygraph.engine.limits import RefusedError, explain
+from lazygraph.engine.nvrtc import Cubin
+from lazygraph.engine.tensors import check_elements, geometry_of, has_derivatives, search_inputs
 from lazygraph.errors import LazygraphError
+from lazygraph.graph import Graph
+from lazygraph.structures import Structures
 
 # One byte that forked workers share, so that new ones in each epoch do not repeat the warning.
 _worker_has_warned = mmap.mmap(-1, 1)
@@ -42,7 +47,8 @@ def parse_device(device: torch.device | str | int) -> torch.device:
 
 def place_work(device: torch.device | None, threads: int | None) -> tuple[torch.device, int]:
     """Return the device and the number of threads for a build that starts now."""
-    if (worker := get_worker_info()) is not None:
+    worker = get_worker_info()
+    if worker is not None:
         pipe_small_tensors()  # Every collate function comes by here, whatever form its batch takes.
         if worker.id == 0 and not _worker_has_warned[0]:
             _warn_if_gpu_is_left_out(device)
@@ -50,17 +56,22 @@ def place_work(device: torch.device | None, threads: int | None) -> tuple[torch.
     threads = int(threads or torch.get_num_threads())
     if device is None:
         return default_gpu() or CPU, threads
-    if (kind := device.type) != "cuda":
-        return (CPU if kind == "cpu" else device), threads
+    kind = device.type
+    if kind == "cpu":
+        return CPU, threads
+    if kind != "cuda":
+        return device, threads
     if not (torch.cuda.is_initialized() or torch.cuda.is_available()):
         raise LazygraphError(
             f"device is '{device}', but torch {torch.__version__} sees no GPU. Pass device='cpu' or None."
         )
-    return (torch.device("cuda", torch.cuda.current_device()) if device.index is None else device), threads
+    if device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return device, threads
 
 
 def default_gpu() -> torch.device | None:
-    """The current GPU, unless there is none or it cannot start, as in a worker or a forked process."""
+    """Return the current GPU, or None if there is none or it cannot start, as in a forked process."""
     if get_worker_info() is not None or torch.cuda._is_in_bad_fork():
         return None
     # The first is known, where the second asks the driver again.
@@ -69,7 +80,7 @@ def default_gpu() -> torch.device | None:
 
 
 def choose_engine(job: Job) -> Engine:
-    return engine_for(job.device, job.plan.has_line_graph)
+    return engine_for(job.device, job.rule.has_line_graph)
 
 
 def find_route(device: torch.device, has_line_graph: bool) -> Route:
@@ -87,7 +98,7 @@ def find_route(device: torch.device, has_line_graph: bool) -> Route:
 
 
 def simd_level() -> str:
-    """The best level that this processor has, unless LAZYGRAPH_SIMD names another."""
+    """Return the best level that this processor has, unless LAZYGRAPH_SIMD names another."""
     levels = _cpu.simd_levels()
     level = os.environ.get("LAZYGRAPH_SIMD") or levels[0]
     if level not in levels:
@@ -103,7 +114,7 @@ def cuda_engine(device: torch.device) -> CudaEngine:
 
 @cache
 def cuda_problem(device: torch.device) -> str | None:
-    """Why the CUDA kernels cannot run on `device`, or None if they do, and agree with the CPU."""
+    """Say why the CUDA kernels cannot run on `device`. None if they do, and agree with the CPU."""
     if device.type != "cuda" or torch.version.hip:
         return f"the CUDA kernels need an NVIDIA GPU, which {device} is not"
     _refuse_during_capture()
@@ -117,7 +128,7 @@ def cuda_problem(device: torch.device) -> str | None:
 
 @cache
 def triton_problem(device: torch.device) -> str | None:
-    """Why Triton cannot write a line graph on `device`, or None if it can, and agrees with the CPU."""
+    """Say why Triton cannot write a line graph on `device`. None if it can, and agrees with the CPU."""
     if device.type != "cuda":
         return f"Triton does not run on {device}"
     _refuse_during_capture()
@@ -130,7 +141,7 @@ def triton_problem(device: torch.device) -> str | None:
 
 
 def _refuse_during_capture() -> None:
-    """A self-check would fail there, and its failure be remembered."""
+    """Raise during a CUDA graph's capture, where a self-check would fail and its failure be remembered."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "The first build on a GPU cannot be captured. Call the builder once before the capture."
@@ -139,6 +150,7 @@ def _refuse_during_capture() -> None:
 
 @cache
 def engine_for(device: torch.device, has_line_graph: bool) -> Engine:
+    """Return the engine for a device, and say once if part of the work falls to the CPU."""
     route = find_route(device, has_line_graph)
     if route.reason:
         work = "edges and triplets" if has_line_graph and route.line_graph == route.search else "edges"
@@ -151,7 +163,8 @@ def engine_for(device: torch.device, has_line_graph: bool) -> Engine:
 
 def _warn_if_gpu_is_left_out(device: torch.device | None) -> None:
     # Unlike is_available, device_count does not start CUDA, which a forked worker cannot.
-    if device.type == "cpu" if device is not None else torch.cuda.device_count() == 0:
+    wants_gpu = torch.cuda.device_count() > 0 if device is None else device.type != "cpu"
+    if not wants_gpu:
         return
     _worker_has_warned[0] = 1
     warnings.warn(
@@ -159,3 +172,35 @@ def _warn_if_gpu_is_left_out(device: torch.device | None) -> None:
         "Use lazygraph.Loader to keep the work on the GPU, or pass device='cpu' to silence this.",
         stacklevel=5,
     )
+
+
+def build(structures: Structures, job: Job) -> Graph:
+    """Return a graph without features. Its floats may be in the job's `working_dtype`."""
+    properties, atom_properties = structures.properties, structures.atom_properties
+    fields, labels = _run(structures, [*properties.values(), *atom_properties.values()], job, Stage.EXPAND)
+    if has_derivatives(structures.positions) or has_derivatives(structures.cell):
+        for name in ("positions", "cell"):
+            fields[name] = job.copy(getattr(structures, name), job.working_dtype())
+    graph = Graph()
+    vars(graph).update(fields)  # Passing them by keyword would copy them twice more.
+    graph.ids, graph.tags = structures.ids, structures.tags.copy()
+    graph.properties, graph.atom_properties = {}, {}
+    if labels:
+        graph.properties.update(zip(properties, labels, strict=False))
+        graph.atom_properties.update(zip(atom_properties, labels[len(properties) :], strict=True))
+    return graph
+
+
+def count(structures: Structures, job: Job) -> Tensor:
+    """Return the (3, B) atoms, edges and triplets of each structure."""
+    fields, _ = _run(structures, [], job, Stage.COUNT)
+    return torch.stack([fields[name] for name in COUNTS])
+
+
+def _run(structures: Structures, labels: list[Tensor], job: Job, stage: Stage) -> tuple[Fields, list[Tensor]]:
+    geometry = search_inputs(geometry_of(structures), job.device)
+    check_elements(structures, job.rule)
+    try:
+        return choose_engine(job).run(geometry, labels, job, stage)
+    except RefusedError as refusal:
+        raise explain(refusal.status, refusal.limits, structures, job) from None

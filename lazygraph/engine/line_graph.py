@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from lazygraph.engine.devices import ROUNDING, allocate, current_device, current_stream
 from lazygraph.engine.job import Fields
+from lazygraph.engine.tensors import ROUNDING, allocate, current_device, current_stream
 
 # Each compiled kernel with its edges for a program. Launching it spares Triton's look at every argument,
 # which takes longer than the launch.
@@ -15,6 +15,7 @@ compiled: dict[tuple[object, ...], tuple[Any, int]] = {}
 def add_triplets(
     fields: Fields, count: int, real: torch.dtype, index: torch.dtype, device: torch.device
 ) -> None:
+    """Give the fields empty tensors for `count` triplets."""
     fields["triplet_index"] = allocate(2, count, dtype=index, device=device)
     fields["cosines"] = allocate(count, dtype=real, device=device)
 
@@ -30,12 +31,15 @@ def expand_links(fields: Fields, device: torch.device) -> None:
     variant = device, cosines.dtype, triplet_index.dtype, num_edges < 2**31, num_triplets < 2**31
     arguments = links, fields["vectors"], distances, triplet_index, cosines, num_edges, num_triplets
     with current_device(device):
-        if known := compiled.get(variant):
+        known = compiled.get(variant)
+        if known is not None:
             kernel, edges = known
-            kernel[-(-num_edges // edges), 1, 1](*arguments, stream=current_stream(device))
+            programs = (num_edges + edges - 1) // edges
+            kernel[programs, 1, 1](*arguments, stream=current_stream(device))
             return
         from lazygraph.engine.triplets import EDGES, WARPS, write_triplets
 
-        kernel = write_triplets[(-(-num_edges // EDGES.value),)](*arguments, num_warps=WARPS, **ROUNDING)
+        programs = (num_edges + EDGES.value - 1) // EDGES.value
+        kernel = write_triplets[(programs,)](*arguments, num_warps=WARPS, **ROUNDING)
         if kernel is not None:  # the interpreter compiles none
             compiled[variant] = kernel, EDGES.value

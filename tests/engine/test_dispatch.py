@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lazygraph import GraphBuilder, LazygraphError, LineGraph, Nearest, _cuda
-from lazygraph.engine import choice
+from lazygraph.engine import dispatch
 from lazygraph.engine.cuda import DRIVER
 from tests.engine.checks import assert_identical
 from tests.samples import mixed_batch
@@ -22,9 +22,9 @@ from tests.samples import mixed_batch
     ],
 )
 def test_fallbacks(monkeypatch, no_cuda, no_triton, has_line_graph, search, line_graph, reason):
-    monkeypatch.setattr(choice, "cuda_problem", lambda device: no_cuda)
-    monkeypatch.setattr(choice, "triton_problem", lambda device: no_triton)
-    route = choice.find_route(torch.device("cuda", 0), has_line_graph)
+    monkeypatch.setattr(dispatch, "cuda_problem", lambda device: no_cuda)
+    monkeypatch.setattr(dispatch, "triton_problem", lambda device: no_triton)
+    route = dispatch.find_route(torch.device("cuda", 0), has_line_graph)
     assert (route.search.split()[0], route.line_graph.split()[0], route.reason) == (
         search,
         line_graph,
@@ -34,7 +34,7 @@ def test_fallbacks(monkeypatch, no_cuda, no_triton, has_line_graph, search, line
 
 
 def test_other_device_gets_the_cpus_graph_and_one_warning():
-    choice.engine_for.cache_clear()
+    dispatch.engine_for.cache_clear()
     build = GraphBuilder(Nearest(3), LineGraph(), device="meta")
     with pytest.warns(UserWarning, match="on the CPU and moves them to meta, because") as caught:
         graphs = [build(mixed_batch(0)) for _ in range(2)]
@@ -58,10 +58,10 @@ def test_cuda_module_fails_cleanly_without_that_driver_or_gpu(driver):
 
 def test_simd_level_can_be_lowered(monkeypatch):
     monkeypatch.setenv("LAZYGRAPH_SIMD", "portable")
-    assert choice.find_route(torch.device("cpu"), True).engine.simd == "portable"
+    assert dispatch.find_route(torch.device("cpu"), True).engine.simd == "portable"
     monkeypatch.setenv("LAZYGRAPH_SIMD", "mmx")
     with pytest.raises(LazygraphError, match=r"LAZYGRAPH_SIMD is 'mmx'.*portable"):
-        choice.simd_level()
+        dispatch.simd_level()
 
 
 def test_workers_build_on_the_cpu_and_say_so_once():
@@ -72,7 +72,7 @@ def test_workers_build_on_the_cpu_and_say_so_once():
             warnings.simplefilter("always")
             return build(items), [str(warning.message) for warning in caught]
 
-    choice._worker_has_warned[0] = 0
+    dispatch._worker_has_warned[0] = 0
     loader = DataLoader(
         batch, batch_size=2, num_workers=2, collate_fn=collate, multiprocessing_context="fork"
     )

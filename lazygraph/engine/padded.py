@@ -10,40 +10,39 @@ from torch import Tensor
 
 from lazygraph.common.printable import format_bytes
 from lazygraph.common.torch_versions import HAS_CUSTOM_OP, is_compiling
-from lazygraph.engine import choice
-from lazygraph.engine.inputs import check_elements, geometry_of, has_derivatives, search_inputs
-from lazygraph.engine.job import COUNTS, Capacity, Fields, Job, Stage
-from lazygraph.engine.limits import output_limits
-from lazygraph.engine.plan import Plan
-from lazygraph.engine.refusals import Verdict, explain
+from lazygraph.engine import dispatch
+from lazygraph.engine.job import COUNTS, Capacity, Fields, FlatRule, Job, Stage
+from lazygraph.engine.limits import Status, explain, output_limits
+from lazygraph.engine.tensors import check_elements, geometry_of, has_derivatives, search_inputs
 from lazygraph.errors import GraphTooLargeError
 from lazygraph.graph import Graph
-from lazygraph.graph.geometry import poison
+from lazygraph.graph.geometry import nan_if_refused
 from lazygraph.structures.core import GEOMETRY, Structures, unchecked
 from lazygraph.structures.ids import Ids, PaddedIds
 
 
-class Judge:
-    """Raises the error of a padded graph's verdict."""
+class _StatusCheck:
+    """Raises the error, if any, that a padded graph's status stands for."""
 
     def __init__(self, geometry: list[Tensor], ids: Ids, job: Job) -> None:
         # No copies: after a replay, the tensors that it read are the ones to describe.
         self.geometry, self.ids, self.job = [tensor.detach() for tensor in geometry], ids, job
 
     def __call__(self, found: Tensor) -> None:
-        if (verdict := Verdict(*found.tolist())).fault:
+        status = Status(*found.tolist())
+        if status.fault:
             structures = unchecked(**dict(zip(GEOMETRY, self.geometry, strict=True)), ids=self.ids)
-            raise explain(verdict, output_limits(self.job), structures, self.job)
+            raise explain(status, output_limits(self.job), structures, self.job)
 
 
 def build_padded(structures: Structures, job: Job) -> Graph:
     """Return a graph without features. Its floats may be in the job's `working_dtype`."""
-    check_elements(structures, job.plan)
+    check_elements(structures, job.rule)
     geometry = geometry_of(structures)
     fields = _trace(geometry, job) if is_compiling() else _search(geometry, job)
     if has_derivatives(structures.positions) or has_derivatives(structures.cell):
         for name in ("positions", "cell"):
-            real = poison(job.copy(getattr(structures, name), job.working_dtype()), fields["_verdict"])
+            real = nan_if_refused(job.copy(getattr(structures, name), job.working_dtype()), fields["_status"])
             fields[name] = torch.cat([real, fields[name][-1:]])
     return Graph(
         **fields,
@@ -51,7 +50,7 @@ def build_padded(structures: Structures, job: Job) -> Graph:
         tags={name: PaddedIds(texts, "") for name, texts in structures.tags.items()},
         properties={name: _pad(values, job) for name, values in structures.properties.items()},
         atom_properties={name: _pad(values, job) for name, values in structures.atom_properties.items()},
-        _judge=Judge(geometry, structures.ids, job),
+        _check_status=_StatusCheck(geometry, structures.ids, job),
     )
 
 
@@ -63,7 +62,8 @@ def _pad(label: Tensor, job: Job) -> Tensor:
 
 def _search(geometry: list[Tensor], job: Job) -> Fields:
     assert job.capacity is not None
-    limits, (edges, triplets) = output_limits(job), job.capacity
+    limits = output_limits(job)
+    edges, triplets = job.capacity
     if edges > limits.max_edges:
         raise GraphTooLargeError(
             f"max_edges is {edges:,}, which int32 cannot number. Pass index_dtype=torch.int64."
@@ -73,13 +73,14 @@ def _search(geometry: list[Tensor], job: Job) -> Fields:
             f"{edges:,} edges and {triplets:,} triplets take {format_bytes(limits.bytes(edges, triplets))}, "
             f"over the limit of {format_bytes(limits.max_bytes)}. Pad to less, or raise max_bytes."
         )
-    return choice.choose_engine(job).run(search_inputs(geometry, job.device), [], job, Stage.EXPAND)[0]
+    return dispatch.choose_engine(job).run(search_inputs(geometry, job.device), [], job, Stage.EXPAND)[0]
 
 
 def _layout(atoms: int, structures: int, job: Job) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """Return the shape and the dtype of each of the operator's results, given the sizes with the padding."""
     assert job.capacity is not None
-    (edges, triplets), real, index = job.capacity, job.working_dtype(), job.index_dtype
+    edges, triplets = job.capacity
+    real, index = job.working_dtype(), job.index_dtype
     layout: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
         "numbers": ((atoms,), torch.int64),
         "positions": ((atoms, 3), real),
@@ -91,41 +92,42 @@ def _layout(atoms: int, structures: int, job: Job) -> dict[str, tuple[tuple[int,
         "shifts": ((edges, 3), torch.int32),
         "vectors": ((edges, 3), real),
         "distances": ((edges,), real),
-        "_verdict": ((4,), torch.int64),
+        "_status": ((4,), torch.int64),
     }
     for name in COUNTS:
         layout[name] = (structures,), torch.int64
-    if job.plan.is_voronoi:
+    if job.rule.is_voronoi:
         layout["face_areas"] = (edges,), real
-    if job.plan.repeats:
+    if job.rule.repeats:
         layout["_added"] = (edges,), torch.bool
-    if job.plan.has_line_graph:
+    if job.rule.has_line_graph:
         layout["triplet_index"], layout["cosines"] = ((2, triplets), index), ((triplets,), real)
     return layout
 
 
 def _trace(geometry: list[Tensor], job: Job) -> Fields:
     assert job.capacity is not None
-    options = job.plan.text, job.device, job.dtype, job.index_dtype, job.threads, job.max_bytes
+    options = job.rule.text, job.device, job.dtype, job.index_dtype, job.threads, job.max_bytes
     results = torch.ops.lazygraph.padded([tensor.detach() for tensor in geometry], *options, *job.capacity)
     return dict(zip(_layout(0, 0, job), results, strict=True))
 
 
-def _unpack(plan: str, *options: Any) -> Job:
+def _unpack(rule: str, *options: Any) -> Job:
     device, dtype, index_dtype, threads, max_bytes, *capacity = options
-    return Job(Plan.from_text(plan), device, dtype, index_dtype, threads, max_bytes, Capacity(*capacity))
+    return Job(FlatRule.from_text(rule), device, dtype, index_dtype, threads, max_bytes, Capacity(*capacity))
 
 
 def _run_operator(geometry: list[Tensor], *options: Any) -> list[Tensor]:
     job = _unpack(*options)
-    device, threads = choice.place_work(job.device, job.threads)
+    device, threads = dispatch.place_work(job.device, job.threads)
     fields = _search(geometry, job._replace(device=device, threads=threads))
     return [fields[name] for name in _layout(0, 0, job)]
 
 
 def _shape_operator(geometry: list[Tensor], *options: Any) -> list[Tensor]:
     job = _unpack(*options)
-    layout = _layout(geometry[0].shape[0] + 1, geometry[2].shape[0] + 1, job)
+    numbers, _, cell, _, _ = geometry
+    layout = _layout(numbers.shape[0] + 1, cell.shape[0] + 1, job)
     return [torch.empty(shape, dtype=dtype, device=job.device) for shape, dtype in layout.values()]
 
 
@@ -134,6 +136,6 @@ if HAS_CUSTOM_OP:
         "lazygraph::padded",
         _run_operator,
         mutates_args=(),
-        schema="(Tensor[] geometry, str plan, Device device, ScalarType dtype, ScalarType index_dtype, "
+        schema="(Tensor[] geometry, str rule, Device device, ScalarType dtype, ScalarType index_dtype, "
         "SymInt threads, float? max_bytes, SymInt max_edges, SymInt max_triplets) -> Tensor[]",
     ).register_fake(_shape_operator)

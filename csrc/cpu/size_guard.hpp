@@ -21,26 +21,26 @@ struct Limits {
     }
 };
 
-class Budget {
+class SizeGuard {
 public:
-    Budget(const Problem& problem, const Limits& limits);
+    SizeGuard(const Problem& problem, const Limits& limits);
 
     // Called as the search stores edges, from any thread. Throws a Refusal once the graph cannot fit.
-    // `effort` also counts the edges of centres that must search again, so that a crowd of them is surveyed.
-    void spend(int64_t edges, int64_t effort);
+    // `effort` also counts the edges of centres that must search again, so that a crowd of them is sampled.
+    void record(int64_t edges, int64_t effort);
 
 private:
     // Estimates the size of the whole graph from a sample of its atoms.
-    void survey(int64_t stored_edges, int64_t effort);
+    void estimate_size(int64_t stored_edges, int64_t effort);
 
     const Problem& problem_;
     const Limits limits_;
     std::atomic<int64_t> edges_{0}, effort_{0};
     std::mutex mutex_;
-    int64_t next_survey_;
+    int64_t next_estimate_;
     int32_t sample_size_;
-    bool is_hopeless_ = false;
-    Refusal forecast_{};
+    bool is_too_large_ = false;
+    Refusal refusal_{};
 };
 
 }  // namespace lazygraph::cpu
