@@ -15,9 +15,8 @@ from lazygraph.io.load import load
 from lazygraph.rules import LineGraph, Nearest, Radius, Voronoi
 from lazygraph.structures import Structures
 
-# Pickles from release f979418 name these modules.
-for _then, _now in (("_ids", "structures.ids"), ("_featurizer", "graph.featurizer")):
-    sys.modules[f"lazygraph.{_then}"] = sys.modules[f"lazygraph.{_now}"]
+# A `Structures` that was pickled with release f979418 names this module.
+sys.modules["lazygraph._ids"] = sys.modules["lazygraph.structures.ids"]
 
 __all__ = [
     "BudgetSampler",
