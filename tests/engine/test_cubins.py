@@ -113,11 +113,10 @@ def test_a_filled_cache_is_only_read(compiler):
 
 
 def test_a_full_disk_leaves_no_draft(compiler, monkeypatch):
-    def run_out_of_space(path, content):
-        path.touch()
+    def run_out_of_space(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", run_out_of_space)
+    monkeypatch.setattr(os, "fsync", run_out_of_space)
     assert (cubin := Cubin(90, compiler)).load() == CODE
     assert {path.suffix for path in cubin.path.parent.iterdir()} <= {".lock"}
 
