@@ -31,13 +31,13 @@ CRYSTALS = slice(64, 128)
 STEPS = {"Property": (False, False), "Property, AMP": (False, True), "Forces and stress": (True, False)}
 
 
-def our_loss(structures: Structures, forces: bool) -> Callable[[], torch.Tensor]:
+def our_loss(structures: Structures, forces: bool, symmetry: bool = False) -> Callable[[], torch.Tensor]:
     """Return the network and the loss of `lazygraph train`, on a batch that is already on the device."""
     model = {"name": "alignn_atomwise", "calculate_gradient": forces, **fused.PUBLISHED}
     config = read_config(
         {"model": model | {"gradwise_weight": float(forces), "stresswise_weight": float(forces)}}
     )
-    graph = NetworkGraphs(config, torch.device("cpu"))(structures).to(DEVICE)
+    graph = NetworkGraphs(config, torch.device("cpu"), symmetry=symmetry)(structures).to(DEVICE)
     # The labels' values change no count.
     graph.properties[TARGET] = torch.zeros(len(structures), device=DEVICE)
     graph.properties[TRAINER_NAMES["target_stress"]] = torch.zeros(len(structures), 3, 3, device=DEVICE)
@@ -48,7 +48,7 @@ def our_loss(structures: Structures, forces: bool) -> Callable[[], torch.Tensor]
 
 def alignns_loss(structures: Structures, is_fused: bool) -> Callable[[], torch.Tensor]:
     model = fused.alignns_model("torch", forces=False).to(DEVICE)
-    model = fuse(model) if is_fused else model
+    model = fuse(model, symmetry=False) if is_fused else model
     *graphs, lattices, _ = Collate(backend="torch", device="cpu", target="formation_energy_per_atom")(
         structures
     )
@@ -85,6 +85,9 @@ def main() -> None:
         counts["The same, with `fuse`", "Property"] = count(alignns_loss(crystals, is_fused=True))
     for step, (forces, amp) in STEPS.items():
         counts["`lazygraph train`", step] = count(our_loss(crystals, forces), amp)
+    counts["`lazygraph train`", "Property, reduced by symmetry"] = count(
+        our_loss(crystals, False, symmetry=True)
+    )
     rows = [
         {"Model": model, "Step": step} | {name: f"{value:,}" for name, value in found.items()}
         for (model, step), found in counts.items()

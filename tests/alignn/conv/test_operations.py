@@ -8,9 +8,10 @@ from lazygraph.benchmark.prototypes import load_prototypes
 @pytest.mark.parametrize(
     ("forces", "amp", "most"), [(False, False, 450), (False, True, 450), (True, False, 2000)]
 )
-def test_a_step_of_the_published_model(forces, amp, most, stand_in):
+@pytest.mark.parametrize("symmetry", [False, True])
+def test_a_step_of_the_published_model(forces, amp, most, symmetry, stand_in):
     from bench.operations import count, our_loss
 
-    counts = count(our_loss(load_prototypes()[:4], forces), amp)
+    counts = count(our_loss(load_prototypes()[:4], forces, symmetry), amp)
     assert 100 < counts["Operations"] <= most
     assert counts["Waits"] == 0
