@@ -27,15 +27,14 @@ CHARGE_AND_SPIN = ("charge", "spin")
 # The labels that have a row for each atom, under ASE's names.
 ATOM_LABELS = ("forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges")
 # The Cartesian vectors and tensors among the names of ASE, pymatgen and extended XYZ.
-CARTESIAN = (
-    *("forces", "force", "momenta", "velocities", "dipole", "polarization"),
-    *("magmom", "magmoms", "initial_magmoms"),
-    *("stress", "stresses", "virial", "virials", "dielectric_tensor", "born_effective_charges"),
-)
+CARTESIAN = """
+    forces force momenta velocities dipole polarization magmom magmoms initial_magmoms
+    stress stresses virial virials dielectric_tensor born_effective_charges
+""".split()
 
 # Where each entry of a symmetric tensor stands in Voigt's order: xx, yy, zz, yz, xz, xy.
 VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])
-VOIGT_ROWS, VOIGT_COLUMNS = zip(*(np.argwhere(place == VOIGT)[0].tolist() for place in range(6)), strict=True)
+VOIGT_ROWS, VOIGT_COLUMNS = (0, 1, 2, 1, 0, 0), (0, 1, 2, 2, 2, 1)
 
 # VASP prints a stress in kbar, and positive under compression.
 VASP_STRESS = "-kbar"
@@ -83,18 +82,16 @@ _REFERENCE = re.compile(r"^(?:ref|dft)_")
 # "copper_atoms" and "upper_site" are not per atom.
 _PER_ATOM = re.compile(r"(?:(?<!p)(?<!su)per|/)[\s_-]*(?:atom|site)|_pa$", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_INTENSIVE_WORDS = {
-    *("gap", "bandgap", "homo", "lumo", "cbm", "vbm", "efermi", "hull", "ehull"),
-    *("modulus", "moduli", "vrh", "poisson", "hardness", "stress", "stresses", "pressure"),
-    *("density", "temperature", "tc", "conductivity", "dielectric", "refractive", "seebeck"),
-    *("spacegroup", "spg"),
-}
+# A label with one of these words in its name is the same for every cell of a crystal.
+_INTENSIVE_WORDS = """
+    gap bandgap homo lumo cbm vbm efermi hull ehull modulus moduli vrh poisson hardness stress stresses
+    pressure density temperature tc conductivity dielectric refractive seebeck spacegroup spg
+""".split()
 # Beside one of those, they leave the matter open: "gap_energy" is a total, as the potential GAP predicts it.
-_EXTENSIVE_WORDS = {
-    *("energy", "enthalpy", "virial", "virials", "force", "forces", "volume", "mass", "moment"),
-    *("magnetization", "magnetisation", "magmom", "charge", "entropy", "heat", "at"),
-    *("states", "dos", "total", "sum", "count", "num", "number", "n", "atoms", "cell"),
-}
+_EXTENSIVE_WORDS = """
+    energy enthalpy virial virials force forces volume mass moment magnetization magnetisation magmom charge
+    entropy heat at states dos total sum count num number n atoms cell
+""".split()
 
 
 @lru_cache(maxsize=1024)
@@ -107,13 +104,9 @@ def is_total_energy(name: str) -> bool:
     return usual_name(name) in _TOTAL_ENERGIES
 
 
-def is_virial(name: str) -> bool:
-    return usual_name(name) in _VIRIALS
-
-
 def is_total(name: str) -> bool:
     """Tell whether the label is known to be proportional to the number of atoms in the cell."""
-    return is_total_energy(name) or is_virial(name)
+    return is_total_energy(name) or usual_name(name) in _VIRIALS
 
 
 def is_per_atom(name: str) -> bool:
@@ -130,10 +123,10 @@ def is_intensive(name: str) -> bool:
     if name == TARGET or is_per_atom(name):
         return True
     words = [word.lower() for word in _WORD.findall(name)]
-    if _INTENSIVE_WORDS.isdisjoint(words):
+    if set(words).isdisjoint(_INTENSIVE_WORDS):
         return False
     # As the last word, these say what is meant, as in "energy_gap".
-    return words[-1] in ("gap", "hull", "density", "stress") or _EXTENSIVE_WORDS.isdisjoint(words)
+    return words[-1] in ("gap", "hull", "density", "stress") or set(words).isdisjoint(_EXTENSIVE_WORDS)
 
 
 def likely_targets(names: Collection[str]) -> list[str]:

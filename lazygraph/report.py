@@ -24,8 +24,18 @@ class Remark(NamedTuple):
     reason: str
 
 
+class Provenance(NamedTuple):
+    """How `load` read some structures. Their slices and their store keep it. None means unknown."""
+
+    primitive: bool | None = None  # Whether every crystal without per-atom labels is in its primitive cell.
+    tolerance: float | None = None
+    reader: str | None = "lazygraph"
+    reduced: bool = False  # Whether any cell is smaller than it was in its file.
+    extensive: list[str] | None = None  # The labels that were scaled with such a cell.
+
+
 class LabelNote(str):
-    """A doubt about a label. However many structures share it, the report has it once."""
+    """A reader's doubt about a label. However many structures share it, the report has it once."""
 
     label: str
 
@@ -36,7 +46,7 @@ class LabelNote(str):
 
 
 class LabelFault(LabelNote):
-    """Among a frame's notes, an error that is raised only if its label is chosen."""
+    """A note that becomes an error if its label is chosen."""
 
 
 @dataclass(repr=False)
@@ -75,19 +85,22 @@ class Report:
 
 def without_repeats(warnings: Iterable[Remark]) -> list[Remark]:
     """Return the warnings, with each `LabelNote` only where it first occurs."""
-    firsts: dict[object, Remark] = {}
-    for place, remark in enumerate(warnings):
-        firsts.setdefault(remark.reason if isinstance(remark.reason, LabelNote) else place, remark)
-    return list(firsts.values())
+    kept, seen = [], set()
+    for remark in warnings:
+        if not isinstance(remark.reason, LabelNote) or remark.reason not in seen:
+            kept.append(remark)
+            seen.add(remark.reason)
+    return kept
 
 
 def headlines(report: Report) -> list[str]:
     """Return what a user who never opens the report should still be warned of."""
     lines = []
-    if skipped := report.skipped:
-        lines.append(f"Skipped {skipped[0].reason}{_and_more(len(skipped), 'skipped')}")
-    if doubts := report.warnings:
-        lines.append(f"{doubts[0].id}: {doubts[0].reason}{_and_more(len(doubts), 'warnings')}")
+    if report.skipped:
+        lines.append(f"Skipped {report.skipped[0].reason}{_and_more(len(report.skipped), 'skipped')}")
+    if report.warnings:
+        name, reason = report.warnings[0]
+        lines.append(f"{name}: {reason}{_and_more(len(report.warnings), 'warnings')}")
     if report.unknown_labels:
         lines.append(
             f"Cells with the labels {report.unknown_labels[:10]} were not reduced, since those may grow with "
@@ -100,24 +113,13 @@ def _and_more(count: int, kind: str) -> str:
     return f" See .report.{kind} for {count - 1:,} more." if count > 1 else ""
 
 
-class Provenance(NamedTuple):
-    """None stands for what is not known."""
-
-    primitive: bool | None = None  # Whether every crystal without per-atom labels is in its primitive cell.
-    tolerance: float | None = None
-    reader: str | None = "lazygraph"
-    reduced: bool = False  # Whether any cell is smaller than it was in its file.
-    extensive: list[str] | None = None  # The labels that were scaled with such a cell.
-
-
 def provenance_of(structures: Any) -> Provenance:
-    """Return that of a `Structures`, which has only a part of it if an earlier release pickled it."""
+    """Return how a `Structures` was read."""
     fields = structures._reading or {}
-    return (
-        Provenance(**fields)
-        if "reduced" in fields
-        else Provenance(**fields, reduced=bool(structures.report.reduced))
-    )
+    if "reduced" in fields:
+        return Provenance(**fields)
+    # An earlier release did not record this.
+    return Provenance(**fields, reduced=bool(structures.report.reduced))
 
 
 def join_provenances(provenances: Sequence[Provenance]) -> Provenance:

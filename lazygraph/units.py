@@ -28,37 +28,18 @@ _FORMULA_UNIT = re.compile(r"\bf\.u\b\.?|formula unit")
 _NO_UNIT = ("-", "none", "unitless", "dimensionless")
 _LONGEST = 100
 # Units that are recognised, but have no counterpart in eV and Å.
-_FOREIGN = (
-    *("K", "kelvin", "deg", "degC", "degree", "degrees", "rad", "percent", "ppm", "wt", "fu"),
-    *("Hz", "kHz", "MHz", "GHz", "THz", "ns", "ms", "min", "h"),
-    *("μm", "um", "mm", "cm", "km", "L", "mL", "cc", "mg", "g", "kg", "amu", "u", "Da", "mmol"),
-    *(
-        "V",
-        "mV",
-        "μV",
-        "uV",
-        "S",
-        "mS",
-        "μS",
-        "uS",
-        "Ω",
-        "ohm",
-        "F",
-        "W",
-        "mW",
-        "mJ",
-        "mAh",
-        "Wh",
-        "pC",
-        "μC",
-    ),
-    *("T", "emu", "μB", "μ_B", "muB", "mu_B", "uB", "HV", "states", "atoms", "electrons", "count"),
-)
+_FOREIGN = """
+    K kelvin deg degC degree degrees rad percent ppm wt fu Hz kHz MHz GHz THz ns ms min h
+    μm um mm cm km L mL cc mg g kg amu u Da mmol V mV μV uV S mS μS uS Ω ohm F W mW mJ mAh Wh pC μC
+    T emu μB μ_B muB mu_B uB HV states atoms electrons count
+""".split()
 # These have a size in eV and Å, but a label in one of them is not on the scale of atoms.
 _MACROSCOPIC = ("m", "N", "C", "s", "ps", "fs", "Pa", "pascal", "kPa", "MPa", "GPa", "bar", "kbar", "atm")
 
 
 class Unit(NamedTuple):
+    """A unit as it was written, and its size."""
+
     spelling: str
     factor: float | None  # Values are multiplied by it. None for a unit such as K.
     powers: Powers = NUMBER
@@ -123,12 +104,15 @@ def _measure(node: ast.expr) -> tuple[float, Powers]:
             factor, powers = _measure(operand)
             return (-factor if isinstance(sign, ast.USub) else factor), powers
         case ast.BinOp(left=left, op=ast.Mult() | ast.Div() as operator, right=right):
-            (first, first_powers), (second, second_powers) = _measure(left), _measure(right)
-            power = 1 if isinstance(operator, ast.Mult) else -1
-            powers = tuple(a + power * b for a, b in zip(first_powers, second_powers, strict=True))
-            return (first * second if power == 1 else first / second), powers
+            first, first_powers = _measure(left)
+            second, second_powers = _measure(right)
+            pairs = zip(first_powers, second_powers, strict=True)
+            if isinstance(operator, ast.Mult):
+                return first * second, tuple(a + b for a, b in pairs)
+            return first / second, tuple(a - b for a, b in pairs)
         case ast.BinOp(left=left, op=ast.Pow(), right=right):
-            (factor, powers), (exponent, exponent_powers) = _measure(left), _measure(right)
+            factor, powers = _measure(left)
+            exponent, exponent_powers = _measure(right)
             if exponent.is_integer() and exponent_powers == NUMBER:
                 return factor**exponent, tuple(int(exponent) * power for power in powers)
     raise SyntaxError
@@ -149,6 +133,7 @@ def _look_up(word: str) -> str:
 
 @cache
 def _sizes() -> dict[str, tuple[float, Powers]]:
+    """Return the size of each known unit in eV and Å, with what it measures. The constants are ASE's."""
     from ase import units
 
     sizes = {

@@ -1,4 +1,4 @@
-"""The last stage, gather: from the outcomes of jobs to one dataset and its report."""
+"""The last stage, gather: from the results of jobs to one dataset and its report."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -20,8 +20,8 @@ from lazygraph.structures.ragged import Integers
 _MOST_RARE_NAMES = 1000
 
 
-class Outcome(NamedTuple):
-    """What became of a job."""
+class JobResult(NamedTuple):
+    """The structures of a job, and what became of its other entries."""
 
     block: Block
     ranks: Integers
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
 
 
 class _Written(NamedTuple):
-    """What is remembered of an outcome whose structures are in the writer."""
+    """What is remembered of a result whose structures are in the writer."""
 
     ranks: Integers
     present: dict[str, int]  # For each label and tag, the number of structures that have it.
@@ -43,7 +43,7 @@ class _Written(NamedTuple):
 
 
 class Assembly:
-    """Joins outcomes, and gives them the rows of a table that names their ids."""
+    """Joins results, and gives them the rows of a table that names their ids."""
 
     def __init__(self, selection: Selection, options: Options, writer: BlockWriter) -> None:
         self._selection, self._options, self._writer = selection, options, writer
@@ -51,24 +51,25 @@ class Assembly:
         self._broken_files: set[int | None] = set()
         self._present: Counter[str] = Counter()
 
-    def add(self, outcome: Outcome) -> None:
-        block, ranks, atoms_read, report = outcome.block, outcome.ranks, outcome.atoms_read, outcome.report
-        self._selection.offered.update(dict.fromkeys(outcome.offered))
-        if outcome.is_broken and outcome.large_file is not None:
-            self._broken_files.add(outcome.large_file)
-        if (matcher := self._selection.matcher) is not None:
+    def add(self, result: JobResult) -> None:
+        block, ranks, atoms_read, report = result.block, result.ranks, result.atoms_read, result.report
+        self._selection.offered.update(dict.fromkeys(result.offered))
+        if result.is_broken and result.large_file is not None:
+            self._broken_files.add(result.large_file)
+        matcher = self._selection.matcher
+        if matcher is not None:
             self._report_rows(self._selection.report, is_complete=False)
             matcher.claim([remark.id for remark in report.skipped])
             block, ranks, kept = matcher.label(block, report)
             atoms_read = atoms_read[kept]
-            for name in matcher.table.units:
+            for name in matcher.table.per_atom:
                 block.properties[name] = (block.properties[name].T * atoms_read).T
         present = _count_present(block)
-        self._written.append(_Written(ranks, present, report, outcome.large_file))
+        self._written.append(_Written(ranks, present, report, result.large_file))
         if len(ranks):
             self._scale(block, atoms_read, report)
             report.converted += block.converted
-            for remark in outcome.uneven:
+            for remark in result.uneven:
                 self._writer.leave_out(remark)
             self._writer.append(block)
             self._present.update(present)
@@ -78,29 +79,21 @@ class Assembly:
         """Complete the selection's report, and return the structures in their final order."""
         writer, report = self._writer, self._selection.report
         # A file that breaks off is left out whole, although its first structures are written already.
-        is_sound = [part.large_file not in self._broken_files for part in self._written]
+        is_whole = [part.large_file not in self._broken_files for part in self._written]
         present: Counter[str] = Counter()
-        for part, is_kept in zip(self._written, is_sound, strict=True):
-            report.skipped += part.report.skipped
-            if is_kept:
+        for part in self._written:
+            if part.large_file in self._broken_files:
+                report.skipped += part.report.skipped
+            else:
                 present.update(part.present)
-                for kind in (
-                    "reduced",
-                    "unlisted",
-                    "ignored",
-                    "ordered",
-                    "warnings",
-                    "converted",
-                    "unknown_labels",
-                ):
-                    getattr(report, kind).extend(getattr(part.report, kind))
+                _extend(report, part.report)
         report.warnings = [Remark(name, str(reason)) for name, reason in without_repeats(report.warnings)]
         report.converted = list(dict.fromkeys(report.converted))
         report.unknown_labels = list(dict.fromkeys(report.unknown_labels))
         self._report_rows(report, is_complete=True)
 
         ranks = np.concatenate([np.empty(0, np.int64), *(part.ranks for part in self._written)])
-        kept = np.flatnonzero(np.repeat(is_sound, [len(part.ranks) for part in self._written]))
+        kept = np.flatnonzero(np.repeat(is_whole, [len(part.ranks) for part in self._written]))
         order = kept[ranks[kept].argsort(kind="stable")]
         self._refuse_shared_rows(ranks[order])
         for name in self._present.keys() - present.keys():
@@ -142,7 +135,8 @@ class Assembly:
     def _refuse_shared_rows(self, rows: Integers) -> None:
         """Raise if several structures have the id of one row of labels. The `rows` are sorted."""
         matcher = self._selection.matcher
-        if matcher and matcher.table.labels and len(repeats := rows[1:][rows[1:] == rows[:-1]]):
+        repeats = rows[1:][rows[1:] == rows[:-1]]
+        if matcher and matcher.table.labels and len(repeats):
             table, row = matcher.table, int(repeats[0])
             raise StructureError(
                 printable(f"{table.place(row)}: several structures have the id {table.ids[row]!r}, ")
@@ -155,15 +149,15 @@ class Assembly:
         if len(writer):
             labels = {*writer.properties, *writer.atom_properties}
             self._options.choice.check_found(self._selection.offered, labels, writer.tags, writer.uneven)
-            if unknown := sorted(set(self._options.extensive or ()) - writer.properties.keys()):
+            unknown = sorted(set(self._options.extensive or ()) - writer.properties.keys())
+            if unknown:
                 raise StructureError(
                     f"extensive names {unknown}, but the properties are {list(writer.properties)}. "
                     "Name only those."
                 )
-        elif skipped := report.skipped:
-            raise StructureError(
-                f"No structure is left after skipping {len(skipped):,}. The first was {skipped[0].reason}"
-            )
+        elif report.skipped:
+            count, first = len(report.skipped), report.skipped[0].reason
+            raise StructureError(f"No structure is left after skipping {count:,}. The first was {first}")
         elif report.ignored:
             raise StructureError(f"No file holds a structure; {report.ignored[0]} does not. Check the path.")
 
@@ -181,9 +175,16 @@ def refuse_rare_names(present: Counter[str], num_structures: int) -> None:
 
 
 def _count_present(block: Block) -> dict[str, int]:
+    """Return for each label and tag the number of structures that have it."""
     first_rows = block.ptr[:-1][np.diff(block.ptr) > 0]
     rows = {name: values[first_rows] for name, values in block.atom_properties.items()} | block.properties
     counts = {name: int(np.count_nonzero(np.diff(texts.ptr))) for name, texts in block.tags.items()}
     for name, values in rows.items():
         counts[name] = int((~np.isnan(values).all(axis=tuple(range(1, values.ndim)))).sum())
     return counts
+
+
+def _extend(report: Report, other: Report) -> None:
+    for kind, entries in vars(other).items():
+        if isinstance(entries, list):
+            getattr(report, kind).extend(entries)

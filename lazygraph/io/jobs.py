@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from lazygraph.io.formats.parsing import (
 from lazygraph.io.formats.records import is_convertible, split_records, to_frame
 from lazygraph.io.options import Options
 from lazygraph.io.tables.records import is_spreadsheet, split_spreadsheet
-from lazygraph.labels import SOURCE_FILE
+from lazygraph.labels import SOURCE_FILE, TARGET
 from lazygraph.report import Remark, Report
 from lazygraph.structures import Structures
 from lazygraph.structures.frames import Block, Columns, Frame, as_numeric
@@ -32,59 +31,64 @@ from lazygraph.structures.objects import with_target
 _BYTES_AN_ATOM = 50  # As in a text file, so that objects and files make jobs of one size.
 
 # About a tenth of a second of work. Jobs never depend on the number of workers, so neither do results.
-_JOB_ENTRIES = 256
+JOB_ENTRIES = 256
 _JOB_BYTES = 2**20
-
-
-class Naming(Enum):
-    GIVEN = auto()  # The entry's id stands.
-    FILE = auto()  # It stands for a file's only structure. Each of several goes by its own, if it has one.
-    OWN = auto()  # The structure's own id comes first.
 
 
 @dataclass(slots=True)
 class Entry:
+    """A file or one structure, with its id and with the labels of its row in a table."""
+
     content: File | Parse
     id: str
-    naming: Naming
     location: str = ""
+    prefers_own_id: bool = False  # Whether an id that the structure itself has replaces `id`.
     rank: int = 0  # The result is sorted by it, and entries of equal rank stay in order.
-    labels: Columns = field(default_factory=dict)
     size: int = 0  # In bytes, roughly.
+    labels: Columns = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    per_atom: Sequence[str] = ()  # The totals among `labels` that their table states per atom.
     is_optional: bool = False  # Whether it was merely found, and may turn out to be no structure.
     is_among_files: bool = False  # Whether the source has other files of structures.
     is_final: bool = False  # Whether it comes from a store, and stays as it is.
-    tags: dict[str, str] = field(default_factory=dict)
-    per_atom: tuple[str, ...] = ()  # The totals among `labels` that their table states per atom.
     is_broken: bool = False  # Whether it stands for a file that could not be read to its end.
 
     def failing(self, error: StructureError) -> Entry:
+        """Return a broken entry that raises `error` in its turn."""
         # A new error has no traceback, which would keep all that was read.
         fresh = Parsed(type(error)(str(error)))
-        return Entry(
-            fresh, self.id, Naming.GIVEN, self.location, is_optional=self.is_optional, is_broken=True
-        )
+        return Entry(fresh, self.id, self.location, is_optional=self.is_optional, is_broken=True)
 
     def parse(self) -> Frame:
         assert not isinstance(self.content, File), "A file is cut into its structures first."
         frame = self.content()
-        if self.naming is Naming.OWN and frame.id:
+        if self.prefers_own_id and frame.id:
             self.id = frame.id
         frame.id = self.id
         return frame
 
     def leave_out(self, error: StructureError, options: Options, report: Report) -> None:
+        """Report that it failed with `error`, or raise if `options` do not allow that."""
         if self.is_optional and isinstance(error, NoStructureError):
             report.ignored.append(self.id)
             return
-        name = getattr(error, "structure_id", self.id) if self.naming is Naming.OWN else self.id
-        is_redundant = not name or f"/{self.location}".endswith(f"/{name}")
-        place = self.location if is_redundant else f"{name} ({self.location})"
-        reason = f"{printable(place if self.location else f'Structure {name}')}: {error}"
-        if isinstance(error, LeftOutError):
-            report.skipped.append(Remark(name, reason))
+        name = getattr(error, "structure_id", self.id) if self.prefers_own_id else self.id
+        if not self.location:
+            place = f"Structure {name}"
+        elif not name or f"/{self.location}".endswith(f"/{name}"):
+            place = self.location
         else:
-            options.skip_or_raise(Remark(name, reason), report, error)
+            place = f"{name} ({self.location})"
+        remark = Remark(name, f"{printable(place)}: {error}")
+        if isinstance(error, LeftOutError):
+            report.skipped.append(remark)
+        else:
+            options.skip_or_raise(remark, report, error)
+
+
+class Job(NamedTuple):
+    entries: list[Entry]
+    large_file: int | None  # If they are a part of one large file, a number that stands for it.
 
 
 def has_target(item: Any) -> bool:
@@ -98,27 +102,26 @@ def has_target(item: Any) -> bool:
 def object_entries(items: Iterable[tuple[int, Any]]) -> Iterator[Entry]:
     """Yield entries for numbered items, converting each before the next is asked for."""
     for is_record, run in groupby(items, lambda item: isinstance(item[1], dict)):
-        yield from (_record_entries if is_record else _other_entries)(run)
+        to_entries = _record_entries if is_record else _other_entries
+        yield from to_entries(run)
 
 
 def _record_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
     start, first = next(items)
     records = chain([first], (record for _, record in items))
     for position, parse in enumerate(split_records(records, may_change=True), start):
-        yield Entry(parse, str(position), Naming.OWN)
+        yield Entry(parse, str(position), prefers_own_id=True)
 
 
 def _other_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
     for position, item in items:
-        structure, *target = item if has_target(item) else (item,)
+        structure = item[0] if has_target(item) else item
         if isinstance(item, Entry):  # A row of a DataFrame.
             yield item
         elif isinstance(structure, Structures):
-            yield from stored_entries(
-                with_target(structure, *target) if target else structure, is_final=False
-            )
+            yield from stored_entries(item if item is structure else with_target(*item), is_final=False)
         elif is_convertible(structure):
-            yield Entry(parse_now(_convert, structure, *target), str(position), Naming.OWN)
+            yield Entry(parse_now(_convert, item), str(position), prefers_own_id=True)
         else:
             raise TypeError(
                 f"Item {position} is a {type(item).__name__}. `load` takes paths, structures of ASE, "
@@ -126,27 +129,28 @@ def _other_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
             )
 
 
-def _convert(structure: Any, *target: Any) -> Frame:
-    with as_structure_error():
-        frame = to_frame(structure)
-    if target and as_numeric(*target) is None:
-        raise StructureError(f"it has the target {target[0]!r}. Give a number or an array of them.")
-    return (with_target(frame, *target) if target else frame).copy()
+def _convert(item: Any) -> Frame:
+    """Return a copy of an object, or of a pair of an object and its target."""
+    if not has_target(item):
+        with as_structure_error():
+            return to_frame(item).copy()
+    structure, target = item
+    frame, values = _convert(structure), as_numeric(target)
+    if values is None:
+        raise StructureError(f"it has the target {target!r}. Give a number or an array of them.")
+    frame.properties[TARGET] = values.copy()
+    return frame
 
 
 def stored_entries(structures: Structures, is_final: bool) -> Iterator[Entry]:
+    """Yield an entry for each of `structures`."""
     for frame in Block.from_structures(structures).frames():
         size = _BYTES_AN_ATOM * len(frame.numbers)
-        yield Entry(parse_now(frame.copy), str(frame.id), Naming.GIVEN, size=size, is_final=is_final)
-
-
-class Job(NamedTuple):
-    entries: list[Entry]
-    large_file: int | None  # If they are a part of one large file, a number that stands for it.
+        yield Entry(parse_now(frame.copy), str(frame.id), size=size, is_final=is_final)
 
 
 def make_jobs(entries: Iterable[Entry], options: Options) -> Iterator[Job]:
-    """A small file goes to a worker whole. A large one is streamed from here, in jobs of its own."""
+    """Group entries into jobs. A small file goes to a worker whole, and a large one in several jobs."""
     for is_large, run in groupby(enumerate(entries), lambda item: _is_large(item[1], options)):
         if is_large:
             for number, entry in run:
@@ -176,7 +180,7 @@ def unpack(entry: Entry, options: Options) -> Iterator[Entry]:
             for index, (parse, size) in enumerate(chain(first, parses)):
                 part = replace(entry, content=parse, size=size)
                 if len(first) > 1:
-                    part.id, part.naming = f"{entry.id}@{index}", Naming.OWN
+                    part.id, part.prefers_own_id = f"{entry.id}@{index}", True
                     if entry.is_among_files:
                         part.tags = {SOURCE_FILE: entry.id} | entry.tags
                 yield part
@@ -190,7 +194,7 @@ def _in_groups(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     for entry in entries:
         group.append(entry)
         size += entry.size
-        if len(group) == _JOB_ENTRIES or size >= _JOB_BYTES:
+        if len(group) == JOB_ENTRIES or size >= _JOB_BYTES:
             yield group
             group, size = [], 0
     if group:
@@ -203,6 +207,7 @@ def _is_large(entry: Entry, options: Options) -> bool:
 
 
 def _portable(entry: Entry) -> Entry:
+    """Return the entry in a form that another process can read."""
     try:
         if isinstance(entry.content, File):
             with as_structure_error():

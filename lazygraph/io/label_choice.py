@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -13,35 +13,49 @@ from numpy.typing import NDArray
 from lazygraph.common.arguments import check_choice
 from lazygraph.errors import StructureError
 from lazygraph.labels import ATOM_LABELS, POSITIONS, in_usual_shape, is_total, stated_unit, unit_of
-from lazygraph.report import LabelNote, Remark
+from lazygraph.report import LabelFault, LabelNote, Remark
 from lazygraph.structures.elements import occupant_columns
 from lazygraph.structures.frames import Block, Columns, Frame
 from lazygraph.units import Unit
 
 Value = TypeVar("Value")
-Item = TypeVar("Item", Frame, Block)
 
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
-_OF_THE_ATOMS = [name for name in ATOM_LABELS if name != "stresses"]
+_ATOM_LABELS = [name for name in ATOM_LABELS if name != "stresses"]
 _NAMES_SHOWN = 60
 # How the report says that a label was stated per atom, and has become a total.
 TIMES_ATOMS = " and by the number of atoms"
 
 
 class InUse(frozenset[str]):
-    """As `labels`: any of these may be absent, and no other label is checked or taken from a table."""
+    """The labels that a model reads, as `labels`. Any may be absent, and no other is checked."""
 
 
 class Conversion(NamedTuple):
     """How the labels of a structure or a table come into lazygraph's units, by their new names."""
 
     factors: dict[str, float]
-    per_atom: tuple[str, ...]  # Totals that are stated per atom. They await the number of atoms.
+    per_atom: list[str]  # Totals that are stated per atom. They await the number of atoms.
     converted: list[Remark]
     notes: list[LabelNote]
 
+    def add(self, name: str, unit: Unit, giver: str) -> None:
+        """Convert the label `name` from `unit`, which `giver` gave, unless that changes nothing."""
+        times_atoms = unit.is_per_atom and is_total(name)
+        if unit.factor is None or (unit.factor == 1 and not times_atoms):
+            return
+        self.factors[name] = unit.factor
+        amount = f"{unit.factor:.10g}"
+        if times_atoms:
+            self.per_atom.append(name)
+            amount += TIMES_ATOMS
+        self.converted.append(Remark(name, f"multiplied by {amount}, as {giver} gives it in {unit.spelling}"))
+
     def scale(self, columns: Columns) -> Columns:
-        return {name: _times(values, self.factors.get(name, 1)) for name, values in columns.items()}
+        scaled = {
+            name: _times(columns[name], factor) for name, factor in self.factors.items() if name in columns
+        }
+        return columns | scaled
 
     def shape_and_scale(self, columns: Columns, row_axes: int) -> Columns:
         return self.scale({name: in_usual_shape(name, values, row_axes) for name, values in columns.items()})
@@ -49,6 +63,8 @@ class Conversion(NamedTuple):
 
 @dataclass(frozen=True)
 class LabelChoice:
+    """Which labels to keep, under which names, and in which units the source has them."""
+
     sources: dict[str, str] | None = None  # New name -> the source's. None keeps all.
     units: dict[str, Unit] = field(default_factory=dict)
     missing: str = "raise"
@@ -59,13 +75,14 @@ class LabelChoice:
         """Check the arguments of `load`."""
         check_choice("missing", missing, ("raise", "nan", "keep"))
         in_use = labels if isinstance(labels, InUse) else None
-        sources = None if labels is in_use else _as_sources(labels)
+        sources = None if labels is None or in_use is not None else _as_sources(labels)
         if units is not None and not (isinstance(units, Mapping) and _are_names(units)):
             raise ValueError(f'units is {units!r}, but must map names to units, as in {{"energy": "Ry"}}.')
         if "cell" in (units or ()) and "cell" not in (sources or ()):
             raise ValueError(f"units names 'cell', which has the unit of {POSITIONS!r}. Name that instead.")
         parsed = {name: _given_unit(name, unit) for name, unit in sorted((units or {}).items())}
-        if sources is not None and (unknown := sorted(parsed.keys() - {POSITIONS, *sources})):
+        unknown = sorted(parsed.keys() - {POSITIONS, *(sources or ())})
+        if sources is not None and unknown:
             raise ValueError(
                 f"units names {unknown}, but labels keeps only {list(sources)}. Use the names after renaming."
             )
@@ -84,7 +101,7 @@ class LabelChoice:
         return self.sources is None or source in self.sources.values()
 
     def asks_for(self, source: str) -> bool:
-        """Tell whether the user named it."""
+        """Tell whether the user named the label or tag that the source calls `source`."""
         named = self.units if self.sources is None else self.sources.values()
         return source in named or source in (self.in_use or ())
 
@@ -95,7 +112,7 @@ class LabelChoice:
         return {name: named[source] for name, source in self.sources.items() if source in named}
 
     def rename_tags(self, tags: Mapping[str, Value]) -> dict[str, Value]:
-        """Return all tags, since they are kept whether or not they are chosen."""
+        """Return all tags, and those that are chosen under their new names."""
         return {name: text for name, text in tags.items() if not self.keeps(name)} | self.pick(tags)
 
     def conversion(
@@ -105,71 +122,59 @@ class LabelChoice:
 
         What a reader or a store has converted `earlier` is not converted again.
         """
-        factors, per_atom, converted, notes = {}, [], [], []
+        conversion = Conversion({}, [], [], [])
         for name in names:
             source, unit = self.source_of(name), self.units.get(name)
-            how = [remark.reason for remark in earlier if remark.id == source]
-            converted += [Remark(name, reason) for reason in how]
-            if unit is not None and unit.factor != 1 and how and source not in stated:
-                reason = f"{name!r} is already in lazygraph's units ({how[0].rstrip('.')}), so the unit "
-                notes.append(
-                    LabelNote(f"{reason}{unit.spelling!r} is not applied again. Remove it from units.")
+            done = [Remark(name, reason) for label, reason in earlier if label == source]
+            conversion.converted.extend(done)
+            if unit is None:
+                if source in stated and (name == POSITIONS or self.keeps(source)):
+                    conversion.add(name, _stated_unit(name, stated[source]), "the source")
+            elif done and unit.factor != 1 and source not in stated:
+                note = (
+                    f"{name!r} is already in lazygraph's units ({done[0].reason.rstrip('.')}), so the unit "
+                    f"{unit.spelling!r} is not applied again. Remove it from units."
                 )
-                continue
-            giver = "units"
-            if unit is None and source in stated and (name == POSITIONS or self.keeps(source)):
-                unit, giver = _stated_unit(name, stated[source]), "the source"
-            if unit is None or unit.factor is None:
-                continue
-            times_atoms = unit.is_per_atom and is_total(name)
-            if times_atoms:
-                per_atom.append(name)
-            if unit.factor != 1 or times_atoms:
-                factors[name] = unit.factor
-                amount = f"{unit.factor:.10g}" + (TIMES_ATOMS if times_atoms else "")
-                converted.append(
-                    Remark(name, f"multiplied by {amount}, as {giver} gives it in {unit.spelling}")
-                )
-        return Conversion(factors, tuple(per_atom), converted, notes)
+                conversion.notes.append(LabelNote(note))
+            else:
+                conversion.add(name, unit, "units")
+        return conversion
 
-    def apply(self, item: Item, overridden: Collection[str] = ()) -> tuple[Item, Conversion]:
-        """Return one structure or many with the chosen labels, in lazygraph's units. All else is shared.
+    def apply(self, item: Frame | Block, overridden: Collection[str] = ()) -> Conversion:
+        """Leave one structure or many with the chosen labels, in lazygraph's units. No array is written to.
 
         `overridden` are the labels that a table will give in place of its own.
         """
-
-        def chosen(columns: Columns) -> Columns:
-            return {name: values for name, values in self.pick(columns).items() if name not in overridden}
-
-        properties: Columns = chosen(item.properties)
-        atom_properties: Columns = chosen(item.atom_properties)
-        stated: dict[str, str] = item.units if isinstance(item, Frame) else {}
+        properties, atom_properties = self.pick(item.properties), self.pick(item.atom_properties)
+        for name in overridden:
+            properties.pop(name, None)
+            atom_properties.pop(name, None)
+        stated = item.units if isinstance(item, Frame) else {}
         conversion = self.conversion([POSITIONS, *properties, *atom_properties], stated, item.converted)
         scale = conversion.factors.get(POSITIONS, 1)
-        changes: dict[str, Any] = {
-            "positions": _times(item.positions, scale),
-            "cell": _times(item.cell, scale),
-            "properties": conversion.shape_and_scale(properties, row_axes=int(isinstance(item, Block))),
-            "atom_properties": conversion.scale(atom_properties) | occupant_columns(item.atom_properties),
-            "tags": self.rename_tags(item.tags),
-            "converted": tuple(conversion.converted),
-        }
-        return (replace(item, **changes) if isinstance(item, Frame) else item._replace(**changes)), conversion
+        item.positions, item.cell = _times(item.positions, scale), _times(item.cell, scale)
+        item.properties = conversion.shape_and_scale(properties, row_axes=0 if isinstance(item, Frame) else 1)
+        item.atom_properties = conversion.scale(atom_properties) | occupant_columns(item.atom_properties)
+        item.tags = self.rename_tags(item.tags)  # type: ignore[assignment]
+        item.converted = tuple(conversion.converted)
+        return conversion
 
-    def apply_to_frame(self, frame: Frame, overridden: Collection[str] = ()) -> Frame:
-        """Return a parsed structure with the chosen labels, or raise if one of them is unusable."""
+    def apply_to_frame(self, frame: Frame, overridden: Collection[str]) -> list[str]:
+        """Leave a parsed structure with the chosen labels, or raise if one of them is unusable.
+
+        Return the totals that are still to be multiplied by the number of atoms.
+        """
+        for note in frame.notes:
+            if isinstance(note, LabelFault) and self.keeps(note.label):
+                raise StructureError(str(note))
+        per_atom = []
         if frame.units or not self.changes_nothing:
-            for theirs, ours in frame.aliases:
-                if theirs in frame.properties:  # A stress as it was published, which may be renamed.
-                    if self.source_of(ours) == theirs:
-                        frame.units[theirs] = frame.units[ours]
-                elif self.sources is not None and self.keeps(theirs):
-                    frame.atom_properties[theirs] = frame.atom_properties[ours]
-            frame, conversion = self.apply(frame, overridden)
+            self._follow_aliases(frame)
+            conversion = self.apply(frame, overridden)
             frame.notes = (*filter(self._still_doubts, frame.notes), *conversion.notes)
-            frame.per_atom = conversion.per_atom
+            per_atom = conversion.per_atom
             # Under another name, a reader cannot tell the forces on three atoms from a tensor of the cell.
-            for name in _OF_THE_ATOMS:
+            for name in _ATOM_LABELS:
                 if name in frame.properties and self.source_of(name) != name:
                     frame.atom_properties[name] = frame.properties.pop(name)
         for name, values in frame.atom_properties.items():
@@ -178,7 +183,7 @@ class LabelChoice:
                     f"{name!r} has shape {values.shape}, for {len(frame.numbers)} atoms. "
                     "Give each a row, or leave it out of labels."
                 )
-        return frame
+        return per_atom
 
     def check_finite(self, columns: Columns, overridden: Collection[str] = ()) -> None:
         """Raise if a label in use holds an infinity. NaN stands for a missing value."""
@@ -201,7 +206,8 @@ class LabelChoice:
                 raise StructureError(uneven[name].reason)
         others = str(list(offered)[:_NAMES_SHOWN]) + (" and more" if len(offered) > _NAMES_SHOWN else "")
         sources = self.sources or {}
-        if lacking := [source for name, source in sources.items() if name not in labels and name not in tags]:
+        lacking = [source for name, source in sources.items() if name not in labels and name not in tags]
+        if lacking:
             raise StructureError(
                 f"labels names {lacking}, which no structure has. The source has {others}. Name only those."
             )
@@ -213,8 +219,19 @@ class LabelChoice:
                     f"Name only {POSITIONS!r} and labels that hold numbers."
                 )
 
+    def _follow_aliases(self, frame: Frame) -> None:
+        """Let the user choose a label by the name that its public set gives it."""
+        if self.sources is None:
+            return
+        for theirs, ours in frame.aliases:
+            if theirs in frame.properties:  # The published stress is kept beside the converted one.
+                if self.source_of(ours) == theirs:
+                    frame.units[theirs] = frame.units[ours]
+            elif self.keeps(theirs):
+                frame.atom_properties[theirs] = frame.atom_properties[ours]
+
     def _still_doubts(self, note: str) -> bool:
-        """A reader's doubt about a label ends when the label is dropped, or the user gives its unit."""
+        """Tell whether a note stands. One about a label ends if that is dropped, or given a unit."""
         if not isinstance(note, LabelNote) or not note.label:
             return True
         return any(name not in self.units for name in self.pick({note.label: note}))
@@ -266,6 +283,7 @@ def _are_names(names: Iterable[object]) -> bool:
 
 
 def _times(values: NDArray[Any], factor: float) -> NDArray[Any]:
+    """Return `values` times `factor`, in their own precision if that is float32 or more."""
     if factor == 1:
         return values
     # NumPy would round the factor to the precision of the values, and make a scalar of a 0-d array.

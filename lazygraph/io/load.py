@@ -7,17 +7,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 
 from lazygraph.errors import StructureError
 from lazygraph.io import store as stores
-from lazygraph.io.assembly import Assembly, Outcome, refuse_rare_names
+from lazygraph.io.assembly import Assembly, JobResult, refuse_rare_names
 from lazygraph.io.cleanup.checks import check
 from lazygraph.io.cleanup.primitive import find_reducible, to_primitive
 from lazygraph.io.formats.parsing import as_structure_error
-from lazygraph.io.jobs import Entry, Job, make_jobs, unpack
+from lazygraph.io.jobs import JOB_ENTRIES, Entry, Job, make_jobs, unpack
 from lazygraph.io.label_choice import LabelChoice
 from lazygraph.io.options import TOLERANCE, Options
 from lazygraph.io.parallel import map_in_order, progress_bar, refuse_unguarded_script
@@ -26,7 +27,7 @@ from lazygraph.io.sources import list_parts
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.io.stored import fingerprint_of, store_that_serves, with_chosen_labels
 from lazygraph.labels import POSITIONS
-from lazygraph.report import LabelFault, Remark, Report, headlines, without_repeats
+from lazygraph.report import Remark, Report, headlines, without_repeats
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import with_periodic_axes
 from lazygraph.structures.elements import is_occupant
@@ -93,17 +94,20 @@ def load(
     with ExitStack() as resources:
         table = open_targets(targets, choice)
         parts = list_parts(source, resources)
-        if (opened := store_that_serves(parts, table is not None, options, store)) is not None:
+        opened = store_that_serves(parts, table is not None, options, store)
+        if opened is not None:
             return with_chosen_labels(opened, choice)
         fingerprint = None if store is None else fingerprint_of(parts, table, options)
-        if store is not None and (reused := stores.reuse(store, fingerprint)) is not None:
+        reused = None if store is None else stores.reuse(store, fingerprint)
+        if reused is not None:
             return reused
         refuse_unguarded_script(workers, executor)
         writer = BlockWriter()
         if store is not None:
             writer = resources.enter_context(stores.drafting(store, fingerprint))
             # Another rank may have packed it while this one waited for the lock.
-            if (reused := stores.reuse(store, fingerprint)) is not None:
+            reused = stores.reuse(store, fingerprint)
+            if reused is not None:
                 return reused
         selection = Selection(parts, table, options)
         structures = _read(selection, options, writer, workers, executor)
@@ -119,50 +123,53 @@ def _read(
     workers: int | None,
     executor: Executor | None,
 ) -> Structures:
-    """Split the selected files into jobs, have each job run, and gather the outcomes in `writer`."""
+    """Split the selected files into jobs, have each job run, and gather the results in `writer`."""
     jobs = make_jobs(selection.entries(), options)
     from_table = list(selection.matcher.table.labels) if selection.matcher else []
-    outcomes = map_in_order(partial(_run_job, options, from_table), jobs, workers, executor)
+    results = map_in_order(partial(_run_job, options, from_table), jobs, workers, executor)
     assembly = Assembly(selection, options, writer)
-    with closing(outcomes), progress_bar("Reading", selection.expected_count) as bar:
-        for outcome in outcomes:
-            assembly.add(outcome)
-            bar.update(len(outcome.ranks) + len(outcome.report.skipped))
+    with closing(results), progress_bar("Reading", selection.expected_count) as bar:
+        for result in results:
+            assembly.add(result)
+            bar.update(len(result.ranks) + len(result.report.skipped))
     return assembly.finish()
 
 
-def _run_job(options: Options, from_table: Sequence[str], job: Job) -> Outcome:
+def _run_job(options: Options, from_table: Sequence[str], job: Job) -> JobResult:
     """Parse, label, check and reduce the structures of a job, which can be done in another process.
 
     `from_table` are the labels that they will get from a table, once their ids are known.
     """
     report = Report()
     offered: dict[str, None] = {}
+    present: Counter[str] = Counter()
     entries, frames = [], []
     for entry in (part for whole in job.entries for part in unpack(whole, options)):
         try:
             with as_structure_error():
                 frame = entry.parse()
                 offered |= dict.fromkeys(frame.names())
-                frame = _label(frame, entry, options.choice, from_table)
-                if not entry.is_final:
-                    frame = check(frame, options.disorder, report, POSITIONS in options.choice.units)
+                frame = _label_and_check(frame, entry, options, from_table, report)
         except StructureError as error:
             entry.leave_out(error, options, report)
-        else:
-            entries.append(entry)
-            frames.append(frame.with_totals())
-    refuse_rare_names(Counter(name for frame in frames for name in frame.names()), len(frames))
+            continue
+        entries.append(entry)
+        frames.append(frame)
+        present.update(frame.names())
+        if len(frames) % JOB_ENTRIES == 0:  # One small file may hold many more.
+            refuse_rare_names(present, len(frames))
+    refuse_rare_names(present, len(frames))
+
     atoms_read = np.array([len(frame.numbers) for frame in frames], np.int64)
     if options.reduces:
-        frames = _reduce(frames, entries, options, from_table, report)
+        _reduce(frames, entries, options, from_table, report)
     report.warnings = without_repeats(Remark(str(frame.id), note) for frame in frames for note in frame.notes)
     shapes = Report()
     block = stack(frames, shapes)
     if options.reader == "alignn":
         boxed = with_periodic_axes(block.to_structures(Report()))
-        block = block._replace(cell=boxed.cell.numpy(), pbc=boxed.pbc.numpy())
-    return Outcome(
+        block.cell, block.pbc = boxed.cell.numpy(), boxed.pbc.numpy()
+    return JobResult(
         block=block,
         ranks=np.array([entry.rank for entry in entries], np.int64),
         atoms_read=atoms_read,
@@ -174,32 +181,32 @@ def _run_job(options: Options, from_table: Sequence[str], job: Job) -> Outcome:
     )
 
 
-def _label(frame: Frame, entry: Entry, choice: LabelChoice, from_table: Sequence[str]) -> Frame:
-    """Return `frame` with its chosen labels in lazygraph's units, and with those of its table's row."""
-    overridden = entry.labels or from_table
-    for note in frame.notes:
-        if isinstance(note, LabelFault) and choice.keeps(note.label):
-            raise StructureError(str(note))
-    frame = choice.apply_to_frame(frame, overridden)
+def _label_and_check(
+    frame: Frame, entry: Entry, options: Options, from_table: Sequence[str], report: Report
+) -> Frame:
+    """Return `frame` checked, with its chosen labels in lazygraph's units and those of its table's row."""
+    choice, overridden = options.choice, entry.labels or from_table
+    per_atom = choice.apply_to_frame(frame, overridden)
     if not entry.is_final:
         choice.check_finite(frame.properties | frame.atom_properties, overridden)
+        frame = check(frame, options.disorder, report, has_known_unit=POSITIONS in choice.units)
     frame.properties.update(entry.labels)
     frame.tags.update(entry.tags)
-    frame.per_atom += entry.per_atom
+    # Only now that disorder is resolved is the number of atoms known.
+    for name in (*per_atom, *entry.per_atom):
+        frame.properties[name] = np.asarray(frame.properties[name] * len(frame.numbers))
     return frame
 
 
 def _reduce(
     frames: list[Frame], entries: list[Entry], options: Options, from_table: Sequence[str], report: Report
-) -> list[Frame]:
-    """Return `frames`, in their primitive cells wherever that spoils no label."""
-    frames = list(frames)
+) -> None:
+    """Replace each of `frames` by its primitive cell, wherever that spoils no label."""
     places = [place for place, entry in enumerate(entries) if not entry.is_final]
-    for place in np.compress(find_reducible([frames[place] for place in places], options.tolerance), places):
+    is_reducible = find_reducible([frames[place] for place in places], options.tolerance)
+    for place in compress(places, is_reducible):
         unknown = [name for name in (*frames[place].properties, *from_table) if options.grows(name) is None]
         if unknown:
-            report.unknown_labels += unknown
+            report.unknown_labels += [name for name in unknown if name not in report.unknown_labels]
         else:
             frames[place] = to_primitive(frames[place], options.tolerance)
-    report.unknown_labels = list(dict.fromkeys(report.unknown_labels))
-    return frames

@@ -17,7 +17,7 @@ TOLERANCE = 1e-3
 
 @dataclass
 class Options:
-    """`load` describes them. Their `repr` is part of a store's fingerprint."""
+    """The arguments of `load`, which describes them. Their `repr` is part of a store's fingerprint."""
 
     choice: LabelChoice = field(default_factory=LabelChoice)
     primitive: bool | None = None
@@ -68,6 +68,7 @@ class Options:
         return None
 
     def skip_or_raise(self, remark: Remark, report: Report, cause: Exception | None = None) -> None:
+        """Add `remark` to the skipped structures, or raise it unless `errors` allows skipping."""
         if self.errors == "raise":
             raise StructureError(f'{remark.reason}\nPass errors="skip" to leave it out.') from cause
         report.skipped.append(remark)

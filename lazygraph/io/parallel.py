@@ -54,6 +54,7 @@ def refuse_unguarded_script(workers: int | None, executor: Executor | None) -> N
 def map_in_order(
     run: Callable[[Job], Result], jobs: Iterable[Job], workers: int | None, executor: Executor | None
 ) -> Generator[Result, None, None]:
+    """Yield the result of each job, in order: from `executor`, from new processes, or from here."""
     if executor is not None:
         yield from _map_ahead(run, jobs, executor, _JOBS_A_WORKER * (workers or _ASSUMED_WORKERS))
     elif workers is not None and workers > 1:
@@ -66,7 +67,7 @@ def map_in_order(
 def _map_ahead(
     run: Callable[[Job], Result], jobs: Iterable[Job], executor: Executor, ahead: int
 ) -> Generator[Result, None, None]:
-    """Like `Executor.map`, which however submits every job at once."""
+    """Yield the results in order, with `ahead` jobs submitted. `Executor.map` would submit all."""
     running: deque[Future[Result]] = deque()
     has_result = False
     try:
@@ -96,7 +97,7 @@ def _run_anew(run: Callable[[Job], Result], job: Job, token: str) -> Result:
 
 
 def _end_with_parent() -> None:
-    """The workers of a killed process would wait for ever, holding the lock of its store."""
+    """End this worker when its parent is killed. It would wait for ever, holding the store's lock."""
 
     def watch() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]

@@ -3,25 +3,22 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import format_of
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parsed
-from lazygraph.io.jobs import Entry, Naming, object_entries, stored_entries
-from lazygraph.io.label_choice import LabelChoice, infinite_label
+from lazygraph.io.jobs import Entry, object_entries, stored_entries
+from lazygraph.io.label_choice import LabelChoice
 from lazygraph.io.options import Options
 from lazygraph.io.sources import (
     Archive,
     Collection,
+    Listing,
     MissingSourceError,
-    Origin,
     Part,
     common_folder,
     expand_path,
@@ -29,7 +26,8 @@ from lazygraph.io.sources import (
     is_path,
 )
 from lazygraph.io.store import StoredStructures
-from lazygraph.io.stored import check_new_labels, renamed, stays_as_packed
+from lazygraph.io.stored import check_new_labels, renamed_provenance, stays_as_packed
+from lazygraph.io.tables.records import is_spreadsheet
 from lazygraph.io.tables.sheet import is_dataframe
 from lazygraph.io.tables.targets import FileIndex, IdMatcher, Table, dataframe_table, match_files, read_table
 from lazygraph.report import Provenance, Remark, Report, join_provenances, provenance_of
@@ -60,9 +58,10 @@ def open_targets(targets: Any, choice: LabelChoice) -> File | Table | None:
 
 
 class Selection:
-    """Reads the tables of labels at once, and settles whether their rows name files or structures.
+    """The entries that a call of `load` reads, and the report of what it passes over.
 
-    Labels reach files through their entries, and all else through `matcher`, once its id is known.
+    Tables of labels are read at once. A row that names a file reaches it through its entry. A row that names
+    a frame, a record or an object reaches it through `matcher`, once the structure's id is known.
     """
 
     def __init__(self, parts: Iterable[Part], targets: File | Table | None, options: Options) -> None:
@@ -87,11 +86,8 @@ class Selection:
 
     def entries(self) -> Iterator[Entry]:
         """Yield an entry for each file and object, once."""
-        uses = (
-            Counter(name for ids, _ in self._chosen.values() for name in ids)
-            if len(self._chosen) > 1
-            else None
-        )
+        is_one_folder = len(self._chosen) <= 1
+        uses = Counter(name for ids, _ in self._chosen.values() for name in ids if not is_one_folder)
         top = common_folder([f"{part.top}/" for part in self._chosen])
         num_files = sum(len(ids) for ids, _ in self._chosen.values())
         for number, part in enumerate(self._parts):
@@ -107,7 +103,7 @@ class Selection:
             for entry in entries:
                 entry.rank += number << _PART_BITS
                 entry.is_among_files = num_files > 1
-                if uses is not None and isinstance(part, Collection):
+                if not is_one_folder and isinstance(part, Collection):
                     entry.id = _distinct_id(entry.id, part.top, top, uses, self.matcher)
                 yield entry
 
@@ -127,7 +123,7 @@ class Selection:
         """Return `item`. If it was loaded before, note how, and check that the table's labels suit it."""
         if isinstance(item, Structures):
             check_new_labels(item, self.matcher.table.labels if self.matcher else (), self._options)
-            provenance = renamed(provenance_of(item), self._options.choice)
+            provenance = renamed_provenance(provenance_of(item), self._options.choice)
             if (is_final or provenance.reduced) and provenance not in self._inherited:
                 self._inherited.append(provenance)
         return item
@@ -153,25 +149,26 @@ class Selection:
 
         self._note_unused_tables(collection, used=own_table)
         found = collection.file(own_table) if own_table else None
-        is_lone_file = collection.origin is Origin.NAMED and len(collection.names) == 1
-        naming = Naming.OWN if is_lone_file else Naming.FILE
-        if self.matcher is None and (source := self._targets or found) is not None:
+        is_lone_file = collection.listing is Listing.NAMED and len(collection.names) == 1
+        source = self._targets or found
+        prefers_own_id = is_lone_file
+        if self.matcher is None and source is not None:
             index = FileIndex(collection.names, collection.top, self._options.format)
             table = self._read(source, index)
             files = match_files(table, index)
-            # A table that names no file may name the frames in them.
-            if any(files) or not (names and is_only_part and (self._targets or len(others) <= 1)):
+            may_name_frames = names and is_only_part and (self._targets or len(others) <= 1)
+            if any(files) or not may_name_frames:
                 unlisted = self._unlisted(collection, self._find_unlisted(names, files), len(files))
                 return table.ids, chain(_labelled_entries(collection, files, table), unlisted)
-            self.matcher, naming = IdMatcher(table, self._keeps_unlisted), Naming.OWN
-        return names, _unlabelled_entries(collection, names, naming)
+            self.matcher, prefers_own_id = IdMatcher(table, self._keeps_unlisted), True
+        return names, _unlabelled_entries(collection, names, prefers_own_id)
 
     def _record_entries(self, file: File) -> Iterator[Entry]:
         if is_archive(file.name) and file.path is not None:
             with ExitStack() as closing:
                 yield from self._choose(Archive(file.location, closing))[1]
         else:
-            yield Entry(file, file.name, Naming.OWN, file.location, size=file.size)
+            yield Entry(file, file.name, file.location, prefers_own_id=True, size=file.size)
 
     def _structure_files(self, collection: Collection) -> list[str]:
         """Return the files to read unless a table says otherwise, and report the rest."""
@@ -179,14 +176,13 @@ class Selection:
         if isinstance(self._targets, File):
             # A Parquet table may lie among Parquet files of structures.
             candidates = [name for name in candidates if not _is_same(collection, name, self._targets)]
-        if collection.origin is Origin.NAMED:
+        if collection.listing is Listing.NAMED:
             return candidates or collection.names
-        names = [
-            name
-            for name in candidates
-            if (implied := format_of(name)) and self._options.format in (None, implied)
-        ]
-        if not names and (self._options.format or collection.origin is Origin.GLOB):
+        format = self._options.format
+        names = list(filter(format_of, candidates))
+        if format:
+            names = [name for name in names if format_of(name) == format]
+        if not names and (format or collection.listing is Listing.GLOB):
             return candidates or collection.names
         chosen = set(names)
         self.report.ignored += [name for name in candidates if name not in chosen]
@@ -208,11 +204,12 @@ class Selection:
     def _unlisted(self, collection: Collection, names: list[str], first_rank: int) -> Iterable[Entry]:
         """Return entries for the files that have no labels, or else report them as left out."""
         if names and self._keeps_unlisted:
-            return _unlabelled_entries(collection, names, Naming.FILE, first_rank)
+            return _unlabelled_entries(collection, names, prefers_own_id=False, first_rank=first_rank)
         self.report.unlisted += names
         return ()
 
     def _note_unused_tables(self, collection: Collection, used: str | None) -> None:
+        """Report the tables in `collection` that are not used, unless the user has named one."""
         if self._targets is not None:
             return
         for name in collection.names:
@@ -225,27 +222,14 @@ class Selection:
                 self.report.ignored.append(name)
 
     def _read(self, table: File | Table, index: FileIndex | None) -> Table:
-        """Return the table with the chosen labels, converted. Only totals per atom stay in its `units`."""
+        """Return the table, read if it is still a file, and add what it says to the report."""
         if isinstance(table, File):
             table = read_table(table, lambda cell: bool(index and index.find(cell)), self._options.choice)
         self.report.warnings += table.notes
+        self.report.converted += table.converted
         self.offered.update(dict.fromkeys(table.offered))
-        for name, values in table.labels.items():
-            for row in np.flatnonzero(np.isinf(values).any(tuple(range(1, values.ndim)))).tolist():
-                table.faults.setdefault(row, infinite_label(name))
-        chosen = self._options.choice.pick(table.labels)
-        try:
-            conversion = self._options.choice.conversion(chosen, table.units)
-        except StructureError as error:
-            raise StructureError(f"{table.location}: {error}") from error
-        self.report.converted += conversion.converted
-        self.table = replace(
-            table,
-            labels=conversion.shape_and_scale(chosen, row_axes=1),
-            tags=self._options.choice.rename_tags(table.tags),
-            units=dict.fromkeys(conversion.per_atom, "eV/atom"),
-        )
-        return self.table
+        self.table = table
+        return table
 
 
 def _labelled_entries(collection: Collection, files: list[str | None], table: Table) -> Iterator[Entry]:
@@ -255,29 +239,30 @@ def _labelled_entries(collection: Collection, files: list[str | None], table: Ta
     for row, name in enumerate(files):
         if name is None or row in table.faults:
             error = StructureError(table.faults.get(row, missing + table.doubt_encoding(row)))
-            yield Entry(Parsed(error), table.ids[row], Naming.GIVEN, table.place(row))
+            yield Entry(Parsed(error), table.ids[row], table.place(row))
     for row in collection.reading_order(files):
-        if (name := files[row]) is not None and row not in table.faults:
+        name = files[row]
+        if name is not None and row not in table.faults:
             file = collection.file(name)
-            entry = Entry(file, table.ids[row], Naming.GIVEN, file.location, row, size=file.size)
+            entry = Entry(file, table.ids[row], file.location, rank=row, size=file.size)
             entry.labels = {key: values[row] for key, values in table.labels.items()}
             entry.tags = {key: texts[row] for key, texts in table.tags.items()}
-            entry.per_atom = tuple(table.units)
+            entry.per_atom = table.per_atom
             yield entry
 
 
 def _unlabelled_entries(
-    collection: Collection, names: list[str], naming: Naming, first_rank: int = 0
+    collection: Collection, names: list[str], prefers_own_id: bool, first_rank: int = 0
 ) -> Iterator[Entry]:
     if not names:
         raise StructureError(
             f"{collection.root} holds no file of a known structure format. "
             'Check the path, or name the format, as in format="poscar".'
         )
-    is_optional = collection.origin is not Origin.NAMED
+    is_optional = collection.listing is not Listing.NAMED
     for place in collection.reading_order(names):
         file, rank = collection.file(names[place]), first_rank + place
-        yield Entry(file, file.name, naming, file.location, rank, size=file.size, is_optional=is_optional)
+        yield Entry(file, file.name, file.location, prefers_own_id, rank, file.size, is_optional=is_optional)
 
 
 def _distinct_id(name: str, folder: str, top: str, uses: Counter[str], matcher: IdMatcher | None) -> str:
@@ -286,7 +271,8 @@ def _distinct_id(name: str, folder: str, top: str, uses: Counter[str], matcher: 
     A name that occurs once stays the id. One that repeats gets its folder, as in a/POSCAR and b/POSCAR.
     """
     path, distinct = f"{folder}/{name}", name
-    if uses[name] > 1 and (from_top := path.removeprefix(top)) != name:
+    from_top = path.removeprefix(top)
+    if uses[name] > 1 and from_top != name:
         distinct = path if from_top in uses else from_top
     if matcher is None or matcher.row(distinct) >= 0:
         return distinct
@@ -299,8 +285,7 @@ def _distinct_id(name: str, folder: str, top: str, uses: Counter[str], matcher: 
 
 
 def _is_table(name: str) -> bool:
-    base = split_compression(name)[0].rpartition("/")[2].lower()
-    return base.endswith((".csv", ".tsv", ".xlsx")) or base in _TABLES
+    return is_spreadsheet(name) or split_compression(name)[0].rpartition("/")[2].lower() in _TABLES
 
 
 def _is_same(collection: Collection, name: str, table: File) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
 from functools import partial
-from itertools import chain, groupby, islice, takewhile
+from itertools import chain, groupby, islice
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -18,7 +18,7 @@ from lazygraph.common.run_files import written_by_a_run
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.records import is_cif, is_convertible
-from lazygraph.io.jobs import Entry, Naming, has_target
+from lazygraph.io.jobs import Entry, has_target
 from lazygraph.io.store import StoredStructures, is_store, open_store
 from lazygraph.io.tables.records import split_dataframe
 from lazygraph.io.tables.sheet import is_dataframe
@@ -31,7 +31,9 @@ class MissingSourceError(StructureError, FileNotFoundError):
     """A path that was given does not exist."""
 
 
-class Origin(Enum):
+class Listing(Enum):
+    """How the files of a collection came to be listed."""
+
     NAMED = auto()  # The user named each file, so none may be passed over.
     GLOB = auto()
     FOLDER = auto()
@@ -40,10 +42,10 @@ class Origin(Enum):
 class Collection:
     """Files under one root on disk."""
 
-    def __init__(self, root: str, names: list[str], origin: Origin = Origin.FOLDER) -> None:
+    def __init__(self, root: str, names: list[str], listing: Listing = Listing.FOLDER) -> None:
         self.root = root
         self.names = names
-        self.origin = origin
+        self.listing = listing
         self.top = str(Path(root).absolute())  # The path that comes before each of the names.
 
     def file(self, name: str) -> File:
@@ -100,7 +102,8 @@ class Archive(Collection):
     def _open(self, member: Any) -> IO[bytes]:
         if isinstance(self._archive, zipfile.ZipFile):
             return self._archive.open(member)
-        if member.issym() or (stream := self._archive.extractfile(member)) is None:
+        stream = None if member.issym() else self._archive.extractfile(member)
+        if stream is None:
             raise StructureError("this member is a link or a device. Archive the file itself.")
         return stream
 
@@ -120,7 +123,7 @@ Part = Collection | StoredStructures | Iterator[tuple[int, Any]]
 
 
 def list_parts(source: Any, closing: ExitStack) -> Iterable[Part]:
-    """Return a list if the source has only paths. Any other is listed as it is read."""
+    """Return the parts of `source`: a list if it has only paths, and else an iterator that reads it."""
     items = _as_items(source)
     parts = _parts_of_items(items, closing, is_path(source))
     return list(parts) if isinstance(items, list | tuple) and all(map(is_path, items)) else parts
@@ -140,7 +143,8 @@ def _as_items(source: Any) -> Iterable[Any]:
     if is_dataframe(source):
         if source.ndim == 1 and all(is_path(item) and not is_cif(item) for item in source):
             return list(source)
-        return (Entry(parse, str(row), Naming.OWN) for row, parse in enumerate(split_dataframe(source)))
+        rows = enumerate(split_dataframe(source))
+        return (Entry(parse, str(row), prefers_own_id=True) for row, parse in rows)
     is_one_pair = has_target(source) and not is_path(source[1])
     if is_path(source) or is_convertible(source) or is_one_pair or isinstance(source, Structures | dict):
         return [source]
@@ -159,32 +163,29 @@ def _parts_of_items(items: Iterable[Any], closing: ExitStack, is_lone_path: bool
     for are_paths, run in groupby(enumerate(items), lambda item: is_path(item[1])):
         if are_paths:
             paths = (expand_path(path) for _, path in run)
-            yield from _parts_of_paths(paths, Origin.NAMED, closing, is_lone_path)
+            yield from _parts_of_paths(paths, Listing.NAMED, closing, is_lone_path)
         else:
             yield run
 
 
 def _parts_of_paths(
-    paths: Iterable[str], origin: Origin, closing: ExitStack, is_lone_path: bool
+    paths: Iterable[str], listing: Listing, closing: ExitStack, is_lone_path: bool
 ) -> Iterator[Part]:
+    """Yield a collection for each run of plain files, and the parts of folders, archives and globs."""
     is_file = partial(_is_plain_file, must_exist=is_lone_path)
     for are_files, run in groupby(paths, is_file):
         if are_files:
-            yield _from_paths(list(run), origin)
+            yield _from_paths(list(run), listing)
             continue
         for path in run:
             if Path(path).is_dir():
                 yield open_store(path) if is_store(Path(path)) else _from_folder(path)
             elif Path(path).is_file():
                 yield Archive(path, closing)
-            elif matches := _glob(path):
-                # Files come first and together, so that a table among them sees them all.
-                matches.sort(key=is_file, reverse=True)
-                yield from _parts_of_paths(matches, Origin.GLOB, closing, is_lone_path)
             else:
-                raise MissingSourceError(
-                    f"{path!r} is no file, folder or store, and matches none. Check the path."
-                )
+                # Files come first and together, so that a table among them sees them all.
+                matches = sorted(_glob(path), key=is_file, reverse=True)
+                yield from _parts_of_paths(matches, Listing.GLOB, closing, is_lone_path)
 
 
 def _is_plain_file(path: str, must_exist: bool) -> bool:
@@ -196,8 +197,13 @@ def _is_plain_file(path: str, must_exist: bool) -> bool:
 
 def _glob(pattern: str) -> list[str]:
     matches = sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207 - Path.glob takes no absolute pattern
-    # A final ** matches folders as well as the files in them.
-    return [match for match in matches if "**" not in pattern or not Path(match).is_dir()]
+    if "**" in pattern:  # At the end, it matches folders as well as the files in them.
+        matches = [match for match in matches if not Path(match).is_dir()]
+    if not matches:
+        raise MissingSourceError(
+            f"{pattern!r} is no file, folder or store, and matches none. Check the path."
+        )
+    return matches
 
 
 def is_archive(path: str) -> bool:
@@ -211,8 +217,8 @@ def _from_folder(root: str) -> Collection:
         folder = Path(root, prefix).resolve()
         if folder in above or (prefix and is_store(folder)):
             return
-        with os.scandir(folder) as listing:
-            entries = {entry.name: entry for entry in listing if not _is_hidden(entry.name)}
+        with os.scandir(folder) as found:
+            entries = {entry.name: entry for entry in found if not _is_hidden(entry.name)}
         results = written_by_a_run(folder.name, entries)
         for name, entry in entries.items():
             if entry.is_dir():
@@ -227,21 +233,19 @@ def _from_folder(root: str) -> Collection:
         raise StructureError(f"{root}: {error}. Make it readable, or move it away.") from error
 
 
-def _from_paths(paths: Sequence[str], origin: Origin) -> Collection:
+def _from_paths(paths: Sequence[str], listing: Listing) -> Collection:
     """Name each file from the deepest folder that holds them all, and keep their order."""
     if len({Path(path).is_absolute() for path in paths}) > 1:
         paths = [str(Path(path).absolute()) for path in paths]
     prefix = common_folder(paths)
-    return Collection(
-        prefix.rstrip("/") or prefix or ".", [path.removeprefix(prefix) for path in paths], origin
-    )
+    root = prefix.rstrip("/") or prefix or "."
+    return Collection(root, [path.removeprefix(prefix) for path in paths], listing)
 
 
 def common_folder(names: Sequence[str]) -> str:
     """Return the folders with which all `names` begin, with their last slash."""
-    first, last = (name.split("/")[:-1] for name in (min(names, default=""), max(names, default="")))
-    shared = takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
-    return "".join(f"{folder}/" for folder, _ in shared)
+    start = os.path.commonprefix(list(names))  # noqa: RUF071 - it is cut back to whole folders
+    return start[: start.rfind("/") + 1]
 
 
 def _is_hidden(name: str) -> bool:

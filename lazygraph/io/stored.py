@@ -1,4 +1,4 @@
-"""Whether a store serves a call of `load`: one among the parts, or the one that it would write."""
+"""Whether a store serves a call of `load`: one among the sources, or the one that the call would write."""
 
 import hashlib
 import os
@@ -37,9 +37,8 @@ def store_that_serves(
     stores = [part for part in listed if isinstance(part, StoredStructures)]
     is_final = [stays_as_packed(store, options, has_table) for store in stores]
     is_unchanged = all(is_final) and not has_table
-    is_in_place = destination is not None and Path(destination).expanduser().resolve() in (
-        store._path for store in stores
-    )
+    paths = [store._path for store in stores]
+    is_in_place = destination is not None and Path(destination).expanduser().resolve() in paths
     if is_in_place and not (is_unchanged and options.choice.changes_nothing):
         raise _OverwriteError(
             f"These options would overwrite the source, {destination}. Choose another store."
@@ -57,13 +56,13 @@ def fingerprint_of(parts: Iterable[Part], targets: File | Table | None, options:
         if isinstance(part, StoredStructures):
             digest.update(part._manifest.digest.encode())
         elif isinstance(part, Collection):
-            digest.update(part.origin.name.encode())
+            digest.update(part.listing.name.encode())
             for path in part.paths():
                 digest.update(_signature(path))
     if isinstance(targets, File):
         digest.update(b"targets" + _signature(str(targets.path)))
     elif targets is not None:
-        digest.update(ascii((targets.ids, targets.faults, targets.notes, targets.units)).encode())
+        digest.update(ascii((targets.ids, targets.faults, targets.notes)).encode())
         for name, values in targets.labels.items():
             digest.update(ascii((name, values.dtype, values.shape)).encode() + values.tobytes())
         for name, texts in targets.tags.items():
@@ -72,6 +71,7 @@ def fingerprint_of(parts: Iterable[Part], targets: File | Table | None, options:
 
 
 def _signature(path: str) -> bytes:
+    """Return what changes whenever the file does."""
     try:
         status = Path(path).stat()
     except OSError:
@@ -83,7 +83,8 @@ def _signature(path: str) -> bytes:
 def stays_as_packed(store: StoredStructures, options: Options, has_table: bool) -> bool:
     """Tell whether the store's cells are those that `options` ask for. Raise if they cannot be made so."""
     provenance = provenance_of(store)
-    if (unmet := _unmet_option(store, options, has_table)) is not None:
+    unmet = _unmet_option(store, options, has_table)
+    if unmet is not None:
         raise StoreError(
             f"The store {store._path} cannot honour {unmet}. Leave that out, or load the original files."
         )
@@ -91,10 +92,9 @@ def stays_as_packed(store: StoredStructures, options: Options, has_table: bool) 
         return False
     if options.primitive is False:
         return True
-    asks_to_reduce = options.primitive or options.tolerance != TOLERANCE
-    return not asks_to_reduce or (
-        bool(provenance.primitive) and options.tolerance in (TOLERANCE, provenance.tolerance)
-    )
+    if options.primitive is None and options.tolerance == TOLERANCE:
+        return True
+    return bool(provenance.primitive) and options.tolerance in (TOLERANCE, provenance.tolerance)
 
 
 def _unmet_option(store: StoredStructures, options: Options, has_table: bool) -> str | None:
@@ -135,7 +135,8 @@ def check_new_labels(structures: Structures, names: Iterable[str], options: Opti
         )
 
 
-def renamed(provenance: Provenance, choice: LabelChoice) -> Provenance:
+def renamed_provenance(provenance: Provenance, choice: LabelChoice) -> Provenance:
+    """Return `provenance` with its labels under their new names."""
     if provenance.extensive is None:
         return provenance
     return provenance._replace(extensive=list(choice.pick(dict.fromkeys(provenance.extensive))))
@@ -145,7 +146,8 @@ def with_chosen_labels(store: Structures, choice: LabelChoice) -> Structures:
     """Return the store with the chosen labels. All that is unchanged stays memory-mapped."""
     if choice.changes_nothing:
         return store
-    block, conversion = choice.apply(Block.from_structures(store))
+    block = Block.from_structures(store)
+    conversion = choice.apply(block)
     offered = [
         name for name in (*store.properties, *store.atom_properties, *store.tags) if not is_occupant(name)
     ]
@@ -159,5 +161,5 @@ def with_chosen_labels(store: Structures, choice: LabelChoice) -> Structures:
     for note in conversion.notes:
         warnings.warn(printable(note), stacklevel=3)
     chosen = block.to_structures(report)
-    chosen._reading = renamed(provenance_of(store), choice)._asdict()
+    chosen._reading = renamed_provenance(provenance_of(store), choice)._asdict()
     return chosen

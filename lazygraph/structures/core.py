@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 GEOMETRY = ("numbers", "positions", "cell", "pbc", "ptr")
 FIELDS = (*GEOMETRY, "ids", "properties", "atom_properties", "report", "tags")  # In the order of `__init__`.
+# The fields that can be replaced without changing the number of structures or atoms.
 _KEEP_SIZES = ("positions", "cell", "pbc", "properties", "atom_properties")
 
 
@@ -56,7 +57,7 @@ class Structures(Dataset["Structures"]):
     atom_properties: dict[str, Tensor]
     report: Report
     tags: Tags
-    # For each store that the values come from, what raises if it is damaged. A new store must not hide that.
+    # For each store that the values come from, a call that raises if it is damaged.
     _origins: tuple[Callable[[], None], ...] = ()
     # The fields of the `Provenance` with which `load` read them, if it did.
     _reading: dict[str, Any] | None = None
@@ -146,11 +147,9 @@ class Structures(Dataset["Structures"]):
 
     def __repr__(self) -> str:
         parts = [f"{len(self):,} structures", f"{len(self.numbers):,} atoms"]
-        parts += [
-            f"{kind}={list(names)}"
-            for kind in ("properties", "atom_properties", "tags")
-            if (names := getattr(self, kind))
-        ]
+        for kind in ("properties", "atom_properties", "tags"):
+            if getattr(self, kind):
+                parts.append(f"{kind}={list(getattr(self, kind))}")
         return f"Structures({', '.join(parts)})"
 
     def replace(self, **fields: Any) -> Structures:
@@ -175,6 +174,7 @@ class Structures(Dataset["Structures"]):
         return structures
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Structures:
+        """Return the structures with their tensors on `device`."""
         return self._map_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Structures:
@@ -241,6 +241,7 @@ def owner_of(structures: Structures, atom: int) -> str:
 
 
 def _join_properties(parts: Sequence[tuple[dict[str, Tensor], int]]) -> dict[str, Tensor]:
+    """Join the properties of several parts, each given with its number of rows."""
     joined = {}
     for name in dict.fromkeys(name for properties, _ in parts for name in properties):
         present = [properties[name] for properties, _ in parts if name in properties]
@@ -250,19 +251,19 @@ def _join_properties(parts: Sequence[tuple[dict[str, Tensor], int]]) -> dict[str
                 f"Property {name!r} has rows of different shapes, {sorted(shapes)}. "
                 "Give it one shape, or remove it."
             )
-        # Torch would round whole numbers to the type of the floats beside them, however narrow.
-        is_inexact = [values.is_floating_point() or values.is_complex() for values in present]
-        dtype = present[0].dtype if all(is_inexact) else torch.float64
-        missing = present[0].new_full((1, *present[0].shape[1:]), torch.nan, dtype=dtype)
-        widening = [missing[:0]] if any(is_inexact) and not all(is_inexact) else []
-        joined[name] = torch.cat(
-            [
-                properties[name] if name in properties else missing.expand(rows, *missing.shape[1:])
-                for properties, rows in parts
-                if name in properties or rows
-            ]
-            + widening
-        )
+        [shape] = shapes
+        is_float = [values.is_floating_point() or values.is_complex() for values in present]
+        dtype = present[0].dtype if all(is_float) else torch.float64
+        pieces = []
+        for properties, rows in parts:
+            if name in properties:
+                pieces.append(properties[name])
+            elif rows:
+                pieces.append(present[0].new_full((rows, *shape), torch.nan, dtype=dtype))
+        if any(is_float) and not all(is_float):
+            # Torch would round whole numbers to the type of the floats beside them, however narrow.
+            pieces.append(present[0].new_empty((0, *shape), dtype=torch.float64))
+        joined[name] = torch.cat(pieces)
     return joined
 
 

@@ -23,7 +23,7 @@ Convert = Callable[[Any, list[int]], Structures]
 
 
 def converter_of(build: Any) -> Convert:
-    """A collate function may take items that a builder does not, as ALIGNN's takes records."""
+    """Return what turns items into structures for `build`. ALIGNN's collate function takes records."""
     return getattr(build, "_lazygraph_convert", gather_objects)
 
 
@@ -56,7 +56,7 @@ def map_chunks(work: Callable[[Structures], Result], chunks: Iterable[Structures
 
 
 def _indexes_like(dataset: Any, wrapper: type[Subset[Any] | ConcatDataset[Any]]) -> bool:
-    """A subclass that changes its items, as to augment them, must not be bypassed."""
+    """Tell whether `dataset` is such a wrapper, and no subclass that changes its items."""
     return isinstance(dataset, wrapper) and all(
         getattr(type(dataset), method, None) is getattr(wrapper, method, None)
         for method in ("__getitem__", "__getitems__")
@@ -64,8 +64,10 @@ def _indexes_like(dataset: Any, wrapper: type[Subset[Any] | ConcatDataset[Any]])
 
 
 def _look_up(table: Any, items: Integers) -> ArrayLike:
-    if isinstance(table, Tensor | np.ndarray):
-        return (table.numpy(force=True) if isinstance(table, Tensor) else table)[items]
+    if isinstance(table, Tensor):
+        table = table.numpy(force=True)
+    if isinstance(table, np.ndarray):
+        return table[items]
     return [int(table[item]) for item in items.tolist()]
 
 

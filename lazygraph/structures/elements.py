@@ -21,7 +21,7 @@ SYMBOLS = """
     Rb Sr Y Zr Nb Mo Tc Ru Rh Pd Ag Cd In Sn Sb Te I Xe Cs Ba La Ce Pr Nd Pm Sm Eu Gd Tb Dy Ho Er Tm Yb Lu
     Hf Ta W Re Os Ir Pt Au Hg Tl Pb Bi Po At Rn Fr Ra Ac Th Pa U Np Pu Am Cm Bk Cf Es Fm Md No Lr
     Rf Db Sg Bh Hs Mt Ds Rg Cn Nh Fl Mc Lv Ts Og
-""".split()  # noqa: SIM905
+""".split()
 
 # Deuterium and tritium have symbols of their own in neutron structures.
 NUMBERS = {symbol: number for number, symbol in enumerate(SYMBOLS)} | {"D": 1, "T": 1}
@@ -30,6 +30,11 @@ Values = TypeVar("Values")
 
 _PREFIX = "occupant_"
 MAIN_OCCUPANT = f"{_PREFIX}0"
+# Occupancies are rounded: three thirds may add up to 0.999.
+SHARE_ROUNDING = 1.5e-3
+FULL = 1 - SHARE_ROUNDING
+# Rows of a file that come this close, in Å, share a site.
+SAME_SITE = 0.05
 
 
 def atomic_numbers(symbols: Iterable[str]) -> Integers:
@@ -40,7 +45,7 @@ def atomic_numbers(symbols: Iterable[str]) -> Integers:
         raise StructureError(f"{error} is not an element. Give each atom its element's symbol.") from None
 
 
-class Sites(Protocol):
+class HasSites(Protocol):
     """What a `Structures` and a `Graph` have in common."""
 
     numbers: Tensor
@@ -49,6 +54,16 @@ class Sites(Protocol):
 
     @property
     def ids(self) -> Sequence[str]: ...
+
+
+def symbol_of(number: int) -> str:
+    """Return an element's symbol, or the number itself if it is no element's."""
+    return SYMBOLS[number] if 0 <= number < len(SYMBOLS) else str(number)
+
+
+def describe_shares(shares: Mapping[str, float]) -> str:
+    """Return, say, "50% Fe and 50% Mg"."""
+    return " and ".join(f"{100 * share:.4g}% {symbol}" for symbol, share in shares.items())
 
 
 def occupant_name(rank: int) -> str:
@@ -66,7 +81,7 @@ def occupant_columns(atom_properties: Mapping[str, Values]) -> dict[str, Values]
     return {name: values for name, values in atom_properties.items() if is_occupant(name)}
 
 
-def occupants(sites: Sites) -> tuple[Tensor, Tensor]:
+def occupants(sites: HasSites) -> tuple[Tensor, Tensor]:
     """Return each site's (N, K) elements and shares. A spare place repeats its element, with no share.
 
     There must be occupant columns.
@@ -85,24 +100,23 @@ def weighted_rows(table: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
     return sum(others, first)
 
 
-def is_mixed(sites: Sites) -> Tensor:
-    """Return (N,) bool, given that there are occupant columns."""
+def is_mixed(sites: HasSites) -> Tensor:
+    """Return (N,) bool, true for a mixed site. There must be occupant columns."""
     return (_listed(sites)[:, :, 1] > 0).any(1)
 
 
-def has_mixed_site(sites: Sites) -> bool:
+def has_mixed_site(sites: HasSites) -> bool:
     return MAIN_OCCUPANT in sites.atom_properties and bool(is_mixed(sites).any())
 
 
-def refuse_mixed(sites: Sites, consumer: str, remedy: str = "leave the structure out") -> None:
+def refuse_mixed(sites: HasSites, consumer: str, remedy: str = "leave the structure out") -> None:
     """Raise unless each site has one whole atom, as `consumer` needs."""
     if not has_mixed_site(sites):
         return
     atom = int(is_mixed(sites).nonzero()[0])
     owner = int((sites.ptr <= atom).sum()) - 1
-    symbols = dict(enumerate(SYMBOLS))
-    listed = [(int(number), share) for number, share in _listed(sites)[atom].tolist() if share > 0]
-    filling = " and ".join(f"{100 * share:.4g}% {symbols.get(number, number)}" for number, share in listed)
+    listed = _listed(sites)[atom].tolist()
+    filling = describe_shares({symbol_of(int(number)): share for number, share in listed if share > 0})
     raise StructureError(
         f"Structure {sites.ids[owner]}: site {atom - int(sites.ptr[owner])} is {filling}, "
         f'but {consumer} needs one element on each site. Load it with disorder="majority", or {remedy}.',
@@ -110,7 +124,7 @@ def refuse_mixed(sites: Sites, consumer: str, remedy: str = "leave the structure
     )
 
 
-def _listed(sites: Sites) -> Tensor:
+def _listed(sites: HasSites) -> Tensor:
     """Return the (N, K, 2) occupant columns."""
     columns = occupant_columns(sites.atom_properties)
     for name, values in columns.items():

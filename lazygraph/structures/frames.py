@@ -30,6 +30,14 @@ _INT64, _FLOAT64, _BOOL = np.dtype(np.int64), np.dtype(np.float64), np.dtype(boo
 _FIRST_ID = Ids.from_text("0")
 
 
+class Occupancy(NamedTuple):
+    """For each row of a frame: the first row on its site, its share of that site, and its label."""
+
+    sites: Integers
+    shares: Floats
+    labels: list[str]
+
+
 @dataclass(slots=True)
 class Frame:
     """One structure. Its arrays may be the user's own, so nothing writes to them."""
@@ -41,16 +49,17 @@ class Frame:
     id: str | None = None
     properties: Columns = field(default_factory=dict)
     atom_properties: Columns = field(default_factory=dict)
-    notes: tuple[str, ...] = ()  # What its reader found doubtful.
     tags: dict[str, str] = field(default_factory=dict)
-    converted: tuple[Remark, ...] = ()  # Each label that was brought into lazygraph's units, and how.
-    aliases: tuple[tuple[str, str], ...] = ()  # The source's name and ours, for renamed atom properties.
+    notes: tuple[str, ...] = ()  # What its reader found doubtful.
     units: dict[str, str] = field(default_factory=dict)  # Those that its file states, by label.
-    per_atom: tuple[str, ...] = ()  # The totals that are still to be multiplied by the number of atoms.
-    fillings: list[dict[str, float]] | None = None  # Each site's elements and shares, unless all are whole.
+    converted: tuple[Remark, ...] = ()  # Each label that was brought into lazygraph's units, and how.
+    aliases: tuple[tuple[str, str], ...] = ()  # A public set's name and ours, for each renamed label.
+    # Disorder comes in one of two forms: a row for each site, or a row for each occupant of each site.
+    fillings: list[dict[str, float]] | None = None
+    occupancy: Occupancy | None = None
 
     def copy(self) -> Frame:
-        """Detach it from an object that a generator may change and yield again."""
+        """Return a copy that shares no array with its object, which a generator may go on to change."""
         return replace(
             self,
             **{name: getattr(self, name).copy() for name in ("numbers", "positions", "cell", "pbc")},
@@ -63,15 +72,8 @@ class Frame:
         """Return the names of its labels and tags."""
         return [*self.properties, *self.atom_properties, *self.tags]
 
-    def with_totals(self) -> Frame:
-        """Return it with the totals that were stated per atom multiplied by the number of atoms."""
-        if not self.per_atom:
-            return self
-        totals = {name: np.asarray(self.properties[name] * len(self.numbers)) for name in self.per_atom}
-        return replace(self, properties=self.properties | totals, per_atom=())
-
     def to_structures(self) -> Structures:
-        """Copy it. Dynamics builds one structure at each step, where `stack` would outlast the search."""
+        """Return a copy as `Structures`. This is several times as fast as `stack`, which dynamics needs."""
         structures = unchecked()
         structures.numbers = from_numpy(self.numbers.astype(_INT64, "C", "same_kind"))
         structures.positions = from_numpy(self.positions.astype(_FLOAT64, "C", "same_kind"))
@@ -98,7 +100,8 @@ class Frame:
         return elements.numpy(), shares.numpy()
 
 
-class Block(NamedTuple):
+@dataclass(slots=True)
+class Block:
     """The fields of a `Structures` in NumPy, which processes exchange without shared memory."""
 
     numbers: Integers
@@ -129,7 +132,9 @@ class Block(NamedTuple):
         )
 
     def take(self, items: Integers) -> Block:
-        return Block.from_structures(self.to_structures(Report())[items])._replace(converted=self.converted)
+        taken = Block.from_structures(self.to_structures(Report())[items])
+        taken.converted = self.converted
+        return taken
 
     def verify_origins(self) -> None:
         """Raise if it comes from a damaged store. Call it wherever the values go on without `origins`."""
@@ -189,11 +194,12 @@ def as_numeric(value: Any) -> NDArray[Any] | None:
 
 def numeric_items(values: Mapping[str, Any], without: Sequence[str] = ()) -> Columns:
     """Return the entries of `values` that are made of numbers."""
-    return {
-        str(name): array
-        for name, value in values.items()
-        if name not in without and (array := as_numeric(value)) is not None
-    }
+    columns = {}
+    for name, value in values.items():
+        array = None if name in without else as_numeric(value)
+        if array is not None:
+            columns[str(name)] = array
+    return columns
 
 
 def stack(frames: Sequence[Frame], report: Report) -> Block:
@@ -211,14 +217,14 @@ def stack(frames: Sequence[Frame], report: Report) -> Block:
         atom_properties=_join(frames, [frame.atom_properties for frame in frames], sizes, report),
         tags={
             name: Ids.from_texts([frame.tags.get(name, "") for frame in frames])
-            for name in {name: None for frame in frames for name in frame.tags}
+            for name in dict.fromkeys(name for frame in frames for name in frame.tags)
         },
-        converted=tuple({remark: None for frame in frames for remark in frame.converted}),
+        converted=tuple(dict.fromkeys(remark for frame in frames for remark in frame.converted)),
     )
 
 
 def uneven_property(name: str, culprit: str | None, shape: tuple[int, ...], usual: tuple[int, ...]) -> Remark:
-    """Explain why a property is left out. Other labels may be incidental, but a target is an error."""
+    """Return why a property of differing shapes is left out. For the target, raise instead."""
     cause = f"Property {name!r} has shape {shape} in structure {culprit}, but {usual} in an earlier one"
     if name == TARGET:
         raise StructureError(f"{cause}. Give every structure a target of one shape.")
@@ -226,8 +232,9 @@ def uneven_property(name: str, culprit: str | None, shape: tuple[int, ...], usua
 
 
 def _join(frames: Sequence[Frame], parts: list[Columns], sizes: list[int], report: Report) -> Columns:
+    """Join the labels of `frames`, given with their numbers of rows. Report the uneven and incomplete."""
     joined = {}
-    for name in {name: None for part in parts for name in part}:
+    for name in dict.fromkeys(name for part in parts for name in part):
         present = [part[name] for part in parts if name in part]
         shape = present[0].shape[1:]
         try:

@@ -37,15 +37,12 @@ class Ids(Sequence[str]):
 
     @classmethod
     def from_texts(cls, texts: Iterable[object]) -> Ids:
+        """Pack the `str` of each item."""
         if isinstance(texts, Ids):
             return texts
-        # The items of a tensor would print as "tensor(3)", and bytes, as from HDF5, as "b'x'".
-        encoded = [
-            str(text.decode(errors="surrogateescape") if isinstance(text, bytes) else text).encode(
-                errors=_ERRORS
-            )
-            for text in (texts.tolist() if isinstance(texts, Tensor) else texts)
-        ]
+        if isinstance(texts, Tensor):  # Its items would print as "tensor(3)".
+            texts = texts.tolist()
+        encoded = [_encode(text) for text in texts]
         data = np.frombuffer(b"".join(encoded), dtype=np.uint8)
         return cls(data, ptr_from_sizes([len(text) for text in encoded]))
 
@@ -123,12 +120,12 @@ def as_tags(tags: Mapping[str, Iterable[object]] | None, count: int) -> Tags:
 def join_tags(parts: Sequence[tuple[Tags, int]]) -> Tags:
     """Join the tags of several parts, each given with its number of structures."""
     return {
-        name: Ids.concatenate([tags[name] if name in tags else blank(count) for tags, count in parts])
+        name: Ids.concatenate([tags[name] if name in tags else empty_texts(count) for tags, count in parts])
         for name in dict.fromkeys(name for tags, _ in parts for name in tags)
     }
 
 
-def blank(count: int) -> Ids:
+def empty_texts(count: int) -> Ids:
     return Ids(np.empty(0, np.uint8), np.zeros(count + 1, np.int64))
 
 
@@ -139,12 +136,20 @@ def _as_tag(name: str, texts: Iterable[object], count: int) -> Ids:
                 f"Tag {name!r} is {texts!r:.60}. Give a list with a text for each structure."
             )
         cells = texts.tolist() if hasattr(texts, "tolist") else texts
-        texts = Ids.from_texts("" if _is_empty(cell) else cell for cell in cells)
+        texts = Ids.from_texts("" if is_empty(cell) else cell for cell in cells)
     if not is_compiling() and len(texts) != count:
         raise StructureError(f"Tag {name!r} has {len(texts)} texts for {count} structures. Give one each.")
     return texts
 
 
-def _is_empty(cell: object) -> bool:
-    """pandas marks an empty cell with None, NaN or a value of its own."""
-    return cell is None or type(cell).__name__ in ("NAType", "NaTType") or cell != cell
+def is_empty(cell: object) -> bool:
+    """Tell whether `cell` is one of pandas' marks for an empty cell: None, NaN, NA or NaT."""
+    if isinstance(cell, float | np.floating):
+        return bool(np.isnan(cell))
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
+
+
+def _encode(text: object) -> bytes:
+    if isinstance(text, bytes):  # As from HDF5. It would print as "b'x'".
+        text = text.decode(errors="surrogateescape")
+    return str(text).encode(errors=_ERRORS)

@@ -16,13 +16,20 @@ from lazygraph.errors import StructureError
 from lazygraph.labels import ATOM_LABELS, TARGET, as_tensor, as_voigt
 from lazygraph.report import LabelFault, Report
 from lazygraph.structures import Structures, concatenate
-from lazygraph.structures.elements import atomic_numbers, occupant_columns, refuse_mixed
+from lazygraph.structures.elements import (
+    FULL,
+    atomic_numbers,
+    describe_shares,
+    occupant_columns,
+    refuse_mixed,
+)
 from lazygraph.structures.frames import (
     NO_CELL,
     OPEN,
     PERIODIC,
     Block,
     Columns,
+    Floats,
     Frame,
     as_numeric,
     numeric_items,
@@ -37,9 +44,6 @@ Converted = TypeVar("Converted", Frame, Structures)
 _STRUCTURE_RESULTS = ("energy", "free_energy", "stress", "dipole", "magmom")
 
 ID_KEYS = ("id", "jid", "material_id")
-# Occupancies are rounded: three thirds may add up to 0.999.
-SHARE_ROUNDING = 1.5e-3
-FULL = 1 - SHARE_ROUNDING
 # Fractional oxidation states may not add up to exactly 0.
 _CHARGE_ROUNDING = 1e-6
 _TEXTS = (str, date)
@@ -64,25 +68,24 @@ def gather_objects(items: Any, positions: Iterable[int] | None = None) -> Struct
     """
     if isinstance(items, Structures):
         return items
-    if positions is None and (converter := converter_for(items)):
+    converter = converter_for(items)
+    if converter and positions is None:
         return _to_frame(converter, items, 0).to_structures()
-    if (
-        is_structure(items)
-        or is_pair(items)
-        or isinstance(items, str | dict)
-        or not isinstance(items, Iterable)
-    ):
+    if converter or is_pair(items) or isinstance(items, str | dict) or not isinstance(items, Iterable):
         items = [items]
-    is_lazy = not isinstance(items, list | tuple)
+    may_change = not isinstance(items, list | tuple)
+    numbered = enumerate(items) if positions is None else zip(positions, items, strict=True)
     parts: list[Structures] = []
     frames: list[Frame] = []
-    for position, item in enumerate(items) if positions is None else zip(positions, items, strict=True):
-        converted = item if isinstance(item, Structures) else _convert(item, position)
+    for position, item in numbered:
+        converted = _convert(item, position)
         if isinstance(converted, Frame):
-            frames.append(converted.copy() if is_lazy else converted)
-        else:
-            parts += [_from_frames(frames), converted] if frames else [converted]
+            frames.append(converted.copy() if may_change else converted)
+            continue
+        if frames:
+            parts.append(_from_frames(frames))
             frames = []
+        parts.append(converted)
     if frames or not parts:
         parts.append(_from_frames(frames))
     return parts[0] if len(parts) == 1 else concatenate(parts)
@@ -103,7 +106,7 @@ def is_pair(item: Any) -> bool:
 
 
 def _to_frame(converter: Callable[[Any], Frame], item: Any, position: int) -> Frame:
-    """`position` is the id of an object that has none."""
+    """Convert an object. If it has no id, its `position` becomes that."""
     try:
         frame = refuse_fillings(converter(item))
     except StructureError as error:
@@ -117,12 +120,15 @@ def _to_frame(converter: Callable[[Any], Frame], item: Any, position: int) -> Fr
 
 
 def _convert(item: Any, position: int) -> Frame | Structures:
-    """Convert one object or pair."""
-    if converter := converter_for(item):
+    """Convert one object or pair. A `Structures` stays one."""
+    if isinstance(item, Structures):
+        return item
+    converter = converter_for(item)
+    if converter:
         return _to_frame(converter, item, position)
     if is_pair(item):
         structure, target = item
-        converted: Any = structure if isinstance(structure, Structures) else _convert(structure, position)
+        converted: Any = _convert(structure, position)
         try:
             return with_target(converted, target)
         except StructureError as error:
@@ -136,6 +142,7 @@ def _convert(item: Any, position: int) -> Frame | Structures:
 
 
 def with_target(structure: Converted, target: Any) -> Converted:
+    """Return the structure with the property `target`."""
     values = as_numeric(target)
     if values is None:
         name = structure.id if isinstance(structure, Frame) else ", ".join(structure.ids[:3])
@@ -164,7 +171,8 @@ def to_ase(structures: Structures) -> list[ase.Atoms]:
     """Return an `Atoms` for each structure, with labels where ASE's own readers put them."""
     refuse_mixed(structures, "ASE")
     # A look at one structure must not read its whole store.
-    block = Block.from_structures(structures)._replace(origins=())
+    block = Block.from_structures(structures)
+    block.origins = ()
     return [_to_atoms(frame.copy()) for frame in block.frames()]
 
 
@@ -202,13 +210,21 @@ def _converter_for_class(kind: type) -> Callable[[Any], Frame] | None:
         return from_ase
     if ("pymatgen", "SiteCollection") in bases:
         return from_pymatgen
-    return from_jarvis if ("jarvis", "Atoms") in bases else None
+    if ("jarvis", "Atoms") in bases:
+        return from_jarvis
+    return None
 
 
 def find_id(values: Mapping[str, Any]) -> str | None:
+    """Return the structure's own id, if `values` has one."""
+    key = _id_key(values)
+    return None if key is None else str(values[key])
+
+
+def _id_key(values: Mapping[str, Any]) -> str | None:
     for key in ID_KEYS:
-        if (value := values.get(key)) is not None:
-            return str(value)
+        if values.get(key) is not None:
+            return key
     return None
 
 
@@ -222,12 +238,10 @@ def structure_labels(values: Mapping[str, Any]) -> Columns:
 
 def text_items(values: Mapping[str, Any]) -> dict[str, str]:
     """Return the texts and dates among `values`, but for the one that gives the id."""
-    texts = {str(name): str(value) for name, value in values.items() if isinstance(value, _TEXTS)}
-    for key in ID_KEYS if texts else ():
-        if values.get(key) is not None:
-            texts.pop(key, None)
-            break
-    return texts
+    id_key = _id_key(values)
+    return {
+        str(name): str(text) for name, text in values.items() if isinstance(text, _TEXTS) and name != id_key
+    }
 
 
 def with_nested(frame: Frame, values: Mapping[str, Any]) -> Frame:
@@ -295,6 +309,7 @@ def refuse_fillings(frame: Frame) -> Frame:
 
 
 def from_ase(atoms: Any) -> Frame:
+    """Convert ASE `Atoms`, with the labels in their `info`, their `arrays` and their calculator."""
     arrays = atoms.arrays
     frame = Frame(arrays["numbers"], arrays["positions"], atoms.cell.array, atoms.pbc)
     if atoms.info:
@@ -302,7 +317,8 @@ def from_ase(atoms: Any) -> Frame:
         frame.tags = text_items(atoms.info)
         frame.fillings = ase_fillings(atoms.info, arrays.get("spacegroup_kinds"))
     # pymatgen's adaptor leaves a molecule's charge and spin in attributes.
-    if (multiplicity := getattr(atoms, "spin_multiplicity", None)) is not None:
+    multiplicity = getattr(atoms, "spin_multiplicity", None)
+    if multiplicity is not None:
         frame.properties = charge_labels(getattr(atoms, "charge", 0), multiplicity) | frame.properties
     if len(arrays) > 2:
         frame.atom_properties = numeric_items(arrays, without=_ASE_BOOKKEEPING)
@@ -334,6 +350,7 @@ def _is_unchanged(atoms: Any) -> bool:
 
 
 def from_pymatgen(structure: Any) -> Frame:
+    """Convert a pymatgen `Structure` or `Molecule`, with its properties and those of its sites."""
     fillings = None
     if structure.is_ordered:
         symbols = [species.symbol for species in structure.species]
@@ -361,23 +378,23 @@ def from_pymatgen(structure: Any) -> Frame:
 
 
 def _species_labels(structure: Any) -> Columns:
-    """Return the spins and oxidation states that make atoms of one element differ, averaged on each site."""
-    kinds = {species for site in structure for species in site.species if type(species).__name__ != "Element"}
-    if not kinds:
-        return {}
-    names = {"spins": "spin"} if any(getattr(species, "spin", None) for species in kinds) else {}
-    if len({(one.symbol, one.oxi_state) for one in kinds}) > len({one.symbol for one in kinds}):
-        names["oxidation_states"] = "oxi_state"
-    return {
-        name: np.array(
-            [
-                sum(share * (getattr(one, attribute, None) or 0) for one, share in site.species.items())
-                for site in structure
-            ],
-            np.float64,
-        )
-        for name, attribute in names.items()
-    }
+    """Return the spins and oxidation states that make atoms of one element differ."""
+    ions = {species for site in structure for species in site.species if type(species).__name__ != "Element"}
+    labels = {}
+    if any(getattr(ion, "spin", None) for ion in ions):
+        labels["spins"] = _site_means(structure, "spin")
+    if len({(ion.symbol, ion.oxi_state) for ion in ions}) > len({ion.symbol for ion in ions}):
+        labels["oxidation_states"] = _site_means(structure, "oxi_state")
+    return labels
+
+
+def _site_means(structure: Any, attribute: str) -> Floats:
+    """Return for each site the sum of an attribute of its species, each times its share."""
+    means = [
+        sum(share * (getattr(species, attribute, None) or 0) for species, share in site.species.items())
+        for site in structure
+    ]
+    return np.array(means, np.float64)
 
 
 def site_labels(site_properties: Mapping[str, Any]) -> Columns:
@@ -391,17 +408,12 @@ def site_labels(site_properties: Mapping[str, Any]) -> Columns:
     return numeric_items(columns, without=_PYMATGEN_BOOKKEEPING)
 
 
-def describe_shares(shares: Mapping[str, float]) -> str:
-    """Return, say, "50% Fe and 50% Mg"."""
-    return " and ".join(f"{100 * share:.4g}% {symbol}" for symbol, share in shares.items())
-
-
 def from_jarvis(atoms: Any) -> Frame:
     return _jarvis_frame(atoms.elements, atoms.cart_coords, atoms.lattice_mat)
 
 
 def from_jarvis_dict(atoms: Mapping[str, Any]) -> Frame:
-    """Give, bit for bit, the arrays of JARVIS's `Atoms.from_dict`: ALIGNN's ties depend on them."""
+    """Convert JARVIS's dict, bit for bit as `Atoms.from_dict` does: ALIGNN's ties depend on that."""
     try:
         cell = np.array(atoms["lattice_mat"], dtype=np.float64).reshape(3, 3)
         positions = np.array(atoms["coords"], dtype=np.float64)

@@ -41,7 +41,7 @@ def test_the_batch_shares_every_field_property_and_feature():
     assert isinstance(batch, pyg.data.Batch)
     assert batch.validate()
     assert (batch.num_graphs, batch.num_nodes, batch.num_edges) == (5, 11, len(graph.distances))
-    names = "edge_index shifts vectors distances triplet_index cosines cell pbc batch ptr".split()  # noqa: SIM905
+    names = "edge_index shifts vectors distances triplet_index cosines cell pbc batch ptr".split()
     expected = {name: getattr(graph, name) for name in names} | {"z": graph.numbers, "pos": graph.positions}
     for table in ("properties", "atom_properties", *FEATURES):
         expected |= getattr(graph, table)

@@ -1,7 +1,7 @@
 """What makes a structure unusable, and what suggests that its lengths are not in Å."""
 
 from itertools import compress, product
-from math import hypot, prod
+from math import ceil, hypot, prod
 from operator import mul
 
 import numpy as np
@@ -29,7 +29,7 @@ _NOBLE_GASES = (2, 10, 18, 36, 54, 86)
 
 
 def check(frame: Frame, disorder: str, report: Report, has_known_unit: bool) -> Frame:
-    """Return `frame` with a row for each site and any doubts, or raise if it could have no graph."""
+    """Raise if `frame` could have no graph. Return it with a row for each site, and any doubts."""
     _check_geometry(frame)
     frame = resolve_disorder(frame, disorder, report)
     if frame.pbc.all() and not has_known_unit:
@@ -80,18 +80,19 @@ def _check_density(frame: Frame) -> tuple[str, ...]:
 
 
 def _is_lone_atom(frame: Frame) -> bool:
-    """Data for potentials has single atoms in boxes, as references of energy."""
+    """Tell whether it is one atom in a box, as data for potentials has for a reference energy."""
     return len(frame.numbers) == 1 and not (frame.cell - np.diag(np.diag(frame.cell))).any()
 
 
 def _has_bond(frame: Frame) -> bool:
+    """Tell whether one of a few atoms has a neighbor within the length of a bond."""
     from ase.data import covalent_radii
 
     if int(frame.numbers[0]) in _NOBLE_GASES:
         return True
     radii = covalent_radii[frame.numbers]
     fractions = frame.positions @ np.linalg.inv(frame.cell)
-    for atom in range(0, len(radii), -(-len(radii) // _ATOMS_PROBED)):
+    for atom in range(0, len(radii), ceil(len(radii) / _ATOMS_PROBED)):
         offsets = fractions - fractions[atom]
         offsets -= offsets.round()
         # In all but small or skewed cells, the rounded offset already finds the bond.

@@ -1,10 +1,8 @@
 """Sites that several elements share, or that are partly empty."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
 
@@ -12,13 +10,20 @@ import numpy as np
 
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
-from lazygraph.structures.elements import MAIN_OCCUPANT, SYMBOLS, atomic_numbers, is_occupant, occupant_name
-from lazygraph.structures.frames import Floats, Frame
-from lazygraph.structures.objects import FULL, SHARE_ROUNDING, describe_shares
+from lazygraph.structures.elements import (
+    FULL,
+    MAIN_OCCUPANT,
+    SAME_SITE,
+    SHARE_ROUNDING,
+    SYMBOLS,
+    atomic_numbers,
+    describe_shares,
+    is_occupant,
+    occupant_name,
+)
+from lazygraph.structures.frames import Floats, Frame, Occupancy
 from lazygraph.structures.ragged import Integers
 
-# Rows of a file that come this close, in Å, share a site.
-SAME_SITE = 0.05
 # Two half-filled sites closer than this, in Å, are two places of one atom.
 _SPLIT_SITE = 0.9
 # Rows of one site that lie farther apart, in Å, are alternate locations.
@@ -27,48 +32,6 @@ _ONE_PLACE = 2 * SAME_SITE
 _FULLEST = 1.05
 # A composition changes much if the atoms gained and lost come to this share of all atoms.
 _MUCH = 0.1
-
-
-class Occupancy(NamedTuple):
-    """For each row of a frame: the first row on its site, its share of that site, and its label."""
-
-    sites: Integers
-    shares: Floats
-    labels: list[str]
-
-
-@dataclass(slots=True)
-class PartialFrame(Frame):
-    """A frame with a row for each occupant of each site."""
-
-    occupancy: Occupancy = field(kw_only=True)
-
-    @staticmethod
-    def of(frame: Frame, occupancy: Occupancy) -> PartialFrame:
-        return PartialFrame(*(getattr(frame, part.name) for part in fields(Frame)), occupancy=occupancy)
-
-
-def resolve_disorder(frame: Frame, disorder: str, report: Report) -> Frame:
-    """Return a frame with a row for each site, as `load`'s option `disorder` says."""
-    if disorder == "majority" and MAIN_OCCUPANT in frame.atom_properties:
-        frame = _unmix(frame)
-    if frame.fillings is not None:
-        frame = _with_row_for_each_occupant(frame, frame.fillings)
-    if not isinstance(frame, PartialFrame):
-        return frame
-    sites = _sites(frame)
-    if disorder == "mix":
-        return _mix(frame, sites)
-    if disorder == "majority":
-        return _keep_majority(frame, sites, report)
-    for site in sites:
-        if site.is_disordered:
-            state = "in several places" if site.is_split else _describe(site)
-            raise StructureError(
-                f"site {site.label} is {state}. "
-                'Pass disorder="majority" to keep the main species, or disorder="mix" to keep them all.'
-            )
-    return _select(frame, np.array([site.main for site in sites], np.int64))
 
 
 class _Site(NamedTuple):
@@ -87,19 +50,43 @@ class _Site(NamedTuple):
         return len(self.filling) > 1 or self.share < FULL or self.is_split
 
 
-def _sites(frame: PartialFrame) -> list[_Site]:
-    sites, shares, labels = frame.occupancy
-    if not (is_sound := np.isfinite(shares) & (shares >= 0)).all():
-        row = int(is_sound.argmin())
+def resolve_disorder(frame: Frame, disorder: str, report: Report) -> Frame:
+    """Return a frame with a row for each site, as `load`'s option `disorder` says."""
+    if disorder == "majority" and MAIN_OCCUPANT in frame.atom_properties:
+        frame = _unmix(frame)
+    if frame.fillings is not None:
+        frame = _with_row_for_each_occupant(frame, frame.fillings)
+    if frame.occupancy is None:
+        return frame
+    sites = _sites(frame, frame.occupancy)
+    if disorder == "mix":
+        return _mix(frame, frame.occupancy, sites)
+    if disorder == "majority":
+        return _keep_majority(frame, sites, report)
+    for site in sites:
+        if site.is_disordered:
+            state = "in several places" if site.is_split else _describe(site)
+            raise StructureError(
+                f"site {site.label} is {state}. "
+                'Pass disorder="majority" to keep the main species, or disorder="mix" to keep them all.'
+            )
+    return _select(frame, np.array([site.main for site in sites], np.int64))
+
+
+def _sites(frame: Frame, occupancy: Occupancy) -> list[_Site]:
+    sites, shares, labels = occupancy
+    is_valid = np.isfinite(shares) & (shares >= 0)
+    if not is_valid.all():
+        row = int(is_valid.argmin())
         raise StructureError(f"site {labels[row]} has the occupancy {shares[row]:g}. Give one from 0 to 1.")
     rows_of: dict[int, list[int]] = defaultdict(list)
     for row, site in enumerate(sites.tolist()):
         rows_of[site].append(row)
-    return [_site(frame, rows) for rows in rows_of.values()]
+    return [_site(frame, occupancy, rows) for rows in rows_of.values()]
 
 
-def _site(frame: PartialFrame, rows: list[int]) -> _Site:
-    _, shares, labels = frame.occupancy
+def _site(frame: Frame, occupancy: Occupancy, rows: list[int]) -> _Site:
+    _, shares, labels = occupancy
     filling: dict[int, float] = defaultdict(float)
     for row in rows:
         filling[int(frame.numbers[row])] += shares[row]
@@ -113,21 +100,23 @@ def _describe(site: _Site) -> str:
     return describe_shares({SYMBOLS[number]: share for number, share in site.filling.items()})
 
 
-def _keep_majority(frame: PartialFrame, sites: list[_Site], report: Report) -> Frame:
+def _keep_majority(frame: Frame, sites: list[_Site], report: Report) -> Frame:
+    """Give each site to its main element, and drop those that are mostly empty."""
     kept: list[int] = []
     half_filled: list[int] = []
     num_undecided = 0
     for site in sites:
         share, total = site.share, sum(site.filling.values())
-        num_undecided += share <= 0.5 or total >= 2 * share
-        if share > 1 - total + SHARE_ROUNDING:
+        vacancy = 1 - total
+        if share <= 0.5 or share <= total / 2:
+            num_undecided += 1
+        if share > vacancy + SHARE_ROUNDING:
             kept.append(site.main)
-        elif (
-            share >= 1 - total - SHARE_ROUNDING
-            and not (_distances(frame, site.main, half_filled) < _SPLIT_SITE).any()
-        ):
-            kept.append(site.main)
-            half_filled.append(site.main)
+        elif share >= vacancy - SHARE_ROUNDING:
+            is_second_place = (_distances(frame, site.main, half_filled) < _SPLIT_SITE).any()
+            if not is_second_place:
+                kept.append(site.main)
+                half_filled.append(site.main)
 
     if not kept:
         raise StructureError(
@@ -165,9 +154,9 @@ def _formula(amounts: dict[int, float]) -> str:
     return "".join(SYMBOLS[number] + ("" if text == "1" else text) for number, text in spelled.items())
 
 
-def _mix(frame: PartialFrame, sites: list[_Site]) -> Frame:
+def _mix(frame: Frame, occupancy: Occupancy, sites: list[_Site]) -> Frame:
     """Keep each site under its main element, and list the occupants of those that are no whole atom."""
-    places = [place for site in sites for place in _places(frame, site) if place.share > 0]
+    places = [place for site in sites for place in _places(frame, occupancy, site) if place.share > 0]
     if not places:
         raise StructureError("every site has the occupancy 0, so no atom is left. Correct the occupancies.")
     fillings = [_listed_occupants(place) for place in places]
@@ -180,16 +169,17 @@ def _mix(frame: PartialFrame, sites: list[_Site]) -> Frame:
     return mixed
 
 
-def _places(frame: PartialFrame, site: _Site) -> Iterator[_Site]:
-    """Alternate locations each become a partly filled site, so that no position is lost."""
+def _places(frame: Frame, occupancy: Occupancy, site: _Site) -> Iterator[_Site]:
+    """Yield a partly filled site for each of the alternate locations, so that no position is lost."""
     while site.is_split:
         is_near = _distances(frame, site.main, site.rows) <= _ONE_PLACE
-        yield _site(frame, list(compress(site.rows, is_near)))
-        site = _site(frame, list(compress(site.rows, ~is_near)))
+        yield _site(frame, occupancy, list(compress(site.rows, is_near)))
+        site = _site(frame, occupancy, list(compress(site.rows, ~is_near)))
     yield site
 
 
 def _listed_occupants(site: _Site) -> list[tuple[int, float]]:
+    """Return the site's elements and shares, largest first, or nothing for a whole atom."""
     filling = sorted((item for item in site.filling.items() if item[1] > 0), key=lambda item: -item[1])
     if len(filling) == 1 and site.share >= FULL:
         return []
@@ -210,12 +200,13 @@ def _unmix(frame: Frame) -> Frame:
     return replace(frame, atom_properties=labels, fillings=fillings)
 
 
-def _with_row_for_each_occupant(frame: Frame, fillings: list[dict[str, float]]) -> PartialFrame:
+def _with_row_for_each_occupant(frame: Frame, fillings: list[dict[str, float]]) -> Frame:
     sites = np.arange(len(fillings)).repeat([len(filling) for filling in fillings])
     rows = _select(frame, sites)
     rows.numbers = atomic_numbers([symbol for filling in fillings for symbol in filling])
     shares = np.array([share for filling in fillings for share in filling.values()])
-    return PartialFrame.of(rows, Occupancy(sites.searchsorted(sites), shares, list(map(str, sites))))
+    rows.occupancy = Occupancy(sites.searchsorted(sites), shares, list(map(str, sites)))
+    return rows
 
 
 def _distances(frame: Frame, row: int, others: list[int]) -> Floats:
@@ -226,16 +217,12 @@ def _distances(frame: Frame, row: int, others: list[int]) -> Floats:
 
 
 def _select(frame: Frame, rows: Integers) -> Frame:
-    return Frame(
-        frame.numbers[rows],
-        frame.positions[rows],
-        frame.cell,
-        frame.pbc,
-        frame.id,
-        frame.properties,
-        {name: values[rows] for name, values in frame.atom_properties.items()},
-        frame.notes,
-        frame.tags,
-        frame.converted,
-        per_atom=frame.per_atom,
+    """Return an ordered frame with these rows."""
+    return replace(
+        frame,
+        numbers=frame.numbers[rows],
+        positions=frame.positions[rows],
+        atom_properties={name: values[rows] for name, values in frame.atom_properties.items()},
+        fillings=None,
+        occupancy=None,
     )

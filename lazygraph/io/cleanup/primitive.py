@@ -1,4 +1,8 @@
-"""Primitive cells, in the Cartesian frame of the cell that was read."""
+"""Primitive cells, in the Cartesian frame of the cell that was read.
+
+pymatgen reduces them. It is slow, so a quick test of many crystals at once first rules out most, and a large
+cell is first folded along its translations.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -39,7 +43,7 @@ def to_primitive(frame: Frame, tolerance: float) -> Frame:
     smaller, examples = _with_stand_ins(frame)
     try:
         if len(smaller.numbers) > _MOST_FOR_PYMATGEN:
-            smaller = fold(smaller, tolerance)
+            smaller = _fold(smaller, tolerance)
         if len(smaller.numbers) <= _MOST_FOR_PYMATGEN:
             smaller = _with_pymatgen(smaller, tolerance)
     # Whatever pymatgen fails with, the cell as it was read is still right.
@@ -86,7 +90,14 @@ def _with_pymatgen(frame: Frame, tolerance: float) -> Frame:
 
 
 def may_reduce(crystals: Sequence[Frame], tolerance: float) -> NDArray[np.bool_]:
-    """Return (B,) flags: false where `get_primitive_structure(tolerance)` surely changes nothing."""
+    """Return (B,) flags: false where `get_primitive_structure(tolerance)` surely changes nothing.
+
+    pymatgen reduces a cell only if one vector takes every atom to within 2 tolerances of another of its
+    element, on each axis. That vector carries any chosen atom next to another, so the exact vector between
+    those two does the same within 4 tolerances. Testing all such vectors on any atoms can therefore pass a
+    crystal that does not reduce, but never fail one that does. A few atoms rule out most crystals. A
+    supercell with a defect takes a look at all of them.
+    """
     from scipy.spatial import cKDTree
 
     if not crystals:
@@ -136,7 +147,7 @@ def may_reduce(crystals: Sequence[Frame], tolerance: float) -> NDArray[np.bool_]
     return flags
 
 
-def fold(crystal: Frame, tolerance: float) -> Frame:
+def _fold(crystal: Frame, tolerance: float) -> Frame:
     """Return the crystal in a smaller cell, for as long as a translation maps it onto itself.
 
     Each step at least halves the atoms, so the time is nearly proportional to their number.
@@ -150,7 +161,7 @@ def fold(crystal: Frame, tolerance: float) -> Frame:
         fractions = crystal.positions @ np.linalg.inv(cell) % 1.0 % 1.0
         kinds, counts = np.unique(numbers, return_counts=True)
         rarest = fractions[numbers == kinds[counts.argmin()]]
-        vectors = _wrapped(rarest[1:] - rarest[0])
+        vectors = _shortest(rarest[1:] - rarest[0])
         vectors = vectors[np.linalg.norm(vectors @ cell, axis=1).argsort(kind="stable")]
         images = _first_translation(vectors, np.column_stack([fractions, numbers]), cell, 2 * tolerance)
         if images is None:
@@ -162,17 +173,18 @@ def fold(crystal: Frame, tolerance: float) -> Frame:
         order, kept = len(atoms) // num_orbits, np.unique(orbit, return_index=True)[1]
         steps = fractions[images] - fractions
         # Around an orbit the displacements cancel, so their mean is exact.
-        translation = steps[0] + _wrapped(steps - steps[0]).mean(axis=0)
+        translation = steps[0] + _shortest(steps - steps[0]).mean(axis=0)
         smaller = _lattice_with((order * translation).round().astype(np.int64), order) @ cell
         drift = (
-            _wrapped((crystal.positions - crystal.positions[kept[orbit]]) @ np.linalg.inv(smaller)) @ smaller
+            _shortest((crystal.positions - crystal.positions[kept[orbit]]) @ np.linalg.inv(smaller)) @ smaller
         )
         if order == 1 or (np.bincount(orbit) != order).any() or np.abs(drift).max() > 2 * tolerance:
             return crystal
         crystal = replace(crystal, numbers=numbers[kept], positions=crystal.positions[kept], cell=smaller)
 
 
-def _wrapped(fractions: Floats) -> Floats:
+def _shortest(fractions: Floats) -> Floats:
+    """Return the images of fractional vectors that lie between -0.5 and 0.5."""
     return fractions - fractions.round()
 
 
@@ -200,7 +212,8 @@ def _first_translation(vectors: Floats, points: Floats, cell: Floats, reach: flo
         return tree.query(moved, p=np.inf, distance_upper_bound=1.5)[0] <= 1
 
     while len(vectors):
-        if (landed := lands(points + vectors[0])).all():
+        landed = lands(points + vectors[0])
+        if landed.all():
             return tree.query(points + vectors[0], p=np.inf, distance_upper_bound=1.5)[1]
         # This atom is out of place, or lands on a vacancy. Either trips most other vectors too.
         stray = points[landed.argmin()]

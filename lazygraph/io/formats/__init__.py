@@ -107,7 +107,7 @@ def split_file(
         yield parse, file.restart_meter()
     if parse is None:
         raise StructureError(
-            f"read as {format}, the file is empty or holds no atoms. Write it again, or pass format=."
+            f"the file is empty, or holds no atoms when read as {format}. Write it again, or pass format=."
         )
 
 

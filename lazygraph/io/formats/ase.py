@@ -1,4 +1,4 @@
-"""ASE's trajectories and databases, and whatever else it reads."""
+"""ASE's trajectories and databases, among them the LMDB files of OMat24 and OMol25, and all else it reads."""
 
 import io
 import os
@@ -22,7 +22,7 @@ from lazygraph.io.formats.datasets import recognize_fair
 from lazygraph.io.formats.fields import flatten
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import Parse, decode, parse_now, truncated
-from lazygraph.io.formats.records import Found, split_records
+from lazygraph.io.formats.records import RawRecord, split_records
 from lazygraph.labels import POSITIONS
 from lazygraph.structures.frames import Frame, as_numeric
 from lazygraph.structures.objects import PER_ATOM_DATA, from_ase
@@ -42,8 +42,7 @@ def split(file: File, format: str) -> Iterator[Parse]:
     head = file.head()
     if not head:  # ASE would write a new database into an empty file.
         return
-    text = decode(head)
-    is_readable = ioformats[format].isbinary or "\0" in text or text.encode() == head
+    is_readable = ioformats[format].isbinary or not _is_other_encoding(head)
     with file.plain_path() if is_readable else _copy_in_utf8(file) as path:
         if format in _DATABASES:
             database = ase.db.connect(path, type=format, use_lock_file=False, serial=True)
@@ -83,7 +82,7 @@ def _from_row(row: Any, units: dict[str, str]) -> Frame:
 
 
 class _WithinSize(io.BufferedReader):
-    """A damaged length would ask for more than the file holds, and pass for a lack of memory."""
+    """A file that reads no more than it holds. A damaged length would pass for a lack of memory."""
 
     def read(self, size: int | None = -1) -> bytes:
         return super().read(size and min(size, os.fstat(self.fileno()).st_size))
@@ -96,7 +95,8 @@ def guess_format(file: File) -> str:
         raise StructureError("the file is empty. Write it again.")
     text = io.StringIO(decode(head[:_HEADER_LENGTH]), newline=None).read()
     if "\0" not in text:
-        if format := lammps.recognize(text):
+        format = lammps.recognize(text)
+        if format:
             return format
         if "<modeling>" in text[:_XML_OPENING]:
             return "vasp-xml"
@@ -106,9 +106,16 @@ def guess_format(file: File) -> str:
     sample.name = f"{os.devnull}/{split_compression(file.name)[0]}"
     for read in (True, False):
         with suppress(UnknownFileTypeError):
-            if (format := filetype(sample, read=read, guess=False)) in ioformats:
+            format = filetype(sample, read=read, guess=False)
+            if format in ioformats:
                 return format
     raise StructureError('its name and content show no known format. Pass one, as in format="poscar".')
+
+
+def _is_other_encoding(head: bytes) -> bool:
+    """Tell whether a file starts with text that is not in plain UTF-8."""
+    text = decode(head)
+    return "\0" not in text and text.encode() != head
 
 
 @contextmanager
@@ -129,11 +136,11 @@ def split_aselmdb(file: File) -> Iterator[Parse]:
             return
         with TemporaryDirectory(prefix="lazygraph-") as scratch:
             # LMDB opens a file only once in a process, under whatever name.
-            readable = copy(path, scratch) if _is_open(path) else path
-            yield from split_records(map(_as_record, _rows(LMDBDatabase, readable)))
+            readable = copy(path, scratch) if _is_lmdb_open(path) else path
+            yield from split_records(map(_lmdb_record, _lmdb_rows(LMDBDatabase, readable)))
 
 
-def _is_open(path: str) -> bool:
+def _is_lmdb_open(path: str) -> bool:
     import lmdb
 
     try:
@@ -143,9 +150,9 @@ def _is_open(path: str) -> bool:
     return False
 
 
-def _rows(connect: Any, path: str) -> Iterator[Any]:
+def _lmdb_rows(connect: Any, path: str) -> Iterator[Any]:
     done, count = 0, 1
-    _check_length(path)
+    _check_lmdb_length(path)
     while done < count:
         with closing(connect(path, use_lock_file=False, readonly=True)) as database:
             count = len(database.ids)
@@ -154,21 +161,22 @@ def _rows(connect: Any, path: str) -> Iterator[Any]:
         done += len(ids)
 
 
-def _check_length(path: str) -> None:
-    """To read a mapped page beyond the end of the file would end the process."""
+def _check_lmdb_length(path: str) -> None:
+    """Raise if the file is cut short. To read a mapped page beyond its end would end the process."""
     import lmdb
 
     with lmdb.open(path, subdir=False, readonly=True, lock=False) as environment:
         expected = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
-    if (size := Path(path).stat().st_size) < expected:
+    size = Path(path).stat().st_size
+    if size < expected:
         raise truncated(f"it has {size:,} of {expected:,} bytes")
 
 
-def _as_record(row: Any) -> Found:
+def _lmdb_record(row: Any) -> RawRecord:
     fields = row.data | row.key_value_pairs
     # The calculator's results come first, as in ASE's other databases.
     fields = {
         f"data_{name}" if name in ("energy", "forces", "stress") and name in row else name: value
         for name, value in fields.items()
     }
-    return Found(fields | {"atoms": row.toatoms()}, public_set=recognize_fair(fields))
+    return RawRecord(fields | {"atoms": row.toatoms()}, public_set=recognize_fair(fields))

@@ -13,7 +13,7 @@ from lazygraph.structures.frames import Frame
 
 @dataclass(frozen=True)
 class PublicSet:
-    """The defaults change nothing."""
+    """How a data set names its ids and labels. The defaults change nothing."""
 
     name: str = ""
     id_key: str | None = None  # Among the record's fields, or those under its `data`.
@@ -28,6 +28,7 @@ class PublicSet:
     raw_stress: str | None = None  # Where the set does not document its unit, this keeps the stress as it is.
 
     def take_id(self, record: dict[str, Any]) -> Any:
+        """Remove the set's own id from `record`, and return it."""
         if self.id_key is None:
             return None
         if self.id_key not in record and isinstance(record.get("data"), dict):
@@ -36,6 +37,7 @@ class PublicSet:
         return record.pop(self.id_key, None)
 
     def convert(self, frame: Frame) -> None:
+        """Give the labels of `frame` their usual names, and state the unit of its stress."""
         labels, atom_labels = frame.properties, frame.atom_properties
         if self.energy in labels and "energy" not in labels:
             labels["energy"] = labels[self.energy]
@@ -63,7 +65,8 @@ class PublicSet:
             frame.properties[self.raw_stress] = stress
         if self.stress_unit:
             frame.properties["stress"], frame.units["stress"] = as_tensor(stress), self.stress_unit
-            frame.aliases += ((self.raw_stress, "stress"),) if self.raw_stress else ()
+            if self.raw_stress:
+                frame.aliases += ((self.raw_stress, "stress"),)
             if frame.properties["stress"].shape != (3, 3):
                 fault = f"'stress' has shape {stress.shape}. Give it 6 or 9 numbers."
                 frame.notes += (LabelFault(fault, "stress"),)
@@ -78,14 +81,7 @@ _UNKNOWN_UNIT = LabelNote(
     "raw_stress",
 )
 _NO_SET = PublicSet()
-_DDEC6 = (
-    "bond_order_sums",
-    "spin_moments",
-    "dipoles",
-    "rsquared_moments",
-    "rcubed_moments",
-    "rfourth_moments",
-)
+_DDEC6 = "bond_order_sums spin_moments dipoles rsquared_moments rcubed_moments rfourth_moments".split()
 _MATPES = PublicSet(
     "MatPES",
     id_key="matpes_id",
@@ -131,7 +127,7 @@ _OMOL = PublicSet("OMol25", id_key="source", per_spin=("homo_energy", "homo_lumo
 
 
 def recognize(record: dict[str, Any], path: tuple[str | int, ...]) -> PublicSet:
-    """`path` has the keys and positions that lead to `record` in its file."""
+    """Return the set that a record is from. `path` has the keys and positions that lead to it."""
     # The isolated atoms of MatPES have no id.
     if "matpes_id" in record or {"functional", "cohesive_energy_per_atom", "provenance"} <= record.keys():
         return _MATPES

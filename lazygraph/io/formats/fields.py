@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lazygraph.io.formats.datasets import PublicSet
-from lazygraph.io.formats.parsing import FAILURE, TAGS, is_number, to_float
+from lazygraph.io.formats.parsing import FAILURE, MISSING_WORDS, TAGS, is_number, to_float
 from lazygraph.labels import ATOM_LABELS, TARGET
 from lazygraph.report import LabelNote
 from lazygraph.structures.frames import Columns, as_numeric
@@ -21,7 +21,6 @@ _NO_LABELS = ("composition", "composition_reduced", "parameters", "energy_adjust
 # ALIGNN's "stresses" is the cell's, unlike ASE's.
 _OF_THE_STRUCTURE = re.compile(rf"stress|virial|dipole|^{TARGET}$", re.IGNORECASE)
 _OF_THE_ATOMS = re.compile(r"force|atomwise|magmom|charges|spins", re.IGNORECASE)
-_MISSING = ("", "na", "NA", "n/a", "N/A", "nan", "NaN", "None", "null")
 # More are the keys of a mapping, such as one from temperatures to values, and might never end.
 _MOST_NESTED = 64
 
@@ -36,12 +35,7 @@ class Fields:
         self.notes: list[str] = []
         labels = {}
         for name, path, value in _named_leaves(record):
-            # JARVIS marks a missing array by an empty one; pandas, by NaN.
-            if (
-                value is None
-                or (isinstance(value, float) and isnan(value))
-                or (type(value) is list and not value)
-            ):
+            if _is_missing(value):
                 continue
             if len(path) > 1:
                 self.nested[name] = path[0]
@@ -57,8 +51,8 @@ class Fields:
         self.labels: Columns = structure_labels(labels)
 
 
-class Kinds:
-    """What each field of a source is. The first records that have it decide."""
+class Schema:
+    """Whether each field of a source is text, a label or a per-atom label. Its first records decide."""
 
     def __init__(self) -> None:
         self._is_per_atom: dict[str, bool] = {}
@@ -72,7 +66,7 @@ class Kinds:
             self._limit_nested(fields)
         for name, texts in _by_name([fields.texts for fields in group]).items():
             # A failure may stand among numbers as well as among words.
-            texts = [text for text in texts if text not in _MISSING and not FAILURE.fullmatch(text)]
+            texts = [text for text in texts if text not in MISSING_WORDS and not FAILURE.fullmatch(text)]
             if texts and name not in self._is_text:
                 has_numbers = name in self._is_per_atom or any(name in fields.labels for fields in group)
                 is_worded = 2 * sum(map(is_number, texts)) < len(texts) and not has_numbers
@@ -90,10 +84,10 @@ class Kinds:
         return frozenset(name for name in labelled if self._is_per_atom[name])
 
     def _read_texts(self, fields: Fields) -> None:
-        """JARVIS keeps some numbers as text. A word among numbers stays a tag, so that it is not lost."""
+        """Turn numerals into labels, as JARVIS keeps some as text. A word among numbers stays a tag."""
         for name, text in list(fields.texts.items()):
             is_text = self._is_text.get(name)
-            if text in _MISSING and not is_text:
+            if text in MISSING_WORDS and not is_text:
                 del fields.texts[name]
             elif is_number(text) and (not is_text or ("." in text and name not in ID_KEYS)):
                 fields.labels[name] = np.array(to_float(text))
@@ -103,6 +97,7 @@ class Kinds:
                 self._worded.add(name)
 
     def _limit_nested(self, fields: Fields) -> None:
+        """Drop the nested fields beyond the limit, with a note."""
         for name, holder in fields.nested.items():
             if len(self._nested) < _MOST_NESTED:
                 self._nested.add(name)
@@ -117,6 +112,11 @@ class Kinds:
                     fields.notes.append(LabelNote(note, holder))
 
 
+def _is_missing(value: Any) -> bool:
+    """Tell whether a field has no value. JARVIS marks that by an empty list, and pandas by NaN."""
+    return value is None or (isinstance(value, float) and isnan(value)) or (type(value) is list and not value)
+
+
 def _by_name(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
     for row in rows:
@@ -126,6 +126,7 @@ def _by_name(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
 
 
 def _is_per_atom(name: str, group: list[Fields]) -> bool:
+    """Tell from its name, and from its shapes in `group`, whether a label has a row for each atom."""
     shapes = [fields.labels[name].shape for fields in group]
     if any(shapes) and name in group[0].public_set.per_atom:
         return True
@@ -145,11 +146,15 @@ def flatten(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _named_leaves(record: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
-    """A nested field whose key is taken, or would pass for the id, goes by its whole path."""
+    """Yield the name, the path and the value of each field, however nested."""
     leaves = list(_leaves(record, ()))
-    uses = Counter(path[-1] for path, _ in leaves)
-    for path, value in leaves:
-        yield "_".join(path) if uses[path[-1]] > 1 or path[-1] in ID_KEYS else path[-1], path, value
+    keys = [path[-1] for path, _ in leaves]
+    # A nested field whose key is taken, or would pass for the id, goes by its whole path.
+    taken = set(ID_KEYS)
+    if len(set(keys)) < len(keys):
+        taken.update(key for key, count in Counter(keys).items() if count > 1)
+    for key, (path, value) in zip(keys, leaves, strict=True):
+        yield "_".join(path) if key in taken else key, path, value
 
 
 def _leaves(values: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:

@@ -41,6 +41,8 @@ def split_compression(name: str) -> tuple[str, str]:
 
 @dataclass(slots=True)
 class File:
+    """A file on disk or in an archive. It meters what is read for each structure, against the limits."""
+
     name: str
     location: str  # What a message calls it.
     size: int
@@ -97,7 +99,7 @@ class File:
 
     @contextmanager
     def plain_path(self, is_limited: bool = True) -> Iterator[str]:
-        """For libraries that seek and open by path. A copy never has the member's own name."""
+        """Yield the path of the file or of an unpacked copy, for libraries that open files by path."""
         if self.path is not None and not split_compression(self.name)[1]:
             yield self.path
             return
@@ -108,6 +110,7 @@ class File:
             yield str(path)
 
     def read_text(self) -> str:
+        """Return the whole text, with Unix's line ends."""
         check_size(size=self.size)
         if split_compression(self.name)[1] or self.size > MAX_STRUCTURE_LINES:
             with self.binary() as stream:

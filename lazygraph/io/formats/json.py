@@ -12,14 +12,23 @@ from typing import Any
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.fields import has_number
 from lazygraph.io.formats.files import File, split_compression
-from lazygraph.io.formats.json_stream import Key, Large, Reader, load, members, outline, read_lines, too_deep
+from lazygraph.io.formats.json_stream import (
+    JsonStream,
+    Key,
+    Unread,
+    members,
+    outline,
+    read_lines,
+    read_whole,
+    too_deep,
+)
 from lazygraph.io.formats.parsing import TAGS, NoStructureError, Parse
-from lazygraph.io.formats.records import CONTAINERS, INDEX, Found, as_record, is_structure, split_records
+from lazygraph.io.formats.records import CONTAINERS, INDEX, RawRecord, as_record, is_structure, split_records
 from lazygraph.labels import TARGET
 from lazygraph.report import LabelNote
 from lazygraph.structures.objects import ID_KEYS
 
-Path = tuple[Key, ...]
+KeyPath = tuple[Key, ...]
 
 # A file may begin with so many records whose structure is missing.
 _RECORDS_TRIED = 1024
@@ -44,7 +53,7 @@ def split(file: File) -> Iterator[Parse]:
             lines = chain(io.StringIO(head + stream.readline()), stream)
             yield from split_records(walk.with_notes(walk.sequence(read_lines(lines))))
             return
-        reader = Reader(stream, head)
+        reader = JsonStream(stream, head)
         if not reader.peek():
             return
         first = reader.value()
@@ -64,7 +73,7 @@ def _has_lines(name: str, head: str) -> bool:
 
 
 def _is_ase_database(value: Any) -> bool:
-    """Its list of ids comes last, and so is not in the outline of a large one."""
+    """Tell whether it is ASE's database. Its list of ids comes last, and may be beyond the outline."""
     if not isinstance(value, dict):
         return False
     key, row = next(iter(value.items()), ("", None))
@@ -79,8 +88,8 @@ class _Walk:
         self._file = file
         self._left_out: dict[str, None] = {}
 
-    def with_notes(self, records: Iterator[Found]) -> Iterator[Found]:
-        """What was left out is known only at the end, so the last record tells of it."""
+    def with_notes(self, records: Iterator[RawRecord]) -> Iterator[RawRecord]:
+        """Yield the records. The last has a note for each field that was left out."""
         last, count = next(records, None), 1
         if last is None:
             return
@@ -96,21 +105,22 @@ class _Walk:
         ]
         yield last._replace(notes=tuple(notes))
 
-    def document(self, value: Any, reader: Reader) -> Iterator[Found]:
+    def document(self, value: Any, reader: JsonStream) -> Iterator[RawRecord]:
         """Yield the records in a file's first value, and in any that follow it."""
-        later = (load(reader.value()) for _ in iter(reader.peek, ""))
+        later = (read_whole(reader.value()) for _ in iter(reader.peek, ""))
         parts = outline(value)
-        if isinstance(value, Large) and isinstance(parts, dict) and not _shows_layout(parts):
+        if isinstance(value, Unread) and isinstance(parts, dict) and not _shows_layout(parts):
             parts = self._survey()
         if isinstance(parts, list):
-            yield from self.sequence(load(item) for _, item in members(value))
+            yield from self.sequence(read_whole(item) for _, item in members(value))
         elif isinstance(parts, dict) and _holds_structure(parts):
             yield from self._dict(value, parts)
         else:
-            yield from self.sequence(chain([load(value)], later))
+            yield from self.sequence(chain([read_whole(value)], later))
         yield from self._items(enumerate(later, 1), ())
 
-    def sequence(self, items: Iterator[Any]) -> Iterator[Found]:
+    def sequence(self, items: Iterator[Any]) -> Iterator[RawRecord]:
+        """Yield the records among `items`, or raise if none of the first holds a structure."""
         head = []
         for item in islice(items, _RECORDS_TRIED):
             head.append(item)
@@ -124,7 +134,7 @@ class _Walk:
         """Read ahead for labels that follow the structures, and return the members of the file's dict."""
         parts: dict[str, Any] = {}
         with self._file.text() as stream:
-            for key, member in islice(members(Reader(stream).value()), _RECORDS_TRIED):
+            for key, member in islice(members(JsonStream(stream).value()), _RECORDS_TRIED):
                 seen = outline(member)
                 if _holds_structure(seen) and _shows_layout(parts | {key: seen}):
                     return parts | {key: seen}
@@ -134,8 +144,8 @@ class _Walk:
     def _skim(self, value: Any) -> Any:
         """Read a value to its end, and return it with None for each structure beyond its outline."""
         seen = outline(value)
-        if not isinstance(value, Large) or not _holds_structure(seen) or is_structure(seen):
-            value = load(value)
+        if not isinstance(value, Unread) or not _holds_structure(seen) or is_structure(seen):
+            value = read_whole(value)
             self._file.restart_meter()
             return value
         blanks: dict[Key, Any] = {}
@@ -145,10 +155,10 @@ class _Walk:
         blanks |= members(seen)
         return blanks if isinstance(seen, dict) else list(blanks.values())
 
-    def _dict(self, value: Any, parts: dict[str, Any]) -> Iterator[Found]:
-        """`parts` show whether it is a record, a table, or a dict of ids."""
+    def _dict(self, value: Any, parts: dict[str, Any]) -> Iterator[RawRecord]:
+        """Yield the records in a dict. `parts` show whether it is one record, a table or a dict of ids."""
         if _is_record("", parts):
-            yield Found(load(value))
+            yield RawRecord(read_whole(value))
             return
         main = _main_column(parts)
         if main is None:
@@ -162,7 +172,7 @@ class _Walk:
             else:
                 yield from self._rows(member, main, parts)
 
-    def _rows(self, cells: Any, main: str, parts: dict[str, Any]) -> Iterator[Found]:
+    def _rows(self, cells: Any, main: str, parts: dict[str, Any]) -> Iterator[RawRecord]:
         """Yield the rows of pandas' orient="columns", or of lists side by side."""
         columns, keys = {}, dict(members(parts[main]))
         for path, column in _columns_beside(parts, parts[main]):
@@ -174,7 +184,7 @@ class _Walk:
                 self._left_out[path[-1]] = None
         without_structure = {key: None for column in columns.values() for key in column if key not in keys}
         for key, member in chain(members(cells), without_structure.items()):
-            cell = load(member)
+            cell = read_whole(member)
             record = dict(as_record(cell) or (cell if isinstance(cell, dict) else {}))
             beside: dict[str, Any] = {}
             for (*above, name), column in columns.items():
@@ -183,16 +193,16 @@ class _Walk:
                     holder = holder.setdefault(step, {})
                 holder["id" if name == "ids" else name] = column.get(key)
             record |= {f"column_{name}" if name in record else name: part for name, part in beside.items()}
-            yield Found(record, (key,), has_index=True)
+            yield RawRecord(record, (key,), has_index=True)
 
-    def _members(self, value: Any, parts: dict[str, Any], above: Path) -> Iterator[Found]:
-        """Where the keys are ids, a member without a structure is a broken record."""
+    def _members(self, value: Any, parts: dict[str, Any], above: KeyPath) -> Iterator[RawRecord]:
+        """Yield the records under a dict's keys. If those are ids, a member without a structure is broken."""
         holders = [key for key, part in parts.items() if _holds_structure(part)]
         has_ids = not holders or any(key not in _GROUPS for key in holders)
         for key, member in _opened_members(value, above):
             path, seen = (*above, key), outline(member)
             if is_structure(seen) or _is_record(key, seen):
-                yield Found(member, path)
+                yield RawRecord(member, path)
             elif isinstance(seen, list) and _holds_structure(seen):
                 yield from self._items(_opened_members(member, path), path)
             elif isinstance(seen, dict) and (_holds_structure(seen) or _holds_broken_records(seen)):
@@ -200,29 +210,29 @@ class _Walk:
             elif key in _METADATA or key.startswith("@"):
                 continue
             elif has_ids and (isinstance(member, dict) or not has_number(member)):
-                yield Found(member, path)
+                yield RawRecord(member, path)
             elif has_number(member) and (has_ids or isinstance(member, list)):
                 self._left_out[key] = None
 
-    def _items(self, items: Iterable[tuple[int, Any]], above: Path) -> Iterator[Found]:
-        """Every item of a list is a record, whole or broken, unless it has records of its own."""
+    def _items(self, items: Iterable[tuple[int, Any]], above: KeyPath) -> Iterator[RawRecord]:
+        """Yield the records in a list. Each item is one, whole or broken, unless it holds several."""
         for position, item in items:
             path, seen = (*above, position), outline(item)
             if _is_row(seen):
-                yield Found(_unnamed_row(item), path)
+                yield RawRecord(_unnamed_row(item), path)
             elif as_record(seen) or not _holds_structure(seen):
-                yield Found(load(item), path)
+                yield RawRecord(read_whole(item), path)
             elif isinstance(seen, list):
                 yield from self._items(_opened_members(item, path), path)
             else:
-                yield from self._within(load(item), path)
+                yield from self._within(read_whole(item), path)
 
-    def _within(self, item: dict[str, Any], path: Path) -> Iterator[Found]:
+    def _within(self, item: dict[str, Any], path: KeyPath) -> Iterator[RawRecord]:
         """Yield the records in an item, such as the steps of a relaxation, which share its other fields."""
         holders = {key: value for key, value in item.items() if _holds_structure(value)}
         shared = {key: value for key, value in item.items() if key not in holders}
         if shared and all(map(as_record, holders.values())):
-            yield Found(item, path)
+            yield RawRecord(item, path)
             return
         for record in self._members(holders, holders, path):
             yield record._replace(value=shared | (as_record(record.value) or {}))
@@ -268,18 +278,18 @@ def _is_row(value: Any) -> bool:
     return count == 1 or (count > 1 and any(isinstance(cell, int | float | list) for cell in value))
 
 
-def _opened_members(value: Any, path: Path) -> Iterator[tuple[Any, Any]]:
-    """Yield the members of `value`, of which only those with many structures may stay `Large`."""
+def _opened_members(value: Any, path: KeyPath) -> Iterator[tuple[Any, Any]]:
+    """Yield the members of `value`, of which only those with many structures may stay `Unread`."""
     if len(path) > _DEEPEST:
         raise too_deep()
     for key, member in members(value):
         stays = (
-            isinstance(member, Large)
+            isinstance(member, Unread)
             and _holds_structure(member.outline)
             and not _is_record(key, member.outline)
             and not (isinstance(key, int) and _is_row(member.outline))
         )
-        yield key, member if stays else load(member)
+        yield key, member if stays else read_whole(member)
 
 
 def _is_headed(parts: dict[str, Any]) -> bool:
@@ -334,20 +344,22 @@ def _columns_beside(parts: dict[str, Any], structures: Any) -> Iterator[tuple[tu
             yield from (((name, *path), column) for path, column in _columns_beside(part, structures))
 
 
-def _headed_rows(rows: Any, parts: dict[str, Any]) -> Iterator[Found]:
+def _headed_rows(rows: Any, parts: dict[str, Any]) -> Iterator[RawRecord]:
     if "columns" not in parts:
         key = next(iter(parts["schema"].get("primaryKey") or ()), None)
         for _, row in members(rows):
-            yield Found({INDEX if name == key else name: value for name, value in load(row).items()})
+            yield RawRecord(
+                {INDEX if name == key else name: value for name, value in read_whole(row).items()}
+            )
         return
     names, index = [str(name) for name in parts["columns"]], parts.get("index")
     count = 0
     for position, member in members(rows):
-        row, count = load(member), position + 1
+        row, count = read_whole(member), position + 1
         if not isinstance(row, list) or len(row) != len(names):
             raise StructureError(f"row {position} lacks a cell for each of {names}. Write the file again.")
         label = {INDEX: index[position]} if index and position < len(index) else {}
-        yield Found(dict(zip(names, row, strict=True)) | label)
+        yield RawRecord(dict(zip(names, row, strict=True)) | label)
     if index is not None and count != len(index):
         raise StructureError(f"its index has {len(index)} entries for {count} rows. Write the file again.")
 

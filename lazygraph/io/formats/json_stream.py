@@ -28,7 +28,7 @@ _AS_STEP = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 
 
 def _as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Python would keep only the last value of a repeated key."""
+    """Return the pairs as a dict, or raise if a key repeats: Python would keep its last value."""
     members = dict(pairs)
     if len(members) < len(pairs):
         raise _repeated(Counter(key for key, _ in pairs).most_common(1)[0][0])
@@ -54,7 +54,9 @@ def read_lines(lines: Iterable[str]) -> Iterator[Any]:
             yield StructureError(f"line {number}: {error}")
 
 
-class Reader:
+class JsonStream:
+    """Reads a window of a file at a time. A value that goes beyond the window is left `Unread`."""
+
     def __init__(self, stream: IO[str], head: str = "") -> None:
         self._stream = stream
         self._text = head
@@ -75,15 +77,15 @@ class Reader:
             self._has_ended = not more
 
     def value(self) -> Any:
-        """Return the next value. If that is a `Large`, it must be read before the one after it."""
+        """Return the next value. If that is `Unread`, it must be read before the one after it."""
         self.peek()
-        return Large(self) if self._at in self._outlines else self._decode(may_be_cut=not self._has_ended)
+        return Unread(self) if self._at in self._outlines else self._decode(may_be_cut=not self._has_ended)
 
     def whole_value(self) -> Any:
-        """Find the value's end before decoding it, so that one beyond the limits is refused quickly."""
+        """Return the next value. Its end is found first, so that one beyond the limits is refused quickly."""
         pieces, brackets = [self._text[self._at :]], _Brackets()
-        while not brackets.close_in(pieces[-1]) and (more := self._stream.read(_WINDOW)):
-            pieces.append(more)
+        while pieces[-1] and not brackets.close_in(pieces[-1]):
+            pieces.append(self._stream.read(_WINDOW))
         self._extend(pieces[1:])
         pieces.clear()
         return self._decode(may_be_cut=False)
@@ -100,7 +102,7 @@ class Reader:
             if closer == "}":
                 if self.peek() != '"':
                     raise self._invalid("Expecting a key", self._at)
-                key = load(self.value())
+                key = read_whole(self.value())
                 if key in keys:
                     raise _repeated(str(key))
                 keys.add(key)
@@ -136,7 +138,7 @@ class Reader:
         except json.JSONDecodeError as error:
             is_cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_WORD
             if may_be_cut and is_cut:
-                return Large(self)
+                return Unread(self)
             raise self._invalid(error.msg, error.pos) from error
         except RecursionError:
             raise too_deep() from None
@@ -163,10 +165,10 @@ class Reader:
         return _invalid(cause, self._text[at : at + 100], *self._place(at))
 
 
-class Large:
+class Unread:
     """A value that is still in the file."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: JsonStream) -> None:
         self.reader = reader
 
     @cached_property
@@ -174,17 +176,19 @@ class Large:
         return self.reader.outline()
 
 
-def load(value: Any) -> Any:
-    return value.reader.whole_value() if isinstance(value, Large) else value
+def read_whole(value: Any) -> Any:
+    """Return `value`, read to its end if it is still in the file."""
+    return value.reader.whole_value() if isinstance(value, Unread) else value
 
 
 def outline(value: Any) -> Any:
-    return value.outline if isinstance(value, Large) else value
+    """Return `value`, or its start if it is still in the file."""
+    return value.outline if isinstance(value, Unread) else value
 
 
 def members(value: Any) -> Iterator[tuple[Any, Any]]:
     """Yield the keys and values of a dict, or the positions and items of a list."""
-    if isinstance(value, Large):
+    if isinstance(value, Unread):
         return value.reader.members()
     return iter(value.items()) if isinstance(value, dict) else enumerate(value)
 
@@ -198,6 +202,7 @@ class _Brackets:
         self._escape = b""
 
     def close_in(self, piece: str) -> bool:
+        """Tell whether the value ends in this piece."""
         data = self._escape + piece.encode("latin-1", "replace")
         self._commas += data.count(b",")
         check_size(values=self._commas)

@@ -49,7 +49,8 @@ def recognize(text: str) -> str | None:
 
 
 def split_data(file: File, elements: Mapping[int, int]) -> Iterator[Parse]:
-    if (text := file.read_text()).strip():
+    text = file.read_text()
+    if text.strip():
         yield partial(_parse_data, text, elements)
 
 
@@ -58,11 +59,13 @@ def _parse_data(text: str, elements: Mapping[int, int]) -> Frame:
     header, *parts = _SECTION.split(text + "\n")
     comments = dict(zip(parts[::3], parts[1::3], strict=True))
     bodies = dict(zip(parts[::3], parts[2::3], strict=True))
-    if not recognize(header) or not (atoms := [words for words, _ in _rows(bodies.get("Atoms", ""))]):
+    atoms = [words for words, _ in _rows(bodies.get("Atoms", ""))]
+    if not recognize(header) or not atoms:
         raise StructureError(
             "a LAMMPS data file needs a count of atoms, a box and an Atoms section. Add them."
         )
-    if len(atoms) != (count := int(_ATOM_COUNT.findall(header)[0])):
+    count = int(_ATOM_COUNT.findall(header)[0])
+    if len(atoms) != count:
         raise StructureError(
             f"{count} atoms are declared, but {len(atoms)} are listed. Check that it is whole."
         )
@@ -95,20 +98,25 @@ def _parse_data(text: str, elements: Mapping[int, int]) -> Frame:
 def _rows(body: str) -> list[tuple[list[str], str]]:
     """Return the words and the comment of each line."""
     lines = (line.partition("#") for line in body.split("\n"))
-    return [(words, comment.strip()) for text, _, comment in lines if (words := text.split())]
+    return [(text.split(), comment.strip()) for text, _, comment in lines if text.strip()]
 
 
 def _atom_style(comment: str, atoms: list[list[str]]) -> str:
+    """Return the style that the comment after `Atoms` names, or else the one that the columns show."""
     stated = re.split(r"[\s/]", comment.strip())[0]
     if stated in _TYPE_COLUMNS:
         return stated
     # Three image flags may follow. Of the styles with six columns, only one has no integer in the third.
-    width = len(atoms[0]) - 3 * (len(atoms[0]) > 7)
-    is_charge = width == 6 and any(re.match(r"[-+]|\d*\.", words[2]) for words in atoms)
-    is_full = width == 7 and not any("." in words[2] for words in atoms)
-    # One word is the name of a style, and several are a remark.
-    if len(comment.split()) != 1 and (width == 5 or is_charge or is_full):
-        return "atomic" if width == 5 else "charge" if is_charge else "full"
+    width = len(atoms[0])
+    if width > 7:
+        width -= 3
+    if len(comment.split()) != 1:  # One word is the name of a style, and several are a remark.
+        if width == 5:
+            return "atomic"
+        if width == 6 and any(re.match(r"[-+]|\d*\.", words[2]) for words in atoms):
+            return "charge"
+        if width == 7 and not any("." in words[2] for words in atoms):
+            return "full"
     raise StructureError(
         f"the atom style is {excerpt(stated) if stated else 'not stated'}. "
         f'Write one of {", ".join(_TYPE_COLUMNS)}, and name it as in "Atoms # charge".'
@@ -126,7 +134,8 @@ def split_dump(file: File, elements: Mapping[int, int]) -> Iterator[Parse]:
             raise truncated(f"step {step} lacks its number of atoms, its box with boundaries, or its columns")
         rows, mark, rest = text[columns.end() :].partition("ITEM:")
         rows = rows.strip()
-        if rows.count("\n") + bool(rows) != int(count[1]):
+        listed = rows.count("\n") + 1 if rows else 0
+        if listed != int(count[1]):
             raise truncated(f"step {step} does not list as many atoms as it declares")
         _check_preamble(mark + rest)
         yield partial(_parse_dump, text[: columns.start()], columns[1].split(), rows, units, elements)
@@ -141,7 +150,8 @@ def _parse_dump(header: str, columns: list[str], rows: str, units: str, elements
     if not "".join(columns).isprintable():
         raise StructureError(f"the columns {columns} hold a control character. Remove it.")
     table = [line.split() for line in rows.split("\n")]
-    if odd := next((words for words in table if len(words) != len(columns)), None):
+    odd = next((words for words in table if len(words) != len(columns)), None)
+    if odd:
         raise StructureError(
             f"the line {excerpt(' '.join(odd))} lacks or exceeds the columns {columns}. Correct it."
         )
@@ -166,7 +176,8 @@ def _parse_dump(header: str, columns: list[str], rows: str, units: str, elements
 
 
 def _units(text: str) -> str:
-    units = found[1] if (found := _UNITS.search(text)) else "metal"
+    found = _UNITS.search(text)
+    units = found[1] if found else "metal"
     if units == "lj":
         raise StructureError("its units are lj, which give no lengths in Å. Write it in metal or real units.")
     return units

@@ -19,6 +19,8 @@ Parse = Callable[[], Frame]
 # These are tags even where they look like a number or a flag, as in config_type=F for fluorine.
 TAGS = ("config_type", "head", "split", "formula", "date", "doi")
 NAME_TYPES = 'Name the elements of types 1, 2 and so on, as in elements=["Si", "O"].'
+# What stands for a value that is not known. Case matters, as Na is sodium.
+MISSING_WORDS = ("", "na", "NA", "n/a", "N/A", "nan", "NaN", "None", "null")
 # What scripts write in place of a result.
 FAILURE = re.compile(
     r"fail(?:ed|ure)?|err(?:or)?|crash(?:ed)?|time[ _-]?out|timed[ _-]out|(?:un|not[ _-]?)converged|missing"
@@ -60,7 +62,7 @@ def garbled(name: str, text: str) -> LabelFault:
 
 @contextmanager
 def as_structure_error() -> Iterator[None]:
-    """The libraries that parse files fail with every kind of exception. Those of the machine pass through."""
+    """Turn whatever a parsing library raises into a `StructureError`, unless the machine failed."""
     handled = sys.exc_info()[1]
     try:
         yield
@@ -80,7 +82,7 @@ def as_structure_error() -> Iterator[None]:
 
 @contextmanager
 def failing_as(structure_id: str | None) -> Iterator[None]:
-    """Give the errors within the id of the broken structure, if that could be read."""
+    """Give an error raised in the block the id of its structure, if that could be read."""
     try:
         yield
     except StructureError as error:
@@ -102,7 +104,7 @@ class Parsed:
 
 
 def parse_now(parse: Callable[..., Frame], *arguments: Any) -> Parsed:
-    """Parse what cannot be sent to another process."""
+    """Call `parse` at once, for what cannot be sent to another process. Keep its result or error."""
     try:
         return Parsed(parse(*arguments))
     except StructureError as error:

@@ -12,13 +12,12 @@ import gemmi
 import numpy as np
 
 from lazygraph.errors import StructureError
-from lazygraph.io.cleanup.disorder import Occupancy, PartialFrame
 from lazygraph.io.formats.files import File, check_size
 from lazygraph.io.formats.parsing import Parse, excerpt, is_number, parse_now, truncated
-from lazygraph.io.formats.symmetry import MAX_STRETCH, Atoms, expand, first_within, stretch
-from lazygraph.structures.elements import SYMBOLS, atomic_numbers
-from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame
-from lazygraph.structures.objects import FULL, from_ase
+from lazygraph.io.formats.symmetry import MAX_STRETCH, CellAtoms, expand, first_within, stretch
+from lazygraph.structures.elements import FULL, SYMBOLS, atomic_numbers
+from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame, Occupancy
+from lazygraph.structures.objects import from_ase
 
 # Until 1996 columns 73 to 80 held the entry's code and a line number, where the element now stands.
 _OLD_LAYOUT = re.compile(r"^(?:ATOM  |HETATM).{66}\w{4}[ \d]{3}\d$", re.MULTILINE)
@@ -53,7 +52,7 @@ _CHARMM_IONS = {
     "CLA": "Cl",
 }
 # Water, caps and protonation states, as AMBER, CHARMM and GROMACS call them.
-_RESIDUES = "SOL WAT TIP TIP3 TIP4 SPC ACE NME HID HIE HIP HSD HSE HSP CYX CYM ASH GLH LYN".split()  # noqa: SIM905
+_RESIDUES = "SOL WAT TIP TIP3 TIP4 SPC ACE NME HID HIE HIP HSD HSE HSP CYX CYM ASH GLH LYN".split()
 # The charges of four- and five-site water.
 _VIRTUAL = ("M", "MW", "EP", "EPW", "LP", "OM")
 _ORGANIC = ("H", "C", "N", "O", "P", "S")
@@ -68,7 +67,8 @@ def split(file: File) -> Iterator[Parse]:
     for text, end in file.sections("END", lambda line: line[:6].strip() in ("END", "ENDMDL")):
         if not text:
             continue
-        if hidden := _HIDDEN_ATOM.search(text):
+        hidden = _HIDDEN_ATOM.search(text)
+        if hidden:
             raise StructureError(f"the line {hidden[0]!r} has characters before its record. Remove them.")
         if not end and "\nMODEL" in "\n" + text:
             raise truncated("the last MODEL lacks its ENDMDL")
@@ -80,7 +80,7 @@ def split(file: File) -> Iterator[Parse]:
                 header = [line for line in lines if line.startswith(_CELL_LINES)]
             atoms = [line for line in lines if line.startswith(_ATOM_LINES)]
             if atoms:
-                yield partial(parse_pdb, "\n".join([*header, *atoms]))
+                yield partial(_parse_pdb, "\n".join([*header, *atoms]))
 
 
 def is_mmcif(block: Any) -> bool:
@@ -94,11 +94,12 @@ def is_mmcif(block: Any) -> bool:
 def split_mmcif(block: Any) -> Iterator[Parse]:
     table = block.find_mmcif_category("_atom_site.")
     table.ensure_loop()
-    if missing := [tag for tag in _MMCIF_COLUMNS if not block.find_values(tag)]:
+    missing = [tag for tag in _MMCIF_COLUMNS if not block.find_values(tag)]
+    if missing:
         table.loop.add_columns(missing, ".")
     structure = gemmi.make_structure_from_block(block)
     _check_count(table.loop.length(), sum(model.count_atom_sites() for model in structure))
-    yield from (parse_now(from_model, structure, model) for model in structure)
+    yield from (parse_now(_from_model, structure, model) for model in structure)
 
 
 def _check_count(listed: int, read: int) -> None:
@@ -106,13 +107,13 @@ def _check_count(listed: int, read: int) -> None:
         raise StructureError(f"{listed} atoms are listed, but only {read} can be read. Write the file again.")
 
 
-def parse_pdb(text: str) -> Frame:
+def _parse_pdb(text: str) -> Frame:
     width = _OLD_WIDTH if _OLD_LAYOUT.search(text) else None
     lines, notes = _name_elements([line[:width] for line in text.split("\n")])
     structure = gemmi.read_pdb_string("\n".join(lines))
     # gemmi passes over the line after a NUL, which a crash can leave in a file.
     _check_count(sum(line.startswith(_ATOM_LINES) for line in lines), structure[0].count_atom_sites())
-    frame = from_model(structure, structure[0])
+    frame = _from_model(structure, structure[0])
     frame.notes += notes
     return frame
 
@@ -129,7 +130,7 @@ def _name_elements(lines: list[str]) -> tuple[list[str], tuple[str, ...]]:
     if any(name[0] == " " for name in names) and not any(map(_MISPLACED.match, names)):
         names = [name.capitalize() if _TWO_LETTERS.match(name) else name for name in names]
     residues = [line[17:21].strip() for line in bare.values()]
-    symbols, notes = elements_of_names(
+    symbols, notes = _elements_of_names(
         [name.strip() for name in names], residues, [line[17:27] for line in bare.values()]
     )
     for (row, line), symbol in zip(bare.items(), symbols, strict=True):
@@ -137,7 +138,7 @@ def _name_elements(lines: list[str]) -> tuple[list[str], tuple[str, ...]]:
     return lines, notes
 
 
-def from_model(structure: Any, model: Any) -> Frame:
+def _from_model(structure: Any, model: Any) -> Frame:
     """Convert one model of a `gemmi.Structure`."""
     places = list(model.all())
     # gemmi groups the atoms by residue. Serial numbers restore the file's order, unless they wrap.
@@ -175,10 +176,11 @@ def from_model(structure: Any, model: Any) -> Frame:
         if place.atom.has_altloc():
             key = (place.chain.name, str(place.residue.seqid), place.atom.name, image)
             sites[index] = first_at.setdefault(key, sites[index])
-    return PartialFrame.of(frame, Occupancy(sites, shares, [str(places[row]) for row in rows]))
+    frame.occupancy = Occupancy(sites, shares, [str(places[row]) for row in rows])
+    return frame
 
 
-def _fill_cell(structure: Any, frame: Frame, shares: Floats) -> tuple[Atoms, Floats]:
+def _fill_cell(structure: Any, frame: Frame, shares: Floats) -> tuple[CellAtoms, Floats]:
     """Apply the space group to the listed atoms, and return all atoms of the cell with their shares."""
     name, group = excerpt(structure.spacegroup_hm), structure.find_spacegroup()
     if group is None:
@@ -223,10 +225,11 @@ def _parse_gro(lines: list[str], box: str) -> Frame:
     from ase.io.gromacs import read_gromacs
 
     # The columns widen with the precision, and ASE would cut their digits at the usual places.
-    if odd := next((line for line in lines if line[24:41:8] != "..."), None):
+    odd = next((line for line in lines if line[24:41:8] != "..."), None)
+    if odd:
         raise StructureError(f"the line {excerpt(odd, 60)} is not in columns of 8. Write it with 3 decimals.")
     names, residues = [line[10:15].strip() for line in lines], [line[5:10].strip() for line in lines]
-    symbols, notes = elements_of_names(names, residues, [line[:10] for line in lines])
+    symbols, notes = _elements_of_names(names, residues, [line[:10] for line in lines])
     kept = (line.rstrip() + "\n" for line in compress(lines, symbols))
     atoms = read_gromacs(io.StringIO("\n\n" + "".join(kept) + f"{box}\n"))
     velocities = atoms.get_velocities()
@@ -238,7 +241,7 @@ def _parse_gro(lines: list[str], box: str) -> Frame:
     return frame
 
 
-def elements_of_names(
+def _elements_of_names(
     names: Sequence[str], residues: Sequence[str], residue_ids: Sequence[object]
 ) -> tuple[list[str], tuple[str, ...]]:
     """Return a symbol for each atom, or "" for a virtual site, and a note that counts those."""
@@ -254,6 +257,7 @@ def elements_of_names(
 
 @lru_cache(maxsize=4096)
 def _element(name: str, residue: str, is_alone: bool) -> str:
+    """Return the symbol that a force field's name for an atom stands for, or "" for a virtual site."""
     letters = re.split("[^A-Za-z]", name.lstrip("0123456789"))[0]
     short, long = (
         start if start in SYMBOLS[1:] else "" for start in (letters[:1].upper(), letters[:2].capitalize())

@@ -11,7 +11,7 @@ import numpy as np
 
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.datasets import PublicSet, recognize
-from lazygraph.io.formats.fields import Fields, Kinds
+from lazygraph.io.formats.fields import Fields, Schema
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse, Parsed, as_structure_error, failing_as, parse_now
 from lazygraph.structures.elements import NUMBERS, atomic_numbers
@@ -44,7 +44,20 @@ _ATOMS_COMPARED = 50_000
 _PLAIN_SPECIES = {symbol: [{"element": symbol, "occu": 1}] for symbol in NUMBERS if symbol != "X"}
 
 
-class Found(NamedTuple):
+class _FlatLayout(NamedTuple):
+    """The columns that hold a structure in a row of Parquet. Positions are Cartesian."""
+
+    symbols: str
+    positions: str
+    cell: str
+    pbc: str
+
+
+_MATPES = _FlatLayout("species", "positions", "lattice", "pbc")
+_OPTIMADE = _FlatLayout("species_at_sites", "cartesian_site_positions", "lattice_vectors", "dimension_types")
+
+
+class RawRecord(NamedTuple):
     """A record, with what the file around it says."""
 
     value: Any  # Or the error that stands in its place.
@@ -86,7 +99,7 @@ def as_record(value: Any) -> dict[str, Any] | None:
         return {"structure": value}
     if not isinstance(value, dict):
         return None
-    if any(map(is_structure, value.values())) or flat_layout(value):
+    if any(map(is_structure, value.values())) or _flat_layout(value):
         return value
     has_id = any(isinstance(value.get(key), str | int) for key in ID_KEYS)
     return _lift_structure(value) if has_id else None
@@ -110,20 +123,24 @@ def _lift_structure(record: dict[str, Any]) -> dict[str, Any] | None:
 
 def to_frame(structure: Any) -> Frame:
     """Convert an object or its dict, leaving any disorder to be resolved later."""
-    return (converter_for(structure) or from_pymatgen_dict)(structure)
+    return (converter_for(structure) or _from_pymatgen_dict)(structure)
 
 
 def split_records(values: Iterable[Any], may_change: bool = False) -> Iterator[Parse]:
-    """Yield a call for each record or `Found`. Those that `may_change`, as a generator's do, are copied."""
-    records = (_Record(value if isinstance(value, Found) else Found(value), may_change) for value in values)
-    kinds = Kinds()
+    """Yield a call for each dict or `RawRecord`. Those that `may_change`, as in a generator, are copied."""
+    records = (
+        _Record(value if isinstance(value, RawRecord) else RawRecord(value), may_change) for value in values
+    )
+    schema = Schema()
     while group := _next_group(records):
-        atom_names = kinds.settle([record.fields for record in group])
+        atom_names = schema.settle([record.fields for record in group])
         yield from (partial(record.to_frame, atom_names) for record in group)
 
 
 class _Record:
-    def __init__(self, found: Found, may_change: bool) -> None:
+    """A record, taken apart into its structure, its id and its other fields."""
+
+    def __init__(self, found: RawRecord, may_change: bool) -> None:
         value = found.value if isinstance(found.value, dict) else {}
         record = dict(as_record(found.value) or _lift_structure(value) or value)
         public_set = found.public_set or recognize(record, found.path)
@@ -131,7 +148,8 @@ class _Record:
         if isinstance(found.value, StructureError):
             self._parse = Parsed(found.value)
         self.id = _take_id(record, found, public_set)
-        if len(found.path) > 1 and isinstance(group := found.path[0], str) and group not in CONTAINERS:
+        group = found.path[0] if len(found.path) > 1 else None
+        if isinstance(group, str) and group not in CONTAINERS:
             record.setdefault(public_set.group, group)
         for name in public_set.unused:
             record.pop(name, None)
@@ -160,30 +178,29 @@ class _Record:
 def _take_structure(record: dict[str, Any], may_change: bool) -> tuple[Parse, int]:
     """Remove the structure from `record`. Return the call that parses it, and its number of atoms."""
     structures = {key: record.pop(key) for key, member in list(record.items()) if is_convertible(member)}
-    if not structures and (layout := flat_layout(record)):
+    layout = _flat_layout(record)
+    if layout and not structures:
         row = {name: record.pop(name, None) for name in {*layout, "species"}}
-        count = len(symbols) if isinstance(symbols := row[layout.symbols], list | tuple | np.ndarray) else 0
-        return partial(from_flat_row, layout, deepcopy(row) if may_change else row), count
-    # Beside an object or its dict, a CIF is only text.
-    structures = structures or {
-        key: record.pop(key) for key, member in list(record.items()) if is_cif(member)
-    }
+        symbols = row[layout.symbols]
+        count = len(symbols) if isinstance(symbols, list | tuple | np.ndarray) else 0
+        return partial(_from_flat_row, layout, deepcopy(row) if may_change else row), count
+    if not structures:  # Beside an object or its dict, a CIF is only text.
+        structures = {key: record.pop(key) for key, member in list(record.items()) if is_cif(member)}
     keys = list(structures)
     chosen = keys if len(keys) == 1 else [key for key in keys if key in _STRUCTURE_KEYS]
     if len(chosen) != 1:
         found = f"several structures, {keys}" if keys else "no structure"
-        return Parsed(
-            StructureError(f'it holds {found}. Put the one to load under "atoms" or "structure".')
-        ), 0
+        error = StructureError(f'it holds {found}. Put the one to load under "atoms" or "structure".')
+        return Parsed(error), 0
     structure = structures[chosen[0]]
     if isinstance(structure, str):
-        return partial(from_cif_text, structure), 0
+        return partial(_from_cif_text, structure), 0
     if isinstance(structure, dict):  # Unlike an object, it can wait for a worker.
         return partial(to_frame, deepcopy(structure) if may_change else structure), count_atoms(structure)
     return parse_now(lambda: to_frame(structure).copy()), count_atoms(structure)
 
 
-def _take_id(record: dict[str, Any], found: Found, public_set: PublicSet) -> str | None:
+def _take_id(record: dict[str, Any], found: RawRecord, public_set: PublicSet) -> str | None:
     """Return the record's id. Any other name that it has stays in it, to become a tag."""
     key = _key_of(found.path)
     index = record.pop(INDEX, key if found.has_index else None)
@@ -199,17 +216,20 @@ def _take_id(record: dict[str, Any], found: Found, public_set: PublicSet) -> str
     if index is not None and not str(index).isdigit() and str(index) != chosen:
         record.setdefault("index", str(index))
     for name in ID_KEYS:
-        if (value := record.pop(name, None)) is not None and str(value) != chosen:
+        value = record.pop(name, None)
+        if value is not None and str(value) != chosen:
             record[f"own_{name}" if name == "id" else name] = str(value)
     return chosen
 
 
 def _key_of(path: tuple[str | int, ...]) -> str | None:
-    """A key names a record. A number does so only with the keys above it, as in mp-1/0."""
-    names = [str(key) for key in path if key not in CONTAINERS]
-    if path and isinstance(last := path[-1], str):
-        return "/".join(names) if last.isdigit() else last
-    return "/".join(names) if len(path) > 2 and isinstance(path[0], str) else None
+    """Return the id that the keys above a record give. A number is one only with those above it: mp-1/0."""
+    if not path:
+        return None
+    whole, last = "/".join(str(key) for key in path if key not in CONTAINERS), path[-1]
+    if isinstance(last, str):
+        return whole if last.isdigit() else last
+    return whole if len(path) > 2 and isinstance(path[0], str) else None
 
 
 def _next_group(records: Iterator[_Record]) -> list[_Record]:
@@ -228,9 +248,10 @@ def count_atoms(structure: Any) -> int:
     return structure.num_atoms if hasattr(structure, "lattice_mat") else len(structure)
 
 
-def from_pymatgen_dict(structure: dict[str, Any]) -> Frame:
+def _from_pymatgen_dict(structure: dict[str, Any]) -> Frame:
     try:
-        if (frame := _plain_crystal(structure)) is not None:
+        frame = _plain_crystal(structure)
+        if frame is not None:
             return frame
     except (AttributeError, LookupError, TypeError, ValueError):
         pass  # pymatgen reads it, or says what is wrong.
@@ -246,7 +267,8 @@ def _plain_crystal(structure: dict[str, Any]) -> Frame | None:
     if [site["species"] for site in sites] != [_PLAIN_SPECIES[symbol] for symbol in symbols]:
         return None
     rows = [site.get("properties") or {} for site in sites]
-    columns = {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: [row.get(name) for row in rows] for name in names}
     if any(dict in map(type, column) for column in columns.values()):
         return None
     cell = np.array(lattice["matrix"], np.float64).reshape(3, 3)
@@ -265,26 +287,15 @@ def _plain_crystal(structure: dict[str, Any]) -> Frame | None:
     return with_nested(frame, properties)
 
 
-class FlatLayout(NamedTuple):
-    """The names of the columns. Positions are Cartesian."""
-
-    symbols: str
-    positions: str
-    cell: str
-    pbc: str
-
-
-_MATPES = FlatLayout("species", "positions", "lattice", "pbc")
-_OPTIMADE = FlatLayout("species_at_sites", "cartesian_site_positions", "lattice_vectors", "dimension_types")
-
-
-def flat_layout(row: dict[str, Any]) -> FlatLayout | None:
+def _flat_layout(row: dict[str, Any]) -> _FlatLayout | None:
     if _MATPES.positions in row and all(name in row for name in _MATPES):
         return _MATPES
-    return _OPTIMADE if _OPTIMADE.positions in row and all(name in row for name in _OPTIMADE[:3]) else None
+    if _OPTIMADE.positions in row and _OPTIMADE.symbols in row and _OPTIMADE.cell in row:
+        return _OPTIMADE
+    return None
 
 
-def from_flat_row(layout: FlatLayout, row: dict[str, Any]) -> Frame:
+def _from_flat_row(layout: _FlatLayout, row: dict[str, Any]) -> Frame:
     symbols, positions, cell, pbc = (row.get(name) for name in layout)
     periodic = PERIODIC if pbc is None else np.array(pbc, bool).reshape(3)
     if symbols is None or positions is None or (cell is None and periodic.any()):
@@ -305,8 +316,8 @@ def from_flat_row(layout: FlatLayout, row: dict[str, Any]) -> Frame:
     return Frame(numbers, positions.reshape(-1, 3), cell, periodic)
 
 
-def from_cif_text(text: str) -> Frame:
-    from lazygraph.io.formats import cif
+def _from_cif_text(text: str) -> Frame:
+    from lazygraph.io.formats import cif  # It needs gemmi.
 
     data = f"{text}\n".encode()
     parses = list(cif.split(File("cif", "cif", len(data), partial(io.BytesIO, data))))

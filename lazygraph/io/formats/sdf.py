@@ -8,6 +8,7 @@ from itertools import chain, islice, takewhile
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import (
+    MISSING_WORDS,
     Parse,
     excerpt,
     garbled,
@@ -25,7 +26,7 @@ _COUNTS_LINE = 3
 _END = "$$$$"
 # Up to the first letter of the symbol, and up to the order of the bond.
 _ATOM_WIDTH, _BOND_WIDTH = 32, 9
-_NO_VALUE = ("n/a", "na", "nan", "none", "null", "-")
+_NO_VALUE = (*MISSING_WORDS, "-", "none", "NONE", "NULL", "NAN")
 _DATA_FIELD = re.compile(r"^>[^<\n]*<([^>\n]+)>.*\n(.+)(?:\n\s*$|\Z)", re.MULTILINE)
 _V2000_ATOM = re.compile(r"(?!M  |[>AGV] ).{31} ?[^\s\d]")
 _V3000_COUNT = re.compile(r"^M  V30 COUNTS +(\d+)", re.MULTILINE)
@@ -61,16 +62,18 @@ def _is_complete(record: str) -> bool:
         return False
     widths = [_ATOM_WIDTH] * int(counts[:3]) + [_BOND_WIDTH] * int(counts[3:6])
     # A last line may be cut within its symbol, as from Cl to C.
+    if len(lines) == len(widths) and widths[-1:] == [_ATOM_WIDTH]:
+        widths[-1] += 1
     return len(lines) >= len(widths) and all(
-        len(line) >= width + (width == _ATOM_WIDTH and row == len(lines))
-        for row, (line, width) in enumerate(zip(lines, widths, strict=False), 1)
+        len(line) >= width for line, width in zip(lines, widths, strict=False)
     )
 
 
 def parse_record(record: str, title_is_id: bool) -> Frame:
     lines = record.split("\n")
     counts = lines[_COUNTS_LINE] if len(lines) > _COUNTS_LINE else ""
-    if "V3000" in counts and (stated := _V3000_COUNT.search(record)):
+    stated = _V3000_COUNT.search(record) if "V3000" in counts else None
+    if stated:
         # A line that ends in a hyphen goes on in the next.
         block = record.replace("-\nM  V30 ", "").partition("BEGIN ATOM")[2].partition("M  V30 END ATOM")[0]
         count, atoms = int(stated[1]), [line.split()[3:7] for line in block.strip().splitlines()]
@@ -94,19 +97,20 @@ def parse_record(record: str, title_is_id: bool) -> Frame:
             "really has these flat coordinates, write 3D in columns 21 and 22 of its second line."
         )
     fields = {name: text.strip() for name, text in _DATA_FIELD.findall(record)}
+    numbers = {name: to_float(text) for name, text in fields.items() if is_number(text)}
+    title = lines[0].strip() if title_is_id else ""
     return Frame(
         atomic_numbers(atom[0] for atom in atoms),
         positions,
         NO_CELL,
         OPEN,
-        find_id(fields) or (lines[0].strip() if title_is_id else None) or None,
-        charge_labels(sum(map(int, charges)))
-        | structure_labels({name: to_float(text) for name, text in fields.items() if is_number(text)}),
+        find_id(fields) or title or None,
+        charge_labels(sum(map(int, charges))) | structure_labels(numbers),
         notes=tuple(garbled(name, text) for name, text in fields.items() if is_garbled(text)),
         tags={
             name: text
             for name, text in fields.items()
-            if not is_number(text) and name not in ID_KEYS and text.lower() not in _NO_VALUE
+            if name not in numbers and name not in ID_KEYS and text not in _NO_VALUE
         },
     )
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import cKDTree
 
-from lazygraph.io.cleanup.disorder import SAME_SITE
 from lazygraph.io.formats.parsing import LimitError
+from lazygraph.structures.elements import SAME_SITE
 from lazygraph.structures.frames import Floats
 from lazygraph.structures.ragged import Integers
 
@@ -21,7 +21,7 @@ MAX_STRETCH = 0.02
 _FEW_POINTS = 80
 
 
-class Atoms(NamedTuple):
+class CellAtoms(NamedTuple):
     """For each atom of the cell: its row in the file, the first atom on its site, and where it is."""
 
     rows: Integers
@@ -43,7 +43,7 @@ def expand(
     rotations: Floats,
     translations: Floats,
     cell: Floats,
-) -> Atoms:
+) -> CellAtoms:
     """Apply the operations to each row, and keep each atom once."""
     if len(fractions) * len(rotations) > MAX_IMAGES:
         raise LimitError(
@@ -62,10 +62,10 @@ def expand(
     sites = first_within(images, cell, SAME_SITE)
     is_shared = sites != np.arange(len(sites))
     if not is_shared.any():
-        return Atoms(rows, sites, images)
+        return CellAtoms(rows, sites, images)
     # Some programs list every atom of the cell, and the operations as well.
     keep = ~(is_shared & (numbers[rows] == numbers[rows[sites]]) & is_whole[rows] & is_whole[rows[sites]])
-    return Atoms(rows[keep], (keep.cumsum() - 1)[sites[keep]], images[keep])
+    return CellAtoms(rows[keep], (keep.cumsum() - 1)[sites[keep]], images[keep])
 
 
 def _merge_images(orbit: Floats, cell: Floats, distance: float) -> Floats:

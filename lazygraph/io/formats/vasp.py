@@ -73,20 +73,21 @@ def split_poscar(file: File) -> Iterator[Parse]:
     titles = [text.rfind("\n", 0, header.start()) + 1 for header in _HEADER.finditer(text)]
     for start, end in pairwise([0, *titles, len(text)]):
         if text[start:end].strip():
-            yield partial(parse_poscar, text[start:end])
+            yield partial(_parse_poscar, text[start:end])
 
 
 def split_xdatcar(file: File) -> Iterator[Parse]:
-    """Each frame is a POSCAR, whose header is repeated only if the cell changes."""
+    """Yield a call for each frame. It is a POSCAR, whose header is repeated only if the cell changes."""
     header, count = "", 0
     above: list[str] = []
     with file.text() as stream:
         for line in stream:
             is_first_row = above and _MARK.match(above[-1]) and _ROW.match(line)
-            if is_first_row and len(above) > _SHORTEST_HEADER and "".join(above[:-1]).strip():
+            follows_text = is_first_row and "".join(above[:-1]).strip()
+            if follows_text and len(above) > _SHORTEST_HEADER:
                 header = _from_title(above[:-1])
-                count = sum(_species_and_counts(_rows(header))[1])
-            elif not (is_first_row and header and not "".join(above[:-1]).strip()):
+                count = sum(_species_and_counts(_poscar_rows(header))[1])
+            elif follows_text or not is_first_row or not header:
                 above.append(line)
                 if len(above) > _LONGEST_HEADER:
                     break
@@ -94,7 +95,7 @@ def split_xdatcar(file: File) -> Iterator[Parse]:
             rows = [line, *islice(stream, max(0, count - 1))]
             if len(rows) < count:
                 raise truncated(f"the last frame has {len(rows)} of its {count} atoms")
-            yield partial(parse_poscar, header + (above[-1].strip() or "Direct") + "\n" + "".join(rows))
+            yield partial(_parse_poscar, header + (above[-1].strip() or "Direct") + "\n" + "".join(rows))
             above = []
     rest = "".join(above)
     if rest.strip() or len(above) > _LONGEST_HEADER:
@@ -102,23 +103,23 @@ def split_xdatcar(file: File) -> Iterator[Parse]:
 
 
 def _from_title(lines: list[str]) -> str:
-    """Blank lines may part the files of a restarted run, and the title may be blank too."""
+    """Return a header without the blank lines that part restarted runs. The title may be blank too."""
     first = next(at for at, line in enumerate(lines) if line.strip())
-    is_scale = first and any(map(_ROW.match, lines[first + 1 : first + 2]))
-    return "".join(lines[first - bool(is_scale) :])
+    is_scale = first > 0 and first + 1 < len(lines) and _ROW.match(lines[first + 1])
+    return "".join(lines[first - 1 :] if is_scale else lines[first:])
 
 
 def _split_words(line: str) -> list[str]:
     return _TOUCHING.sub(" -", line).split()
 
 
-def _rows(text: str) -> list[list[str]]:
+def _poscar_rows(text: str) -> list[list[str]]:
     return [line.split() for line in _TOUCHING.sub(" -", _COMMENT.sub("", text)).rstrip().split("\n")]
 
 
-def parse_poscar(text: str) -> Frame:
+def _parse_poscar(text: str) -> Frame:
     title = text.partition("\n")[0]
-    rows = _rows(text)
+    rows = _poscar_rows(text)
     if len(rows) < _SPECIES_LINE + 3:
         raise truncated(f"there are {len(rows)} lines, too few for a POSCAR")
     lattice = _triples(rows, 2, 3)
@@ -173,8 +174,8 @@ def _triples(rows: list[list[str]], start: int, count: int) -> Floats:
 def _scale(words: list[str], lattice: Floats) -> Floats:
     """Return one factor, or one for each Cartesian axis. A negative one stands for the volume."""
     factors = to_floats(list(takewhile(is_number, words)))
-    if len(factors) == 1 and factors[0] < 0 and (volume := abs(np.linalg.det(lattice))):
-        return np.cbrt(-factors / volume)
+    if len(factors) == 1 and factors[0] < 0 and np.linalg.det(lattice) != 0:
+        return np.cbrt(-factors / abs(np.linalg.det(lattice)))
     if len(factors) not in (1, 3) or (factors <= 0).any():
         raise StructureError(
             f"line 2 is {excerpt(' '.join(words))}. Give a scale, three of them, or a volume."
@@ -225,7 +226,7 @@ def _numbers_from_title(title: str, counts: list[int]) -> Integers:
     )
 
 
-class Run(NamedTuple):
+class RunSettings(NamedTuple):
     """What holds for every step."""
 
     numbers: Integers
@@ -280,6 +281,7 @@ def split_vasprun(file: File) -> Iterator[Parse]:
 
 
 def _left_out(computed: int, predicted: int, breaks_off: bool) -> Iterator[Parse]:
+    """Yield an error for each kind of step that was passed over, or raise if no step was computed."""
     if not computed and predicted > 0:
         raise StructureError(
             "every step comes from VASP's machine-learned force field, and none from DFT. "
@@ -297,8 +299,8 @@ def _left_out(computed: int, predicted: int, breaks_off: bool) -> Iterator[Parse
         yield Parsed(LeftOutError(f"the run breaks off after step {computed:,}."))
 
 
-def _parse_step(parse: Callable[[Run, str], Frame], index: int, run: Run, text: str) -> Frame:
-    """One unusable step does not condemn its run."""
+def _parse_step(parse: Callable[[RunSettings, str], Frame], index: int, run: RunSettings, text: str) -> Frame:
+    """Parse one step. If it is unusable, it is left out, and its run still loads."""
     try:
         frame = parse(run, text)
     except LeftOutError as error:
@@ -310,8 +312,8 @@ def _parse_step(parse: Callable[[Run, str], Frame], index: int, run: Run, text: 
     return frame
 
 
-def _check_convergence(run: Run, iterations: int, change: float) -> None:
-    """VASP 5 reports that EDIFF is reached also when it has only run out of iterations."""
+def _check_convergence(run: RunSettings, iterations: int, change: float) -> None:
+    """Raise unless the step converged. VASP 5 reports EDIFF as reached also when it gave up."""
     if iterations >= run.max_iterations and not change <= (run.tolerance or _DEFAULT_EDIFF):
         last = f" (its last change is {change:.2g} eV)" if change < inf else ""
         raise LeftOutError(
@@ -333,7 +335,7 @@ def _setting(pattern: str, text: str, default: float) -> float:
     return to_float(found[1]) if found else default
 
 
-def _outcar_run(text: str) -> Run:
+def _outcar_run(text: str) -> RunSettings:
     # A run that broke off before its first step may stand above this one.
     *earlier, header, rest = ["", *text.split("ions per type")]
     counts = [int(word) for word in rest.partition("\n")[0].split()[1:]] if earlier else []
@@ -343,14 +345,14 @@ def _outcar_run(text: str) -> Run:
         raise StructureError("its header lacks the potentials or the ions per type. Check that it is whole.")
     if sum(counts) > len(text):
         raise StructureError(f"its header counts {sum(counts):,} atoms, which it does not list. Correct it.")
-    return Run(
+    return RunSettings(
         np.repeat([_element(name) for name in potentials], counts),
         _setting(r"NELM += *(\d+);", rest, inf),
         _setting(r"EDIFF += *(\S+) +stopping", rest, _DEFAULT_EDIFF),
     )
 
 
-def _outcar_frame(run: Run, text: str) -> Frame:
+def _outcar_frame(run: RunSettings, text: str) -> Frame:
     """Parse a step from the line of its last electronic iteration."""
     iterations = int(_setting(r"^Iteration[\s\d*]+\( *(\d+)\)", text, 0))
     changes = re.search(r"energy-change.*: *(\S+) +\( *(\S+)\)", text)
@@ -367,9 +369,11 @@ def _outcar_frame(run: Run, text: str) -> Frame:
     energies = text.rpartition("FREE ENERGIE")[2]
     for name, mark in (("energy", "energy(sigma->0) ="), ("free_energy", "TOTEN")):
         frame.properties[name] = np.array(to_float(energies.partition(mark)[2].lstrip(" =").split()[0]))
-    if stress := re.search(r"in kB(.*)", text):
+    stress = re.search(r"in kB(.*)", text)
+    if stress:
         frame.properties["stress"] = as_tensor(to_floats(_split_words(stress[1]))[_TO_VOIGT])
-    if moment := re.search(r"number of electron.*magnetization *(\S.*)", text):
+    moment = re.search(r"number of electron.*magnetization *(\S.*)", text)
+    if moment:
         frame.properties["magmom"] = to_floats(_split_words(moment[1])).squeeze()
     marks = [mark for mark in map("magnetization ({})".format, "xyz") if mark in text]
     if marks:
@@ -400,7 +404,7 @@ def _vasprun_sections(file: File) -> Iterator[str]:
     yield "".join(kept)
 
 
-def _vasprun_run(header: str) -> Run:
+def _vasprun_run(header: str) -> RunSettings:
     # Only this part is parsed as XML, because VASP copies the user's text into others without escaping it.
     listing = header.partition("<atominfo>")[2].partition("</atominfo>")[0]
     arrays = ElementTree.fromstring(f"<atominfo>{listing}</atominfo>")
@@ -409,7 +413,7 @@ def _vasprun_run(header: str) -> Run:
     potentials = {kind: row[-1].text or "" for kind, row in enumerate(types, 1)}
     numbers = [_element(potentials.get(int(kind.text or 0), ""), symbol.text or "") for symbol, kind in atoms]
     parameters = header.partition("<parameters>")[2]
-    return Run(
+    return RunSettings(
         np.array(numbers, np.int64),
         _setting(r'name="NELM">([^<]*)', parameters, inf),
         _setting(r'name="EDIFF">([^<]*)', parameters, _DEFAULT_EDIFF),
@@ -417,7 +421,7 @@ def _vasprun_run(header: str) -> Run:
     )
 
 
-def _vasprun_frame(run: Run, text: str) -> Frame:
+def _vasprun_frame(run: RunSettings, text: str) -> Frame:
     step, count = ElementTree.fromstring(text), len(run.numbers)
     iterations = step.findall("scstep/energy")
     if not iterations or step.find("energy") is None or step.find("structure") is None:
@@ -452,6 +456,5 @@ def _energy(energies: Any, name: str) -> float:
 
 
 def _vectors(step: ElementTree.Element, path: str) -> Floats:
-    return to_floats([word for row in step.findall(path) for word in _split_words(row.text or "")]).reshape(
-        -1, 3
-    )
+    words = [word for row in step.findall(path) for word in _split_words(row.text or "")]
+    return to_floats(words).reshape(-1, 3)

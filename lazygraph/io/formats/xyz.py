@@ -50,8 +50,8 @@ _QM9_LABELS = ("A", "B", "C", "mu", "alpha", "homo", "lumo", "gap", "r2", "zpve"
 _QM9_LAYOUT = _PLAIN_LAYOUT + ":charges:R:1"
 _QM9_TRAILER = 3
 
-INTEGER = re.compile(r"[-+]?\d{1,18}", re.ASCII)
-BOOLEANS = {"t": True, "true": True, "f": False, "false": False}
+_INTEGER = re.compile(r"[-+]?\d{1,18}", re.ASCII)
+_BOOLEANS = {"t": True, "true": True, "f": False, "false": False}
 
 _QUOTED = r'"(?:[^"\\]|\\.)*"' + r"|'[^']*'"
 _BRACKETED = r"\{[^{}]*\}|\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
@@ -81,6 +81,8 @@ _ATOMIC_UNITS = ("au", "a.u.", "a.u")
 
 @dataclass(slots=True)
 class Comment:
+    """What the second line of a frame says."""
+
     values: dict[str, Any] = field(default_factory=dict)
     layout: dict[str, Any] = field(default_factory=dict)  # Lattice, pbc and Properties, in lower case.
     tags: dict[str, str] = field(default_factory=dict)
@@ -99,26 +101,25 @@ def split(file: File, elements: Mapping[int, int]) -> Iterator[Parse]:
             comment, lines = next(stream, ""), list(islice(stream, count))
             if len(lines) < count:
                 raise truncated(f"line {line_number} announces {count} atoms, but {len(lines)} follow")
-            if (
-                lines
-                and not lines[-1].endswith("\n")
-                and len(lines[-1].split()) < max(4, len(lines[0].split()))
-            ):
+            is_unended = lines and not lines[-1].endswith("\n")
+            if is_unended and len(lines[-1].split()) < max(4, len(lines[0].split())):
                 raise truncated(f"the last line, {excerpt(lines[-1])}, lacks columns")
             first_line = line_number + 2
-            line_number = (
-                first_line + count + (_skip_qm9_trailer(stream) if _QM9_COMMENT.fullmatch(comment) else 0)
-            )
+            line_number = first_line + count
+            if _QM9_COMMENT.fullmatch(comment):
+                line_number += _skip_qm9_trailer(stream)
             vectors: list[str] = []
-            while (line := next(stream, "")).lstrip().startswith("VEC") and len(vectors) <= 3:
+            line = next(stream, "")
+            while line.lstrip().startswith("VEC") and len(vectors) <= 3:
                 vectors.append(line)
+                line = next(stream, "")
             line_number += len(vectors)
             yield partial(parse_frame, comment, "".join(lines), vectors, first_line, elements)
 
 
 def _atom_count(line: str, line_number: int) -> int:
     words = line.split()
-    if not INTEGER.fullmatch(words[0]) or int(words[0]) < 0 or any(map(is_number, words[1:2])):
+    if not _INTEGER.fullmatch(words[0]) or int(words[0]) < 0 or any(map(is_number, words[1:2])):
         raise StructureError(
             f"line {line_number} is {excerpt(line)}, where a number of atoms should start a frame. "
             "Check the count of the frame before, and the file's format."
@@ -137,7 +138,7 @@ def _skip_qm9_trailer(stream: Iterator[str]) -> int:
 def parse_frame(
     line: str, body: str, vectors: list[str], first_line: int, elements: Mapping[int, int]
 ) -> Frame:
-    comment = _parse_any_comment(line)
+    comment = _parse_comment(line)
     with failing_as(find_id(comment.values)):
         frame = _parse_atoms(comment, body, first_line, elements, "Timestep" in line)
         _take_units(frame)
@@ -200,23 +201,25 @@ def _parse_elements(columns: Columns, elements: Mapping[int, int], is_lammps: bo
         return atomic_numbers([word.rstrip("0123456789") or word for word in species])
     # Numbers are atomic numbers, unless LAMMPS wrote them or they count from 1 as its types do.
     types = list(map(int, species))
-    if not (elements or is_lammps or 1 < max(types) == len(set(types))):
+    count_from_one = max(types) > 1 and max(types) == len(set(types))
+    if not (elements or is_lammps or count_from_one):
         return np.array(types, np.int64)
-    if unnamed := set(types) - elements.keys():
+    unnamed = set(types) - elements.keys()
+    if unnamed:
         raise StructureError(f"nothing tells which element atom type '{min(unnamed)}' is. {NAME_TYPES}")
     return np.array([elements[kind] for kind in types], np.int64)
 
 
 def _take_units(frame: Frame) -> None:
     """Move tags such as energy-unit=Ha to the frame's units, where they also reach REF_energy."""
-    keys = [found for found in map(_UNIT_KEY.fullmatch, frame.tags) if found]
+    keys = [(found[0], found[1]) for found in map(_UNIT_KEY.fullmatch, frame.tags) if found]
     if not keys:
         return
     labels = frame.properties.keys() | frame.atom_properties.keys()
     by_stem = defaultdict(list)
     for name in labels:
         by_stem[usual_name(name).removesuffix("s")].append(name)
-    for key, stem in (found.group(0, 1) for found in keys):
+    for key, stem in keys:
         unit, names = frame.tags[key], by_stem[stem.lower().removesuffix("s")]
         if stem in labels:
             frame.units[stem] = unit
@@ -230,16 +233,10 @@ def _take_units(frame: Frame) -> None:
         del frame.tags[key]
 
 
-def _parse_any_comment(line: str) -> Comment:
-    if qm9 := _QM9_COMMENT.fullmatch(line):
-        labels = dict(zip(_QM9_LABELS, to_floats(qm9[1].split()), strict=True))
-        return Comment(labels, {"properties": _QM9_LAYOUT})
-    return parse_comment(line)
-
-
 def _charge_and_multiplicity(line: str, numbers: Integers) -> Columns:
-    """Quantum chemists write these two numbers alone. The count of electrons tells them from most others."""
-    if found := _TWO_INTEGERS.fullmatch(line):
+    """Return the labels of a comment such as `0 1`, if they fit the count of electrons."""
+    found = _TWO_INTEGERS.fullmatch(line)
+    if found:
         charge, multiplicity = int(found[1]), int(found[2])
         if (numbers.sum() - charge + multiplicity) % 2:
             return charge_labels(charge, multiplicity)
@@ -294,17 +291,16 @@ def _parse_columns(
     cells = np.array(rows, dtype=object).reshape(len(rows), total)
     columns, faults, start = {}, [], 0
     for name, kind, width in fields:
+        texts = cells[:, start] if width == 1 else cells[:, start : start + width]
         try:
             if name not in _BOOKKEEPING:
-                columns[name] = _convert(
-                    cells[:, start] if width == 1 else cells[:, start : start + width], kind
-                )
+                columns[name] = _convert(texts, kind)
         except (StructureError, KeyError, ValueError) as error:
             if name in _COLUMN_NAMES.values():
                 raise
-            cause = (
-                error if isinstance(error, StructureError) else f"a value is not of type {kind}. Correct it."
-            )
+            cause = f"a value is not of type {kind}. Correct it."
+            if isinstance(error, StructureError):
+                cause = str(error)
             faults.append(LabelFault(f"in the column {name!r}, {cause}", name))
         start += width
     return columns, is_whole, tuple(faults)
@@ -312,11 +308,18 @@ def _parse_columns(
 
 def _convert(cells: Any, kind: str) -> Any:
     if kind == "L":
-        return np.vectorize(lambda cell: BOOLEANS[cell.lower()], otypes=[bool])(cells)
-    return cells if kind == "S" else cells.astype(np.int64) if kind == "I" else to_floats(cells)
+        return np.vectorize(lambda cell: _BOOLEANS[cell.lower()], otypes=[bool])(cells)
+    if kind == "I":
+        return cells.astype(np.int64)
+    return to_floats(cells) if kind == "R" else cells
 
 
-def parse_comment(line: str) -> Comment:
+def _parse_comment(line: str) -> Comment:
+    """Parse the pairs of extended XYZ, a plain comment that may look like them, or QM9's row of labels."""
+    qm9 = _QM9_COMMENT.fullmatch(line)
+    if qm9:
+        labels = dict(zip(_QM9_LABELS, to_floats(qm9[1].split()), strict=True))
+        return Comment(labels, {"properties": _QM9_LAYOUT})
     comment = Comment()
     pairs = _pairs(line) if "=" in line else []
     keys = [key.lower() for key, text, _ in pairs if key.lower() != "properties" or ":" in text.rstrip(":")]
@@ -331,17 +334,10 @@ def parse_comment(line: str) -> Comment:
             comment.values[key] = _unescape(text)
         elif key.lower() in _LAYOUT_KEYS and _is_layout(key.lower(), written, rest, keys):
             if key.lower() == "pbc":
-                text = " ".join([text, *takewhile(lambda word: word.lower() in BOOLEANS, rest)])
+                text = " ".join([text, *takewhile(lambda word: word.lower() in _BOOLEANS, rest)])
             comment.layout[key.lower()] = text if key.lower() == "properties" else _parse_value(text)
         else:
-            _add(
-                comment,
-                key,
-                text if text != written else text.rstrip(";,"),
-                text != written,
-                rest,
-                is_extended,
-            )
+            _add_pair(comment, key, written, rest, is_extended)
     if np.shape(comment.values.get("virial", 0)) == (9,):
         comment.values["virial"] = np.reshape(comment.values["virial"], (3, 3), order="F")
     return comment
@@ -372,7 +368,10 @@ def _is_layout(key: str, written: str, rest: list[str], keys: list[str]) -> bool
     return any(map(is_number, rest[:1])) or "properties" in keys or not _ONE_WORD.fullmatch(written)
 
 
-def _add(comment: Comment, key: str, text: str, is_quoted: bool, rest: list[str], is_extended: bool) -> None:
+def _add_pair(comment: Comment, key: str, written: str, rest: list[str], is_extended: bool) -> None:
+    """Add a label or a tag. `rest` are the bare words after its value, which may be its unit."""
+    is_quoted = _unquote(written) != written
+    text = _unquote(written) if is_quoted else written.rstrip(";,")
     quantity = key.rpartition("_")[2].lower()
     has_unit = is_total(quantity) or quantity == "stress"
     is_label = has_unit or key.lower() in CHARGE_AND_SPIN
@@ -423,21 +422,22 @@ def _parse_value(text: str) -> Any:
     """Return a number, a boolean or an array of either; else the text."""
     if is_number(text):
         text = text if text.isascii() else text.translate(MINUS_SIGNS)
-        return int(text) if INTEGER.fullmatch(text) else to_float(text)
+        return int(text) if _INTEGER.fullmatch(text) else to_float(text)
     if _PROSE.match(text):
         return text
     if text.startswith("_JSON "):
         return json.loads(re.sub(r"\\(.)", r"\1", text.removeprefix("_JSON ")))
     words = re.findall(r"[^\s,{}\[\]]+", text)
     values: list[Any]
-    if all(map(INTEGER.fullmatch, words)):
+    if all(map(_INTEGER.fullmatch, words)):
         values = [int(word) for word in words]
     elif all(is_number(word) or word.lower() in _NOT_FINITE for word in words):
         values = [to_float(word) for word in words]
-    elif all(word.lower() in BOOLEANS for word in words):
-        values = [BOOLEANS[word.lower()] for word in words]
+    elif all(word.lower() in _BOOLEANS for word in words):
+        values = [_BOOLEANS[word.lower()] for word in words]
     else:
         return text
-    if (num_rows := text.count("[") - 1) > 0:
+    num_rows = text.count("[") - 1
+    if num_rows > 0:
         return np.reshape(values, (num_rows, -1))
     return values[0] if len(values) == 1 else values or text

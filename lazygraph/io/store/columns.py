@@ -15,7 +15,7 @@ from lazygraph.errors import StoreError
 from lazygraph.report import Remark, Report
 from lazygraph.structures import Structures
 from lazygraph.structures.frames import Block, Columns, nan_dtype, uneven_property
-from lazygraph.structures.ids import Ids, blank
+from lazygraph.structures.ids import Ids, empty_texts
 from lazygraph.structures.ragged import Integers
 
 NewFile = Callable[[], IO[bytes]]
@@ -50,7 +50,8 @@ class Column:
 
     def pad(self, rows: int) -> None:
         """Append NaN until there are `rows`."""
-        while (count := min(rows - self.rows, self._piece())) > 0:
+        while self.rows < rows:
+            count = min(rows - self.rows, self._rows_a_piece())
             self.append(np.full((count, *self.row_shape), np.nan, nan_dtype(self.dtype)))
 
     def finish(self, rows: int = 0) -> NDArray[Any]:
@@ -74,15 +75,15 @@ class Column:
         if dtype != self.dtype:
             narrow = self.finish()
             self._start(dtype)
-            for start in range(0, len(narrow), self._piece()):
-                self.append(narrow[start : start + self._piece()])
+            for start in range(0, len(narrow), self._rows_a_piece()):
+                self.append(narrow[start : start + self._rows_a_piece()])
 
-    def _piece(self) -> int:
+    def _rows_a_piece(self) -> int:
         return 1 + _PIECE_BYTES // max(1, self.dtype.itemsize * prod(self.row_shape))
 
 
 class TextColumn:
-    """Growing `Ids`."""
+    """Ids or a tag that grow."""
 
     def __init__(self, new_file: NewFile) -> None:
         self.data, self.ptr = Column(new_file, np.uint8), Column(new_file, np.int64)
@@ -94,8 +95,8 @@ class TextColumn:
 
     def pad(self, rows: int) -> None:
         """Append empty texts until there are `rows`."""
-        while (count := min(rows + 1 - self.ptr.rows, _PIECE_BYTES // 8)) > 0:
-            self.append(blank(count))
+        while self.ptr.rows <= rows:
+            self.append(empty_texts(min(rows + 1 - self.ptr.rows, _PIECE_BYTES // 8)))
 
     def finish(self, rows: int = 0) -> Ids:
         self.pad(rows)
@@ -191,7 +192,7 @@ class BlockWriter:
         return self._most_properties is None or used + arrays <= self._most_properties
 
     def _make_room(self, name: str) -> None:
-        """Tags come unasked, so they yield to labels."""
+        """Make room for a property by dropping a tag, since tags come unasked, or else raise."""
         if not self._has_room(arrays=1):
             if not self.tags:
                 remedy = "Keep fewer, or join them into a property with several columns."

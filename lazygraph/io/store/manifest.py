@@ -45,7 +45,7 @@ class Manifest:
 
     @property
     def version(self) -> int:
-        """The oldest that can hold this store, so that an older release opens all that it can read whole."""
+        """The oldest version that can hold this store, so that older releases open what they can."""
         return 2 if self.tags or MAIN_OCCUPANT in self.atom_properties else 1
 
     def to_json(self) -> str:
@@ -55,12 +55,14 @@ class Manifest:
 
     @cached_property
     def digest(self) -> str:
-        """Stands for the whole content, which a store packed again from the same data shares."""
+        """A checksum of the whole content. A store packed again from the same data has the same."""
         return hashlib.sha256(json.dumps(self._content() | {"source": None}).encode()).hexdigest()
 
     def _content(self) -> dict[str, Any]:
-        """A store of version 1 must keep its digest, which pickles hold."""
-        left_out = {"warnings", "reading", "sha256"} | (set() if self.tags else {"tags"})
+        """Return what the digest covers. Pickles hold digests, so that of an old store must not change."""
+        left_out = {"warnings", "reading", "sha256"}
+        if not self.tags:
+            left_out.add("tags")
         return {key: value for key, value in asdict(self).items() if key not in left_out}
 
 
@@ -77,7 +79,8 @@ def is_newer(path: Path) -> bool:
 def _declaration(path: Path) -> dict[str, Any]:
     """Return the manifest unchecked, or nothing if it is not a store's."""
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
-        if (data := _read_json(path))["format"] == FORMAT:
+        data = _read_json(path)
+        if data["format"] == FORMAT:
             return data
     return {}
 

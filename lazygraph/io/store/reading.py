@@ -54,7 +54,7 @@ class StoredStructures(Structures):
 
     @cached_property
     def report(self) -> Report:  # type: ignore[override]
-        """It is decoded at first use, as it may list millions of reductions."""
+        """The report, which is decoded at first use, as it may list millions of reductions."""
         try:
             data = json.loads(self._arrays["report"].tobytes())
             report = Report(**{kind: data[kind] for kind in vars(Report()) if kind in data})
@@ -76,7 +76,7 @@ class StoredStructures(Structures):
         return Structures, tuple(getattr(self, name) for name in FIELDS), state
 
     def _state(self) -> list[tuple[str, int, int, Any]]:
-        """Each value is kept so that its id stays taken. It comes last, and so is never compared."""
+        """Return what changes if a field is replaced or written to. Holding the values keeps ids unique."""
         fields = [(name, getattr(self, name)) for name in FIELDS if name != "report"]
         for named in (self.properties, self.atom_properties, self.tags):
             fields += [("", None), *named.items()]
@@ -108,7 +108,7 @@ def _is_written(array: NDArray[Any]) -> bool:
 
 
 def _reopen(path: str, digest: str) -> StoredStructures:
-    """Pickles name this function and its module, so neither may be renamed."""
+    """Open the store of a pickle. Pickles name this function and its module, so neither may move."""
     structures = open_store(path)
     if structures._manifest.digest != digest:
         raise StoreError(f"The store {path} was replaced after these structures were pickled. Load it again.")
@@ -146,6 +146,7 @@ def reuse(path: str | os.PathLike[str], fingerprint: str | None) -> Structures |
 
 
 def _check_layout(path: Path, manifest: Manifest) -> None:
+    """Raise unless the manifest lists each array with the type and shape that it must have."""
     structures, atoms, arrays = manifest.structures, manifest.atoms, manifest.arrays
     try:
         wanted = [
@@ -161,13 +162,15 @@ def _check_layout(path: Path, manifest: Manifest) -> None:
         for names, rows in ((manifest.properties, structures), (manifest.atom_properties, atoms)):
             wanted += [(name, arrays[name].dtype, [rows, *arrays[name].shape[1:]]) for name in names.values()]
         for name, *layout in wanted:
-            if (found := [arrays[name].dtype, arrays[name].shape]) != layout:
+            found = [arrays[name].dtype, arrays[name].shape]
+            if found != layout:
                 raise damaged(path, f"{name}.npy is listed as {found}, but must be {layout}")
     except (KeyError, TypeError) as error:
         raise damaged(path, f"its manifest is incomplete ({error!r})") from error
 
 
 def _open_array(path: Path, name: str, manifest: Manifest) -> NDArray[Any]:
+    """Map an array, having checked its header, and the content of offsets and texts."""
     try:
         with (path / f"{name}.npy").open("rb") as file:
             dtype, shape = _check_header(file, manifest.arrays[name])
@@ -203,10 +206,12 @@ def _check_header(file: IO[bytes], entry: ArrayEntry) -> tuple[np.dtype[Any], tu
 
 
 def _check_offsets(file: IO[bytes], end: int) -> None:
-    """Read them in pieces rather than through the map, which would make all their pages resident."""
+    """Raise unless they rise from 0 to `end`. Reading the map instead would keep its pages resident."""
     last = None
-    while len(offsets := np.frombuffer(file.read(8 * _PIECE), np.int64)):
-        if (offsets[0] != 0 if last is None else offsets[0] < last) or (offsets[1:] < offsets[:-1]).any():
+    while piece := file.read(8 * _PIECE):
+        offsets = np.frombuffer(piece, np.int64)
+        starts_well = offsets[0] == 0 if last is None else offsets[0] >= last
+        if not starts_well or (offsets[1:] < offsets[:-1]).any():
             raise ValueError("its offsets do not rise from 0")
         last = offsets[-1]
     if last != end:

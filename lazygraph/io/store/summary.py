@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lazygraph.io.store import StoredStructures
 from lazygraph.structures import GEOMETRY, Structures
-from lazygraph.structures.elements import SYMBOLS, is_occupant, occupant_columns
+from lazygraph.structures.elements import is_occupant, occupant_columns, symbol_of
 from lazygraph.structures.frames import Block
 
 _PIECE = 2**20
@@ -16,6 +16,7 @@ _NPY_HEADER_BYTES = 128
 
 
 def summarize(structures: Structures) -> dict[str, Any]:
+    """Return the counts, elements, labels and report of `structures`, ready for JSON."""
     block = Block.from_structures(structures)
     elements: Counter[int] = Counter()
     for start in range(0, len(block.numbers), _PIECE):
@@ -24,14 +25,13 @@ def summarize(structures: Structures) -> dict[str, Any]:
     occupants = list(occupant_columns(block.atom_properties).values())
     for values in occupants[1:]:
         elements.update(values[values[:, -1] > 0, 0].astype(int).tolist())
-    symbols = dict(enumerate(SYMBOLS))
     return {
         "structures": len(structures),
         "atoms": len(block.numbers),
         "periodic_axes": {
             axes: int(count) for axes, count in enumerate(np.bincount(block.pbc.sum(1))) if count
         },
-        "elements": {symbols.get(number, str(number)): count for number, count in elements.most_common()},
+        "elements": {symbol_of(number): count for number, count in elements.most_common()},
         "properties": {name: _describe(values) for name, values in block.properties.items()},
         "atom_properties": {
             name: _describe(values) for name, values in block.atom_properties.items() if not is_occupant(name)

@@ -45,7 +45,7 @@ class Origin:
         self.is_verified = True
 
     def _is_in_place(self) -> bool:
-        """Once the store is removed or replaced, there is nothing left to compare with."""
+        """Tell whether the store is still there. If not, there is nothing left to compare with."""
         try:
             return read_manifest(Path(self.path)).digest == self.digest
         except StoreError:

@@ -15,6 +15,7 @@ from typing import IO
 
 import numpy as np
 
+from lazygraph.common.files import replacing
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import BlockWriter, Column
 from lazygraph.io.store.manifest import (
@@ -45,6 +46,7 @@ _DELETED_ON_NFS = r"\.nfs[0-9A-Fa-f]{8,}"
 
 
 def save(structures: Structures, path: str | os.PathLike[str]) -> None:
+    """Write `structures` as a store at `path`."""
     with drafting(path, fingerprint=None) as draft:
         draft.append(Block.from_structures(structures))
         draft.reading = structures._reading
@@ -117,21 +119,25 @@ class Draft(BlockWriter):
             manifest = replace(read_manifest(self._path), source=None)
         except StoreError:
             return  # Nor will it open.
-        with _failing_as_store_error(self._path):
-            _write_manifest(manifest, self._folder).replace(self._path / NAME)
+        with (
+            _failing_as_store_error(self._path),
+            replacing(self._path / NAME, partial=self._folder / NAME) as file,
+        ):
+            file.write(manifest.to_json())
 
     def to_structures(self, report: Report) -> Structures:
         self.publish(report)
         return open_store(self._path)
 
     def _complete(self, report: Report) -> Path:
+        """Give the arrays their names, write the manifest, and return the folder of the new store."""
         block = self._finish()
         properties = {name: f"property_{i}" for i, name in enumerate(self.properties)}
         atom_properties = {name: f"atom_property_{i}" for i, name in enumerate(self.atom_properties)}
         tags = {name: f"tag_{i}" for i, name in enumerate(self.tags)}
-        columns = dict(self.fields)
-        for array, texts in (("ids", self.ids), *zip(tags.values(), self.tags.values(), strict=True)):
-            columns |= {array: texts.data, f"{array}_ptr": texts.ptr}
+        columns = self.fields | {"ids": self.ids.data, "ids_ptr": self.ids.ptr}
+        for name, array in tags.items():
+            columns |= {array: self.tags[name].data, f"{array}_ptr": self.tags[name].ptr}
         columns["report"] = Column(self._open_file, np.uint8)
         text = json.dumps(vars(report), separators=(",", ":"))
         columns["report"].append(np.frombuffer(text.encode(), np.uint8))
@@ -141,11 +147,19 @@ class Draft(BlockWriter):
 
         folder = self._folder / "store"
         folder.mkdir()
-        arrays = {name: _seal(column, folder / f"{name}.npy") for name, column in columns.items()}
-        counts = len(self), len(block.numbers)
-        said = [line[:_LONGEST_WARNING] for line in headlines(report)]
-        manifest = Manifest(*counts, self._fingerprint, properties, atom_properties, arrays, tags, said)
-        _write_manifest(replace(manifest, reading=self.reading), folder)
+        manifest = Manifest(
+            structures=len(self),
+            atoms=len(block.numbers),
+            source=self._fingerprint,
+            properties=properties,
+            atom_properties=atom_properties,
+            arrays={name: _seal(column, folder / f"{name}.npy") for name, column in columns.items()},
+            tags=tags,
+            warnings=[line[:_LONGEST_WARNING] for line in headlines(report)],
+            reading=self.reading,
+        )
+        with replacing(folder / NAME) as file:
+            file.write(manifest.to_json())
         for hidden in self._path.glob(".*"):
             if not hidden.is_dir() and not re.fullmatch(_DELETED_ON_NFS, hidden.name):
                 shutil.copy2(hidden, folder, follow_symlinks=False)
@@ -158,7 +172,7 @@ class Draft(BlockWriter):
         return file
 
     def _move_into_place(self, folder: Path) -> None:
-        """A folder cannot be renamed over another, so for a moment there is no store; never a mixed one."""
+        """Put `folder` in the old store's place. For a moment there is no store, but never a mixed one."""
         _check_replaceable(self._path)
         old = self._folder / "old"
         if self._path.exists():
@@ -172,20 +186,13 @@ class Draft(BlockWriter):
         _sync_folder(self._path.parent)
 
 
-def _write_manifest(manifest: Manifest, folder: Path) -> Path:
-    with (folder / NAME).open("w", encoding="ascii") as file:
-        file.write(manifest.to_json())
-        file.flush()
-        os.fsync(file.fileno())
-    return folder / NAME
-
-
 def _close(file: IO[bytes]) -> None:
     with suppress(OSError):  # On a full disk, closing fails as writing did.
         file.close()
 
 
 def _seal(column: Column, path: Path) -> ArrayEntry:
+    """Flush a finished column, move its file to `path`, and return its entry in the manifest."""
     os.fsync(column.file.fileno())
     Path(column.file.name).rename(path)
     shape = [column.rows, *column.row_shape]
@@ -193,7 +200,7 @@ def _seal(column: Column, path: Path) -> ArrayEntry:
 
 
 def _check_replaceable(path: Path) -> None:
-    """Only a store or an empty folder may be replaced, and only if nothing else would go with it.
+    """Raise unless `path` is free, an empty folder, or a store that holds nothing else.
 
     Hidden files, which desktops leave unasked, are no obstacle: they are copied into the new store.
     """

@@ -78,7 +78,8 @@ def _read_text(location: str, text: str, names_file: NamesFile) -> Sheet:
             low_memory=False,
         )
     except pandas.errors.ParserError as error:
-        if unclosed := re.search(r"inside string starting at row (\d+)", str(error)):
+        unclosed = re.search(r"inside string starting at row (\d+)", str(error))
+        if unclosed:
             raise StructureError(
                 f"a quote on line {unclosed[1]} is never closed. Close or remove it."
             ) from error
@@ -92,13 +93,16 @@ def _find_separator(text: str) -> str:
     """Return the separator that comes first in most lines."""
     votes: Counter[str] = Counter()
     for line in _QUOTED_CELL.sub("x", text[: 2**17]).split("\n")[:_LINES_SAMPLED]:
-        matches = (pattern.search(line.strip(" ")) for pattern in _FIRST_SEPARATOR)
-        votes.update(match[0] for match in islice(filter(None, matches), 1))
+        for pattern in _FIRST_SEPARATOR:
+            found = pattern.search(line.strip(" "))
+            if found:
+                votes[found[0]] += 1
+                break
     return max(_SEPARATORS, key=votes.__getitem__)
 
 
 def _read_workbook(location: str, data: bytes, names_file: NamesFile) -> Sheet:
-    """pandas would take an error such as #DIV/0!, or a formula without its result, for an empty cell."""
+    """Read the sheet with the labels. pandas would take #DIV/0! or a bare formula for an empty cell."""
     with needs_extra("excel"):
         import openpyxl
     with zipfile.ZipFile(io.BytesIO(data)) as packed:

@@ -7,7 +7,7 @@ from typing import Any
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import NoStructureError, Parse
-from lazygraph.io.formats.records import Found, is_cif, like_json, split_records
+from lazygraph.io.formats.records import RawRecord, is_cif, like_json, split_records
 from lazygraph.io.tables.files import read_sheet
 from lazygraph.io.tables.sheet import Sheet, from_dataframe, holds_text, is_id_heading, is_index_heading
 from lazygraph.report import LabelFault
@@ -34,7 +34,7 @@ def split_dataframe(data: Any) -> Iterator[Parse]:
 
 
 def _split_rows(sheet: Sheet, index: list[Any] | None) -> Iterator[Parse]:
-    """Columns of text are tags, and the others make a record."""
+    """Yield a call for each row. Columns of text are tags, and the others make a record."""
     if sheet.repeated:
         raise StructureError(f"several columns are headed {min(sheet.repeated)!r}. Rename one.")
     names = [name for name in sheet.headings if not is_index_heading(name)]
@@ -53,17 +53,16 @@ def _split_rows(sheet: Sheet, index: list[Any] | None) -> Iterator[Parse]:
         for row, fault in found.items():
             faults[row] = (*faults.get(row, ()), LabelFault(fault, name))
 
-    def record(row: int) -> Found:
+    def record(row: int) -> RawRecord:
         # It keeps the text and the id's own column, by which a public set is known.
         fields = {name: like_json(columns[name][row]) for name in names}
-        return Found(
-            fields | {"id": ids[row]} if ids and ids[row] != "" else fields, notes=faults.get(row, ())
-        )
+        if ids and ids[row] != "":
+            fields["id"] = ids[row]
+        return RawRecord(fields, notes=faults.get(row, ()))
 
     for row, parse in enumerate(split_records(map(record, range(len(sheet.lines))))):
-        yield partial(
-            _parse_row, parse, id_name, {name: cells[row] for name, cells in tags.items()}, sheet.units
-        )
+        row_tags = {name: cells[row] for name, cells in tags.items()}
+        yield partial(_parse_row, parse, id_name, row_tags, sheet.units)
 
 
 def _parse_row(parse: Parse, id_name: str | None, tags: dict[str, str], units: dict[str, str]) -> Frame:

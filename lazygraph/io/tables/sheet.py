@@ -19,12 +19,13 @@ from lazygraph.io.formats import strip_extension
 from lazygraph.io.formats.parsing import FAILURE, MINUS_SIGNS, excerpt, is_number, to_float
 from lazygraph.labels import TARGET
 from lazygraph.structures.frames import Floats
+from lazygraph.structures.ids import is_empty
 from lazygraph.structures.objects import ID_KEYS
 from lazygraph.units import is_unit
 
-BOOLEANS = {"true": 1.0, "false": 0.0}
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 # What spreadsheets and pandas write for a number that they do not have.
-NO_VALUE = re.compile(r"[-+]?(?:nan|inf|infinity)|n/?a|null|none|<na>|#\S+|-+|\?", re.IGNORECASE)
+_NO_VALUE = re.compile(r"[-+]?(?:nan|inf|infinity)|n/?a|null|none|<na>|#\S+|-+|\?", re.IGNORECASE)
 # Unlike an infinity or #DIV/0!, these only say that there is no value.
 _MISSING = re.compile(r"|[-+]?nan|#?n/?a|null|none|<na>|[-–\N{EM DASH}]+|\?", re.IGNORECASE)
 _PADDING = " \t\n\N{NO-BREAK SPACE}\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}"
@@ -67,20 +68,13 @@ _ID_HEADING = re.compile(
 _USUAL_ID_HEADINGS = (*ID_KEYS, "file", "filename")
 
 
-class Exact(str):
+class StoredNumber(str):
     """A cell that was stored as a number, so that no country's marks apply to it."""
 
     __slots__ = ()
 
 
-def is_empty(value: object) -> bool:
-    """pandas marks an empty cell with None, NaN or a value of its own."""
-    if isinstance(value, float | np.floating):
-        return bool(np.isnan(value))
-    return value is None or type(value).__name__ in ("NAType", "NaTType")
-
-
-def is_scalar(value: object) -> bool:
+def _is_scalar(value: object) -> bool:
     kinds = (str, bytes, Real, Decimal, np.generic, date, time, timedelta, PathLike)
     return isinstance(value, kinds) or is_empty(value)
 
@@ -96,11 +90,11 @@ def as_cell(value: object) -> str:
     if isinstance(value, datetime):
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, Real | Decimal) and not isinstance(value, bool):
-        return Exact(str(value).removesuffix(".0"))
+        return StoredNumber(str(value).removesuffix(".0"))
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
-def is_missing(cell: str) -> bool:
+def _is_missing(cell: str) -> bool:
     return _MISSING.fullmatch(cell) is not None
 
 
@@ -110,13 +104,13 @@ def is_numeral(cell: str) -> bool:
 
 
 def is_meant_as_number(cell: str) -> bool:
-    return is_numeral(cell) or cell.lower() in BOOLEANS or _QUANTITY.fullmatch(cell) is not None
+    return is_numeral(cell) or cell.lower() in _BOOLEANS or _QUANTITY.fullmatch(cell) is not None
 
 
 def holds_text(cells: Sequence[str]) -> bool:
     """Tell a column of text from one of numbers, in which a word is a fault."""
     counts = Counter(cells)
-    words = [cell for cell in counts if cell and not (is_meant_as_number(cell) or NO_VALUE.fullmatch(cell))]
+    words = [cell for cell in counts if cell and not (is_meant_as_number(cell) or _NO_VALUE.fullmatch(cell))]
     if not words:
         return False
     numbers = list(filter(is_meant_as_number, counts))
@@ -125,21 +119,22 @@ def holds_text(cells: Sequence[str]) -> bool:
     return sum(counts[cell] for cell in words) > sum(counts[cell] for cell in numbers)
 
 
-def decimal_marks(cells: Iterable[str]) -> set[str]:
+def _decimal_marks(cells: Iterable[str]) -> set[str]:
     """Return the decimal marks that the unambiguous cells show."""
     marks: set[str] = set()
     for cell in cells:
-        if ("." in cell or "," in cell) and not isinstance(cell, Exact) and is_numeral(cell):
-            if grouped := _GROUPED.fullmatch(cell.translate(MINUS_SIGNS)):
+        if ("." in cell or "," in cell) and not isinstance(cell, StoredNumber) and is_numeral(cell):
+            grouped = _GROUPED.fullmatch(cell.translate(MINUS_SIGNS))
+            if grouped:
                 marks.update((grouped[3] or "")[:1])
             else:
                 marks.add("," if "," in cell else ".")
     return marks
 
 
-def parse_number(cell: str, marks: set[str], separator: str) -> float:
+def _parse_number(cell: str, marks: set[str], separator: str) -> float:
     """Return the number in `cell`, whose column has these decimal `marks`, or raise `ValueError`."""
-    if isinstance(cell, Exact):
+    if isinstance(cell, StoredNumber):
         return float(cell)
     if cell.startswith("="):
         raise ValueError("is a formula without a result. Open the table in a spreadsheet, and save it again")
@@ -147,7 +142,8 @@ def parse_number(cell: str, marks: set[str], separator: str) -> float:
     if _AMBIGUOUS.fullmatch(cell):
         # Spreadsheets write semicolons where the comma is taken.
         comma_is_decimal = "." not in marks and ("," in marks or separator == ";")
-        if not (comma_is_decimal if "," in cell else "," not in marks):
+        is_decimal = comma_is_decimal if "," in cell else "," not in marks
+        if not is_decimal:
             raise ValueError("could be a decimal or a thousand. Use decimal points, and no separators")
     elif grouped := _GROUPED.fullmatch(cell):
         cell = grouped[1].replace(grouped["gap"], "") + (grouped[3] or "")
@@ -188,16 +184,16 @@ class Sheet:
         """Return the numbers in a column of cells, with NaN where there is none, and each bad row's fault."""
         cells = self.cells[name]
         values, faults = np.full(len(cells), np.nan), {}
-        marks = decimal_marks(cells) or self._marks
-        booleans = {} if any(map(is_numeral, cells)) else BOOLEANS
+        marks = _decimal_marks(cells) or self._marks
+        booleans = {} if any(map(is_numeral, cells)) else _BOOLEANS
         for row, cell in enumerate(cells):
-            word = cell.lower()
+            if cell.lower() in booleans:
+                values[row] = booleans[cell.lower()]
+                continue
             try:
-                values[row] = (
-                    booleans[word] if word in booleans else parse_number(cell, marks, self.separator)
-                )
+                values[row] = _parse_number(cell, marks, self.separator)
             except ValueError as error:
-                if not is_missing(cell):
+                if not _is_missing(cell):
                     faults[row] = f"{name} is {excerpt(cell)}, which {error}."
         return values, faults
 
@@ -205,7 +201,7 @@ class Sheet:
     def _marks(self) -> set[str]:
         """The decimal marks of all columns but the first, whose ids may look like numbers."""
         others = [cells for cells in list(self.cells.values())[1:] if not holds_text(cells)]
-        return decimal_marks(cell for cells in others for cell in cells)
+        return _decimal_marks(cell for cells in others for cell in cells)
 
 
 def is_id_heading(cell: str) -> bool:
@@ -213,7 +209,7 @@ def is_id_heading(cell: str) -> bool:
 
 
 def is_index_heading(cell: str) -> bool:
-    """pandas writes its index without a heading, and gives it a new one each time that it reads it back."""
+    """Tell whether `cell` heads pandas' index: it is empty, or what pandas made of an empty one."""
     return re.fullmatch(r"(?:Unnamed: 0(?:\.\d+)*)?", cell) is not None
 
 
@@ -238,7 +234,7 @@ def from_dataframe(location: str, data: Any) -> Sheet:
     for name, column in columns.items():
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biufc":
             sheet.numbers[name] = column.to_numpy()
-        elif all(map(is_scalar, column)):
+        elif all(map(_is_scalar, column)):
             sheet.cells[name] = list(map(as_cell, column))
         else:
             sheet.objects[name] = column.tolist()
@@ -270,7 +266,7 @@ def from_grid(location: str, grid: Any, lines: list[int], names_file: NamesFile)
         name = _name_column(sheet, header, index, cells) if header else f"column {index + 1}"
         if name is not None:
             sheet.cells[name] = cells
-            if units and not is_missing(units[index]):
+            if units and not _is_missing(units[index]):
                 sheet.units[name] = units[index]
     sheet.headings = list(sheet.cells)
     return sheet
@@ -333,8 +329,8 @@ def _is_data(row: list[str], below: list[list[str]]) -> bool:
 
 
 def _is_result(cell: str) -> bool:
-    """3.2 eV is a result, but 300K may head a column."""
-    if is_numeral(cell) or cell.lower() in BOOLEANS or NO_VALUE.fullmatch(cell) or FAILURE.fullmatch(cell):
+    """Tell whether `cell` is a number, or stands in for one. 3.2 eV does, but 300K may be a heading."""
+    if is_numeral(cell) or cell.lower() in _BOOLEANS or _NO_VALUE.fullmatch(cell) or FAILURE.fullmatch(cell):
         return True
     return is_meant_as_number(cell) and re.search(r"\d[.,]\d", cell) is not None
 
@@ -344,7 +340,7 @@ def _is_units(header: list[str], row: list[str], below: list[str], names_file: N
     if names_file(row[0]) or any(is_numeral(cell) and cell != "1" for cell in row):
         return False
     words = [
-        cell for cell, under in zip(row, below, strict=True) if is_numeral(under) and not is_missing(cell)
+        cell for cell, under in zip(row, below, strict=True) if is_numeral(under) and not _is_missing(cell)
     ]
     if any(map(is_unit, words)) and all(is_unit(cell) or cell in ("1", row[0]) for cell in words):
         return True
@@ -368,6 +364,7 @@ def find_id_column(sheet: Sheet, names_file: NamesFile) -> str:
     candidates = candidates or list(top)
 
     def rank(name: str) -> tuple[bool, ...]:
+        """Return the signs that a column holds the ids, the strongest first."""
         is_first, is_usual = name == candidates[0], name.lower() in _USUAL_ID_HEADINGS
         holds_names = name in distinct and name not in numeric
         is_headed = is_id_heading(name) and (is_first or name in distinct)

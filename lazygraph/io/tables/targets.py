@@ -17,7 +17,7 @@ from lazygraph.io.formats.fields import as_numbers
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import as_structure_error, excerpt
 from lazygraph.io.formats.records import like_json
-from lazygraph.io.label_choice import LabelChoice
+from lazygraph.io.label_choice import LabelChoice, infinite_label
 from lazygraph.io.tables.files import read_sheet
 from lazygraph.io.tables.sheet import (
     NamesFile,
@@ -25,29 +25,31 @@ from lazygraph.io.tables.sheet import (
     find_id_column,
     from_dataframe,
     holds_text,
-    is_empty,
     is_index_heading,
     is_meant_as_number,
 )
 from lazygraph.labels import TARGET
 from lazygraph.report import Remark, Report
 from lazygraph.structures.frames import Block, Columns, nan_dtype
-from lazygraph.structures.ids import Ids, Tags
+from lazygraph.structures.ids import Ids, Tags, is_empty
 from lazygraph.structures.ragged import Integers
 
 
 @dataclass
 class Table:
+    """The chosen labels of a table, under their new names and in lazygraph's units, and its tags."""
+
     location: str
     ids: list[str]
     lines: Sequence[int]
     titles: frozenset[str]  # The first cells of the rows above the data.
     labels: Columns = field(default_factory=dict)
     tags: Tags = field(default_factory=dict)
-    units: dict[str, str] = field(default_factory=dict)  # Those that it states, by column.
+    per_atom: list[str] = field(default_factory=list)  # The totals that it states per atom.
     offered: list[str] = field(default_factory=list)  # Its own names for its columns, chosen or not.
     faults: dict[int, str] = field(default_factory=dict)  # Row -> what is wrong with it.
     notes: list[Remark] = field(default_factory=list)
+    converted: list[Remark] = field(default_factory=list)
 
     def place(self, row: int) -> str:
         return f"{self.location}, row {self.lines[row]}"
@@ -61,7 +63,8 @@ class Table:
         """Raise if two rows have the same key, be it their id or the file that it names."""
         first_row: dict[str, int] = {}
         for row, key in enumerate(keys):
-            if key and (first := first_row.setdefault(key, row)) != row:
+            first = first_row.setdefault(key, row) if key else row
+            if first != row:
                 raise StructureError(
                     f"{self.place(row)}: {self.ids[row]!r} repeats {self.ids[first]!r} of row "
                     f"{self.lines[first]}. Keep one row for each structure.{self.doubt_encoding(row)}"
@@ -106,11 +109,31 @@ def _as_table(sheet: Sheet, names_file: NamesFile, choice: LabelChoice) -> Table
     if table.labels and not sheet.has_header:
         parts = list(table.labels.values())
         table.labels = {TARGET: np.column_stack(parts) if len(parts) > 1 else parts[0]}
-    table.units = {name: unit for name, unit in sheet.units.items() if name in table.labels}
+    _convert(table, sheet.units, choice)
     return table
 
 
+def _convert(table: Table, units: dict[str, str], choice: LabelChoice) -> None:
+    """Rename the labels and tags, and bring the labels from the `units` that the table states into ours."""
+    for name, values in table.labels.items():
+        for row in _rows_with(np.isinf(values)):
+            table.faults.setdefault(row, infinite_label(name))
+    labels = choice.pick(table.labels)
+    try:
+        conversion = choice.conversion(labels, units)
+    except StructureError as error:
+        raise StructureError(f"{table.location}: {error}") from error
+    table.labels = conversion.shape_and_scale(labels, row_axes=1)
+    table.tags = choice.rename_tags(table.tags)
+    table.per_atom, table.converted = conversion.per_atom, conversion.converted
+
+
+def _rows_with(flags: NDArray[np.bool_]) -> list[int]:
+    return np.flatnonzero(flags.reshape(len(flags), -1).any(axis=1)).tolist()
+
+
 def _is_tag(table: Table, name: str, cells: list[str], choice: LabelChoice) -> bool:
+    """Tell whether a column is text. If that is so although it holds a number, add a note."""
     if not holds_text(cells):
         # Spreadsheets may save a date as a number.
         return name.lower() == "date" and not choice.asks_for(name)
@@ -123,6 +146,7 @@ def _is_tag(table: Table, name: str, cells: list[str], choice: LabelChoice) -> b
 
 
 def _add_label(table: Table, sheet: Sheet, name: str, choice: LabelChoice) -> None:
+    """Add the numbers of a column to `table`, with a fault for each row that lacks one."""
     values: Any = sheet.numbers.get(name)
     if name in sheet.cells:
         values, faults = sheet.parse(name)
@@ -136,7 +160,7 @@ def _add_label(table: Table, sheet: Sheet, name: str, choice: LabelChoice) -> No
         return
     table.labels[name] = values
     if choice.missing == "raise":
-        for row in np.flatnonzero(np.isnan(values).reshape(len(values), -1).any(axis=1)).tolist():
+        for row in _rows_with(np.isnan(values)):
             found = str(values[row])
             if name in sheet.cells:
                 cell = sheet.cells[name][row]
@@ -164,7 +188,7 @@ def _stack(table: Table, name: str, column: list[Any]) -> NDArray[Any] | None:
 
 
 def _composed(text: str) -> str:
-    """macOS may keep an accent apart from its letter."""
+    """Return `text` with each accent joined to its letter, which macOS may keep apart."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -193,7 +217,8 @@ class FileIndex:
         """Return `path` without the leading folders in which the whole collection lies."""
         parts = path.split("/")
         for depth in range(len(parts) - 1, 0, -1):
-            if (folder := "/".join(parts[:depth])) and self._root.endswith(f"/{folder}"):
+            folder = "/".join(parts[:depth])
+            if folder and self._root.endswith(f"/{folder}"):
                 return "/".join(parts[depth:])
         return path
 
@@ -247,7 +272,8 @@ class IdMatcher:
 
     def claim(self, ids: Sequence[str]) -> Integers:
         """Return the row of each id, or -1, and count those rows as used."""
-        if mistaken := self.table.titles.intersection(ids) - self._row_of.keys():
+        mistaken = self.table.titles.intersection(ids) - self._row_of.keys()
+        if mistaken:
             raise StructureError(
                 f"{self.table.location}: the row of {min(mistaken)!r} holds no number, so it was taken for a "
                 "header. Give it its labels, or put a header such as id,label above it."
@@ -274,7 +300,7 @@ class IdMatcher:
         for name, texts in table.tags.items():
             block.tags[name] = Ids.from_texts(texts[row] if row >= 0 else "" for row in rows.tolist())
         ids = (table.ids[row] if row >= 0 else own for row, own in zip(rows.tolist(), block.ids, strict=True))
-        block = block._replace(ids=Ids.from_texts(ids))
+        block.ids = Ids.from_texts(ids)
         rows[unlisted] = self._next_rank + np.arange(len(unlisted))
         self._next_rank += len(unlisted)
         return block, rows, kept

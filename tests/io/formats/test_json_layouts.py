@@ -349,8 +349,8 @@ JSON = st.recursive(
 def test_values_do_not_depend_on_where_a_read_ends(values, window):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_stream, "_WINDOW", window)
-        reader = json_stream.Reader(io.StringIO(json.dumps(values, ensure_ascii=False)))
-        assert [json_stream.load(item) for _, item in json_stream.members(reader.value())] == values
+        reader = json_stream.JsonStream(io.StringIO(json.dumps(values, ensure_ascii=False)))
+        assert [json_stream.read_whole(item) for _, item in json_stream.members(reader.value())] == values
         assert not reader.peek()
 
 

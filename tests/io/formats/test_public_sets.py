@@ -15,7 +15,7 @@ from pymatgen.entries.computed_entries import ComputedStructureEntry
 from lazygraph import StructureError, load
 from lazygraph.io.formats import ase as ase_reader
 from lazygraph.io.formats import files
-from lazygraph.io.jobs import Entry, Naming, make_jobs
+from lazygraph.io.jobs import Entry, make_jobs
 from lazygraph.io.options import Options
 from tests.io.formats.public_sets import (
     FORCES,
@@ -365,7 +365,7 @@ def test_a_small_packed_file_of_many_records_is_streamed(tmp_path):
     ]
     path.write_bytes(gzip.compress(json.dumps(records).encode()))
     file = files.File.on_disk(path.name, path.name, str(path))
-    jobs = make_jobs([Entry(file, path.name, Naming.OWN, size=file.size)], Options())
+    jobs = make_jobs([Entry(file, path.name, size=file.size)], Options())
     assert file.size < 2**20
     assert max(len(job.entries) for job in jobs) == 256
 

@@ -11,16 +11,15 @@ import gemmi
 import numpy as np
 
 from lazygraph.errors import StructureError
-from lazygraph.io.cleanup.disorder import SAME_SITE, Occupancy, PartialFrame
 from lazygraph.io.formats import pdb
 from lazygraph.io.formats.cif.block import CifBlock, Sites, parse_document, read_sites
 from lazygraph.io.formats.cif.space_groups import group_name, listed_triplets, possible_settings
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import Parse, excerpt
-from lazygraph.io.formats.symmetry import Atoms, expand, first_within, wrap
-from lazygraph.structures.elements import NUMBERS, SYMBOLS
-from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame
-from lazygraph.structures.objects import FULL, from_pymatgen
+from lazygraph.io.formats.symmetry import CellAtoms, expand, first_within, wrap
+from lazygraph.structures.elements import FULL, NUMBERS, SAME_SITE, SYMBOLS
+from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame, Occupancy
+from lazygraph.structures.objects import from_pymatgen
 from lazygraph.structures.ragged import Integers
 
 _COORDINATES = ("_atom_site_fract_x", "_atom_site_cartn_x")
@@ -40,6 +39,8 @@ Counts = dict[int, float]  # By atomic number.
 
 
 class Formula(NamedTuple):
+    """The formula that a CIF states, to check against the atoms that it lists."""
+
     counts: Counts  # Empty if the file states no plain formula.
     units: float  # Z, or 0.
 
@@ -87,7 +88,7 @@ def split(file: File) -> Iterator[Parse]:
             yield from pdb.split_mmcif(raw)
         elif has_atoms and block.is_blank(*_COORDINATES):
             continue
-        elif is_magnetic(block):
+        elif _is_magnetic(block):
             yield partial(_parse_magnetic_block, block, raw.as_string())
         elif block.column("_cell_length_a", *_COORDINATES):
             yield partial(_parse_block, block, notes)
@@ -95,7 +96,8 @@ def split(file: File) -> Iterator[Parse]:
 
 
 def _parse_block(block: CifBlock, notes: tuple[str, ...]) -> Frame:
-    if num_dummies := block.drop_dummy_sites():
+    num_dummies = block.drop_dummy_sites()
+    if num_dummies:
         notes += (f"{num_dummies} sites are flagged as dummies, and are left out.",)
     if block.column(_MOMENTS):
         notes += ("the magnetic moments are left out. List the magnetic operations to keep them.",)
@@ -110,22 +112,25 @@ def _parse_block(block: CifBlock, notes: tuple[str, ...]) -> Frame:
     else:
         rows = firsts = np.arange(len(sites.numbers))
         frame = Frame(sites.numbers, sites.coordinates, NO_CELL, OPEN)
-    frame.notes = notes + formula.check(count_elements(frame.numbers, sites.shares[rows]), _is_oblique(frame))
-    if (sites.shares >= FULL).all() and firsts.tolist() == list(range(len(firsts))):
-        return frame
-    return PartialFrame.of(frame, Occupancy(firsts, sites.shares[rows], [sites.labels[row] for row in rows]))
+    frame.notes = notes + formula.check(
+        _count_elements(frame.numbers, sites.shares[rows]), _is_oblique(frame)
+    )
+    is_ordered = (sites.shares >= FULL).all() and firsts.tolist() == list(range(len(firsts)))
+    if not is_ordered:
+        frame.occupancy = Occupancy(firsts, sites.shares[rows], [sites.labels[row] for row in rows])
+    return frame
 
 
 def _parse_magnetic_block(block: CifBlock, text: str) -> Frame:
-    frame = parse_magnetic(text)
-    shares = frame.occupancy.shares if isinstance(frame, PartialFrame) else None
+    frame = _through_pymatgen(text)
+    shares = frame.occupancy.shares if frame.occupancy else None
     # Z often counts the formula units of the parent's cell, of which a magnetic cell holds several.
-    frame.notes += Formula(_formula(block).counts, 0).check(count_elements(frame.numbers, shares), False)
+    frame.notes += Formula(_formula(block).counts, 0).check(_count_elements(frame.numbers, shares), False)
     return frame
 
 
 def _formula(block: CifBlock) -> Formula:
-    counts = parse_formula(block.text("_chemical_formula_sum"))
+    counts = _parse_formula(block.text("_chemical_formula_sum"))
     return Formula(counts, block.number("_cell_formula_units_z", 0))
 
 
@@ -133,7 +138,7 @@ def _is_oblique(frame: Frame) -> bool:
     return any(abs(frame.cell[row, column]) > 1e-6 for row, column in ((1, 0), (2, 0), (2, 1)))
 
 
-def _fill_cell(block: CifBlock, sites: Sites, cell: Floats, formula: Formula) -> Atoms:
+def _fill_cell(block: CifBlock, sites: Sites, cell: Floats, formula: Formula) -> CellAtoms:
     """Apply the symmetry. Where the file leaves that open, its formula or its multiplicities must decide."""
     settings, doubt = possible_settings(block, cell)
     fractions = sites.coordinates if sites.is_fractional else sites.coordinates @ np.linalg.inv(cell)
@@ -149,11 +154,11 @@ def _fill_cell(block: CifBlock, sites: Sites, cell: Floats, formula: Formula) ->
         if is_larger and len(set(atoms.sites)) == len(set(options[0].sites)):
             return options[0]
 
-    def agrees(atoms: Atoms) -> bool:
+    def agrees(atoms: CellAtoms) -> bool:
         counts = np.bincount(atoms.rows, minlength=len(sites.numbers))
         if sites.multiplicities and sites.multiplicities != list(map(str, counts)):
             return False
-        return formula.fits(count_elements(sites.numbers[atoms.rows], sites.shares[atoms.rows]))
+        return formula.fits(_count_elements(sites.numbers[atoms.rows], sites.shares[atoms.rows]))
 
     agreeing = [atoms for atoms in options if agrees(atoms)]
     states_size = sites.multiplicities or (formula.counts and formula.units)
@@ -173,8 +178,11 @@ def _cell(block: CifBlock) -> Floats | None:
     raise StructureError(f"no cell has the lengths {lengths} and the angles {angles}. Correct them.")
 
 
-def is_magnetic(block: CifBlock) -> bool:
-    """pymatgen writes moments without magnetic operations, and beside moments applies no others."""
+def _is_magnetic(block: CifBlock) -> bool:
+    """Tell whether the block has magnetic operations, or has moments and needs no operations.
+
+    pymatgen writes moments without magnetic operations, and beside moments it applies no others.
+    """
     if block.column("_space_group_symop_magn_operation_xyz"):
         return True
     if not block.column(_MOMENTS):
@@ -183,7 +191,8 @@ def is_magnetic(block: CifBlock) -> bool:
     return len(triplets) == 1 if triplets else group_name(block).replace(" ", "") in ("", "1", "P1")
 
 
-def parse_magnetic(text: str) -> Frame:
+def _through_pymatgen(text: str) -> Frame:
+    """Parse a magnetic CIF. Its operations also turn the moments, which gemmi does not do."""
     block = CifBlock(gemmi.cif.read_string(text, check_level=0)[0])
     shares = block.numbers("_atom_site_occupancy", default=1.0)
     if (shares >= FULL).all():
@@ -205,7 +214,8 @@ def parse_magnetic(text: str) -> Frame:
     rows = np.repeat([rows[0] for rows in layers], [len(part.numbers) for part in parts])
     sites = first_within(wrap(frame.positions @ np.linalg.inv(frame.cell)), frame.cell, SAME_SITE)
     labels = block.texts("_atom_site_label")
-    return PartialFrame.of(frame, Occupancy(sites, shares[rows], [labels[row] for row in rows]))
+    frame.occupancy = Occupancy(sites, shares[rows], [labels[row] for row in rows])
+    return frame
 
 
 def _parse_with_pymatgen(text: str, check_cif: bool) -> Any:
@@ -224,7 +234,7 @@ def _with_rows(text: str, rows: set[int]) -> str:
     return document.as_string()
 
 
-def parse_formula(text: str) -> Counts:
+def _parse_formula(text: str) -> Counts:
     """Return the counts, or none for a text that is no plain formula."""
     if _TERM.sub("", text).strip():
         return {}
@@ -244,7 +254,7 @@ def parse_formula(text: str) -> Counts:
     return {number: count for number, count in reversed(counts.items()) if count}
 
 
-def count_elements(numbers: Integers, shares: Floats | None = None) -> Counts:
+def _count_elements(numbers: Integers, shares: Floats | None = None) -> Counts:
     return {number: count for number, count in enumerate(np.bincount(numbers, shares).tolist()) if count}
 
 

@@ -16,7 +16,7 @@ from lazygraph.structures.frames import Floats
 from lazygraph.structures.ragged import Integers
 
 # Loops of reflections, bonds and the like can be far larger than the structure.
-READ = re.compile(r"_(?:atom_site(?![._]aniso)|symmetry|space_group|cell|chemical_formula)", re.IGNORECASE)
+_READ = re.compile(r"_(?:atom_site(?![._]aniso)|symmetry|space_group|cell|chemical_formula)", re.IGNORECASE)
 _TEXT_FIELD = re.compile(r"^;(.*?)^;", re.MULTILINE | re.DOTALL)
 _COMMENT = re.compile(r"(?<!\S)#.*")
 _HEAD = re.compile(r"(^[ \t]*data_.*|(?<!\S)loop_(?:\s+_\S+)+|(?<!\S)_\S+)", re.MULTILINE | re.IGNORECASE)
@@ -34,6 +34,7 @@ _NO_SHARES = re.compile(r"[A-Z][a-z]?\s*[/,+]\s*[A-Z]")
 
 
 def parse_document(text: str) -> Any:
+    """Return gemmi's document, also for a CIF that breaks the syntax where no atom depends on it."""
     # gemmi's checks are off, as they refuse a repeated name even in a part that is never read.
     try:
         return gemmi.cif.read_string(text, check_level=0)
@@ -67,15 +68,16 @@ def _mend(text: str) -> str:
 def _mend_item(head: str, body: str) -> str:
     first, *others = head.split()
     if first.lower() == "loop_":
-        return head + body if READ.match(others[0]) else ""
+        return head + body if _READ.match(others[0]) else ""
     if _ROW_OF_COORDINATES.search(body) and "'" not in body:  # Atoms that have lost their loop.
         return head + body
     if not first.startswith("_"):
         return "_".join([first, *others])
-    if not READ.match(first):
+    if not _READ.match(first):
         return ""
     value = _one_line(body)
-    if quoted := re.fullmatch(r"""(['"])(.*)\1[,;.]?""", value):
+    quoted = re.fullmatch(r"""(['"])(.*)\1[,;.]?""", value)
+    if quoted:
         value = quoted[2]
     return f"{first} {value if value in ('', '?', '.') else gemmi.cif.quote(value)}"
 
@@ -95,10 +97,11 @@ class CifBlock:
         self._columns: dict[str, list[str]] = {}
         self._blank: set[str] = set()
         for item in block:
-            if pair := item.pair:
+            pair = item.pair
+            if pair:
                 self._add(pair[0], [pair[1]])
-            elif (loop := item.loop) and READ.match((tags := loop.tags)[0]):
-                values = loop.values
+            elif item.loop and _READ.match(item.loop.tags[0]):
+                tags, values = item.loop.tags, item.loop.values
                 for index, tag in enumerate(tags):
                     self._add(tag, values[index :: len(tags)])
 
@@ -140,7 +143,8 @@ class CifBlock:
         return list(map(gemmi.cif.as_string, self.column(*tags)))
 
     def text(self, *tags: str) -> str:
-        return gemmi.cif.as_string(values[0]).strip() if (values := self.column(*tags)) else ""
+        values = self.column(*tags)
+        return gemmi.cif.as_string(values[0]).strip() if values else ""
 
     def number(self, tag: str, default: float) -> float:
         return _to_number(tag, self._columns[tag][0]) if tag in self._columns else default

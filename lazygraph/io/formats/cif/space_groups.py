@@ -135,9 +135,11 @@ def _all_settings(number: str) -> list[Setting]:
 
 @lru_cache(maxsize=512)
 def _named_settings(name: str, code: str) -> list[Setting]:
+    """Return the settings that a space group's name or number, and its code, may stand for."""
     name, code = _NUMBER_AFTER_NAME.sub("", " ".join(name.lower().split())), code.lower()
     suffix = ""
-    if found := _SUFFIX.search(name):
+    found = _SUFFIX.search(name)
+    if found:
         name, suffix = name[: found.start()].strip(), found[found.lastindex or 0]
     elif name.endswith((" 1", " 2")) and not _groups_called(name):
         name, suffix = name[:-2], name[-1]
@@ -173,7 +175,8 @@ def _groups_called(name: str) -> list[Any]:
         return [group for group in _table() if group.number == int(name)]
     key = re.sub(r"[\s_()]", "", name)
     # A monoclinic group's short name does not say which axis is the unique one.
-    if groups := [group for group in _table() if _short_monoclinic(group) == key]:
+    groups = [group for group in _table() if _short_monoclinic(group) == key]
+    if groups:
         return groups
     if key.count("/") > 1 or "3" in key:
         key = _IMPLIED_AXES.sub("", key)
@@ -182,9 +185,9 @@ def _groups_called(name: str) -> list[Any]:
 
 
 def _short_monoclinic(group: Any) -> str | None:
-    return (
-        "".join(word for word in group.hm.lower().split() if word != "1") if 3 <= group.number <= 15 else None
-    )
+    if not 3 <= group.number <= 15:
+        return None
+    return "".join(word for word in group.hm.lower().split() if word != "1")
 
 
 @cache
@@ -193,7 +196,7 @@ def _table() -> list[Any]:
 
 
 def _setting(group: Any, axes: str) -> Setting:
-    """`axes` gives the new cell vectors in terms of the old, as "ba-c" does."""
+    """Return a group's operations. `axes` gives the new cell vectors in terms of the old: ba-c."""
     rotations, translations = _matrices(_triplets(group.operations()))
     basis = np.zeros((3, 3))
     for row, (sign, axis) in enumerate(re.findall("(-?)([abc])", axes)):
