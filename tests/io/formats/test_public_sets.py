@@ -200,6 +200,7 @@ def test_lemat(tmp_path):
     assert {name: texts[0] for name, texts in structures.tags.items()} == {
         "functional": "pbe",
         "last_modified": "2024-05-06 00:00:00",
+        "source_file": "train-0.parquet",
     }
 
 

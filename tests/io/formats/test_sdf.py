@@ -31,6 +31,11 @@ def test_records_and_their_fields(tmp_path):
     assert (structures.properties, structures.report.incomplete) == ({}, {"gap": 1})
 
 
+def test_sodium_is_no_missing_value(tmp_path):
+    text = sdf("first", gap="Na") + sdf("second", gap="NA")
+    assert read(tmp_path, "a.sdf", text.replace("<gap>", "<metal>")).tags["metal"] == ["Na", ""]
+
+
 def test_v3000(tmp_path):
     structures = read(tmp_path, "a.mol", V3000)
     assert (structures.numbers.tolist(), structures.positions[0].tolist()) == ([17, 1], [0, 0, 1.27])

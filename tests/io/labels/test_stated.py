@@ -108,6 +108,13 @@ def test_a_different_key_in_each_structure_is_refused(tmp_path):
     assert len(load(tmp_path, labels=["gap"])) == 1300
 
 
+def test_different_keys_are_refused_before_the_rest_of_the_file_is_parsed(tmp_path):
+    frames = "".join(f"1\nkey{index}=1\nH 0 0 0\n" for index in range(1300))
+    write(tmp_path, {"a.xyz": frames + "1\n\nQq 0 0 0\n"})
+    with pytest.raises(StructureError, match="More than 1,000 labels and tags"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize("store", [None, "store"])
 def test_a_large_file_that_breaks_off_is_read_once_and_leaves_nothing(store, tmp_path, monkeypatch):
     frames = "".join(frame(index, info=f"lost=1 note={'x' * 4000}") for index in range(600))
