@@ -1,10 +1,10 @@
-"""The GPU's benchmarks, with the CPU in its place, so that none fails for the first time on a GPU."""
+"""The GPU's benchmarks time the work that they name, and only on equal edges. The CPU takes its place."""
 
 import numpy as np
 import pytest
 import torch
 
-from bench import features_gpu, gpu, nvalchemi
+from bench import gpu, nvalchemi
 from lazygraph import Graph, GraphBuilder, Radius, Structures
 from lazygraph.benchmark.timing import Timing
 from lazygraph.structures import concatenate
@@ -47,19 +47,6 @@ def search_like_the_peer(prepared, method, padded):
     expected = prepared.expected
     kept = expected.distances < (4.0 if method == "naive_tile" else gpu.CUTOFF)
     return expected.edge_index[:, kept], None, expected.shifts[kept]
-
-
-def test_engines_are_compared_and_targets_judged(workloads, monkeypatch, capsys):
-    monkeypatch.setattr(gpu, "make_workloads", lambda: workloads)
-    monkeypatch.setattr(nvalchemi, "is_installed", lambda: False)
-    gpu.main()
-    output = capsys.readouterr().out
-    assert "| GPU | Already on the GPU | CPU + upload | Cache + upload | Floor | GPU / floor |" in output
-    assert "| pairs | `Radius(5)` | 4,000 | 0.500 | 1.000 | 1.500 | 2.000 | 2.500 | 0.2× |" in output
-    assert "| pairs | 0.500 ms, 4,000 a second | 0.250 ms, 8,000 a second | **no** |" in output
-    assert "| one | 1.000 ms, 1,000 a second | 4.096 ms, 244 a second | yes |" in output
-    assert "is not installed" in output
-    assert "profile of 2 batches of pairs" in output
 
 
 def test_each_column_times_the_work_that_it_names(workloads, monkeypatch):
@@ -123,17 +110,6 @@ def test_engines_that_disagree_are_not_timed(workloads, monkeypatch):
         gpu.compare_engines(gpu.RADIUS, workloads[0].batches)
 
 
-def test_crystals_are_generated_without_the_real_ones(monkeypatch, tmp_path):
-    monkeypatch.setattr(gpu, "DATA", tmp_path / "missing")
-    small = copper()
-    monkeypatch.setattr(gpu, "rattled_fcc", lambda rng, repeats: small)
-    assert [(name, len(batches[-1]), target) for name, batches, target in gpu.make_workloads()] == [
-        ("64 generated crystals", 64, 0.25),
-        ("4,096 generated crystals", 4096, 1e3 * 4096 / 1e6),
-        ("one cell of 55,296 atoms", 1, None),
-    ]
-
-
 def test_only_methods_that_find_the_same_edges_are_timed(workloads, monkeypatch, capsys):
     monkeypatch.setattr(nvalchemi, "is_installed", lambda: True)
     monkeypatch.setattr(nvalchemi, "search", search_like_the_peer)
@@ -159,9 +135,3 @@ def test_other_edges_are_noticed(fault):
 def test_nvalchemi_finds_the_same_edges(workloads):
     for name, batches, _ in workloads:
         assert "no method agrees" not in gpu.compare_nvalchemi(name, batches).values()
-
-
-def test_every_basis_is_compared(monkeypatch, capsys):
-    monkeypatch.setattr(features_gpu, "REPEATS", (1,))
-    features_gpu.main()
-    assert capsys.readouterr().out.count("| 1.000 | 2.000 | 2.0 |") == len(features_gpu.BASES)

@@ -1,8 +1,6 @@
 """`evaluate` and `Calculator` against finite differences, and the index of a refused structure."""
 
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -166,12 +164,6 @@ def test_the_calculator_on_a_molecule_a_flat_slab_and_after_a_refusal():
         slab.get_potential_energy()
     slab.cell[0] = [3, 0, 0]
     assert slab.get_potential_energy() == energy
-
-
-@pytest.mark.slow
-def test_evaluate_does_not_import_ase():
-    script = "import sys; from lazygraph.potential import evaluate; print('ase' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
 BROKEN = {

@@ -110,9 +110,8 @@ class Collate(BuilderCollate):
         centres, others = graph.edge_index
         degrees = torch.zeros_like(graph.batch).index_add_(0, centres, torch.ones_like(centres))
         is_real = torch.arange(self._width, device=graph.device) < degrees.unsqueeze(1)
-        neighbors = (
-            graph.ptr[graph.batch].unsqueeze(1).repeat(1, self._width).masked_scatter_(is_real, others)
-        )
+        first_atoms = graph.ptr[graph.batch]
+        neighbors = first_atoms.unsqueeze(1).repeat(1, self._width).masked_scatter_(is_real, others)
         distances = graph.distances.new_full(is_real.shape, self._radius + _BEYOND)
         distances, order = distances.masked_scatter_(is_real, graph.distances).sort(dim=1, stable=True)
         return neighbors.gather(1, order), distances

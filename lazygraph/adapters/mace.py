@@ -106,7 +106,7 @@ class Collate(PotentialCollate):
         max_bytes: float | None = None,
     ) -> None:
         _batch_class()  # Refuses a missing package now, and not in a worker.
-        if heads is not None and (isinstance(heads, str) or not 0 < len(set(heads)) == len(heads)):
+        if heads is not None and (isinstance(heads, str) or len(heads) == 0 or len(set(heads)) < len(heads)):
             raise ValueError(f"heads is {heads!r}, but must be a list of distinct names. Pass the model's.")
         if head is not None and head not in (heads or ()):
             raise ValueError(f"head is {head!r}, but heads is {heads!r}. Pass the model's, and name one.")
@@ -254,13 +254,19 @@ def _as_batch(graph: Graph, types: Tensor, num_types: int) -> Any:
         vars(batch).update(fields)
         starts = list(accumulate(sizes, initial=0))
         slices |= dict.fromkeys(fields, starts)
-    scalars = [name for name, values in of_structures.items() if values.dim() == 1]
+    offsets = dict.fromkeys(slices, [0] * (count + 1))
+    offsets["edge_index"] = slices["positions"]
+    cat_dims: dict[str, int | None] = dict.fromkeys(slices, 0)
+    cat_dims["edge_index"] = -1
+    for name, values in of_structures.items():
+        if values.dim() == 1:  # MACE stacks single numbers.
+            cat_dims[name] = None
     vars(batch).update(
         __num_graphs__=count,
         __num_nodes_list__=num_atoms,
         __slices__=slices,
-        __cumsum__=dict.fromkeys(slices, [0] * (count + 1)) | {"edge_index": slices["positions"]},
-        __cat_dims__=dict.fromkeys(slices, 0) | dict.fromkeys(scalars) | {"edge_index": -1},
+        __cumsum__=offsets,
+        __cat_dims__=cat_dims,
     )
     return batch
 
@@ -275,7 +281,8 @@ def _with_reference_labels(items: Any) -> Structures:
     """Return the structures with MACE's REF_energy, REF_forces and REF_stress where the usual are missing."""
     structures = items if isinstance(items, Structures) else Structures.from_objects(items)
     for kind in ("energy", "forces", "stress"):
-        name, (table, shape) = REFERENCE_PREFIX + kind, LAYOUTS[kind]
+        name = REFERENCE_PREFIX + kind
+        table, shape = LAYOUTS[kind]
         if name in getattr(structures, table):
             structures = copy.copy(with_matrix_property(structures, name) if kind == "stress" else structures)
             values = _read_field(structures, _Field((kind, name), shape, per_atom=table == "atom_properties"))
@@ -350,10 +357,8 @@ def _padded_cells(structures: Structures, cutoff: float) -> Tensor:
         return structures.cell
     cell, pbc, ptr = (field.numpy(force=True) for field in (structures.cell, structures.pbc, structures.ptr))
     # Numbers that are not finite are left for the builder to refuse, which names the structure.
-    positions, periodic = (
-        np.nan_to_num(values, posinf=0, neginf=0)
-        for values in (structures.positions.numpy(force=True), np.where(pbc[:, :, None], cell, 0))
-    )
+    positions = np.nan_to_num(structures.positions.numpy(force=True), posinf=0, neginf=0)
+    periodic = np.nan_to_num(np.where(pbc[:, :, None], cell, 0), posinf=0, neginf=0)
     # It projects on the directions that no vector has taken yet.
     free = np.tile(np.eye(3), (len(cell), 1, 1))
     is_partial = pbc.any(1) & ~pbc.all(1)

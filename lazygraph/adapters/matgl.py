@@ -75,6 +75,7 @@ class Collate(BuilderCollate):
         if magmoms is not None and charges is not None:
             raise ValueError("matgl's batch has room for magmoms or for charges. Pass one of the two.")
         self._elements = tuple(NUMBERS[symbol] for symbol in symbols)
+        self._cutoff = cutoff
         self._target, self._forces, self._state_attr = target, forces, state_attr
         self._label_names = {"energy": energy, "stress": stress}
         self._appended = {"magmoms": magmoms, "charges": charges}
@@ -88,8 +89,7 @@ class Collate(BuilderCollate):
         )
 
     def __repr__(self) -> str:
-        cutoff = self.builder.neighbors.cutoff
-        return f"Collate({len(self._elements)} element types, cutoff={cutoff}, device={self.device})"
+        return f"Collate({len(self._elements)} element types, cutoff={self._cutoff}, device={self.device})"
 
     def __call__(self, items: Any) -> tuple[Any, ...]:
         structures = read_structures(items, self._elements, "element_types")

@@ -111,17 +111,15 @@ def to_batch(graph: Graph) -> Batch:
         fields["edge"]["face_areas"] = graph.face_areas
     if graph.triplet_index is not None:
         fields["triplet"] = {"triplet_index": graph.triplet_index.long(), "cosines": graph.cosines}
-    # A molecule brings its charge and spin unasked, so they yield to those of the atoms.
-    yielding = {*graph.atom_properties, *graph.atom_features}.intersection(CHARGE_AND_SPIN)
-    properties = {
-        f"total_{name}" if name in yielding and f"total_{name}" not in graph.properties else name: values
-        for name, values in graph.properties.items()
-    }
-    for level, kind, named in (
+    additions = [
         ("atom", "atom property", graph.atom_properties),
-        ("structure", "property", properties),
-        *((level, f"{level} feature", getattr(graph, f"{level}_features")) for level in fields),
-    ):
+        ("structure", "property", _structure_properties(graph)),
+        ("atom", "atom feature", graph.atom_features),
+        ("edge", "edge feature", graph.edge_features),
+        ("triplet", "triplet feature", graph.triplet_features),
+        ("structure", "structure feature", graph.structure_features),
+    ]
+    for level, kind, named in additions:
         for name, values in named.items():
             if name in _RESERVED or _holds_ids(name) or any(name in taken for taken in fields.values()):
                 raise LazygraphError(
@@ -133,6 +131,19 @@ def to_batch(graph: Graph) -> Batch:
     levels = {name: level for level, named in fields.items() for name in named}
     batch._levels = levels | {"batch": "atom", "ptr": "structure"}
     return batch
+
+
+def _structure_properties(graph: Graph) -> dict[str, Tensor]:
+    """Return the properties, with "total_" before a charge or spin whose name the atoms use too.
+
+    A molecule brings those two unasked, so a clash of their names is not the user's fault.
+    """
+    properties = {}
+    for name, values in graph.properties.items():
+        clashes = name in CHARGE_AND_SPIN and (name in graph.atom_properties or name in graph.atom_features)
+        is_renamed = clashes and f"total_{name}" not in graph.properties
+        properties[f"total_{name}" if is_renamed else name] = values
+    return properties
 
 
 def make_batch(data_class: type[Data], graph: Graph, fields: Mapping[str, Mapping[str, Any]]) -> Batch:

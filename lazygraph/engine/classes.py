@@ -91,9 +91,9 @@ def find_classes(
         stops[2] = 0
     members = {}
     for kind, size, own_stops, own_counts in zip(KINDS, sizes, stops, class_counts, strict=False):
-        members[kind] = each = Members(
-            size, own_stops, allocate(size, dtype=index, device=device), own_counts
-        )
+        classes = allocate(size, dtype=index, device=device)
+        each = Members(count=size, stops=own_stops, classes=classes, class_counts=own_counts)
+        members[kind] = each
         if kind in FIELDS_OF and size:
             ends, values = FIELDS_OF[kind]
             each.ends = native(_checked(ends, fields[ends], (2, size)), index)
@@ -112,25 +112,26 @@ def find_classes(
         is_refused=class_counts[-1],
     )
     steps: Any = _cpu
-    place = threads
+    threads_or_stream = threads
     if isinstance(engine, CudaEngine):
-        steps, place = engine.gpu, current_stream(device)
+        steps, threads_or_stream = engine.gpu, current_stream(device)
         scratch_bytes = sum(sizes) * _cuda.SCRATCH_BYTES_PER_MEMBER
         reduction.scratch = allocate(scratch_bytes, dtype=torch.uint8, device=device)
 
-    steps.find_classes(reduction, place)
+    steps.find_classes(reduction, threads_or_stream)
     class_stops = class_counts.cumsum(1)
+    # All totals come in one download. A batch without structures has none.
     totals = torch.cat([stops[:, -1:], class_stops[:, -1:]]).flatten().tolist() or [0] * 7
-    if tuple(totals[:3]) != sizes or totals[-1]:
+    num_atoms, num_edges, num_triplets, *num_classes, num_refused = totals
+    if (num_atoms, num_edges, num_triplets) != sizes or num_refused:
         raise StructureError(
             "The graph's edge_index and triplet_index do not fit its num_atoms, num_edges and num_triplets, "
             "or a structure has over 500 million triplets. To leave out edges, use Graph.select_edges."
         )
-    found = {
-        kind: _allocate_rows(each, total, own_stops, real)
-        for (kind, each), total, own_stops in zip(members.items(), totals[3:], class_stops, strict=False)
-    }
-    steps.write_classes(reduction, place)
+    found = {}
+    for kind, count, own_stops in zip(KINDS, num_classes, class_stops, strict=False):
+        found[kind] = _allocate_rows(members[kind], count, own_stops, real)
+    steps.write_classes(reduction, threads_or_stream)
     if device == home:
         return found
     return {kind: Classes(*(tensor.to(home) for tensor in classes)) for kind, classes in found.items()}

@@ -20,7 +20,7 @@ def batches(count):
     return [mixed_batch(seed, sizes=[20 + 3 * seed] * 16 + [300] * (seed % 2)) for seed in range(count)]
 
 
-@pytest.mark.parametrize("device", ["cpu", None])
+@pytest.mark.parametrize("device", ["cpu", pytest.param(None, marks=[pytest.mark.gpu, pytest.mark.hardware])])
 def test_eight_threads_share_one_builder_for_thousands_of_batches(device):
     build = GraphBuilder(Nearest(6), LineGraph(), device=device, threads=3)
     work = [(batch, build(batch)) for batch in batches(8)]
