@@ -65,7 +65,7 @@ def measure_speed(crystals: lazygraph.Structures) -> None:
     records = to_records(sample)
     objects = [Atoms.from_dict(record["atoms"]) for record in records]
     batches = [range(start, start + BATCH_SIZE) for start in range(0, len(sample), BATCH_SIZE)]
-    collate = Collate(target=TARGET, backend="dgl", device="cpu")
+    collate = Collate(target=TARGET, tie_tolerance=0, backend="dgl", device="cpu")
 
     def build_one(index: int) -> tuple[Any, ...]:
         lattice, label = (

@@ -38,6 +38,8 @@ __all__ = ["Collate"]
 
 # The targets travel to the device among the properties, under a name that no label can have.
 _TARGETS = ""
+# In Å: above the rounding of any file, so that a crystal's graph does not depend on its format.
+TIE_TOLERANCE = 1e-4
 
 
 class Collate:
@@ -45,7 +47,7 @@ class Collate:
 
     Call it on a `Structures`, or on one or a list of: ALIGNN's records, or anything that a `GraphBuilder`
     takes. Without a line graph it returns `(g, lattices, targets)`, as ALIGNN does. It is picklable. The
-    options have the names, meanings and defaults of ALIGNN's `get_train_val_loaders`. Lengths are in Å.
+    options that ALIGNN's `get_train_val_loaders` has keep their meanings and defaults. Lengths are in Å.
 
     Args:
         neighbor_strategy: "k-nearest", "radius_graph", "radius_graph_jarvis", "fast_graph", "torch_graph"
@@ -58,8 +60,8 @@ class Collate:
         three_body_cutoff: the longest edge in a triplet of "pure_torch". None is `cutoff`.
         line_graph: whether to build it. `compute_line_graph`, the name in ALIGNN's config, overrides it.
         use_lattice_prop: give the cell's lengths and angles as extra features, where there are no others.
-        tie_tolerance: "k-nearest" also keeps neighbors this close to the last. With 1e-4 the graph no longer
-            depends on rotation. Zero is ALIGNN's.
+        tie_tolerance: "k-nearest" also keeps neighbors this close to the last. None is 1e-4, so that the
+            graph does not depend on rotation. Zero gives ALIGNN's own graph.
         target: the property or key that holds the target, or several. None is "target", or else NaN.
         target_atomwise, target_grad: labels with a row for each atom, to put in `g.ndata` under these names.
         target_stress, target_additional_output: labels of a structure, to repeat on its atoms.
@@ -85,7 +87,7 @@ class Collate:
         line_graph: bool = True,
         compute_line_graph: bool | None = None,
         use_lattice_prop: bool = False,
-        tie_tolerance: float = 0.0,
+        tie_tolerance: float | None = None,
         target: str | Sequence[str] | None = None,
         target_atomwise: str | None = None,
         target_grad: str | None = None,
@@ -100,6 +102,8 @@ class Collate:
         threads: int | None = None,
         max_bytes: float | None = None,
     ) -> None:
+        if tie_tolerance is None:
+            tie_tolerance = TIE_TOLERANCE if neighbor_strategy == "k-nearest" else 0.0
         self._strategy = Strategy(
             neighbor_strategy,
             cutoff,

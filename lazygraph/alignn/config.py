@@ -216,10 +216,10 @@ class Config:
     n_train: int | None = None
     n_val: int | None = None
     n_test: int | None = None
-    train_ratio: float | None = 0.8
+    train_ratio: float | None = None  # The rest. ALIGNN has 0.8, and drops what is then left over.
     val_ratio: float | None = 0.1
     test_ratio: float | None = 0.1
-    keep_data_order: bool = True
+    keep_data_order: bool = False  # ALIGNN has true, and so tests on the end of a sorted table.
     random_seed: int | None = 123
     epochs: int = 300
     lr_total_epochs: int | None = None
@@ -338,7 +338,6 @@ class Config:
 _OUR_DEFAULTS: dict[str, Any] = {
     "target": "target",
     "three_body_cutoff": None,
-    "keep_data_order": False,
     "epochs": 100,
     "learning_rate": 5e-3,
     "weight_decay": 1e-5,
@@ -402,9 +401,9 @@ def read_config(source: Any, is_of_weights: bool = False) -> Config:
         raise ValueError(f"{name} is not a config of ALIGNN: {error}. Correct it.") from error
 
 
-def read_run(folder: Any) -> tuple[Config, dict[str, Any]]:
+def read_run(folder: Any, record_path: Any = None) -> tuple[Config, dict[str, Any]]:
     """Return the config of a trained folder, which may lie in a zip, and its record. ALIGNN leaves none."""
-    config, path = read_config(folder / CONFIG_NAME, is_of_weights=True), folder / RECORD_NAME
+    config, path = read_config(folder / CONFIG_NAME, is_of_weights=True), record_path or folder / RECORD_NAME
     if config.target_multiplication_factor and not config.model.classification:
         config.scaling = Scaling(factor=config.target_multiplication_factor)
     if not path.exists():

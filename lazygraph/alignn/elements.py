@@ -1,5 +1,7 @@
 """JARVIS's features of the elements, as tables indexed by atomic number."""
 
+import warnings
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -10,6 +12,7 @@ from lazygraph.common.extras import needs_extra
 from lazygraph.errors import StructureError
 from lazygraph.features import ElementTable
 from lazygraph.graph import Graph
+from lazygraph.report import Remark
 from lazygraph.structures import Structures, owner_of
 from lazygraph.structures.elements import MAIN_OCCUPANT, SYMBOLS, occupants, weighted_rows
 
@@ -45,14 +48,35 @@ def features_of(graph: Graph, features: FeatureSet) -> Tensor:
     return table.index_select(0, graph.numbers)
 
 
-def check_elements(structures: Structures) -> None:
+def elements_of(structures: Structures) -> Tensor:
+    """Return (N, K): the atomic numbers on each site. K is 1, unless sites are mixed."""
     is_listed = MAIN_OCCUPANT in structures.atom_properties
-    numbers = (occupants(structures)[0] if is_listed else structures.numbers).numpy(force=True)
+    return occupants(structures)[0] if is_listed else structures.numbers.unsqueeze(1)
+
+
+def skip_unknown_elements(structures: Structures) -> Structures:
+    """Leave out the structures that `check_elements` would refuse, and add them to the report."""
+    numbers = elements_of(structures)
+    atoms = ((numbers < 1) | (numbers > _LAST_ELEMENT)).any(1).nonzero()[:, 0]
+    if not len(atoms):
+        return structures
+    is_kept = torch.ones(len(structures), dtype=torch.bool)
+    is_kept[torch.bucketize(atoms, structures.ptr, right=True) - 1] = False
+    cause = f"the model has features only for the elements 1 to {_LAST_ELEMENT}."
+    skipped = [Remark(name, f"{name}: {cause}") for name in structures[~is_kept].ids]
+    more = f" So are {len(skipped) - 1:,} more." if len(skipped) > 1 else ""
+    warnings.warn(f"{skipped[0].id} is skipped, as {cause}{more}", stacklevel=2)
+    report = replace(structures.report, skipped=[*structures.report.skipped, *skipped])
+    return structures[is_kept].replace(report=report)
+
+
+def check_elements(structures: Structures) -> None:
+    numbers = elements_of(structures).numpy(force=True)
     if numbers.size and (numbers.min() < 1 or numbers.max() > _LAST_ELEMENT):
         place = tuple(np.argwhere((numbers < 1) | (numbers > _LAST_ELEMENT))[0].tolist())
         raise StructureError(
             f"Structure {owner_of(structures, place[0])} has an atom of number {numbers[place]}, "
-            f"but ALIGNN has features only for 1 to {_LAST_ELEMENT}. "
-            "Give the atom its element, or leave the structure out.",
+            f"but the model has features only for 1 to {_LAST_ELEMENT}. "
+            "Give the atom its element, or leave the structure out, as --errors skip does in the commands.",
             index=int((structures.ptr <= place[0]).sum()) - 1,
         )

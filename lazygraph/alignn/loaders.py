@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ import torch
 
 from lazygraph.alignn.collate import Collate
 from lazygraph.alignn.records import gather_dataset, labelled_rows
-from lazygraph.alignn.side_files import side_files
-from lazygraph.alignn.splits import RankSampler, Share, Split, prepare_batch, split_rows
+from lazygraph.alignn.side_files import refuse_to_replace_split, side_files
+from lazygraph.alignn.splits import RankSampler, Share, Split, prepare_batch, shuffled, split_rows
 from lazygraph.common.extras import needs_extra
 from lazygraph.data.loader import Loader
 from lazygraph.io.load import load
@@ -72,20 +73,26 @@ def get_train_val_loaders(
 ) -> tuple[Loader, Loader, Loader | None, Callable[..., Any]]:
     """Return ALIGNN's training, validation and test loaders, and its `prepare_batch`, without any cache.
 
-    The arguments up to `dtype` are ALIGNN's, and give its splits, batches and side files. `standardize` and
-    `output_features` change nothing there either, and `use_lmdb` and `read_existing` choose among caches.
+    The arguments up to `dtype` are ALIGNN's, and give its held-out sets, batches and side files.
+    `standardize` and `output_features` change nothing there either, and `use_lmdb` and `read_existing` choose
+    among caches. Unlike ALIGNN's, these loaders lose no structure to rounding or to a last validation batch.
 
     Args:
         dataset_array: ALIGNN's records, a `Structures`, anything else that `Collate` takes, or a dataset
             of those. It is never changed. None downloads JARVIS's `dataset`.
-        primitive: reduce crystals to their primitive cells, unless they have labels on their atoms. Labels
-            are not scaled.
-        tie_tolerance, device: as for `Collate`.
+        primitive: reduce crystals to their primitive cells, as `load` does.
+        tie_tolerance: as for `Collate`. Zero gives ALIGNN's own graphs.
+        device: as for `Collate`.
     """
     if save_dataloader:
         raise ValueError(
             "save_dataloader is true, but these loaders hold no graph to save. Set it to false; "
             "`lazygraph pack` saves the structures."
+        )
+    if standard_scalar_and_pca:
+        raise ValueError(
+            "standard_scalar_and_pca is true, with which ALIGNN scales its predictions but not its targets. "
+            "Set it to false. `lazygraph train` scales the targets by itself."
         )
     collate = Collate(
         neighbor_strategy=neighbor_strategy,
@@ -124,29 +131,30 @@ def get_train_val_loaders(
         Share("val", n_val, val_ratio),
         Share("test", n_test, test_ratio),
     )
-    train, val, test = (
-        Split(structures, part, ids) for part in split_rows(rows, *shares, split_seed, keep_data_order)
-    )
+    order = rows if keep_data_order else shuffled(rows, split_seed)
+    train, val, test = (Split(structures, part, ids) for part in split_rows(order, *shares))
     if not len(train):
         raise ValueError(f"The training set is empty, of {len(rows):,} structures with a target. Enlarge it.")
+    if not len(val):
+        warnings.warn(
+            "The validation set is empty, so ALIGNN's trainer cannot choose a best epoch. Use last_model.pt.",
+            stacklevel=2,
+        )
 
+    folder, splits = Path(output_dir or "."), {"train": train, "val": val, "test": test}
+    refuse_to_replace_split(folder, splits)
     if rank == 0:
-        folder = Path(output_dir or ".")
         folder.mkdir(parents=True, exist_ok=True)
-        splits = {"train": train, "val": val, "test": test}
-        for name, content in side_files(structures, labels, splits, filename, standard_scalar_and_pca):
+        for name, content in side_files(structures, labels, splits, filename):
             (folder / name).write_bytes(content)
 
     common: dict[str, Any] = {"num_workers": workers, "pin_memory": pin_memory}
-
-    def whole_batches(split: Split, shuffle: bool) -> Loader:
-        order: dict[str, Any] = {"shuffle": shuffle, "drop_last": True}
-        if world_size > 1:
-            order = {"sampler": RankSampler(split, world_size, rank, shuffle)}
-        # Workers that persist draw no new seed, so this decides the shuffles of later epochs.
-        return Loader(
-            split, collate, batch_size=batch_size, persistent_workers=workers > 0, **order, **common
-        )
-
     test_loader = Loader(test, collate, batch_size=1, **common) if len(test) else None
-    return whole_batches(train, shuffle=True), whole_batches(val, shuffle=False), test_loader, prepare_batch
+    # Workers that persist draw no new seed, so this decides the shuffles of later epochs.
+    common |= {"batch_size": batch_size, "persistent_workers": workers > 0}
+    if world_size > 1:
+        train_loader = Loader(train, collate, sampler=RankSampler(train, world_size, rank), **common)
+    else:
+        train_loader = Loader(train, collate, shuffle=True, drop_last=True, **common)
+    # Each rank validates on all, since equal parts would leave some structures out.
+    return train_loader, Loader(val, collate, **common), test_loader, prepare_batch

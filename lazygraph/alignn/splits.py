@@ -38,10 +38,10 @@ class Split(Subset[Structures]):
 
 
 class RankSampler(DistributedSampler[int]):
-    """One rank's part of a split. ALIGNN's trainer never sets the epoch, so `Loader` counts them."""
+    """One rank's part of the training set. ALIGNN's trainer never sets the epoch, so `Loader` counts them."""
 
-    def __init__(self, split: Split, world_size: int, rank: int, shuffle: bool) -> None:
-        super().__init__(split, world_size, rank, shuffle, drop_last=True)
+    def __init__(self, split: Split, world_size: int, rank: int) -> None:
+        super().__init__(split, world_size, rank, shuffle=True, drop_last=True)
         self.world_size, self._is_epoch_set = world_size, False
 
     def set_epoch(self, epoch: int) -> None:
@@ -56,9 +56,13 @@ class Share(NamedTuple):
     ratio: float | None
 
     def size(self, total: int) -> int:
-        if self.number is None and self.ratio is None:
+        """A ratio is rounded down, but gives at least one structure if there are enough for all sets."""
+        if self.number is not None:
+            size = self.number
+        elif self.ratio is not None:
+            size = int(self.ratio * total) or int(self.ratio > 0 and total >= 3)
+        else:
             raise ValueError(f"n_{self.name} and {self.name}_ratio are both None. Give one of them.")
-        size = int(self.ratio * total) if self.number is None else self.number  # type: ignore[operator]
         if size < 0:
             raise ValueError(
                 f"The {self.name} set would have {size} structures. Correct the sizes and ratios."
@@ -66,23 +70,32 @@ class Share(NamedTuple):
         return size
 
 
-def split_rows(
-    rows: Integers, train: Share, val: Share, test: Share, seed: int, keep_order: bool
-) -> list[Integers]:
-    """The training set comes from the front, and the other two from the back."""
-    if train.ratio is None and val.ratio is not None and test.ratio is not None:
-        train = train._replace(ratio=1 - val.ratio - test.ratio)
-    total = len(rows)
-    n_train, n_val, n_test = (share.size(total) for share in (train, val, test))
-    if n_train + n_val + n_test > total:
+def set_sizes(total: int, train: Share, val: Share, test: Share) -> tuple[int, int, int]:
+    """The training set takes what the others leave, unless its number or the ratios ask for less."""
+    num_val, num_test = val.size(total), test.size(total)
+    ratios = round(sum(share.ratio or 0 for share in (train, val, test)), 6)
+    num_train = max(0, total - num_val - num_test)
+    if train.number is not None or (train.ratio is not None and ratios > 1):
+        num_train = train.size(total)
+    elif train.ratio is not None and ratios < 1:
+        num_train = min(num_train, train.size(total))
+    if num_train + num_val + num_test > total:
         raise ValueError(
-            f"The sets would have {n_train:,}, {n_val:,} and {n_test:,} structures, but only {total:,} have "
-            "a target. Lower the sizes or the ratios."
+            f"The sets would have {num_train:,}, {num_val:,} and {num_test:,} structures, but only {total:,} "
+            "have a target. Lower the sizes or the ratios."
         )
-    order = list(range(total))
-    if not keep_order:
-        random.Random(seed).shuffle(order)
-    rows = rows[np.array(order, dtype=np.int64)]
-    # With neither of the other two sets, ALIGNN validates on everything.
-    val_start = total - n_val - n_test if n_val + n_test else 0
-    return [rows[:n_train], rows[val_start : total - n_test], rows[total - n_test :]]
+    return num_train, num_val, num_test
+
+
+def shuffled(rows: Integers, seed: int) -> Integers:
+    """Return the rows in the order that ALIGNN gives them."""
+    order = list(range(len(rows)))
+    random.Random(seed).shuffle(order)
+    return rows[np.array(order, dtype=np.int64)]
+
+
+def split_rows(rows: Integers, train: Share, val: Share, test: Share) -> list[Integers]:
+    """The training set comes from the front, and the other two from the back."""
+    num_train, num_val, num_test = set_sizes(len(rows), train, val, test)
+    test_start = len(rows) - num_test
+    return [rows[:num_train], rows[test_start - num_val : test_start], rows[test_start:]]

@@ -50,6 +50,7 @@ class _AlignnPeer(Peer):
             neighbor_strategy=self.strategy,
             cutoff=_CUTOFF,
             max_neighbors=self.k,
+            tie_tolerance=0.0,
             atom_features="atomic_number",
             line_graph=self.line_graph is not None,
             backend=self.backend,

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import typer
 
-from lazygraph.common.printable import printable
+from lazygraph.common.printable import one_line
 from lazygraph.errors import LazygraphError
 
 # The remedies in messages are written for Python.
@@ -34,7 +34,7 @@ def in_plain_words(*also: type[Exception], is_quiet: bool = False) -> Iterator[N
         text = _as_options(str(message))
         if not is_quiet and category in (UserWarning, RuntimeWarning) and text not in printed:
             printed.add(text)
-            typer.echo(printable(f"Warning: {text}"), err=True)
+            typer.echo(f"Warning: {text}", err=True)
 
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
@@ -48,4 +48,5 @@ def in_plain_words(*also: type[Exception], is_quiet: bool = False) -> Iterator[N
 def _as_options(message: str) -> str:
     for pattern, option in _AS_OPTIONS.items():
         message = re.sub(pattern, option, message)
-    return message
+    # A remedy may follow on a line of its own. Any other newline may be part of a name.
+    return one_line(message.replace("\nPass --", " Pass --"))

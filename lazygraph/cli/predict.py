@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,14 +11,18 @@ from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME
 from lazygraph.alignn.runs.inference import describe_back_ends
 from lazygraph.alignn.runs.prediction_files import Destinations, write_predictions
 from lazygraph.alignn.runs.reading import files_of
+from lazygraph.alignn.runs.scoring import Scorer
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Symmetry, describe
 from lazygraph.cli._wording import in_plain_words
+from lazygraph.common.printable import one_line
 
 
 def predict(
-    model: Annotated[Path, typer.Argument(help="A trained folder, a file of weights in it, or a zip.")],
-    source: loading.Source,
+    model: Annotated[
+        Path, typer.Argument(help="A trained folder, one of folds, a file of weights, or a zip.")
+    ],
+    sources: Annotated[list[str], typer.Argument(help="Files, folders, archives, quoted globs or stores.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", dir_okay=False, help="The CSV. By default it is printed.")
     ] = None,
@@ -45,7 +49,12 @@ def predict(
     ] = None,
     labels: loading.Labels = None,
     units: loading.Units = None,
-    missing: loading.Missing = loading.OnMissing.RAISE,
+    missing: Annotated[loading.OnMissing, typer.Option(hidden=True)] = loading.OnMissing.KEEP,
+    targets: loading.Targets = None,
+    target_key: Annotated[
+        list[str] | None,
+        typer.Option("--target_key", "--target-key", help="The label to score on. By default the run's."),
+    ] = None,
     embeddings: Annotated[
         Path | None,
         typer.Option(dir_okay=False, help="Also write each structure's pooled features, as a CSV."),
@@ -60,30 +69,35 @@ def predict(
     fuse: Fuse = True,
     symmetry: Symmetry = True,
 ) -> None:
-    """Write the id and a trained ALIGNN model's prediction for each structure, in the order of the input."""
-    options = {"format": file_format, "disorder": disorder.value, "errors": errors.value}
-    options |= loading.label_options(labels, units, missing) | {"elements": elements}
+    """Write a trained model's prediction for each structure, and score it on the labels that there are."""
+    options: dict[str, Any] = {"format": file_format, "disorder": disorder.value, "errors": errors.value}
+    options |= loading.label_options(labels, units, missing) | {"elements": elements, "targets": targets}
+    source = sources[0] if len(sources) == 1 else sources
     destinations = Destinations(output, forces, embeddings)
     with in_plain_words(*COMPLAINTS):
         predictor = Predictor(model, device=device, fuse=fuse, symmetry=symmetry)
-        destinations.check(_inputs(predictor._path, source, file_format))
+        destinations.check(_inputs(predictor._paths, source, file_format, targets))
         if forces:
             predictor._check_force_field("Leave out --forces.")
-        structures = predictor.load(source, reader=reader and reader.value, primitive=primitive, **options)
+        scorer = Scorer(predictor, target_key or ())
+        structures = scorer.load(source, reader=reader and reader.value, primitive=primitive, **options)
         if not len(structures):
             raise ValueError(
-                f"{source} holds no structure that can be read. Check it with `lazygraph inspect`."
+                f"{sources[0]} holds no structure that can be predicted. Check it with `lazygraph inspect`."
             )
-    with in_plain_words(*COMPLAINTS):
         typer.echo(describe_back_ends(predictor._network, predictor._graphs), err=True)
-        write_predictions(
-            predictor, structures, destinations, batch_size=batch_size, max_triplets=max_triplets
-        )
+        limits = {"batch_size": batch_size, "max_triplets": max_triplets}
+        outputs = write_predictions(predictor, structures, destinations, scorer.outputs, **limits)
     typer.echo(f"Predicted {describe(structures)}.", err=True)
     if predictor._is_force_field and not forces:
         typer.echo("This is a force field: --forces FILE.extxyz writes its forces and stresses.", err=True)
+    for line in scorer.describe(structures, outputs) if outputs else ():
+        typer.echo(one_line(line), err=True)
 
 
-def _inputs(weights: Path, source: str, format: str | None) -> Iterator[Path]:
-    yield from (weights, weights.with_name(CONFIG_NAME), weights.with_name(RECORD_NAME))
+def _inputs(weights: list[Path], source: Any, format: str | None, table: Path | None) -> Iterator[Path]:
+    for path in weights:
+        yield from (path, path.with_name(CONFIG_NAME), path.with_name(RECORD_NAME))
+    if table:
+        yield table
     yield from map(Path, files_of(source, format))

@@ -1,5 +1,6 @@
 """`lazygraph train`, with the flags of ALIGNN's train_alignn.py."""
 
+import signal
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from lazygraph.alignn.runs import training
+from lazygraph.alignn.runs.command import carry_out
 from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.planning import Request, plan_run
 from lazygraph.alignn.runs.reading import is_store
@@ -103,10 +105,14 @@ def train(
     missing: loading.Missing = loading.OnMissing.RAISE,
     targets: loading.Targets = None,
     split: Annotated[
-        str | None, _flag("split", "A column of train, val and test, or a run's ids_train_val_test.json.")
+        str | None,
+        _flag("split", "A column of train, val and test, by default split, or an ids_train_val_test.json."),
+    ] = None,
+    group: Annotated[
+        str | None, _flag("group", "A column whose equal values stay in one set. '' groups only copies.")
     ] = None,
     folds: Annotated[int | None, _flag("folds", "Cross-validate in this many folds.", min=2)] = None,
-    fold: Annotated[int | None, _flag("fold", "The fold that tests, counted from 0.")] = None,
+    fold: Annotated[int | None, _flag("fold", "Train only this fold, counted from 0.")] = None,
     max_triplets: Annotated[
         int | None, _flag("max_triplets", "Fill each batch up to this, in place of the config's size.", min=1)
     ] = None,
@@ -136,39 +142,44 @@ def train(
     reading |= loading.label_options(labels, units, missing) | {"elements": elements}
     with in_plain_words(*COMPLAINTS):
         rank = Rank.find(device)
-    with rank.in_job():
-        with in_plain_words(*COMPLAINTS, is_quiet=not rank.writes):
-            request = Request(
-                root_dir=root_dir,
-                output_dir=output_dir,
-                config_name=config_name,
-                overrides={name: value for name, value in overrides.items() if value is not None},
-                keys=keys,
-                division=Division(split, folds, fold),
-                reading_options=reading,
-                reader=reader and reader.value,
-                primitive=primitive,
-                tie_tolerance=tie_tolerance,
-                restart_model_path=restart_model_path,
-                resume=resume,
-                freeze=freeze,
-                fuse=fuse,
-                symmetry=symmetry,
-                tf32=tf32,
-                max_triplets=max_triplets,
+        request = Request(
+            root_dir=root_dir,
+            output_dir=output_dir,
+            config_name=config_name,
+            overrides={name: value for name, value in overrides.items() if value is not None},
+            keys=keys,
+            division=Division(split, folds, fold, group),
+            reading_options=reading,
+            reader=reader and reader.value,
+            primitive=primitive,
+            tie_tolerance=tie_tolerance,
+            restart_model_path=restart_model_path,
+            resume=resume,
+            freeze=freeze,
+            fuse=fuse,
+            symmetry=symmetry,
+            tf32=tf32,
+            max_triplets=max_triplets,
+        )
+    try:
+        with rank.in_job(), in_plain_words(*COMPLAINTS):
+            carry_out(request, rank, partial(_plan, rank), _train_rank)
+    except KeyboardInterrupt:
+        training.say(rank, "Stopped. To go on after the last whole epoch, repeat the command with --resume.")
+        raise typer.Exit(128 + signal.SIGINT) from None
+
+
+def _plan(rank: Rank, request: Request, is_first: bool) -> Run:
+    speaks = rank.writes and is_first
+    with in_plain_words(*COMPLAINTS, is_quiet=not speaks):
+        run = plan_run(request, rank)
+    if speaks:
+        typer.echo(f"Read {describe(run.structures)}.", err=True)
+        if run.structures.report.reduced and not is_store(request.root_dir):
+            typer.echo(
+                "Their labels are unchanged: pass --no-primitive if those grow with the cell.", err=True
             )
-            run = plan_run(request, rank)
-        if rank.writes:
-            typer.echo(f"Read {describe(run.structures)}.", err=True)
-            if run.structures.report.reduced and not is_store(root_dir):
-                typer.echo(
-                    "Their labels are unchanged: pass --no-primitive if those grow with the cell.", err=True
-                )
-        if not run.is_finished:
-            rank.launch(partial(_train_rank, run))
-        elif rank.writes:
-            message = f"The run in {run.folder} has finished its {run.config.epochs} epochs."
-            typer.echo(printable(f"{message} Nothing is changed."), err=True)
+    return run
 
 
 def _train_rank(run: Run, rank: Rank) -> None:

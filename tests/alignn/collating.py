@@ -19,7 +19,7 @@ STRATEGIES = [
 
 
 def collate(**options):
-    return Collate(**{"backend": "torch", "device": "cpu"} | options)
+    return Collate(**{"backend": "torch", "device": "cpu", "tie_tolerance": 0} | options)
 
 
 def labelled_records():

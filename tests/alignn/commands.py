@@ -45,6 +45,7 @@ CLASSES = {
 CONFIG = {
     "epochs": 3,
     "batch_size": 2,
+    "keep_data_order": True,
     "n_train": 8,
     "n_val": 2,
     "n_test": 2,
@@ -243,3 +244,33 @@ def write_metal_frames(path, count):
     import ase.io
 
     ase.io.write(path, metal_frames(count))
+
+
+def salts(count):
+    """Rock salts that all differ, of which each has the id of its place."""
+    from ase.build import bulk
+
+    names = [metal + halogen for halogen in ("F", "Cl", "Br", "I") for metal in ("Li", "Na", "K")]
+    frames = [bulk(names[place % 11], "rocksalt", 4.5 + 0.05 * place) for place in range(count)]
+    for place, atoms in enumerate(frames):
+        atoms.info["id"] = f"salt-{place}.vasp"
+    return frames
+
+
+def write_salts(count, **columns):
+    """Write them with a table, whose `gap` is by default the length of their bond."""
+    frames = salts(count)
+    Path("salts").mkdir()
+    for atoms in frames:
+        atoms.write(Path("salts", atoms.info["id"]))
+    columns = {"gap": [atoms.get_distance(0, 1) for atoms in frames]} | columns
+    rows = [["id", *columns], *zip([atoms.info["id"] for atoms in frames], *columns.values(), strict=True)]
+    Path("salts/id_prop.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    return "salts"
+
+
+def train_quickly(source, *flags, output="ours", fails=False, model=None, **options):
+    """Train a tiny model of our own, by default for one epoch."""
+    config = {"epochs": 1, "model": model or {"name": "lazygraph", **TINY_MODEL}} | options
+    Path("config.json").write_text(json.dumps(config))
+    return train(source, *flags, output=output, fails=fails)

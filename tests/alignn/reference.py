@@ -176,6 +176,7 @@ def _in_order(batch):
 def assert_same_training(ours, theirs):
     """Both are folders that the trainer has written."""
     own = {"lazygraph.json", "predictions.csv", "metrics.json", "learning_curve.png", "parity.png"}
+    own |= {"sets.npz", ".lazygraph.lock"}
     assert {path.name for path in ours.iterdir()} - own == {path.name for path in theirs.iterdir()}
     for name in ("history_train.json", "history_val.json"):
         our_losses, their_losses = (

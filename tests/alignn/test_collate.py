@@ -63,7 +63,7 @@ def test_a_tie_tolerance_makes_the_graph_survive_rotation():
     rotated = concatenate(
         [crystal.replace(positions=crystal.positions @ turn, cell=crystal.cell @ turn) for turn in rotations]
     )
-    exact, tolerant = (collate(max_neighbors=5, tie_tolerance=width)(rotated)[0] for width in (0, 1e-4))
+    exact, tolerant = (collate(max_neighbors=5, tie_tolerance=width)(rotated)[0] for width in (0, None))
     assert len(exact.batch_num_edges.unique()) > 1
     assert tolerant.batch_num_edges.tolist() == [48] * 20
 

@@ -31,7 +31,9 @@ def records(request):
 
 def compare(records, folder, backend="dgl", tolerance=reference.LENGTH_TOLERANCE, **options):
     theirs = alignn_batch(records, folder, backend, **options)
-    assert_same_batch(Collate(backend=backend, device="cpu", **options)(records), theirs, tolerance)
+    assert_same_batch(
+        Collate(backend=backend, device="cpu", tie_tolerance=0, **options)(records), theirs, tolerance
+    )
 
 
 def test_k_nearest_equals_alignn_on_all_of_its_sample(tmp_path):
@@ -58,7 +60,7 @@ def test_k_nearest_on_every_engine(backend, tmp_path, use_canonize):
     records = prototype_records(3)
     options = {"max_neighbors": 4, "cutoff": 4.0, "use_canonize": use_canonize}
     theirs = alignn_batch(records, tmp_path, "torch", **options)
-    ours = Collate(backend="torch", device=backend.device, **options)(records)
+    ours = Collate(backend="torch", device=backend.device, tie_tolerance=0, **options)(records)
     assert_same_batch([part.to("cpu") for part in ours], theirs)
 
 
@@ -200,5 +202,5 @@ def test_lengths_and_angles_as_extra_features():
 
     for record in prototype_records(8):
         theirs, _ = graphs.Graph.atom_dgl_multigraph(Atoms.from_dict(record["atoms"]), use_lattice_prop=True)
-        ours, *_ = Collate(use_lattice_prop=True, device="cpu")(record)
+        ours, *_ = Collate(use_lattice_prop=True, tie_tolerance=0, device="cpu")(record)
         torch.testing.assert_close(ours.ndata["extra_features"], theirs.ndata["extra_features"])

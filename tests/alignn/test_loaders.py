@@ -3,9 +3,7 @@
 import copy
 import inspect
 import json
-import pickle
 
-import numpy as np
 import pytest
 import torch
 
@@ -51,20 +49,19 @@ def test_the_signature_is_alignns():
     "options",
     [
         {},
-        {"split_seed": 7, "train_ratio": 0.5, "val_ratio": 0.25, "filename": "A", "use_pure_torch": True},
-        {"keep_data_order": True, "n_train": 9, "n_val": 5, "n_test": 3, "line_graph": False},
+        {"split_seed": 7, "train_ratio": 0.5, "val_ratio": 0.2, "filename": "A", "use_pure_torch": True},
+        {"keep_data_order": True, "n_train": 9, "n_val": 4, "n_test": 3, "line_graph": False},
         {"target_multiplication_factor": -3.0, "atom_features": "basic", "standardize": True},
         {"target_multiplication_factor": 2.0, "classification_threshold": 4.0},
-        {"n_train": 8, "n_val": 0, "n_test": 0},
     ],
 )
 @pytest.mark.slow
 def test_splits_batches_and_side_files_are_alignns(tmp_path, options):
     records = [record | {"jid": place} for place, record in enumerate(prototype_records())]
-    for place, missing in [(2, "na"), (5, None), (11, float("nan"))]:
+    for place, missing in [(2, "na"), (5, None), (11, float("nan")), (12, None)]:
         records[place]["target"] = missing
     before = repr(records)
-    with pytest.warns(UserWarning, match="3 of 24 structures have no 'target'"):
+    with pytest.warns(UserWarning, match="4 of 24 structures have no 'target'"):
         ours, theirs = both_loaders(records, batch_size=2, **options)
     assert repr(records) == before
     assert files_in(tmp_path / "ours") == files_in(tmp_path / "theirs")
@@ -87,7 +84,7 @@ def seeded_epochs(*loaders, epochs=1):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.slow
 def test_later_epochs_have_alignns_shuffles(workers):
-    both = both_loaders(prototype_records(), batch_size=2, workers=workers, use_pure_torch=True)
+    both = both_loaders(prototype_records(20), batch_size=2, workers=workers, use_pure_torch=True)
     ours, theirs = (
         [batch[-1].tolist() for batch in seeded_epochs(*loaders[:3], epochs=3)] for loaders in both
     )
@@ -95,16 +92,38 @@ def test_later_epochs_have_alignns_shuffles(workers):
     assert ours[: len(ours) // 3] != ours[-len(ours) // 3 :]
 
 
-def test_several_targets_and_the_scaler_are_alignns(tmp_path):
+def test_several_targets_are_alignns(tmp_path):
     records = [
-        record | {"target": [record["target"], place]} for place, record in enumerate(prototype_records())
+        record | {"target": [record["target"], place]} for place, record in enumerate(prototype_records(20))
     ]
-    ours, theirs = both_loaders(records, batch_size=2, standard_scalar_and_pca=True)
+    ours, theirs = both_loaders(records, batch_size=2)
     assert_same_batch(next(iter(ours[1])), next(iter(theirs[1])))
-    our_files, their_files = files_in(tmp_path / "ours"), files_in(tmp_path / "theirs")
-    our_scaler, their_scaler = (pickle.loads(files.pop("sc.pkl")) for files in (our_files, their_files))
-    np.testing.assert_allclose(our_scaler.transform([[1, 2]]), their_scaler.transform([[1, 2]]))
-    assert our_files == their_files
+    assert files_in(tmp_path / "ours") == files_in(tmp_path / "theirs")
+
+
+def test_no_structure_is_lost_and_the_held_out_ones_are_alignns():
+    ours, theirs = both_loaders(prototype_records(19), batch_size=2)
+    our_ids, their_ids = ([loader.dataset.ids for loader in each[:3]] for each in (ours, theirs))
+    assert (list(map(len, our_ids)), list(map(len, their_ids))) == ([17, 1, 1], [15, 1, 1])
+    assert [our_ids[0][:15], *our_ids[1:]] == their_ids
+    assert [len(batch[-1]) for batch in ours[1]] == [1]
+
+
+def test_the_validation_set_is_never_the_training_set():
+    assert [len(loader.dataset) for loader in our_loaders(prototype_records(6))[:3]] == [4, 1, 1]
+    with pytest.warns(UserWarning, match="validation set is empty"):
+        train, val, test, _ = our_loaders(prototype_records(6), n_val=0, n_test=0)
+    assert (len(train.dataset), list(val), test) == (6, [], None)
+
+
+def test_the_split_of_a_trained_run_is_not_overwritten(tmp_path):
+    our_loaders(prototype_records())
+    (tmp_path / "ours" / "best_model.pt").touch()
+    before = files_in(tmp_path / "ours")
+    our_loaders(prototype_records())
+    with pytest.raises(ValueError, match="ours holds a run that was trained on other sets"):
+        our_loaders(prototype_records(), split_seed=1)
+    assert files_in(tmp_path / "ours") == before
 
 
 @pytest.mark.parametrize("name", ["alignn_atomwise", "alignn_atomwise_pure"])
@@ -123,7 +142,7 @@ def test_the_trainer_gives_the_same_losses_for_three_epochs(tmp_path, name, is_f
             "target_grad": "atomwise_grad",
             "target_stress": "stresses",
         }
-    sizes = {"batch_size": 2, "n_train": 9, "n_val": 3, "n_test": 2}
+    sizes = {"batch_size": 2, "n_train": 9, "n_val": 2, "n_test": 2}
     both = both_loaders(records, use_pure_torch="pure" in name, **sizes, **options)
     for folder, loaders in zip(("ours", "theirs"), both, strict=True):
         config = TrainingConfig(epochs=3, output_dir=folder, model={"name": name, **TINY_MODEL, **model})
@@ -154,7 +173,7 @@ def test_a_broken_structure_is_refused_before_training():
         our_loaders([(copper(), 0.0)] * 10 + [(broken, 0.0)])
 
 
-def test_ranks_share_out_all_but_the_test_set():
+def test_ranks_share_out_the_training_set():
     pairs = [(copper(), place) for place in range(20)]
     ranks = [
         our_loaders(pairs, batch_size=3, n_test=2, keep_data_order=True, world_size=2, rank=rank)
@@ -165,7 +184,8 @@ def test_ranks_share_out_all_but_the_test_set():
     ]
     (train_0, val_0, test_0), (train_1, val_1, test_1) = seen
     assert len(train_0) == len(train_1)
-    assert (sorted(train_0 + train_1), val_0 + val_1) == (list(range(16)), [16, 17])
+    assert sorted(train_0 + train_1) == list(range(16))
+    assert val_0 == val_1 == [16, 17]
     assert test_0 == test_1 == [18, 19]
 
 
@@ -174,9 +194,10 @@ def test_ranks_share_out_all_but_the_test_set():
     [
         ({"save_dataloader": True}, "no graph to save"),
         ({"n_train": 30}, "30, 2 and 2 structures, but only 24"),
-        ({"val_ratio": 0.7, "test_ratio": 0.7}, "train set would have -9"),
+        ({"val_ratio": 0.7, "test_ratio": 0.7}, "would have 0, 16 and 16"),
         ({"n_train": 0}, "training set is empty"),
-        ({"val_ratio": None}, "n_train and train_ratio are both None"),
+        ({"val_ratio": None}, "n_val and val_ratio are both None"),
+        ({"standard_scalar_and_pca": True}, "scales its predictions but not its targets"),
         ({"id_tag": "id"}, "Record 0 has no 'id'"),
         ({"target": "gap"}, "no label 'gap'"),
     ],

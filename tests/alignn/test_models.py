@@ -27,7 +27,7 @@ def outputs_on_both(name, records, folder, model_options, **options):
     config = getattr(module, f"{class_name}Config")(name=name, **TINY_MODEL, **model_options)
     model = getattr(module, class_name)(config).eval()
     batches = (
-        Collate(backend=kind, device="cpu", **options)(records),
+        Collate(backend=kind, device="cpu", tie_tolerance=0, **options)(records),
         alignn_batch(records, folder, kind, **options),
     )
     return [model(batch[:-1]) for batch in batches]

@@ -56,7 +56,7 @@ def test_predict_repeats_the_trainers_test_results_for_the_other_force_fields(na
     expected = [
         np.ravel(result["pred_out"]) for result in json.loads(Path("ours/Test_results.json").read_text())
     ]
-    np.testing.assert_allclose(values_of(predict("ours/last_model.pt", folder))[-2:], expected, atol=1e-4)
+    np.testing.assert_allclose(values_of(predict("ours", folder))[-2:], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -221,7 +221,8 @@ def test_our_released_runs_predict_what_they_did(name):
     facts = read_json(folder.parent, "facts.json")
     expected = facts["runs"][folder.name] if "runs" in facts else facts["predictions"]
     found = values_of(predict(folder, shared_path("data/alignn_sample")))
-    np.testing.assert_allclose(found.ravel(), expected, atol=1e-5)
+    assert len(found) == 70  # The release left out the 20 files that id_prop.csv does not list.
+    np.testing.assert_allclose(found[:50].ravel(), expected, atol=1e-5)
 
 
 def test_a_run_that_the_release_left_unfinished_resumes():
@@ -234,3 +235,4 @@ def test_a_run_that_the_release_left_unfinished_resumes():
     before, after = (read_json(folder, "history_train.json") for folder in (released / "long", "long"))
     assert (len(after), after[:2]) == (6, before[:2])
     assert after[-1][0] < before[1][0]
+    assert read_json("long/ids_train_val_test.json") == read_json(released, "long/ids_train_val_test.json")

@@ -39,7 +39,11 @@ pathlib.Path.replace = dying
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    return {
+        path.name: path.read_bytes()
+        for path in Path(folder).iterdir()
+        if path.is_file() and path.suffix != ".lock"
+    }
 
 
 def assert_same_run(found, expected):
@@ -127,7 +131,10 @@ def test_another_run_does_not_resume():
     train(folder)
     before = contents("ours")
     assert "differs in batch_size" in train(folder, "--resume", "--batch_size", 4, fails=True).stderr
-    assert "differs in the sets" in train(folder, "--resume", "--folds", 3, "--fold", 0, fails=True).stderr
+    assert (
+        "differs in the choice of the sets"
+        in train(folder, "--resume", "--folds", 3, "--fold", 0, fails=True).stderr
+    )
     table = (folder / "id_prop.csv").read_text()
     (folder / "id_prop.csv").write_text(table.replace("poscar,", "poscar,1", 1))
     assert "their labels" in train(folder, "--resume", fails=True).stderr

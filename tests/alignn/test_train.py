@@ -53,7 +53,7 @@ def test_alignns_own_sample_repeats():
     folder = reference.shared_path("data/alignn_sample")
     train_with_both(folder, PROPERTY_MODEL)
     rows = predict("theirs", folder)
-    assert len(rows) == 50
+    assert len(rows) == 70
     expected = alignns_predictions("theirs", read_with_jarvis(folder, rows, "poscar"))
     np.testing.assert_allclose(values_of(rows), expected, atol=1e-4)
 
@@ -166,8 +166,7 @@ def test_a_new_run_reduces_and_so_do_its_predictions_and_restarts():
     bulk("NaCl", "rocksalt", 5.64, cubic=True).write("salt/b.vasp")
     primitive, cubic = values_of(predict("ours", "salt"))
     assert primitive == pytest.approx(cubic, abs=1e-5)
-    Path("ours/lazygraph.json").unlink()
-    primitive, cubic = values_of(predict("ours", "salt"))
+    primitive, cubic = values_of(predict("ours", "salt", "--no-primitive"))
     assert primitive != pytest.approx(cubic, abs=1e-3)
 
 
@@ -209,7 +208,7 @@ def test_a_restart_saves_the_config_of_the_model_that_it_trained():
         ({"model": E_FORCE_FIELD | {"energy_mult_natoms": True}}, [], "number of atoms twice"),
         ({"model": FORCE_FIELD, "neighbor_strategy": "radius_graph_jarvis"}, [], "give no stress"),
         ({}, ["--freeze"], "Pass --restart_model_path"),
-        ({}, ["--folds", 3], "go together"),
+        ({}, ["--fold", 3], "needs the number of folds"),
         ({}, ["--folds", 3, "--fold", 3], "from 0 to 2"),
         ({}, ["--split", "part"], "none of the tags"),
         ({"model": FORCE_FIELD}, [], "no label 'stress"),

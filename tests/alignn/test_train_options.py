@@ -89,9 +89,11 @@ def test_the_report_is_of_the_best_model():
             metrics.r2_score(*pair),
         )
         assert (found["mae"], found["rmse"], found["r2"]) == pytest.approx(expected, rel=1e-4)
-    last = {row["id"]: float(row["prediction"]) for row in predict("ours/last_model.pt", folder)}
+    best = {row["id"]: float(row["prediction"]) for row in rows}
     for row in read_rows("ours/prediction_results_test_set.csv"):
-        assert float(row["prediction"]) == pytest.approx(last[row["id"]], abs=1e-6)
+        assert float(row["prediction"]) == best[row["id"]]
+    for record in read_json("ours/Test_results.json"):
+        assert record["pred_out"] == pytest.approx(best[record["id"]])
     for name in ("learning_curve.png", "parity.png"):
         assert np.ptp(imread(Path("ours", name))[..., :3], axis=2).max() > 0.5, "it has colored marks"
 
@@ -166,7 +168,7 @@ def test_all_of_the_validation_set_counts_and_the_test_set_may_be_empty():
     train(write_folder("data", "poscar"))
     found = read_json("ours/metrics.json")
     assert read_json("ours/history_val.json")[0][0] == pytest.approx(found["val"]["mae"], rel=1e-5)
-    assert found["test"] == {"count": 0, "mae": None, "rmse": None, "r2": None}
+    assert found["test"] == {"count": 0, "mae": None, "baseline_mae": None, "rmse": None, "r2": None}
 
 
 def test_budgeted_batches_hold_each_structure_once():

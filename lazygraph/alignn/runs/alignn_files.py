@@ -7,11 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from lazygraph.alignn.runs.folder import write_json
+from lazygraph.alignn.runs.folder import write_json, writing
 from lazygraph.alignn.runs.losses import Pairs, terms_of
 from lazygraph.alignn.runs.run import Run
-from lazygraph.alignn.runs.tables import write_rows
-from lazygraph.common.files import replacing
+from lazygraph.alignn.runs.tables import Columns, write_rows
 
 # ALIGNN's name for each of the network's outputs.
 _KEYS = {
@@ -39,15 +38,8 @@ def write_batches(run: Run, name: str, results: Iterable[tuple[list[int], Pairs]
     write_json(run.folder / f"{name.title()}_results.json", records)
 
 
-def sets_to_predict(run: Run) -> tuple[str, ...]:
-    config = run.config
-    is_one_number = config.model.output_features == 1 and not config.model.classification
-    lists_training = config.write_predictions and is_one_number and not config.model.fits_forces
-    return ("test", "train") if lists_training else ("test",)
-
-
-def write_last_results(run: Run, found: Mapping[str, Pairs]) -> None:
-    """`found` has what the last epoch's weights give on each of `sets_to_predict` that is not empty."""
+def write_results(run: Run, found: Mapping[str, Pairs]) -> None:
+    """`found` has what the best weights give on each set that is not empty."""
     rows, pairs = run.sets["test"], found.get("test", {})
     sizes = run.structures.num_atoms[rows].tolist()
     each = {
@@ -62,12 +54,15 @@ def write_last_results(run: Run, found: Mapping[str, Pairs]) -> None:
     )
     if not run.config.write_predictions:
         return
-    for name, (targets, out) in ((name, pairs["out"]) for name, pairs in found.items()):
+    model = run.config.model
+    lists_training = model.output_features == 1 and not model.classification and not model.fits_forces
+    for name in found.keys() & ({"train", "test"} if lists_training else {"test"}):
+        targets, out = found[name]["out"]
         ids = run.structures.ids.take(run.sets[name])
-        if run.config.model.classification or "train" in found:
-            prediction = out.argmax(1) if run.config.model.classification else out[:, 0]
-            columns = {"target": targets.reshape(-1), "prediction": prediction}
-            with replacing(run.folder / f"prediction_results_{name}_set.csv") as file:
+        if model.classification or lists_training:
+            prediction = out.argmax(1) if model.classification else out[:, 0]
+            columns: Columns = {"target": targets.reshape(-1), "prediction": prediction}
+            with writing(run.folder / f"prediction_results_{name}_set.csv") as file:
                 write_rows(file, {"id": ids, **columns} if name == "test" else columns)
         elif out.shape[1] > 1:
             records = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import warnings
 import zipfile
@@ -12,7 +13,13 @@ from typing import Any
 
 from lazygraph.alignn.config import ATOMWISE, CLASSIC, CONFIG_NAME, LAZYGRAPH, RECORD_NAME, Config, read_run
 from lazygraph.alignn.model import HEADS, Alignn
-from lazygraph.alignn.runs.folder import BEST_WEIGHTS, CURRENT_WEIGHTS, LAST_WEIGHTS
+from lazygraph.alignn.runs.folder import (
+    BEST_WEIGHTS,
+    CURRENT_WEIGHTS,
+    FOLDS_RECORD,
+    LAST_WEIGHTS,
+    RECORD_IN_WEIGHTS,
+)
 from lazygraph.alignn.runs.reading import Reading
 from lazygraph.alignn.runs.weights import Weights, read_weights
 from lazygraph.alignn.scaling import Scaling
@@ -92,6 +99,8 @@ class Checkpoint:
     @staticmethod
     def open(path: Path) -> Checkpoint:
         """`path` is a trained folder, one of the files of weights in it, or a zip of one."""
+        if (path / FOLDS_RECORD).is_file():
+            raise LazygraphError(f"{path} holds a model for each fold. Name one, such as {path / 'fold_0'}.")
         if path.suffix.lower() != ".zip" or not path.is_file():
             file = _best_weights(path) if path.is_dir() else path
             if not file.is_file():
@@ -126,7 +135,11 @@ def _best_weights(folder: Any) -> Any:
 def _read(file: Any, path: Path) -> Checkpoint:
     if not (file.parent / CONFIG_NAME).exists():
         raise LazygraphError(f"{path} has no {CONFIG_NAME} beside it. Put the one of its training there.")
-    (config, record), weights = read_run(file.parent), read_weights(file)
+    weights, record_path = read_weights(file), None
+    if not (file.parent / RECORD_NAME).exists():
+        copy = zipfile.Path(io.BytesIO(file.read_bytes()), RECORD_IN_WEIGHTS)
+        record_path = copy if RECORD_IN_WEIGHTS in copy.root.namelist() else None
+    config, record = read_run(file.parent, record_path)
     model = config.model
     # From 2024.3 to 2025.4, ALIGNN's classifiers end in one output, and their config does not say so.
     if model.classification and model.name != CLASSIC and len(weights.get("fc.weight", ())) == 1:

@@ -46,6 +46,7 @@ class Rank:
     device: torch.device
     launcher: str | None = None
     _store: dist.Store | None = field(default=None, repr=False)
+    _launches: int = field(default=0, repr=False)
     # These outlive the group. Were gloo's thread the last to hold one, it would need the GIL to free the
     # tensor, and older releases of torch keep the GIL while they wait for that thread to end.
     _reductions: list[dist.Work] = field(default_factory=list, repr=False)
@@ -112,16 +113,24 @@ class Rank:
         self._barrier("left", waits=self.index == 0)
 
     def launch(self, work: Callable[[Rank], None]) -> None:
-        """Run `work` on each rank, with its GPU current and a process group. Call this within `in_job`."""
+        """Run `work` on each rank, with its GPU current and a process group.
+
+        Call this within `in_job`, and equally often on every rank.
+        """
         if self.world_size > 1 and self.launcher is None:
             _spawn_for_each_gpu(work, self.world_size)
             return
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         if self.world_size > 1:
-            self._barrier("ready")  # Unlike the group, this has no time limit for a rank that reads slowly.
-            backend = "nccl" if self.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=self._store, rank=self.index, world_size=self.world_size)
+            self._launches += 1
+            # Unlike the group, this has no time limit for a rank that reads slowly or writes a report.
+            self._barrier(f"ready-{self._launches}")
+            if not dist.is_initialized():
+                backend = "nccl" if self.device.type == "cuda" else "gloo"
+                dist.init_process_group(
+                    backend, store=self._store, rank=self.index, world_size=self.world_size
+                )
         work(self)
 
     def total(self, values: Tensor) -> Tensor:

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from lazygraph.alignn.runs.folder import SETS
+from lazygraph.alignn.runs.folder import SETS, writing
 from lazygraph.alignn.runs.losses import UNITS, Pairs, terms_of
+from lazygraph.alignn.runs.metrics import roc_curve
 from lazygraph.alignn.runs.run import Run
-from lazygraph.common.files import replacing
 from lazygraph.common.printable import printable
 
 # From Okabe and Ito's palette, which the color-blind can tell apart.
@@ -21,6 +20,7 @@ _COLORS = dict(zip(SETS, ("#0072B2", "#E69F00", "#CC79A7"), strict=True))
 _PANEL_INCHES, _DOTS_AN_INCH, _COLUMNS = 4.2, 200, 3
 # More targets, as of a spectrum, share one panel.
 _MOST_PANELS = 12
+_MOST_CLASSES_NAMED = 20
 _MARGIN = 0.04
 _MOST_POINTS = 100_000
 
@@ -40,10 +40,13 @@ def draw_learning_curve(run: Run, history: Mapping[str, list[list[float]]], best
 
 
 def draw_parity(run: Run, found: Mapping[str, Pairs], metrics: Mapping[str, Mapping[str, Any]]) -> None:
-    """A classifier has no parity, and gets its ROC curves."""
+    """A classifier gets its ROC curves instead, or with more than two classes its confusion matrix."""
     if run.config.model.classification:
         with _panels(run, "parity.png", 1) as (axes,):
-            _draw_roc(axes, found, metrics)
+            if run.config.model.num_outputs > 2:
+                _draw_confusion(axes, run, found)
+            else:
+                _draw_roc(axes, found, metrics)
         return
     names = run.target_names if len(run.target_names) <= _MOST_PANELS else ["target"]
     views: list[tuple[str, str, Any]] = [
@@ -82,15 +85,6 @@ def _scatter(axes: Any, name: str, labels: Tensor, predictions: Tensor) -> None:
     )
 
 
-def roc_curve(classes: Tensor, out: Tensor) -> Tensor:
-    """Return the rates of false and of true positives, (2, thresholds), from (B, 2) log-probabilities."""
-    scores, ranks = (out[:, 0] - out[:, 1]).unique(return_inverse=True)
-    counts = torch.stack(
-        [(ranks[classes == kind] + 1).bincount(minlength=len(scores) + 1) for kind in (0, 1)]
-    )
-    return counts.cumsum(1).double() / counts.sum(1, keepdim=True)
-
-
 def _draw_roc(axes: Any, found: Mapping[str, Pairs], metrics: Mapping[str, Mapping[str, Any]]) -> None:
     axes.plot([0, 1], [0, 1], color="gray", linewidth=0.8, label="chance")
     for name, pairs in found.items():
@@ -98,6 +92,18 @@ def _draw_roc(axes: Any, found: Mapping[str, Pairs], metrics: Mapping[str, Mappi
             axes.plot(*roc_curve(*pairs["out"]), color=_COLORS[name], label=f"{name}, AUC {area:.3f}")
     axes.set(xlabel="False positive rate", ylabel="True positive rate", aspect="equal")
     axes.legend(frameon=False, loc="lower right")
+
+
+def _draw_confusion(axes: Any, run: Run, found: Mapping[str, Pairs]) -> None:
+    name, count = list(found)[-1], run.config.model.num_outputs
+    classes, out = found[name]["out"]
+    counts = (classes * count + out.argmax(1)).bincount(minlength=count**2).reshape(count, count)
+    axes.figure.colorbar(axes.imshow(counts, cmap="Blues", vmin=0), label=f"Structures in the {name} set")
+    axes.set(xlabel="Predicted class", ylabel="Given class")
+    if count <= _MOST_CLASSES_NAMED:
+        names = [printable(str(each)) for each in run.config.scaling.classes or range(count)]
+        axes.set_xticks(range(count), names, rotation=90, parse_math=False)
+        axes.set_yticks(range(count), names, parse_math=False)
 
 
 @contextmanager
@@ -109,5 +115,5 @@ def _panels(run: Run, name: str, count: int) -> Iterator[list[Any]]:
     size = _PANEL_INCHES * columns, _PANEL_INCHES * rows
     figure = Figure(size, _DOTS_AN_INCH, layout="constrained")
     yield [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
-    with replacing(run.folder / name, "wb") as file:
+    with writing(run.folder / name, "wb") as file:
         figure.savefig(file, format="png")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -17,7 +18,7 @@ from lazygraph.common.tf32 import tf32_products
 from lazygraph.common.torch_versions import memory_fraction
 from lazygraph.data import BudgetSampler, Loader
 from lazygraph.engine.dispatch import find_route
-from lazygraph.errors import StructureError
+from lazygraph.errors import GraphTooLargeError, StructureError
 from lazygraph.graph import Graph
 from lazygraph.io.parallel import progress_bar
 from lazygraph.structures import Structures
@@ -88,10 +89,37 @@ def run_in_batches(
 
 def run_batch(network: Network, graph: Graph, with_forces: bool, with_stress: bool) -> Outputs:
     # A force field differentiates within its forward pass.
-    with torch.set_grad_enabled(with_forces), tf32_products(False):
+    with torch.set_grad_enabled(with_forces), tf32_products(False), naming_what_does_not_fit(graph):
         return {
             name: values.detach().cpu() for name, values in network(graph, with_forces, with_stress).items()
         }
+
+
+@contextmanager
+def naming_what_does_not_fit(graph: Graph | None) -> Iterator[None]:
+    """Explain a lack of memory while the network runs on `graph`, or else while the network is made."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # On a CPU, and in CUDA's libraries, torch raises a plain RuntimeError.
+        is_said = any(words in str(error) for words in ("out of memory", "allocate memory", "_ALLOC_FAILED"))
+        if not (is_said or isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)):
+            raise
+        if graph is None:
+            raise GraphTooLargeError(
+                "The model does not fit in memory. Lower its hidden_features."
+            ) from error
+        sizes = (graph.num_edges if graph.triplet_index is None else graph.num_triplets).tolist()
+        index = sizes.index(max(sizes))
+        largest = f"{graph.ids[index]}, with {int(graph.num_atoms[index]):,} atoms"
+        if len(sizes) == 1:
+            cause = f"structure {largest}. Leave it out, or use a device with more memory"
+        else:
+            cause = (
+                f"a batch of {len(sizes):,}, whose largest structure is {largest}. Lower --batch_size, or "
+                f"pass --max_triplets {max(sum(sizes) // 4, 1)}"
+            )
+        raise GraphTooLargeError(f"The model ran out of memory on {graph.device}, for {cause}.") from error
 
 
 def join(parts: Iterable[Outputs], *names: str) -> Outputs:

@@ -21,6 +21,7 @@ from lazygraph.alignn.runs.batches import Batches, Plan
 from lazygraph.alignn.runs.checkpoints import Network, weights_of
 from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.folder import BEST_WEIGHTS, CURRENT_WEIGHTS, STATE, write_json, write_tensors
+from lazygraph.alignn.runs.inference import naming_what_does_not_fit
 from lazygraph.alignn.runs.losses import TERMS, UNITS, Objective, Pairs, terms_of
 from lazygraph.alignn.runs.run import Run
 from lazygraph.common.printable import printable
@@ -124,13 +125,15 @@ class Loop:
         with progress_bar(title, count, is_shown) as bar:
             for batch, rows in zip(loader, batches, strict=True):
                 with (
+                    naming_what_does_not_fit(batch),
                     torch.set_grad_enabled(is_training or model.fits_forces),
                     torch.autocast(device.type, torch.bfloat16, enabled=is_training and is_mixed),
                 ):
                     loss, errors, pairs = (self.shared if is_training else objective)(batch)
                 if is_training:
-                    loss.backward()
-                    self.optimizer.step()
+                    with naming_what_does_not_fit(batch):
+                        loss.backward()
+                        self.optimizer.step()
                     self.optimizer.zero_grad()
                     if self.schedule:
                         self.schedule.step()

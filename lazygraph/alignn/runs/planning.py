@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 
-from lazygraph.alignn.config import LAZYGRAPH, Config
+from lazygraph.alignn.collate import TIE_TOLERANCE
+from lazygraph.alignn.config import LAZYGRAPH, Config, read_config
+from lazygraph.alignn.elements import elements_of, skip_unknown_elements
 from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.runs import settings
 from lazygraph.alignn.runs.calibration import calibrate, default_batch_size
@@ -26,9 +28,8 @@ from lazygraph.alignn.runs.training_data import Keys, read_training_data, rows_w
 from lazygraph.alignn.runs.weights import read_saved, read_weights
 from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.labels import TARGET
-
-# In Å: above the rounding of any file, so that a crystal's graph does not depend on its format.
-_TIE_TOLERANCE = 1e-4
+from lazygraph.structures import Structures
+from lazygraph.structures.elements import SYMBOLS
 
 
 @dataclass
@@ -53,12 +54,21 @@ class Request:
     tf32: bool
     max_triplets: int | None
 
+    @property
+    def folder(self) -> Path:
+        return Path(self.output_dir).expanduser()
+
+    def asks_to_resume(self) -> bool:
+        return self.resume or (
+            self.config_name is not None and read_config(self.config_name).resume_checkpoint
+        )
+
 
 def plan_run(request: Request, rank: Rank) -> Run:
     """Read and check everything, and write nothing."""
-    folder = Path(request.output_dir).expanduser()
+    folder, division = request.folder, request.division
     given = settings.read_training_config(request.config_name) if request.config_name else None
-    resumes = (request.resume or (given and given.resume_checkpoint)) and (folder / STATE).exists()
+    resumes = request.asks_to_resume() and (folder / STATE).exists()
     source = folder if resumes else request.restart_model_path
     earlier = Checkpoint.open(source) if source else None
     if request.freeze and earlier is None:
@@ -75,7 +85,7 @@ def plan_run(request: Request, rank: Rank) -> Run:
 
     usual = earlier.reading if earlier else Reading("lazygraph", primitive=True)
     asked = usual.chosen(request.reader, request.primitive)
-    keys = replace(request.keys, split=request.division.tag)
+    keys = replace(request.keys, split=division.tag, group=division.group)
     data = read_training_data(
         request.root_dir,
         config,
@@ -84,6 +94,8 @@ def plan_run(request: Request, rank: Rank) -> Run:
         bool(resumes) or request.primitive is not None,
         **request.reading_options,
     )
+    if request.reading_options["errors"] == "skip":
+        data = data._replace(structures=skip_unknown_elements(data.structures))
     structures, reading = data.structures, data.reading
     if reading != asked and (earlier or request.reader or request.primitive is not None):
         how = "reduces cells" if reading.primitive else "keeps cells as they are"
@@ -93,15 +105,20 @@ def plan_run(request: Request, rank: Rank) -> Run:
     settings.fit_to_labels(config, data, bool(request.restart_model_path))
     rows = rows_with_targets(data)
     restart = None if resumes else earlier
-    sets = request.division.divide(structures, rows, config)
+    if resumes:
+        divided = division.resume(structures, rows, config, folder)
+    else:
+        divided = division.divide(structures, rows, config, restart.path if restart else None)
+    sets = divided.record.sets
     calibrate(config, data, sets["train"], earlier, bool(resumes))
     config.tie_tolerance = _tolerance(request, config, reading, earlier)
-    named = [request.config_name, request.division.file, request.reading_options["targets"]]
+    named = [request.config_name, division.file, request.reading_options["targets"]]
     run = Run(
         config=config,
         structures=structures,
         target_names=data.targets,
-        sets=sets,
+        divided=divided,
+        elements=_elements(structures[sets["train"]], earlier, bool(request.restart_model_path)),
         reading=reading,
         budget=_budget(request),
         freeze=request.freeze,
@@ -122,6 +139,13 @@ def plan_run(request: Request, rank: Rank) -> Run:
     return run
 
 
+def _elements(training: Structures, earlier: Checkpoint | None, is_fine_tuned: bool) -> list[str] | None:
+    before = earlier.record.get("elements") if earlier else None
+    if before is None and is_fine_tuned:
+        return None
+    return sorted({*(before or ()), *(SYMBOLS[number] for number in elements_of(training).unique().tolist())})
+
+
 def _tolerance(request: Request, config: Config, reading: Reading, earlier: Checkpoint | None) -> float:
     if request.tie_tolerance is not None:
         return request.tie_tolerance
@@ -129,7 +153,7 @@ def _tolerance(request: Request, config: Config, reading: Reading, earlier: Chec
         return 0.0
     if earlier:
         return earlier.config.tie_tolerance
-    return _TIE_TOLERANCE if reading.reader == "lazygraph" else 0.0
+    return TIE_TOLERANCE if reading.reader == "lazygraph" else 0.0
 
 
 def _budget(request: Request) -> dict[str, int]:
@@ -159,8 +183,6 @@ def _check_sizes(run: Run, rank: Rank, labelled: int) -> None:
                 f"Structure {run.structures.ids[int(strays[0, 0])]} has a target that is no class from 0 to "
                 f"{config.model.num_classes - 1}. Pass --classification_threshold."
             )
-    if not len(run.sets["val"]):
-        warnings.warn("The validation set is empty, so best_model.pt will be the last epoch's.", stacklevel=1)
 
 
 def _read_state(run: Run, saved: Checkpoint, rank: Rank) -> dict[str, Any]:
@@ -182,6 +204,7 @@ def _read_state(run: Run, saved: Checkpoint, rank: Rank) -> dict[str, Any]:
             "history": rows,
             "is_finished": (run.folder / LAST_WEIGHTS).exists(),
         }
+    state["identity"].pop("the sets", None)  # Earlier releases divided anew, where this one reads the sets.
     now = run.identity()
     if changed := [name for name, value in state["identity"].items() if now.get(name) != value]:
         raise LazygraphError(

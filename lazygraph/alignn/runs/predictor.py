@@ -7,23 +7,32 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lazygraph.alignn import backends
-from lazygraph.alignn.config import DTYPES, Config
+from lazygraph.alignn.config import DTYPES, LAZYGRAPH, Config
+from lazygraph.alignn.elements import elements_of, skip_unknown_elements
 from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.labels import EXTRA_FEATURES
 from lazygraph.alignn.model import Outputs
-from lazygraph.alignn.runs.checkpoints import Checkpoint, load_weights, make_network
-from lazygraph.alignn.runs.inference import inputs_of, join, run_batch, run_in_batches
+from lazygraph.alignn.runs.checkpoints import Checkpoint, Network, load_weights, make_network
+from lazygraph.alignn.runs.folds import members_of
+from lazygraph.alignn.runs.inference import (
+    inputs_of,
+    join,
+    naming_what_does_not_fit,
+    run_batch,
+    run_in_batches,
+)
 from lazygraph.engine.dispatch import CPU, default_gpu, parse_device
 from lazygraph.errors import LazygraphError
 from lazygraph.io.label_choice import InUse
 from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM
 from lazygraph.structures import Structures
+from lazygraph.structures.elements import SYMBOLS
 
 if TYPE_CHECKING:
     from ase.calculators.calculator import Calculator
@@ -34,11 +43,17 @@ __all__ = ["Predictor"]
 _ROUNDING, _ROUNDING_OF_DOUBLES = 2e-6, 1e-12
 
 
+class _Member(NamedTuple):
+    network: Network
+    graphs: NetworkGraphs
+
+
 class Predictor:
     """The model of a run of `lazygraph train` or of ALIGNN. No structure's result depends on the others.
 
     Args:
         run: the run's folder or ALIGNN's zip, which stand for their best weights, or a file of weights.
+            The folder of a cross-validation gives the mean of its folds' models.
         device: None is the GPU, where there is one.
         fuse: whether to use the fused convolution, which needs less memory.
         symmetry: whether to compute equivalent atoms, edges and triplets only once.
@@ -52,43 +67,69 @@ class Predictor:
         fuse: bool = True,
         symmetry: bool = True,
     ) -> None:
-        checkpoint = Checkpoint.open(Path(run).expanduser())
-        self._path, self._config, self._reading = checkpoint.path, checkpoint.config, checkpoint.reading
-        if any(self._config.scaling.is_total):  # A total is that of the cell which the user gives.
+        checkpoints = [Checkpoint.open(path) for path in members_of(Path(run).expanduser())]
+        first = checkpoints[0]
+        self._paths, self._config = [each.path for each in checkpoints], first.config
+        self._reading = first.reading
+        # A total is that of the cell which the user gives.
+        if any(any(each.config.scaling.is_total) for each in checkpoints):
             self._reading = replace(self._reading, primitive=False)
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-            self._network = make_network(self._config, fuse)
-            load_weights(self._network, checkpoint.weights, checkpoint.path)
-            if device is None and self._config.model.moves_atoms:
-                device = backends.default_device("dgl")
-            device = default_gpu() or CPU if device is None else parse_device(device)
-            self._network.eval().requires_grad_(False).to(device)
-        self._graphs = NetworkGraphs(self._config, device, symmetry)
+        seen = [each.record.get("elements") for each in checkpoints]
+        self._elements = None if None in seen else {symbol for symbols in seen for symbol in symbols or ()}
+        if device is None and self._config.model.moves_atoms:
+            device = backends.default_device("dgl")
+        device = default_gpu() or CPU if device is None else parse_device(device)
+        self._members = [_open_member(each, device, fuse, symmetry) for each in checkpoints]
+        self._network, self._graphs = self._members[0]
 
     def load(self, source: Any, **options: Any) -> Structures:
         """Read structures as the run read its own. It takes what `lazygraph.load` takes, and `reader`.
 
-        Labels are not read, unless you pass `labels` or `targets`.
+        Unless you pass `labels` or `targets`, it reads no labels, and also the files that have none.
         """
         reading = self._reading.chosen(options.pop("reader", None), options.pop("primitive", None))
         if "tolerance" in options:
             reading = replace(reading, tolerance=options.pop("tolerance"))
         if options.get("labels") is None and options.get("targets") is None:
             is_needed = self._config.model.takes_extra_features or options.get("units")
-            options["labels"] = InUse([EXTRA_FEATURES]) if is_needed else ()
-        return reading.read(source, **options)
+            options = {"missing": "keep"} | options | {"labels": InUse([EXTRA_FEATURES]) if is_needed else ()}
+        structures = reading.read(source, **options)
+        return skip_unknown_elements(structures) if options.get("errors") == "skip" else structures
 
     def __call__(self, structures: Any) -> Tensor:
         """Return (B,), or (B, K) for several targets, on the CPU. A classifier gives its probabilities.
 
-        Anything other than a `Structures` goes through `load` first.
+        It takes a `Structures`, or anything that `load` takes. Either way the cells become the run's.
         """
         outputs = self._gather(structures, "out")
         return outputs.exp() if self._config.model.classification else outputs.squeeze(1)
 
+    def spread(self, structures: Any) -> Tensor:
+        """Return the standard deviation of the folds' predictions, in the shape that a call gives."""
+        if len(self._members) == 1:
+            raise LazygraphError(f"{self._paths[0]} is one model, and has no spread. Train with --folds.")
+        return self._gather(structures, "spread").squeeze(1)
+
     def embeddings(self, structures: Any) -> Tensor:
-        """Return (B, hidden): the features of the atoms after the last convolution, averaged."""
+        """Return (B, hidden): the features of the atoms after the last convolution, averaged.
+
+        Those of several folds stand side by side.
+        """
         return self._gather(structures, "embeddings")
+
+    def unseen_elements(self, structures: Any) -> list[tuple[str, ...]]:
+        """Return each structure's elements that were in no training structure. Older runs cannot tell."""
+        structures = structures if isinstance(structures, Structures) else self.load(structures)
+        unseen: list[tuple[str, ...]] = [()] * len(structures)
+        if self._elements is None:
+            return unseen
+        numbers, ptr = elements_of(structures).cpu(), structures.ptr.cpu()
+        for number in numbers.unique().tolist():
+            if 0 <= number < len(SYMBOLS) and SYMBOLS[number] not in self._elements:
+                atoms = (numbers == number).any(1).nonzero()[:, 0]
+                for row in torch.bucketize(atoms, ptr[1:], right=True).unique().tolist():
+                    unseen[row] += (SYMBOLS[number],)
+        return unseen
 
     def calculator(self) -> Calculator:
         """Return an ASE calculator of the total energy, the forces and the stress."""
@@ -98,26 +139,77 @@ class Predictor:
         return ForceField(self._label)
 
     def _label(self, structures: Structures) -> Structures:
+        self._warn_of_unseen_elements(structures)
+        rounding = _ROUNDING_OF_DOUBLES if self._config.dtype == "float64" else _ROUNDING
         with torch.inference_mode(False):
             inputs = inputs_of(self._network, self._reading.with_its_axes(structures))
-            graph = self._graphs(
-                inputs, _ROUNDING_OF_DOUBLES if self._config.dtype == "float64" else _ROUNDING
-            )
-            outputs = run_batch(self._network, graph, with_forces=True, with_stress=self._config.has_stress)
-        return self._in_ases_units(outputs, structures)
+            outputs = [
+                run_batch(network, graphs(inputs, rounding), True, self._config.has_stress)
+                for network, graphs in self._members
+            ]
+        return self._in_ases_units(self._combine(outputs), structures)
 
     def _gather(self, structures: Any, name: str) -> Tensor:
-        structures = structures if isinstance(structures, Structures) else self.load(structures)
-        if len(structures):
-            return join(self._batches(structures), name)[name]
         model = self._config.model
-        width = max(model.num_outputs, 2 * model.classification) if name == "out" else model.hidden_features
+        if not isinstance(structures, Structures):
+            structures = self.load(structures)
+        elif len(structures):
+            structures = self._in_its_cells(structures)
+        if len(structures):
+            self._warn_of_unseen_elements(structures)
+            return join(self._batches(structures), name)[name]
+        width = max(model.num_outputs, 2 * model.classification)
+        if name == "embeddings":
+            width = model.hidden_features * len(self._members)
         return torch.empty(0, width, dtype=DTYPES[self._config.dtype])
+
+    def _in_its_cells(
+        self, structures: Structures, reader: str | None = None, primitive: bool | None = None
+    ) -> Structures:
+        """Return the structures as `load` would give them. Our own model does not mind the cell."""
+        reading = self._reading.chosen(reader, primitive)
+        if not reading.primitive or self._config.model.name == LAZYGRAPH:
+            return reading.with_its_axes(structures)
+        inputs = inputs_of(self._network, structures).to(CPU)
+        return reading.read([inputs], extensive=()).replace(report=structures.report)
+
+    def _warn_of_unseen_elements(self, structures: Structures) -> None:
+        unseen = self.unseen_elements(structures)
+        if rows := [row for row, symbols in enumerate(unseen) if symbols]:
+            more = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
+            symbols = ", ".join(sorted({symbol for each in unseen for symbol in each}))
+            warnings.warn(
+                f"The run never saw {symbols}, so do not trust it on {structures.ids[rows[0]]}{more}.",
+                stacklevel=4,
+            )
 
     def _batches(
         self, structures: Structures, with_forces: bool = False, **limits: int | None
     ) -> Iterator[Outputs]:
-        return run_in_batches(self._network, self._graphs, structures, with_forces, **limits)
+        """Yield the outputs of each batch. The first model's graphs decide its size."""
+        inputs, done = inputs_of(self._network, structures), 0
+        for first in run_in_batches(self._network, self._graphs, inputs, with_forces, **limits):
+            rows = slice(done, done + len(first["out"]))
+            others = [
+                run_batch(network, graphs(inputs[rows]), with_forces, "stress" in first)
+                for network, graphs in self._members[1:]
+            ]
+            yield self._combine([first, *others])
+            done = rows.stop
+
+    def _combine(self, members: list[Outputs]) -> Outputs:
+        """Return the mean of the members' outputs, and the "spread" of their predictions."""
+        if len(members) == 1:
+            return members[0]
+        stacks = {name: torch.stack([outputs[name] for outputs in members]) for name in members[0]}
+        combined = {name: values.mean(0) for name, values in stacks.items()}
+        predictions = stacks["out"]
+        if self._config.model.classification:
+            predictions = predictions.exp()
+            combined["out"] = predictions.mean(0).log()
+        combined["spread"] = predictions.std(0, correction=0)
+        combined["embeddings"] = torch.cat(list(stacks["embeddings"]), 1)
+        return combined
 
     @property
     def _is_force_field(self) -> bool:
@@ -126,11 +218,11 @@ class Predictor:
 
     def _check_force_field(self, remedy: str) -> None:
         if not self._is_force_field:
-            raise LazygraphError(f"{self._path} was not trained on an energy and forces. {remedy}")
+            raise LazygraphError(f"{self._paths[0]} was not trained on an energy and forces. {remedy}")
         if causes := _departures_from_gradient(self._config):
             warnings.warn(
-                f"{self._path} gives the forces that it was trained to give. They are not the gradient of "
-                f"its energy, so dynamics will not conserve energy: {'; '.join(causes)}.",
+                f"{self._paths[0]} gives the forces that it was trained to give. They are not the "
+                f"gradient of its energy, so dynamics will not conserve energy: {'; '.join(causes)}.",
                 stacklevel=3,
             )
 
@@ -144,6 +236,14 @@ class Predictor:
         return structures.replace(
             properties=properties, atom_properties={"forces": outputs["forces"].double()}
         )
+
+
+def _open_member(checkpoint: Checkpoint, device: torch.device, fuse: bool, symmetry: bool) -> _Member:
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), naming_what_does_not_fit(None):
+        network = make_network(checkpoint.config, fuse)
+        load_weights(network, checkpoint.weights, checkpoint.path)
+        network.eval().requires_grad_(False).to(device)
+    return _Member(network, NetworkGraphs(checkpoint.config, device, symmetry))
 
 
 def _departures_from_gradient(config: Config) -> list[str]:

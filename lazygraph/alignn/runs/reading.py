@@ -25,7 +25,7 @@ from lazygraph.structures import Structures
 from lazygraph.structures.cells import with_periodic_axes
 
 # With it, a look at a table refuses none of its labels.
-_PREVIEWED = LabelChoice.of(InUse([TARGET]), missing="nan")
+_PREVIEWED = LabelChoice.of(InUse([TARGET]), missing="keep")
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def preview(source: str, targets: Path | None, format: str | None) -> Selection:
         )
 
 
-def files_of(source: str, format: str | None) -> Iterator[str]:
+def files_of(source: Any, format: str | None) -> Iterator[str]:
     """Yield the paths of the files that `load` would read."""
     with ExitStack() as closing:
         parts = list(list_parts(source, closing))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from lazygraph.alignn.config import Config
 from lazygraph.alignn.labels import Labels
 from lazygraph.alignn.runs.checkpoints import Checkpoint
 from lazygraph.alignn.runs.reading import Reading
-from lazygraph.alignn.runs.sets import Sets
+from lazygraph.alignn.runs.set_files import Sets
+from lazygraph.alignn.runs.sets import Divided
 from lazygraph.common.tf32 import has_tf32
 from lazygraph.labels import TARGET
 from lazygraph.structures import Structures
@@ -30,6 +32,7 @@ class Run:
 
     Attributes:
         target_names: as the user gave them, for the report.
+        elements: those that the weights will have been trained on, if that is known.
         budget: `BudgetSampler`'s limits, or nothing for batches of the config's size.
         restart: the checkpoint whose weights it starts from.
         state: what was saved after the last whole epoch, if it resumes.
@@ -39,7 +42,8 @@ class Run:
     config: Config
     structures: Structures
     target_names: tuple[str, ...]
-    sets: Sets
+    divided: Divided
+    elements: list[str] | None
     reading: Reading
     budget: dict[str, Any]
     freeze: bool
@@ -49,6 +53,10 @@ class Run:
     restart: Checkpoint | None
     state: dict[str, Any] | None
     named: list[Path]
+
+    @cached_property
+    def sets(self) -> Sets:
+        return self.divided.record.sets
 
     @property
     def folder(self) -> Path:
@@ -77,11 +85,12 @@ class Run:
         parts = [self.structures.numbers, *geometry, *(labels[name].float() for name in sorted(labels))]
         checksums: dict[str, Any] = {
             "the structures or their labels": [part.contiguous().numpy() for part in parts],
-            "the sets": [self.structures.ids.take(rows).data for rows in self.sets.values()],
+            "the ids": [self.structures.ids.data],
         }
         return identity_of(self.config, self.reading) | {
             "max_triplets": self.budget.get("max_triplets"),
             "freeze": self.freeze,
+            "the choice of the sets": self.divided.choice,
             **{name: [zlib.crc32(array) for array in arrays] for name, arrays in checksums.items()},
         }
 

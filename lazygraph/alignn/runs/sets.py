@@ -2,41 +2,65 @@
 
 from __future__ import annotations
 
-import json
+import math
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lazygraph.alignn.config import Config
-from lazygraph.alignn.runs.folder import SETS
-from lazygraph.alignn.splits import Share, split_rows
-from lazygraph.errors import StructureError
+from lazygraph.alignn.config import Config, read_run
+from lazygraph.alignn.runs import groups
+from lazygraph.alignn.runs.folder import SETS, STATE
+from lazygraph.alignn.runs.set_files import (
+    NOWHERE,
+    TEST,
+    TRAIN,
+    VAL,
+    SetRecord,
+    Sets,
+    read_listed_ids,
+    read_set_record,
+)
+from lazygraph.alignn.side_files import SPLIT_NAME
+from lazygraph.alignn.splits import Share, set_sizes, shuffled, split_rows
+from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.structures import Structures
 from lazygraph.structures.ragged import Integers
 
-Sets = dict[str, Integers]  # The rows of "train", "val" and "test".
-
 # ALIGNN's, whatever the config's random_seed.
 _SEED = 123
-_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
+_SPLIT_COLUMN = "split"
+_SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
+# With fewer materials or files, a tenth of the data cannot be held out whole.
+_FEWEST_GROUPS = 10
+
+
+class Divided(NamedTuple):
+    """`choice` is what decided the sets, and `notes` tell the user how."""
+
+    record: SetRecord
+    choice: list[Any]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
 class Division:
-    """Each has the name of its flag. With none, the config's sizes and ratios decide."""
+    """Each has the name of its flag. An empty `split` or `group` turns off what the data says."""
 
     split: str | None = None
     folds: int | None = None
     fold: int | None = None
+    group: str | None = None
 
     def __post_init__(self) -> None:
-        if self.split is not None and self.folds is not None:
+        if self.split and self.folds is not None:
             raise ValueError("--split and --folds both choose the sets. Pass one of them.")
-        if (self.folds is None) != (self.fold is None):
-            raise ValueError("--folds and --fold go together, as in --folds 5 --fold 0. Pass both.")
-        if self.folds is not None and self.fold not in range(self.folds):
+        if self.fold is not None and self.folds is None:
+            raise ValueError("--fold needs the number of folds, as in --folds 5 --fold 0.")
+        if self.folds is not None and self.fold not in (None, *range(self.folds)):
             raise ValueError(f"--fold is {self.fold}, but must be from 0 to {self.folds - 1}.")
 
     @property
@@ -46,66 +70,270 @@ class Division:
 
     @property
     def tag(self) -> str | None:
-        return None if self.file else self.split
+        """The column that names each structure's set, if the data has it."""
+        if self.split is None:
+            return _SPLIT_COLUMN
+        return None if self.file else self.split or None
 
-    def divide(self, structures: Structures, rows: Integers, config: Config) -> Sets:
-        """`rows` are those that have a target."""
-        train, val, test = (
-            Share(name, getattr(config, f"n_{name}"), getattr(config, f"{name}_ratio")) for name in SETS
-        )
-        if self.file:
-            return _as_listed(self.file, structures, rows)
-        if self.tag:
-            return _as_tagged(self.tag, structures, rows)
-        if self.folds is None or self.fold is None:
-            return dict(
-                zip(SETS, split_rows(rows, train, val, test, _SEED, config.keep_data_order), strict=True)
+    def divide(self, structures: Structures, rows: Integers, config: Config, restart: Path | None) -> Divided:
+        """Divide the `rows` that have a target. `restart` is the file of the weights to be fine-tuned."""
+        fingerprints, notes = groups.fingerprints_of(structures, rows), []
+        earlier = read_set_record(restart) if restart else None
+        places = np.full(len(rows), NOWHERE)
+        if earlier:
+            places = earlier.places_of(structures.ids.take(rows), fingerprints)
+        elif restart:
+            notes.append(f"{restart} has no list of its sets, so it may have seen structures that now test.")
+        together = groups.group_identical(fingerprints)
+        if self.group:
+            together = groups.join(together, groups.group_by_column(structures, rows, self.group))
+
+        column = self._find_column(structures)
+        if self.file or (column and self.folds is None):
+            sets = self._as_given(structures, rows, column)
+            notes.append(f"The sets are those of {self.file or f'the column {column!r}'}.")
+            _warn_of_leaks(structures, rows, sets, together, places, bool(self.group))
+        else:
+            if column:
+                notes.append(f"The folds take the place of the column {column!r}.")
+            together = self._with_usual_groups(structures, rows, together, notes)
+            places = groups.least_in_group(places, together)
+            if kept := int((places != NOWHERE).sum()):
+                notes.append(self._describe_kept(places, kept))
+            sets = {name: rows[part] for name, part in self._deal(together, places, config).items()}
+        used = np.concatenate(list(sets.values()))
+        if len(used) < len(rows):
+            cause = f"{self.file} does not list them" if self.file else "the config's sizes leave them out"
+            notes.append(f"{len(rows) - len(used):,} structures are in no set, as {cause}.")
+        record = SetRecord.of(sets, structures.ids, fingerprints[rows.searchsorted(used)], earlier)
+        return Divided(record, self._choice(config), notes)
+
+    def resume(self, structures: Structures, rows: Integers, config: Config, folder: Path) -> Divided:
+        """Return the sets with which the run in `folder` began, in whichever release."""
+        record = read_set_record(folder / STATE)
+        is_as_in_alignn = not self.split and self.folds is None and "version" not in read_run(folder)[1]
+        if record is None and not is_as_in_alignn:
+            raise LazygraphError(f"The run in {folder} cannot resume without its {SPLIT_NAME}. Restore it.")
+        if record is None or not len(record.rows):
+            sets = _as_an_earlier_release_did(folder, structures, rows)
+            fingerprints = groups.fingerprints_of(structures, np.concatenate(list(sets.values())))
+            record = SetRecord.of(sets, structures.ids, fingerprints, None)
+        elif not np.isin(record.rows, rows).all():
+            raise LazygraphError(
+                f"The run in {folder} cannot resume, as some of its structures are gone. Restore them, or "
+                "start a new run without --resume."
             )
-        if self.folds > len(rows):
-            raise ValueError(f"--folds is {self.folds}, but only {len(rows):,} structures have a target.")
-        order = rows if config.keep_data_order else np.random.RandomState(_SEED).permutation(rows)
-        folds = np.array_split(order, self.folds)
-        # The validation set comes from the folds after the one that tests, so it too changes with the fold.
-        others, size = np.concatenate(folds[self.fold + 1 :] + folds[: self.fold]), val.size(len(rows))
-        return {"train": others[size:], "val": others[:size], "test": folds[self.fold]}
+        return Divided(record, self._choice(config), [])
+
+    def _choice(self, config: Config) -> list[Any]:
+        sizes = [value for share in _shares(config) for value in (share.number, share.ratio)]
+        return [*astuple(self), *sizes, config.keep_data_order]
+
+    def _find_column(self, structures: Structures) -> str | None:
+        if self.split is None:
+            return next((tag for tag in structures.tags if tag.lower() == _SPLIT_COLUMN), None)
+        if self.tag and self.tag not in structures.tags:
+            raise StructureError(
+                f"--split is {self.tag!r}, which is no JSON file and none of the tags "
+                f"{list(structures.tags)}. Name a column that holds train, val or test for each structure."
+            )
+        return self.tag
+
+    def _as_given(self, structures: Structures, rows: Integers, column: str | None) -> Sets:
+        if column:
+            return _as_tagged(column, structures, rows)
+        assert self.file is not None
+        ids = read_listed_ids(self.file)
+        set_of: dict[str, str] = {}
+        for name, part in ids.items():
+            for each in part:
+                if set_of.setdefault(each, name) != name:
+                    raise StructureError(
+                        f"{self.file} lists {each!r} in both id_{set_of[each]} and id_{name}. "
+                        "Keep each id in one set."
+                    )
+        return _as_listed(self.file, ids, structures, rows)
+
+    def _with_usual_groups(
+        self, structures: Structures, rows: Integers, together: Integers, notes: list[str]
+    ) -> Integers:
+        """Also keep the frames of one material or file together, wherever that leaves enough groups."""
+        if copies := len(rows) - len(np.unique(together)):
+            alike = (
+                f"share their {self.group} with another, or repeat one" if self.group else "repeat another"
+            )
+            notes.append(f"{copies:,} structures {alike}, and stay in its set.")
+        if self.group is not None:
+            return together
+        for name, grouping in groups.usual_groupings(structures, rows):
+            joined = groups.join(together, grouping)
+            sizes = np.unique(joined, return_counts=True)[1]
+            if np.array_equal(joined, together) or len(sizes) == 1:
+                continue
+            if len(sizes) >= max(_FEWEST_GROUPS, self.folds or 0) and 2 * sizes.max() <= len(rows):
+                together = joined
+                notes.append(f"Structures with the same {name} stay in one set: {len(sizes):,} groups.")
+            elif name != "id":
+                notes.append(
+                    f"Structures with the same {name} may be in different sets, as those groups are too few "
+                    f"or too uneven. To hold out whole ones all the same, pass --group {name}."
+                )
+        return together
+
+    def _describe_kept(self, places: Integers, kept: int) -> str:
+        if self.folds is None:
+            return f"{kept:,} structures keep the sets that they had in the earlier run."
+        return f"The earlier run learnt from {(places <= VAL).sum():,} structures, so no fold tests on those."
+
+    def _deal(self, together: Integers, places: Integers, config: Config) -> dict[str, Integers]:
+        """Deal whole groups to the sets, and return the sets as positions in `together`.
+
+        Where each structure is alone and new, the validation and test sets are ALIGNN's.
+        """
+        firsts, owners, sizes = np.unique(together, return_inverse=True, return_counts=True)
+        order = np.arange(len(firsts))
+        if not config.keep_data_order and self.folds is None:
+            order = shuffled(order, _SEED)
+        elif not config.keep_data_order:
+            order = np.random.RandomState(_SEED).permutation(order)
+        dealer = _Dealer(sizes, places[firsts])
+        train, val, test = _shares(config)
+        if self.folds is None:
+            num_train, num_val, num_test = set_sizes(len(together), train, val, test)
+            wanted = {TEST: num_test, VAL: num_val}
+            for place, size in wanted.items():
+                dealer.fill(place, size, order[::-1])
+            is_all_used = num_train + num_val + num_test == len(together)
+        else:
+            assert self.fold is not None
+            wanted = {TEST: 1, VAL: val.size(len(together))}
+            order = dealer.fill_fold(self.fold, self.folds, order)
+            dealer.fill(VAL, wanted[VAL], order)
+            num_train, is_all_used = 0, True
+        dealer.places[dealer.places == NOWHERE] = TRAIN
+
+        positions = order.argsort()[owners].argsort(kind="stable")
+        sets = {name: positions[dealer.places[owners[positions]] == place] for place, name in enumerate(SETS)}
+        if self.group and any(size and not len(sets[SETS[place]]) for place, size in wanted.items()):
+            raise StructureError(
+                f"--group {self.group} leaves {len(sizes)} groups, which cannot fill all three sets. "
+                "Name a column with more values."
+            )
+        if len(together) and not len(sets["train"]) and (places != NOWHERE).all():
+            raise StructureError(
+                "The earlier run held out all of these structures, so none is left to train on. "
+                "Choose the sets with --split."
+            )
+        return sets if is_all_used else sets | {"train": sets["train"][:num_train]}
+
+
+class _Dealer:
+    """Gives places to the groups of these `sizes` that have none yet."""
+
+    def __init__(self, sizes: Integers, places: Integers) -> None:
+        self.sizes, self.places = sizes, places
+
+    def fill(self, place: int, size: int, order: Integers) -> None:
+        """Bring a set close to `size` structures with the first free groups, but leave one to train."""
+        free = order[self.places[order] == NOWHERE]
+        held = int(self.sizes[self.places == place].sum())
+        spare = len(free) - int(not (self.places == TRAIN).any())
+        self.places[self._choose(free, size - held, spare, must_take=not held)] = place
+
+    def fill_fold(self, fold: int, folds: int, order: Integers) -> Integers:
+        """Make one fold the test set. Return the groups from the next fold on, so that the order differs."""
+        self.places[self.places == TEST] = NOWHERE
+        is_free = self.places[order] == NOWHERE
+        free, parts = order[is_free], []
+        if len(free) < folds:
+            raise StructureError(
+                f"--folds is {folds}, but only {len(free):,} structures or groups of them can be tested. "
+                "Pass fewer folds."
+            )
+        for left in range(folds, 1, -1):
+            size = math.ceil(self.sizes[free].sum() / left)
+            parts.append(self._choose(free, size, len(free) - left + 1, must_take=True))
+            free = free[~np.isin(free, parts[-1])]
+        parts.append(free)
+        self.places[parts[fold]] = TEST
+        return np.concatenate([*parts[fold + 1 :], *parts[: fold + 1], order[~is_free]])
+
+    def _choose(self, free: Integers, size: int, most: int, must_take: bool) -> Integers:
+        """Return up to `most` groups, each of which brings their total closer to `size`."""
+        chosen: list[int] = []
+        for group, members in zip(free.tolist(), self.sizes[free].tolist(), strict=True):
+            if size <= 0 or len(chosen) >= most:
+                return np.array(chosen, np.int64)
+            if members < 2 * size:
+                chosen.append(group)
+                size -= members
+        if must_take and len(free) and not chosen:
+            chosen.append(free[self.sizes[free].argmin()])
+        return np.array(chosen, np.int64)
+
+
+def _shares(config: Config) -> list[Share]:
+    return [Share(name, getattr(config, f"n_{name}"), getattr(config, f"{name}_ratio")) for name in SETS]
 
 
 def _as_tagged(tag: str, structures: Structures, rows: Integers) -> Sets:
-    if tag not in structures.tags:
-        raise StructureError(
-            f"--split is {tag!r}, which is no JSON file and none of the tags {list(structures.tags)}. "
-            "Name a column that holds train, val or test for each structure."
-        )
     texts = [text.strip().lower() for text in structures.tags[tag].take(rows)]
     names = np.array([_SPELLINGS.get(text, text) for text in texts])
     if len(strays := rows[~np.isin(names, SETS)]):
         first = int(strays[0])
         raise StructureError(
             f"Structure {structures.ids[first]} has the {tag} {structures.tags[tag][first]!r}. "
-            "Make it train, val or test."
+            "Make it train, val or test, or pass --split '' to do without that column."
         )
     return {name: rows[names == name] for name in SETS}
 
 
-def _as_listed(path: Path, structures: Structures, rows: Integers) -> Sets:
-    try:
-        listed = json.loads(path.read_bytes())
-        ids = {name: list(map(str, listed[f"id_{name}"])) for name in SETS}
-    except (KeyError, RecursionError, TypeError, ValueError) as error:
-        raise StructureError(
-            f"{path} does not list id_train, id_val and id_test ({error!r}). "
-            "Name a run's ids_train_val_test.json."
-        ) from error
-    row_of: dict[str, int] = {}
+def _as_listed(path: Path, ids: dict[str, list[str]], structures: Structures, rows: Integers) -> Sets:
+    """An id stands for all the structures that have it."""
+    rows_of: dict[str, list[int]] = {}
     for name, row in zip(structures.ids.take(rows), rows.tolist(), strict=True):
-        if row_of.setdefault(name, row) != row:
-            raise StructureError(f"Two structures are called {name}, so {path} cannot tell them apart.")
-    named = dict.fromkeys(name for part in ids.values() for name in part)
-    if absent := [name for name in named if name not in row_of]:
+        rows_of.setdefault(name, []).append(row)
+    if absent := [name for part in ids.values() for name in part if name not in rows_of]:
         raise StructureError(
             f"{path} lists {absent[0]!r}, but no structure with a target has that id ({len(absent):,} such "
             "in all). Add the structures, or remove the ids."
         )
-    if shared := set(ids["train"]) & {*ids["val"], *ids["test"]}:
-        warnings.warn(f"{path} holds out {min(shared)!r} and also trains on it.", stacklevel=1)
-    return {name: np.array([row_of[each] for each in part], np.int64) for name, part in ids.items()}
+    # An id that is in two sets, as after an earlier release, counts only for the first.
+    return {
+        name: np.array([row for each in part for row in rows_of.pop(each, ())], np.int64)
+        for name, part in ids.items()
+    }
+
+
+def _as_an_earlier_release_did(folder: Path, structures: Structures, rows: Integers) -> Sets:
+    """Those recorded only ids, which may repeat. So first see whether ALIGNN's division gives these ids."""
+    config = read_run(folder)[0]
+    order = rows if config.keep_data_order else shuffled(rows, _SEED)
+    if not (folder / SPLIT_NAME).exists():
+        return dict(zip(SETS, split_rows(order, *_shares(config)), strict=True))
+    ids = read_listed_ids(folder / SPLIT_NAME)
+    num_train, num_val, num_test = map(len, ids.values())
+    val_start, test_start = len(rows) - num_val - num_test, len(rows) - num_test
+    sets = {"train": order[:num_train], "val": order[val_start:test_start], "test": order[test_start:]}
+    if num_train <= val_start and all(structures.ids.take(sets[name]) == ids[name] for name in SETS):
+        return sets
+    return _as_listed(folder / SPLIT_NAME, ids, structures, rows)
+
+
+def _warn_of_leaks(
+    structures: Structures, rows: Integers, sets: Sets, together: Integers, earlier: Integers, has_group: bool
+) -> None:
+    """The user's own sets stand, as a benchmark's must. Say what they let the model see."""
+    places = np.full(len(rows), NOWHERE)
+    for place, name in enumerate(SETS):
+        places[rows.searchsorted(sets[name])] = place
+    twin = "are identical to one that trains" + (", or in its group" if has_group else "")
+    causes: Sequence[tuple[str, Integers]] = ((twin, places), ("trained the earlier run", earlier))
+    for cause, known in causes:
+        is_seen = np.isin(places, (VAL, TEST)) & (groups.least_in_group(known, together) == TRAIN)
+        if is_seen.any():
+            warnings.warn(
+                f"{is_seen.sum():,} of the structures that your split holds out {cause}, such as "
+                f"{structures.ids[int(rows[is_seen.argmax()])]}. To divide them anew, pass --split ''.",
+                stacklevel=1,
+            )

@@ -25,6 +25,7 @@ from lazygraph.io.tables.targets import Table
 from lazygraph.labels import (
     OTHER_NAMES,
     REFERENCE_PREFIX,
+    SOURCE_FILE,
     TARGET,
     as_tensor,
     is_intensive,
@@ -56,6 +57,7 @@ class Keys:
     target_stress: str = "stresses"
     target_additional_output: str = "additional_output"
     split: str | None = None  # The tag that names each structure's set.
+    group: str | None = None  # The tag or label that names each structure's group.
     extensive: tuple[str, ...] | None = None  # The targets that are totals, if the user says which.
 
 
@@ -102,6 +104,11 @@ def read_training_data(
         structures = _as_records_keys_say(structures, keys, wanted)
     elif keys.id != Keys.id:
         warnings.warn("--id_key is used only with id_prop.json, and without --targets.", stacklevel=1)
+
+    if keys.group in structures.properties and keys.group not in keys.targets:
+        properties = dict(structures.properties)
+        tags = structures.tags | {keys.group: _as_names(properties.pop(keys.group))}
+        structures = structures.replace(properties=properties, tags=tags)
 
     choice = LabelChoice.of(options.get("labels"))
     _find_under_usual_names(structures, wanted)
@@ -177,11 +184,7 @@ def _as_records_keys_say(structures: Structures, keys: Keys, wanted: dict[str, A
     properties, atom_properties = dict(structures.properties), dict(structures.atom_properties)
     ids = structures.ids
     if keys.id in properties:
-        numbers = properties.pop(keys.id).tolist()
-        ids = Ids.from_texts(
-            f"{number:.0f}" if isinstance(number, float) and number.is_integer() else number
-            for number in numbers
-        )
+        ids = _as_names(properties.pop(keys.id))
     elif keys.id in structures.tags and all(structures.tags[keys.id]):
         ids = structures.tags[keys.id]
     elif keys.id not in ID_KEYS:
@@ -196,6 +199,11 @@ def _as_records_keys_say(structures: Structures, keys: Keys, wanted: dict[str, A
     return structures.replace(ids=ids, properties=properties, atom_properties=atom_properties)
 
 
+def _as_names(numbers: Tensor) -> Ids:
+    """Return numbers as the text that a table would hold. NaN is an empty cell."""
+    return Ids.from_texts("" if each != each else str(each).removesuffix(".0") for each in numbers.tolist())
+
+
 def _find_targets(
     structures: Structures, keys: Keys, wanted: dict[str, Any], of_table: set[str]
 ) -> tuple[str, ...]:
@@ -206,7 +214,8 @@ def _find_targets(
         raise StructureError(f"The structures have no label {absent[0]!r}. Name one of {others}, or add it.")
     if keys.targets:
         return keys.targets
-    texts = [name for name in of_table & structures.tags.keys() if name not in (keys.split, "split")]
+    texts = [name for name in of_table & structures.tags.keys() if name not in (keys.split, keys.group)]
+    texts = [name for name in texts if name.lower() != "split"]
     names = likely_targets((labels & of_table or labels) - {*wanted.values(), EXTRA_FEATURES})
     names = [name for name in names if usual_name(name) not in (*_STRESSES, Keys.target_stress)] or texts
     if usual := [name for name in _USUAL_TARGETS if name in names]:
@@ -327,15 +336,17 @@ def _checking_only_what_is_used(
     has_several = table and TARGET in targets and TARGET in table.labels and table.labels[TARGET].ndim > 1
     if has_several or len(keys.targets) > 1:
         options = options | {"missing": "nan"}
-    own_id = [] if keys.id in ID_KEYS else [keys.id]
+    names = [] if keys.id in ID_KEYS else [keys.id]
+    if keys.group and keys.group != SOURCE_FILE:
+        names.append(keys.group)
     if options.get("labels") is not None:
-        return options | {"labels": options["labels"] | {name: name for name in own_id}}
+        return options | {"labels": options["labels"] | {name: name for name in names}}
     if not targets:
         return options
     of_structures, of_atoms = Labels(tuple(targets), **wanted).keys_read()
     usual = [*(_STRESSES if "target_stress" in wanted else ()), *(_FORCES if "target_grad" in wanted else ())]
     usual += [REFERENCE_PREFIX + name for name in usual]
-    return options | {"labels": InUse([*of_structures, *of_atoms, *usual, *own_id])}
+    return options | {"labels": InUse([*of_structures, *of_atoms, *usual, *names])}
 
 
 def _settle_stress(

@@ -1,0 +1,118 @@
+"""The files that say which structures a run trained, validated and tested on."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lazygraph.alignn.runs import groups
+from lazygraph.alignn.runs.folder import SET_RECORD, SETS, writing
+from lazygraph.alignn.side_files import SPLIT_NAME
+from lazygraph.errors import LazygraphError, StructureError
+from lazygraph.structures.ids import Ids
+from lazygraph.structures.ragged import Integers
+
+Sets = dict[str, Integers]  # The rows of "train", "val" and "test".
+
+# A structure's place is the number of its set in `SETS`, or NOWHERE. Of two places, the lower one prevails.
+TRAIN, VAL, TEST, NOWHERE = range(4)
+
+
+@dataclass(frozen=True)
+class SetRecord:
+    """The structures of a run, followed by those of the runs that it was fine-tuned from.
+
+    Attributes:
+        rows: those of the run's own structures in its data.
+        fingerprints: NaN for the structures of a run that recorded only their ids.
+    """
+
+    rows: Integers
+    places: Integers
+    ids: Ids
+    fingerprints: groups.Fingerprints
+
+    @staticmethod
+    def of(sets: Sets, ids: Ids, fingerprints: groups.Fingerprints, earlier: SetRecord | None) -> SetRecord:
+        """`ids` are those of all the data, and `fingerprints` those of the sets, one after the other."""
+        rows = np.concatenate(list(sets.values()))
+        own = SetRecord(rows, _places(list(map(len, sets.values()))), ids.take(rows), fingerprints)
+        if earlier is None:
+            return own
+        return SetRecord(
+            rows,
+            np.concatenate([own.places, earlier.places]),
+            Ids.concatenate([own.ids, earlier.ids]),
+            np.concatenate([own.fingerprints, earlier.fingerprints]),
+        )
+
+    @property
+    def sets(self) -> Sets:
+        return {name: self.rows[self.places[: len(self.rows)] == place] for place, name in enumerate(SETS)}
+
+    def places_of(self, ids: Ids, fingerprints: groups.Fingerprints) -> Integers:
+        """Return where each structure was: itself, or one with its id and its composition."""
+        is_known = ~np.isnan(self.fingerprints[:, 0])
+        together = groups.group_identical(np.concatenate([fingerprints, self.fingerprints[is_known]]))
+        places = np.concatenate([np.full(len(ids), NOWHERE), self.places[is_known]])
+        places = groups.least_in_group(places, together)[: len(ids)]
+
+        by_place = self.places.argsort(kind="stable")
+        namesakes = groups.group_by_name([*self.ids.take(by_place), *ids])[len(by_place) :]
+        named = np.flatnonzero(namesakes < len(by_place))
+        earlier = by_place[namesakes[named]]
+        is_same = groups.have_same_composition(fingerprints[named], self.fingerprints[earlier])
+        np.minimum.at(places, named[is_same], self.places[earlier[is_same]])
+        return places
+
+    def write(self, folder: Path) -> None:
+        arrays = {"rows": self.rows, "places": self.places, "fingerprints": self.fingerprints}
+        with writing(folder / SET_RECORD, "wb") as file:
+            np.savez(file, ids=self.ids.data, ids_ptr=self.ids.ptr, **arrays)  # type: ignore[arg-type]
+
+
+def read_set_record(weights: Path) -> SetRecord | None:
+    """Return what the run of a file of weights, or of ALIGNN's zip, says of its sets, if anything."""
+    if weights.suffix.lower() != ".zip":
+        return _read_folder(weights.parent)
+    with zipfile.ZipFile(weights) as archive:
+        names = [name for name in archive.namelist() if name.rpartition("/")[2] == SPLIT_NAME]
+        return _read_folder(zipfile.Path(archive, names[0].removesuffix(SPLIT_NAME))) if names else None
+
+
+def _read_folder(folder: Path | zipfile.Path) -> SetRecord | None:
+    path = folder / SET_RECORD
+    if path.exists():
+        try:
+            with path.open("rb") as file, np.load(file) as saved:
+                ids = Ids(saved["ids"], saved["ids_ptr"])
+                return SetRecord(saved["rows"], saved["places"], ids, saved["fingerprints"])
+        except (EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
+            raise LazygraphError(f"{path} is damaged ({error!r}). Restore it, or delete it.") from error
+    if not (folder / SPLIT_NAME).exists():
+        return None
+    listed = read_listed_ids(folder / SPLIT_NAME).values()
+    ids = Ids.from_texts(name for part in listed for name in part)
+    unknown = np.full((len(ids), groups.WIDTH), np.nan, np.float32)
+    return SetRecord(np.empty(0, np.int64), _places(list(map(len, listed))), ids, unknown)
+
+
+def _places(sizes: list[int]) -> Integers:
+    return np.repeat(np.arange(len(SETS)), sizes)
+
+
+def read_listed_ids(path: Path | zipfile.Path) -> dict[str, list[str]]:
+    """Return the ids of each set in a file like ALIGNN's ids_train_val_test.json."""
+    remedy = f"Give it the lists id_train, id_val and id_test, as in a run's {SPLIT_NAME}."
+    try:
+        listed = json.loads(path.read_bytes())
+    except (RecursionError, ValueError) as error:
+        raise StructureError(f"{path} is not valid JSON ({error}). {remedy}") from error
+    for name in SETS:
+        if not isinstance(listed, dict) or not isinstance(listed.get(f"id_{name}"), list):
+            raise StructureError(f"{path} has no list id_{name}. {remedy}")
+    return {name: list(map(str, listed[f"id_{name}"])) for name in SETS}
