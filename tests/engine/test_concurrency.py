@@ -20,8 +20,12 @@ def batches(count):
     return [mixed_batch(seed, sizes=[20 + 3 * seed] * 16 + [300] * (seed % 2)) for seed in range(count)]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param(None, marks=[pytest.mark.gpu, pytest.mark.hardware])])
-def test_eight_threads_share_one_builder_for_thousands_of_batches(device):
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.hardware])]
+)
+def test_eight_threads_share_one_builder_for_thousands_of_batches(device, request):
+    if device == "cuda":
+        request.getfixturevalue("gpu")  # which skips without one
     build = GraphBuilder(Nearest(6), LineGraph(), device=device, threads=3)
     work = [(batch, build(batch)) for batch in batches(8)]
     broken = work[0][0] + single([[torch.nan, 0, 0]])
