@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lazygraph.alignn import cells
-from lazygraph.alignn.config import DTYPES, FADING_NEAREST, LAZYGRAPH, Config
+from lazygraph.alignn.config import CLASSIC, DTYPES, FADING_NEAREST, LAZYGRAPH, Config
 from lazygraph.alignn.elements import check_elements, features_of
 from lazygraph.alignn.fields import geometry_inputs
 from lazygraph.alignn.model import ELEMENT_FEATURES, KTH_DISTANCE, NEAREST_FADE, REDUCED
@@ -22,6 +22,9 @@ from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells
 from lazygraph.structures.core import unchecked
 from lazygraph.structures.elements import refuse_mixed
+
+# A batch norm that weighs its rows makes a training step a sixth slower, which fewer rows must make up for.
+_MOST_KEPT_UNDER_BATCH_NORM = 0.85
 
 
 class FadingStrategy:
@@ -90,7 +93,10 @@ class NetworkGraphs:
                 graph.cosines = cosines_of(graph.vectors, graph.distances, graph.triplet_index)
         read: Graph = graph
         if self.reduces:
-            read = vars(graph)[REDUCED] = graph.reduce_symmetry(tolerance)
+            reduced = graph.reduce_symmetry(tolerance)
+            is_smaller = len(reduced.distances) <= _MOST_KEPT_UNDER_BATCH_NORM * len(graph.distances)
+            if is_smaller or config.model.name != CLASSIC:
+                read = vars(graph)[REDUCED] = reduced
         read.atom_features[ELEMENT_FEATURES] = features_of(read, config.atom_features)
         if config.neighbor_strategy == FADING_NEAREST:
             assert config.max_neighbors is not None

@@ -100,6 +100,11 @@ def test_the_reduced_graph_moves_with_the_whole():
     assert graph.to("meta").reduced.atom_class.is_meta
 
 
+def test_batch_norm_gets_the_whole_graph_where_little_is_gained():
+    graphs = NetworkGraphs(read_config({"model": CLASSIC}), CPU)
+    assert not hasattr(graphs(rattled(rutile(), 0.01)), "reduced")
+
+
 def test_batch_norm_under_autocast_and_without_triplets():
     config = read_config({"model": CLASSIC, "neighbor_strategy": "pure_torch", "three_body_cutoff": 0.01})
     torch.manual_seed(0)
@@ -113,9 +118,12 @@ def test_batch_norm_under_autocast_and_without_triplets():
 
 
 def test_the_commands_and_the_predictor_reduce_unless_told_not_to(rows):
-    structures = concatenate([repeated(rutile(), (1, 1, 1)).replace(ids=[str(row)]) for row in range(12)])
+    # They differ, or the gradients of a batch could cancel, and Adam would follow their rounding.
+    structures = concatenate(
+        [rutile().replace(numbers=[20 + row] * 2 + [8] * 4, ids=[str(row)]) for row in range(12)]
+    )
     structures.replace(properties={"target": torch.arange(12.0)}).save("data")
-    commands.write_config(epochs=1)
+    commands.write_config(epochs=1, dtype="float64")
     results = []
     for flags, expected in (([], 200), (["--no-symmetry"], 1000)):
         for action in (
@@ -130,7 +138,7 @@ def test_the_commands_and_the_predictor_reduce_unless_told_not_to(rows):
             assert max(rows) > expected if flags else max(rows) < 5 * expected
         results.append(np.array(json.loads(Path("ours/history_train.json").read_text())))
     for reduced, whole in zip(results[:2], results[2:], strict=True):
-        np.testing.assert_allclose(reduced, whole, rtol=1e-3)
+        np.testing.assert_allclose(reduced, whole, rtol=1e-7)
 
 
 def test_the_calculator_reduces_and_feels_the_smallest_displacement(rows):
