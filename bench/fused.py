@@ -48,7 +48,8 @@ def read_crystals() -> Structures:
 
 
 def train(model: nn.Module, run: Run) -> None:
-    sum(output.abs().mean() for output in run() if output is not None and output.requires_grad).backward()
+    losses = [output.abs().mean() for output in run() if output is not None and output.requires_grad]
+    torch.stack(losses).sum().backward()
     model.zero_grad()
 
 
@@ -81,7 +82,7 @@ def prepare(
 ) -> tuple[dict[str, Work], int]:
     """Return the step of each model, all with the same weights and graphs, and the number of triplets."""
     plain = alignns_model(backend, forces).to(device)
-    models = {"ALIGNN": plain, "With `fuse`": fuse(copy.deepcopy(plain))}
+    models: dict[str, Any] = {"ALIGNN": plain, "With `fuse`": fuse(copy.deepcopy(plain))}
     if compiled:
         models["With `torch.compile`"] = torch.compile(copy.deepcopy(plain))
     collate = Collate(backend=backend, device=device, target=next(iter(structures.properties), None))
