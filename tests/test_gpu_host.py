@@ -22,6 +22,9 @@ from tests.samples import copper
 pytest.importorskip("triton")
 
 INVALID_CONTEXT, FORBIDDEN_IN_CAPTURE = 201, 900
+# For a small batch, a large one, and one with a large structure, as in `gpu_host.BATCHES`.
+LAUNCHES = {gpu.NEAREST: (9, 10, 17), gpu.RADIUS: (5, 6, 13)}
+ALLOCATIONS = {gpu.NEAREST: 18, gpu.RADIUS: 15}
 
 
 @pytest.fixture
@@ -33,15 +36,15 @@ def emulated(monkeypatch):
 
 @pytest.mark.parametrize("batch", gpu_host.BATCHES)
 @pytest.mark.parametrize("rule", gpu.RULES)
-def test_calls_are_those_in_the_docs(rule, batch):
+def test_a_batch_takes_few_calls(rule, batch):
     # The calls do not depend on k or the cutoff, and the emulation's time does.
     build = GraphBuilder(
         *{gpu.NEAREST: (Nearest(1), LineGraph()), gpu.RADIUS: (Radius(1.0),)}[rule], device="cpu"
     )
     calls = gpu_host.count_calls(partial(build, gpu_host.crystals(*gpu_host.BATCHES[batch])))
     assert (calls.uploads, calls.downloads, calls.waits, calls.copies_by_torch) == (1, 1, 1, 0)
-    row = f"| {rule} | {batch} | {' | '.join(map(str, calls))} |"
-    assert row in (native.ROOT / "docs/benchmarks.md").read_text()
+    launches = dict(zip(gpu_host.BATCHES, LAUNCHES[rule], strict=True))
+    assert (calls.launches, calls.memsets, calls.allocations) == (launches[batch], 1, ALLOCATIONS[rule])
 
 
 def test_half_precision_takes_one_upload_too(monkeypatch):

@@ -75,7 +75,7 @@ def test_torch_gives_the_fractions_and_volumes_that_the_native_code_does():
 
 
 def test_a_batch_takes_few_calls_of_torch(monkeypatch):
-    """Each would be a launch on a GPU. docs/benchmarks.md gives these numbers."""
+    """Each would be a launch on a GPU."""
     calls = []
 
     class Recording(TorchDispatchMode):

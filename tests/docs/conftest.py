@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 import lazygraph
+from tests.alignn.commands import OUR_MODEL
 from tests.alignn.reference import TINY_MODEL
 
 METALS = ("Al", "Cu", "Ag", "Au")
@@ -36,7 +37,7 @@ def files_of_the_manual(tmp_path_factory):
     shutil.copytree(folder / "cifs", folder / "data")
     lazygraph.load(folder / "cifs").save(folder / "cifs.store")
     config = {"epochs": 1, "batch_size": 2, "n_train": 4, "n_val": 2, "n_test": 2, "num_workers": 0}
-    (folder / "config.json").write_text(json.dumps(config | {"model": ALIGNN_MODEL}))
+    (folder / "config.json").write_text(json.dumps(config | {"model": OUR_MODEL}))
     return folder
 
 

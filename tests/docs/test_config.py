@@ -12,6 +12,7 @@ import lazygraph
 from lazygraph.cli import app
 from tests.native import ROOT
 
+bulk = pytest.importorskip("ase.build").bulk
 TrainingConfig = pytest.importorskip("alignn.config").TrainingConfig
 Collate = pytest.importorskip("lazygraph.alignn").Collate
 
@@ -34,9 +35,14 @@ def test_collate_gives_what_the_model_takes(workspace):
 
 
 def test_it_trains_and_predicts(workspace):
-    Path("data/id_prop.csv").write_text("".join(Path("data/id_prop.csv").read_text().splitlines(True)[:20]))
-    train = ["train", "--root_dir", "data", "--config_name", str(CONFIG), "--output_dir", "run"]
-    predict = ["predict", "run", "data", "--output", "predictions.csv"]
+    # ALIGNN's models cannot learn the pure metals of the other examples.
+    Path("salts").mkdir()
+    constants = {f"{step}.cif": 5.5 + step / 20 for step in range(20)}
+    for name, a in constants.items():
+        bulk("NaCl", "rocksalt", a=a).write(f"salts/{name}")
+    Path("salts/id_prop.csv").write_text("".join(f"{name},{a}\n" for name, a in constants.items()))
+    train = ["train", "--root_dir", "salts", "--config_name", str(CONFIG), "--output_dir", "run"]
+    predict = ["predict", "run", "salts", "--output", "predictions.csv"]
     for arguments in ([*train, "--epochs", "1", "--batch_size", "2"], predict):
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output

@@ -8,7 +8,7 @@ import pytest
 from tests.docs.manual import PAGES, anchor_of, parts_of
 from tests.native import ROOT
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 
 
 def links_of(page):

@@ -15,8 +15,7 @@ from tests.docs.manual import PAGES, parts_of, typed_lines
 COMMANDS = get_command(app).commands
 START = re.compile(r"(python -m )?lazygraph (?=[a-z])")
 NEEDS = {
-    "train": ("alignn",),
-    "predict": ("alignn",),
+    "train": ("matplotlib",),
     "--plot": ("matplotlib",),
     "--compile": ("nvidia",),
 }
