@@ -13,7 +13,6 @@ from lazygraph import GraphBuilder, GraphTooLargeError, LineGraph, Nearest, Radi
 from lazygraph.data import prefetch
 from lazygraph.engine import cuda, dispatch
 from lazygraph.engine.job import Job
-from tests import native
 from tests.emulation import driver
 from tests.engine.checks import assert_identical
 from tests.engine.test_padded import FEATURES, labelled
