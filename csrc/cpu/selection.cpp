@@ -60,7 +60,7 @@ Hits narrow_to_nearest(const Round& round, Hits hits, Workspace& workspace) {
     return {near, narrowed.kept};
 }
 
-void look_up(const Round& round, Hits hits, Workspace& workspace, Selection& selection) {
+LG_INLINE void look_up(const Round& round, Hits hits, Workspace& workspace, Selection& selection) {
     selection.count = hits.count;
     selection.ends = workspace.ends.reserve(size_t(hits.count) + kPadding);
     round.problem.kernels.look_up(round.cloud.arrays().images, hits.ids, hits.count,
@@ -178,7 +178,9 @@ void cut_by_shell(const Round& round, Hits hits, Interval<double> shell, Workspa
 }
 
 // Selects the faces that the centre owns. Returns false if atoms beyond the round's radius may cut its cell.
-bool select_faces(const Round& round, Hits hits, Workspace& workspace, Selection& selection) {
+// Inlined, it would slow the other rules.
+__attribute__((noinline)) bool select_faces(const Round& round, Hits hits, Workspace& workspace,
+                                            Selection& selection) {
     const Layout& layout = round.problem.layouts[round.structure];
     VoronoiCell<kMaxFaces>& cell = *room_for(workspace.cell, 1);
     cell.start(layout.frame);
@@ -209,7 +211,8 @@ bool select_faces(const Round& round, Hits hits, Workspace& workspace, Selection
 }
 
 // Takes each hit that may be beyond its pair's cutoff out of every band. Returns how many surely are beyond.
-int32_t apply_pair_cutoffs(const Round& round, int32_t centre, Hits hits, Workspace& workspace) {
+__attribute__((noinline)) int32_t apply_pair_cutoffs(const Round& round, int32_t centre, Hits hits,
+                                                     Workspace& workspace) {
     const double* row = round.rule.cutoffs_from(round.problem.batch.numbers[centre]);
     const uint8_t* places = round.cloud.places();
     double* cutoffs = room_for(workspace.cutoffs, hits.count);

@@ -27,6 +27,7 @@ from lazygraph.transforms import Rotate
 from tests.engine.checks import assert_identical, assert_matches_oracle, edge_rows
 from tests.engine.test_padded import assert_all_nan, assert_sound
 from tests.engine.test_properties import for_all, line_graphs, reorder, repeat, rotate, seeds, skew, translate
+from tests.native import SANITIZE
 from tests.samples import (
     FCC,
     arrays_of,
@@ -185,8 +186,9 @@ def test_real_structures_agree_with_the_peer_pymatgen(name):
 
 @pytest.mark.parametrize("name", ["crystals", "mofs", "slabs"])
 def test_real_cells_fill_space_alike_on_every_back_end(backend, name):
-    counts = {"crystals": 100, "mofs": 5, "slabs": 60}
-    batch = real_geometry(name, 1 if backend.is_slow else counts[name])
+    batch = real_geometry(name, {"crystals": 100, "mofs": 5, "slabs": 60}[name])
+    if backend.is_slow:  # one MOF, or three of the others
+        batch = batch[int(batch.num_atoms.argmin())] if name == "mofs" else batch[:3]
     batch = batch.replace(pbc=torch.ones_like(batch.pbc))
     graph = backend.build(batch, Voronoi(0))
     assert_cells_fill_space(graph)
@@ -242,7 +244,9 @@ def test_a_face_as_large_as_min_area_is_no_edge(backend):
         assert graph.face_areas.shape == (8 * edges,)
 
 
-def test_output_is_the_same_on_every_run_and_thread_count(backend):
+def test_a_large_crystal_is_the_same_on_every_run_and_thread_count(backend):
+    if backend.is_slow and SANITIZE:
+        pytest.skip("takes half a minute")
     batch = disordered(sizes=[520, 3] if backend.is_slow else [1100] + [3, 30] * 20)
     first = backend.build(batch, Voronoi(), LineGraph(1.5), threads=1)
     assert_same_faces_as_on_the_cpu(first, batch, Voronoi())
