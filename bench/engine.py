@@ -26,7 +26,7 @@ from bench.workloads import (
     supercell,
     time_each,
 )
-from lazygraph import GraphBuilder, Structures
+from lazygraph import GraphBuilder, Nearest, Radius, Structures
 from lazygraph.benchmark.alignn_peers import CacheInRam, KNearest, PickledCache, PureTorch
 from lazygraph.benchmark.comparison import prepare_checked
 from lazygraph.benchmark.display import format_number
@@ -70,6 +70,7 @@ def race(
     **also: Callable[..., object],
 ) -> dict[str, float]:
     """Time `build` and the peers in turns, after checking each peer's edges under its own conventions."""
+    assert isinstance(build.neighbors, Radius | Nearest)
     batches = split_batches(structures, BATCH_SIZE)
     work = {"lazygraph": one_pass(build, batches)}
     work |= {name: one_pass(other, batches) for name, other in also.items()}
@@ -84,9 +85,7 @@ def race(
 
 @cache
 def nearest_times() -> dict[str, float]:
-    collate = KNearest(NEAREST.neighbors, NEAREST.line_graph, threads=1).collate(
-        torch.device("cpu"), threads=1
-    )
+    collate = KNearest(Nearest(12), NEAREST.line_graph, threads=1).collate(torch.device("cpu"), threads=1)
     peers = [KNearest, PureTorch, PickledCache, CacheInRam]
     return race(NEAREST, peers, read("crystals")[:ALIGNN_CRYSTALS], finished=collate)
 
@@ -133,7 +132,7 @@ def scaling() -> Iterator[Row]:
 def one_at_a_time() -> Iterator[Row]:
     """In dynamics the call's fixed cost matters, and most of all for the smallest and emptiest cell."""
     crystals, build = read("crystals"), radius_builder(5)
-    vesin = Vesin(build.neighbors, None, threads=1)
+    vesin = Vesin(Radius(5), None, threads=1)
     silicon = bulk("Si", cubic=True)
     for name, frames, target in (
         ("one ASE `Atoms` of 8 atoms, silicon", [silicon] * BATCH_SIZE, 1),

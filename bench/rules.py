@@ -54,7 +54,9 @@ def freud_system(structure: Structures) -> tuple[freud.box.Box, np.ndarray]:
 def against_freud(name: str, structures: Structures) -> Row:
     peer, systems = freud.locality.Voronoi(), [freud_system(structure) for structure in structures]
     area = sum(peer.compute(system).nlist.weights.sum(dtype=float) for system in systems)
-    np.testing.assert_allclose(area, VORONOI(structures).face_areas.double().sum(), rtol=1e-4)
+    areas = VORONOI(structures).face_areas
+    assert areas is not None
+    np.testing.assert_allclose(area, areas.double().sum(), rtol=1e-4)
     work = {"ours": in_batches(VORONOI, structures), "freud": one_pass(peer.compute, systems)}
     times = cpu_times(work, len(structures), rounds=3)
     return Row(f"`Voronoi()`, {name}", "freud", times["ours"], times["freud"], "µs", 3)

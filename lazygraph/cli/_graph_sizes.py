@@ -68,7 +68,7 @@ def describe_graphs(
 
 
 def _name_rule(build: GraphBuilder) -> str:
-    k, cutoff = getattr(build.neighbors, "k", None), build.neighbors.cutoff
+    k, cutoff = getattr(build.neighbors, "k", None), getattr(build.neighbors, "cutoff", None)
     return (f"{k} nearest" if k else "Pairs") + (f" within {cutoff:g} Å" if cutoff else "")
 
 
