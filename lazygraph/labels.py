@@ -138,8 +138,8 @@ def as_tensor(values: Any, row_axes: int = 0) -> Any:
     """Return (..., 3, 3) for nine numbers or Voigt's six, in an array or a tensor. Other shapes stay."""
     rows, shape = values.shape[:row_axes], tuple(values.shape[row_axes:])
     if shape == (6,):
-        values = values[..., VOIGT.ravel().tolist()]
-    return values.reshape(*rows, 3, 3) if shape in ((6,), (9,)) else values
+        return values[..., VOIGT]
+    return values.reshape(*rows, 3, 3) if shape == (9,) else values
 
 
 def as_voigt(tensor: Any) -> Any:

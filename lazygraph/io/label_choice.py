@@ -286,6 +286,8 @@ def _times(values: NDArray[Any], factor: float) -> NDArray[Any]:
     """Return `values` times `factor`, in their own precision if that is float32 or more."""
     if factor == 1:
         return values
+    if values.dtype == np.float64:
+        return np.asarray(values * factor)
     # NumPy would round the factor to the precision of the values, and make a scalar of a 0-d array.
     exact = values[None].astype(np.result_type(values, np.float64)) * factor
     is_wide = values.dtype.kind in "fc" and values.dtype != np.float16

@@ -41,7 +41,9 @@ class Fields:
                 self.nested[name] = path[0]
             if isinstance(value, str | date):
                 self.texts[name] = str(value)
-            elif (array := as_numbers(value)) is not None:
+                continue
+            array = as_numbers(value)
+            if array is not None:
                 labels[name] = array
             elif isinstance(value, list | tuple) and all(isinstance(word, str) for word in value):
                 self.texts[name] = " ".join(value)
@@ -145,29 +147,27 @@ def flatten(record: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, _, value in _named_leaves(record)}
 
 
-def _named_leaves(record: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
-    """Yield the name, the path and the value of each field, however nested."""
+def _named_leaves(record: dict[str, Any]) -> list[tuple[str, tuple[str, ...], Any]]:
+    """Return the name, the path and the value of each field, however nested."""
     leaves = list(_leaves(record, ()))
-    keys = [path[-1] for path, _ in leaves]
-    # A nested field whose key is taken, or would pass for the id, goes by its whole path.
-    taken = set(ID_KEYS)
-    if len(set(keys)) < len(keys):
-        taken.update(key for key, count in Counter(keys).items() if count > 1)
-    for key, (path, value) in zip(keys, leaves, strict=True):
-        yield "_".join(path) if key in taken else key, path, value
+    if any(len(path) > 1 for _, path, _ in leaves):
+        # A nested field whose key is taken, or would pass for the id, goes by its whole path.
+        uses = Counter([*ID_KEYS, *(key for key, _, _ in leaves)])
+        leaves = [("_".join(path) if uses[key] > 1 else key, path, value) for key, path, value in leaves]
+    return leaves
 
 
-def _leaves(values: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _leaves(values: dict[Any, Any], above: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...], Any]]:
     for key, value in values.items():
-        path = (*above, str(key))
-        if path[-1].startswith("@") or (key in _NO_LABELS and isinstance(value, dict | list)):
+        key = str(key)
+        if key.startswith("@") or (key in _NO_LABELS and isinstance(value, dict | list)):
             continue
         if not isinstance(value, dict):
-            yield path, value
+            yield key, (*above, key), value
         elif value.get("@module") in ("numpy", "datetime"):  # As monty writes them.
-            yield path, value.get("data", value.get("string"))
+            yield key, (*above, key), value.get("data", value.get("string"))
         else:
-            yield from _leaves(value, path)
+            yield from _leaves(value, (*above, key))
 
 
 def as_numbers(value: Any) -> Any:

@@ -36,6 +36,8 @@ INDEX = "__index_level_0__"
 _OTHER_IDS = ("mbid", "entry_id")
 # Keys that hold a file's records and say nothing of them.
 CONTAINERS = ("data", "entries", "frames", "records", "samples", "structure", "structures", "atoms")
+# Most fields are of these types, and are ruled out first.
+_PLAIN_TYPES = {list, float, int, str}
 _CIF_ITEM = re.compile(r"\s_(?:cell|atom_site|symmetry|space_group)[_.]")
 # Whether an array has a row for each atom shows best across records of different sizes.
 _RECORDS_COMPARED = 64
@@ -69,6 +71,8 @@ class RawRecord(NamedTuple):
 
 def is_convertible(value: Any) -> bool:
     """Tell whether `to_frame` takes `value`."""
+    if type(value) in _PLAIN_TYPES:
+        return False
     has_sites = isinstance(value, dict) and isinstance(value.get("sites"), list)
     return (has_sites and ("lattice" in value or "@class" in value)) or converter_for(value) is not None
 
@@ -99,7 +103,7 @@ def as_record(value: Any) -> dict[str, Any] | None:
         return {"structure": value}
     if not isinstance(value, dict):
         return None
-    if any(map(is_structure, value.values())) or _flat_layout(value):
+    if _flat_layout(value) or any(map(is_structure, value.values())):
         return value
     has_id = any(isinstance(value.get(key), str | int) for key in ID_KEYS)
     return _lift_structure(value) if has_id else None

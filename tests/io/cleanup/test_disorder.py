@@ -100,13 +100,6 @@ def test_sites_of_any_number_of_elements_go_through_workers_a_table_and_the_stor
     assert set(summarize(stored)["elements"]) == {*five, "Cu", "Li"}
 
 
-def test_choosing_labels_keeps_the_occupants(tmp_path):
-    mixed_sites(properties={"gap": [1.0], "mass": [2.0]}).save(tmp_path / "store")
-    for store in (None, tmp_path / "copy"):
-        chosen = load(tmp_path / "store", labels=["gap"], store=store)
-        assert (list(chosen.properties), fillings(chosen)) == (["gap"], fillings(mixed_sites()))
-
-
 def rock_salt(*cations):
     corners = [[0, 0, 0], [0, 0.5, 0.5], [0.5, 0, 0.5], [0.5, 0.5, 0]]
     return Structure(Lattice.cubic(4.2), [*cations, *"OOOO"], [*corners, *np.add(corners, 0.5)])

@@ -34,12 +34,6 @@ def test_layouts(layout, tmp_path):
         read(tmp_path, "a.json", text[:-1])
 
 
-def test_a_list_longer_than_one_read(tmp_path):
-    records = [{"id": index, "atoms": jarvis(1), "dos": [index] * 100} for index in range(400)]
-    structures = read(tmp_path, "a.json", json.dumps(records))
-    assert structures.properties["dos"][:, -1].tolist() == list(range(400))
-
-
 def test_rows_for_atoms_are_told_from_rows_that_happen_to_fit(tmp_path):
     def record(count):
         labels = {

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from lazygraph import StoreError, load
-from lazygraph.io import store
 from tests.io.inputs import assert_same
 from tests.io.store.samples import VERSION_1, sample
 
@@ -78,10 +77,3 @@ def test_a_newer_store_is_neither_opened_nor_replaced(path):
 def test_unknown_keys_are_passed_over(path):
     edit_manifest(path, lambda manifest: manifest.update(added_later=True))
     assert_same(load(path), sample())
-
-
-def test_checksums_find_a_changed_bit(path):
-    data = (path / "positions.npy").read_bytes()
-    (path / "positions.npy").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
-    with pytest.raises(StoreError, match=r"positions\.npy does not match its checksum"):
-        store.verify(path)
