@@ -22,6 +22,7 @@ _MOST_FOR_PYMATGEN = 512
 # Shares that were added up in another order differ only beyond these decimals.
 _SHARE_DECIMALS = 9
 
+# The reach of the quick test, in tolerances, and the atoms that it tries first. See `may_reduce`.
 _SLACK = 4.0
 _PROBES = 4
 # Multiples of it spread the probes evenly over a crystal's atoms, whatever their order.

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from shutil import copy
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -37,6 +36,7 @@ _MOST_OPENINGS = 500
 
 
 def split(file: File, format: str) -> Iterator[Parse]:
+    """Yield a call for each structure that ASE reads from `file`."""
     if format == "lammps-dump-binary":  # ASE would assume what its columns are.
         raise StructureError("it is a binary dump. Convert it to text with LAMMPS's binary2txt.")
     head = file.head()
@@ -136,7 +136,7 @@ def split_aselmdb(file: File) -> Iterator[Parse]:
             return
         with TemporaryDirectory(prefix="lazygraph-") as scratch:
             # LMDB opens a file only once in a process, under whatever name.
-            readable = copy(path, scratch) if _is_lmdb_open(path) else path
+            readable = shutil.copy(path, scratch) if _is_lmdb_open(path) else path
             yield from split_records(map(_lmdb_record, _lmdb_rows(LMDBDatabase, readable)))
 
 

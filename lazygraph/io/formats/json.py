@@ -23,7 +23,14 @@ from lazygraph.io.formats.json_stream import (
     too_deep,
 )
 from lazygraph.io.formats.parsing import TAGS, NoStructureError, Parse
-from lazygraph.io.formats.records import CONTAINERS, INDEX, RawRecord, as_record, is_structure, split_records
+from lazygraph.io.formats.records import (
+    CONTAINERS,
+    INDEX,
+    RawRecord,
+    as_record,
+    is_structure_field,
+    split_records,
+)
 from lazygraph.labels import TARGET
 from lazygraph.report import LabelNote
 from lazygraph.structures.objects import ID_KEYS
@@ -144,7 +151,7 @@ class _Walk:
     def _skim(self, value: Any) -> Any:
         """Read a value to its end, and return it with None for each structure beyond its outline."""
         seen = outline(value)
-        if not isinstance(value, Unread) or not _holds_structure(seen) or is_structure(seen):
+        if not isinstance(value, Unread) or not _holds_structure(seen) or is_structure_field(seen):
             value = read_whole(value)
             self._file.restart_meter()
             return value
@@ -201,7 +208,7 @@ class _Walk:
         has_ids = not holders or any(key not in _GROUPS for key in holders)
         for key, member in _opened_members(value, above):
             path, seen = (*above, key), outline(member)
-            if is_structure(seen) or _is_record(key, seen):
+            if is_structure_field(seen) or _is_record(key, seen):
                 yield RawRecord(member, path)
             elif isinstance(seen, list) and _holds_structure(seen):
                 yield from self._items(_opened_members(member, path), path)
@@ -261,7 +268,7 @@ def _is_record(key: Key, value: Any) -> bool:
     """Tell a dict of a structure and its labels from one of structures under their ids."""
     if not isinstance(value, dict) or as_record(value) is None:
         return False
-    names = [name for name, member in value.items() if is_structure(member)]
+    names = [name for name, member in value.items() if is_structure_field(member)]
     if len(names) > _MOST_COLUMNS:
         return False
     has_labels = any(isinstance(member, int | float | list) and member != [] for member in value.values())
@@ -308,7 +315,7 @@ def _shows_layout(parts: dict[str, Any]) -> bool:
         # A list under another name may be a record's ionic steps, and a dict pandas' column of entries.
         if records and (key in _GROUPS if isinstance(part, list) else "@class" not in records[0]):
             return True
-    return len(holders) > _MOST_COLUMNS or is_structure(parts)
+    return len(holders) > _MOST_COLUMNS or is_structure_field(parts)
 
 
 def _main_column(parts: dict[str, Any]) -> str | None:

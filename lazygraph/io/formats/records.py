@@ -82,7 +82,8 @@ def is_cif(value: Any) -> bool:
     return isinstance(value, str) and "\n" in value and _CIF_ITEM.search(value) is not None
 
 
-def is_structure(value: Any) -> bool:
+def is_structure_field(value: Any) -> bool:
+    """Tell whether a field of a record is a structure: an object, its dict or the text of a CIF."""
     return is_cif(value) if isinstance(value, str) else is_convertible(value)
 
 
@@ -99,11 +100,11 @@ def like_json(value: Any) -> Any:
 
 def as_record(value: Any) -> dict[str, Any] | None:
     """Return `value` as a record, or None if it neither is nor holds a structure."""
-    if is_structure(value):
+    if is_structure_field(value):
         return {"structure": value}
     if not isinstance(value, dict):
         return None
-    if _flat_layout(value) or any(map(is_structure, value.values())):
+    if _flat_layout(value) or any(map(is_structure_field, value.values())):
         return value
     has_id = any(isinstance(value.get(key), str | int) for key in ID_KEYS)
     return _lift_structure(value) if has_id else None

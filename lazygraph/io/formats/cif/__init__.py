@@ -1,4 +1,4 @@
-"""CIF and mmCIF: a structure for each data block with a cell or atoms. It imports what `formats` may."""
+"""CIF and mmCIF: a structure for each data block with a cell or atoms."""
 
 import re
 from collections import defaultdict
