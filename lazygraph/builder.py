@@ -192,6 +192,7 @@ class GraphBuilder:
         For structures on the GPU this never waits for it, so it raises nothing about their values or their
         size. A batch that does not fit or is refused has NaN as its geometry, and `Graph.check` says why.
         The built-in transforms draw on the host, so they do wait, and cannot be captured or compiled.
+        `Radius` with `pairs` waits too, if the structures have mixed sites.
         """
         if self.symmetry:
             raise ValueError("A reduced graph has no fixed shapes. To pad, make a builder without symmetry.")

@@ -76,7 +76,9 @@ class Collate(PotentialCollate):
     """Builds the `Batch` that MACE's `AtomicData` and `DataLoader` give.
 
     Call it on anything that a `GraphBuilder` takes. It is picklable. A label that a structure lacks is zero,
-    and so is its weight.
+    and so is its weight. Like MACE, it also reads the properties `config_weight`, `config_energy_weight` and
+    so on, `virials`, `dipole`, `polarizability`, `charges`, `REF_magmom`, `REF_magforces`, `total_charge`,
+    `total_spin`, `elec_temp`, `fermi_level` and `external_field`.
 
     Args:
         atomic_numbers, cutoff: the model's `atomic_numbers`, in its order, and its `r_max` in Å.

@@ -95,7 +95,11 @@ class Loader(DataLoader[Any]):
         return self._deliver(*self._start())  # It draws its seed now, as a DataLoader does.
 
     def state_dict(self) -> dict[str, Any]:
-        """Return how far the latest pass has come, counting the batches that the loop has been given."""
+        """Return how far the latest pass has come, counting the batches that the loop has been given.
+
+        A state from after the loop starts a whole epoch. One from the last batch does too, unless the sampler
+        has epochs, as `BudgetSampler` does: then nothing of that epoch is left.
+        """
         if not getattr(self, "in_order", True):
             raise ValueError("With in_order=False no count says which batches were delivered. Leave it out.")
         if self._progress is None or self._progress.epoch != _setting_of(self.batch_sampler, "epoch"):

@@ -206,7 +206,10 @@ class Graph:
         return tabulate(self.edge_index[0], self.distances, self.batch.shape[0], width)
 
     def check(self) -> None:
-        """Wait for a padded graph, and raise the error that building it would have. Other graphs pass."""
+        """Wait for a padded graph, and raise the error that building it would have. Other graphs pass.
+
+        The error describes the structures as they are now, even if a NaN force has moved their atoms since.
+        """
         if self._check_status is None or self._status is None:
             return
         self._check_status(self._status)
