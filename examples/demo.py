@@ -1,85 +1,75 @@
-"""Train ALIGNN for a few epochs on real crystals, building each batch's graphs on the fly.
+"""Learn a measured property from its raw values, and see what reducing by symmetry saves.
 
-The crystals ship with pymatgen. They have no measured label, so the model learns one that is computed from
-them: the volume per atom.
+The labels are the experimental enthalpies of formation of the G2/97 molecules, which ship with ASE
+(Staroverov and others, J. Chem. Phys. 119, 12129, 2003). The crystals are the AFLOW prototypes, which ship
+with pymatgen.
 """
 
-import torch
-from alignn.models.alignn_atomwise import ALIGNNAtomWise, ALIGNNAtomWiseConfig
-from alignn.models.alignn_atomwise_pure import ALIGNNAtomWisePure, ALIGNNAtomWisePureConfig
-from torch.nn.functional import l1_loss
-from torch.utils.data import random_split
-from tqdm import tqdm
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import accumulate
+from pathlib import Path
 
-from lazygraph import Loader
-from lazygraph.alignn import Collate
+import ase.io
+from ase.build import molecule
+from ase.data import g2
+from torch.profiler import ProfilerActivity, profile
+
+from lazygraph import Structures
+from lazygraph.alignn import Predictor
 from lazygraph.benchmark.prototypes import load_prototypes
 
-EPOCHS = 8
-BATCH_SIZE = 8
-LEARNING_RATE = 1e-2
-# The model fits the label in units of this many Å³, which makes it of order one.
-UNIT = 20.0
-SMALL_MODEL = {
-    "alignn_layers": 1,
-    "gcn_layers": 1,
-    "atom_input_features": 92,
-    "edge_input_features": 40,
-    "triplet_input_features": 16,
-    "embedding_features": 32,
-    "hidden_features": 32,
-    "calculate_gradient": False,
-    "use_penalty": False,
+CONFIG = {
+    "batch_size": 4,
+    "train_ratio": 0.7,
+    "val_ratio": 0.1,
+    "test_ratio": 0.2,
+    "progress": False,
+    "model": {"name": "lazygraph", "alignn_layers": 1, "hidden_features": 32, "embedding_features": 32},
 }
 
 
-def make_model(backend: str) -> torch.nn.Module:
-    if backend == "dgl":
-        return ALIGNNAtomWise(ALIGNNAtomWiseConfig(name="alignn_atomwise", **SMALL_MODEL))
-    return ALIGNNAtomWisePure(ALIGNNAtomWisePureConfig(name="alignn_atomwise_pure", **SMALL_MODEL))
+def train(folder: Path, epochs: int) -> Path:
+    """Run `lazygraph train` on the molecules, and return the run's folder."""
+    molecules = [molecule(name) for name in g2.molecule_names]
+    for name, atoms in zip(g2.molecule_names, molecules, strict=True):
+        atoms.info = {"id": name, "enthalpy": g2.data[name]["enthalpy"]}
+        atoms.set_initial_magnetic_moments(None)
+    ase.io.write(folder / "g2.extxyz", molecules)
+    (folder / "settings.json").write_text(json.dumps(CONFIG | {"epochs": epochs}))
+    flags = ["--root_dir", "g2.extxyz", "--config_name", "settings.json", "--output_dir", "run"]
+    print("$ lazygraph train", *flags, flush=True)
+    subprocess.run([sys.executable, "-m", "lazygraph", "train", *flags], cwd=folder, check=True)
+    return folder / "run"
 
 
-def mean_error(model: torch.nn.Module, batch: tuple) -> torch.Tensor:
-    g, lg, lattices, targets = batch
-    return l1_loss(model([g, lg, lattices])["out"].reshape(-1), targets)
+def measure(predictor: Predictor, crystals: Structures) -> tuple[float, float]:
+    """Return the seconds of CPU time that a prediction takes, and the most MB that torch holds meanwhile."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        predictor(crystals)
+    events = sorted(profiler.events(), key=lambda event: event.time_range.start)
+    peak = max(accumulate(event.self_cpu_memory_usage for event in events))
+    start = time.process_time()
+    predictor(crystals)
+    return time.process_time() - start, peak / 1e6
 
 
-def main(epochs: int = EPOCHS) -> None:
-    torch.manual_seed(0)
-    crystals = load_prototypes()
-    volumes = torch.linalg.det(crystals.cell).abs() / crystals.num_atoms
-    crystals = crystals.replace(properties={"target": volumes / UNIT})
-    train, held_out = random_split(crystals, [0.8, 0.2])
-
-    # PyPI's DGL has no CUDA, so a GPU gets ALIGNN's pure-torch model, as does a machine without DGL.
-    has_gpu = torch.cuda.is_available()
-    collate = Collate(backend="torch" if has_gpu else "auto", device="cuda" if has_gpu else "cpu")
-    loader = Loader(train, collate, batch_size=BATCH_SIZE, shuffle=True)
-    model = make_model(collate.backend).to(collate.device)
-    optimizer = torch.optim.AdamW(model.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, epochs * len(loader))
-
-    print(
-        f"Training {type(model).__name__} on {len(train)} crystals, on {collate.device}. No graph is stored."
-    )
-    print("The label is the volume per atom, computed from each crystal's cell.")
-    with tqdm(total=epochs * len(loader), unit="batch") as bar:
-        for epoch in range(1, epochs + 1):
-            for batch in loader:
-                loss = mean_error(model, batch)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                schedule.step()
-                bar.set_description(f"Epoch {epoch}, error {UNIT * loss.item():5.1f} Å³", refresh=False)
-                bar.update()
-
-    with torch.no_grad():
-        error = UNIT * mean_error(model.eval(), collate(crystals[held_out.indices])).item()
-    baseline = (volumes[held_out.indices] - volumes[train.indices].mean()).abs().mean()
-    print(
-        f"Error on {len(held_out)} held-out crystals: {error:.1f} Å³. Predicting the mean: {baseline:.1f} Å³."
-    )
+def main(epochs: int = 20) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        run = train(Path(scratch), epochs)
+        test = json.loads((run / "metrics.json").read_text())["test"]
+        print(
+            f"\nEnthalpy of formation of {test['count']} held-out molecules: the error is {test['mae']:.1f} "
+            f"kcal/mol, and that of the baseline {test['baseline_mae']:.1f}."
+        )
+        crystals = load_prototypes()
+        print(f"\nThe same network on {len(crystals)} crystals, on the CPU:")
+        for title, symmetry in (("whole graphs", False), ("reduced by symmetry", True)):
+            seconds, megabytes = measure(Predictor(run, device="cpu", symmetry=symmetry), crystals)
+            print(f"  {title:<20} {seconds:5.2f} s  {megabytes:5.1f} MB")
 
 
 if __name__ == "__main__":
