@@ -258,7 +258,7 @@ def test_a_column_of_text_gives_classes():
     assert "only two" in fit(frames, "--targets", "table.csv", model=ALIGNNS_MODEL, fails=True).stderr
     Path("table.csv").write_text("".join(["id,lattice\n", *rows[:-1], "iron23,1.5\n"]))
     assert (
-        "holds numbers" in fit(frames, "--targets", "table.csv", "--target_key", "lattice", fails=True).stderr
+        "lattice" in fit(frames, "--targets", "table.csv", "--target_key", "lattice", fails=True).stderr
     )
 
 

@@ -236,5 +236,5 @@ sys.modules["dgl"] = None
 runpy.run_path({str(Path(__file__).parents[2] / "examples" / "demo.py")!r})["main"](epochs=1)
 """
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "Training ALIGNNAtomWisePure" in output
-    assert "held-out crystals" in output
+    assert "held-out molecules" in output
+    assert "reduced by symmetry" in output
