@@ -13,6 +13,7 @@ from ase.build import bulk, molecule
 from lazygraph import LazygraphError, Structures, load
 from lazygraph.alignn import Predictor
 from lazygraph.alignn.config import read_config
+from lazygraph.alignn.runs import figures
 from lazygraph.alignn.runs.loop import _make_schedule
 from lazygraph.alignn.scaling import Scaling, fit_scaling, fits_better_as_total
 from lazygraph.benchmark.prototypes import load_prototypes
@@ -32,6 +33,13 @@ from tests.shared import shared_path
 pytestmark = commands.MARKS
 ALIGNNS_MODEL = PROPERTY_MODEL | {"name": "alignn_atomwise_pure", "use_penalty": False}
 ELEMENT_ENERGIES = {"H": -13.6, "C": -1029.8, "N": -1485.3, "O": -2042.6}
+
+
+@pytest.fixture(autouse=True)
+def without_figures(monkeypatch):
+    """They take longer than these runs."""
+    for name in ("draw_learning_curve", "draw_parity"):
+        monkeypatch.setattr(figures, name, lambda *arguments: None)
 
 
 def crystals(count=20, **labels):
@@ -257,9 +265,7 @@ def test_a_column_of_text_gives_classes():
     assert [classes[place] for place in predicted(frames).argmax(1)] == lattices
     assert "only two" in fit(frames, "--targets", "table.csv", model=ALIGNNS_MODEL, fails=True).stderr
     Path("table.csv").write_text("".join(["id,lattice\n", *rows[:-1], "iron23,1.5\n"]))
-    assert (
-        "lattice" in fit(frames, "--targets", "table.csv", "--target_key", "lattice", fails=True).stderr
-    )
+    assert "lattice" in fit(frames, "--targets", "table.csv", "--target_key", "lattice", fails=True).stderr
 
 
 def test_alignns_models_refuse_structures_of_one_element():

@@ -28,8 +28,9 @@ from lazygraph.errors import LazygraphError
 
 Network = Alignn | Wrapper
 
-# A head with larger weights, in units of the new labels, was trained on a much larger scale.
-_LARGEST_WEIGHT = 10.0
+# In units of the new labels' spread. A head whose largest weight lies outside this range was trained on
+# labels of another size, and one with a larger bias on labels with another zero.
+_SMALLEST_WEIGHT, _LARGEST_WEIGHT = 0.005, 10.0
 
 
 def make_network(config: Config, fused: bool) -> Network:
@@ -69,8 +70,11 @@ def load_earlier(network: Network, earlier: Checkpoint) -> list[str]:
             width = network.config.num_outputs
             saved = Scaling(scale=(1 / then.scaling.factor,) * width, mean=(0.0,) * width).fold(saved, head)
         saved = _unfolded(network, saved)
-        if now.scale and saved[f"{head}.weight"].abs().max() > _LARGEST_WEIGHT:
-            replaced.add(head)
+        if now.scale and then.model.name != LAZYGRAPH:
+            bias = saved[f"{head}.bias"]
+            saved[f"{head}.bias"] = bias.where(bias.abs() <= _LARGEST_WEIGHT, 0)
+            if not _SMALLEST_WEIGHT <= saved[f"{head}.weight"].abs().max() <= _LARGEST_WEIGHT:
+                replaced.add(head)
     state = {name: values for name, values in saved.items() if name.partition(".")[0] not in replaced}
     state |= {name: values for name, values in fresh.items() if name.partition(".")[0] in replaced}
     load_state(network, state, earlier.path)
