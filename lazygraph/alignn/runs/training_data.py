@@ -321,7 +321,7 @@ def _kinds_of(
 
 def _columns_of(structures: Structures, targets: tuple[str, ...]) -> dict[str, str]:
     """Return a name for each number of the target, and the label that it is part of."""
-    columns = {}
+    columns: dict[str, str] = {}
     for name in targets:
         width = math.prod(structures.properties[name].shape[1:])
         columns |= {name: name} if width == 1 else {f"{name}_{column}": name for column in range(width)}
