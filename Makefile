@@ -18,7 +18,7 @@ LINTERS := $(VENV)/linters-installed
 .PHONY: demo test test-slow test-stand-in test-all lint format sanitize gpu-check install-check install clean
 
 demo: $(PACKAGE)
-	$(BIN)/python examples/demo.py
+	KINETO_LOG_LEVEL=6 TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python examples/demo.py
 	$(BIN)/lazygraph bench
 
 # One thread for each worker, or torch's idle ones would spin on the cores of the others.

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from itertools import accumulate
 from pathlib import Path
 
@@ -66,7 +67,8 @@ def main(epochs: int = 20) -> None:
             f"kcal/mol, and that of the baseline {test['baseline_mae']:.1f}."
         )
         crystals = load_prototypes()
-        print(f"\nThe same network on {len(crystals)} crystals, on the CPU:")
+        warnings.filterwarnings("ignore", "The run never saw")  # Only the cost counts here.
+        print(f"\nRunning the same network on {len(crystals)} crystals takes, on the CPU:")
         for title, symmetry in (("whole graphs", False), ("reduced by symmetry", True)):
             seconds, megabytes = measure(Predictor(run, device="cpu", symmetry=symmetry), crystals)
             print(f"  {title:<20} {seconds:5.2f} s  {megabytes:5.1f} MB")
