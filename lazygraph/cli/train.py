@@ -13,7 +13,6 @@ from lazygraph.alignn.runs import training
 from lazygraph.alignn.runs.command import carry_out
 from lazygraph.alignn.runs.distributed import Rank
 from lazygraph.alignn.runs.planning import Request, plan_run
-from lazygraph.alignn.runs.reading import is_store
 from lazygraph.alignn.runs.run import Run
 from lazygraph.alignn.runs.sets import Division
 from lazygraph.alignn.runs.training_data import Keys
@@ -21,6 +20,7 @@ from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Symmetry, describe
 from lazygraph.cli._wording import in_plain_words
 from lazygraph.common.printable import printable
+from lazygraph.labels import TARGET
 
 # Those of train_alignn.py. A start that only one of them has means that one, whatever other flags we add.
 _ALIGNNS_FLAGS = (
@@ -175,10 +175,8 @@ def _plan(rank: Rank, request: Request, is_first: bool) -> Run:
         run = plan_run(request, rank)
     if speaks:
         typer.echo(f"Read {describe(run.structures)}.", err=True)
-        if run.structures.report.reduced and not is_store(request.root_dir):
-            typer.echo(
-                "Their labels are unchanged: pass --no-primitive if those grow with the cell.", err=True
-            )
+        if run.structures.report.reduced and run.target_names == (TARGET,):
+            typer.echo(f"If the unnamed target grows with the cell, pass --extensive {TARGET}.", err=True)
     return run
 
 

@@ -94,7 +94,8 @@ def predict(*arguments):
 
 
 def values_of(rows):
-    return np.array([[float(value) for key, value in row.items() if key != "id"] for row in rows])
+    texts = ("id", "unseen_elements")
+    return np.array([[float(value) for key, value in row.items() if key not in texts] for row in rows])
 
 
 def write_folder(folder, format, labels=lambda record: [record["target"]]):

@@ -26,6 +26,8 @@ def test_keys_defaults_and_conversions_are_alignns(name, given):
     schema = pytest.importorskip("alignn.config").TrainingConfig
     # ALIGNN's default is "mse", although its trainer always takes "l1".
     given = given | {"model": {"name": name}, "output_dir": ".", "criterion": "l1"}
+    # Its defaults for these two lose structures, and test on the end of a sorted table.
+    given |= {"train_ratio": None, "keep_data_order": False}
     ours, theirs = read_config(given), schema(**given)
     written = json.loads(json.dumps(ours.to_dict()))
     assert written["model"] == theirs.model.model_dump()

@@ -53,10 +53,12 @@ def test_predict_repeats_the_trainers_test_results_for_the_other_force_fields(na
     assert not read_json("ours/config.json")["model"]["energy_mult_natoms"], (
         "forces would be multiplied twice"
     )
-    expected = [
-        np.ravel(result["pred_out"]) for result in json.loads(Path("ours/Test_results.json").read_text())
-    ]
-    np.testing.assert_allclose(values_of(predict("ours", folder))[-2:], expected, atol=1e-4)
+    found = {row["id"]: float(row["prediction"]) for row in predict("ours", folder)}
+    expected = {
+        result["id"]: np.ravel(result["pred_out"])[0] for result in read_json("ours/Test_results.json")
+    }
+    assert len(expected) == 2
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -212,7 +212,7 @@ def test_fine_tuning_keeps_the_sets_of_every_earlier_run_whatever_the_ids():
 @pytest.mark.parametrize("weights", ["model/best_model.pt", "model.zip"])
 def test_so_it_does_after_alignn_which_lists_only_ids(weights):
     Path("model").mkdir()
-    listed = {"id_train": list(range(14)), "id_val": [14], "id_test": [15]}
+    listed = {"id_train": list(range(14)), "id_val": [14.0], "id_test": [15]}
     Path("model/ids_train_val_test.json").write_text(json.dumps(listed))
     shutil.make_archive("model", "zip", ".", "model")
     found = divide(Structures.from_objects(salts(20)).replace(ids=None), Path(weights))

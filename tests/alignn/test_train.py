@@ -61,11 +61,13 @@ def test_alignns_own_sample_repeats():
 def test_a_force_field_from_zipped_records_repeats_alignns():
     from ase.stress import full_3x3_to_voigt_6_stress
 
+    # The others include copies of these, which ALIGNN would not keep in one set.
+    distinct = [reference.force_records()[row] for row in (0, 1, 2, 3, 5, 6, 7, 8, 9, 10, 11, 14)]
     records = [
         {"name": record["jid"], "atoms": record["atoms"], "e": place / 10, "f": record["forces"]}
         | {"s": full_3x3_to_voigt_6_stress(np.array(record["stresses"])).tolist(), "dos": [place, 1.0]}
         | {"bader": [[0.1 * place]] * 10}
-        for place, record in enumerate(reference.force_records()[:12])
+        for place, record in enumerate(distinct)
     ]
     with zipfile.ZipFile("id_prop.json.zip", "w") as archive:
         archive.writestr("id_prop.json", json.dumps(records))
@@ -110,7 +112,9 @@ def test_classification():
     ],
 )
 @pytest.mark.slow
-def test_losses_and_result_files_are_alignns(model, options):
+def test_losses_and_result_files_are_alignns(monkeypatch, model, options):
+    # ALIGNN tests the last epoch's weights.
+    monkeypatch.setattr("lazygraph.alignn.runs.report.BEST_WEIGHTS", "current_model.pt")
     # ALIGNN would give the repulsion of the one short bond to its whole batch.
     model = model | {"use_penalty": False} | ({"use_zbl": False} if "pure" in model["name"] else {})
     torch.set_default_dtype(getattr(torch, options.get("dtype", "float32")))  # For ALIGNN's graphs.
@@ -207,6 +211,7 @@ def test_a_restart_saves_the_config_of_the_model_that_it_trained():
         ({"model": PROPERTY_MODEL | {"classification": True}}, [], "no class from 0 to 1"),
         ({"model": E_FORCE_FIELD | {"energy_mult_natoms": True}}, [], "number of atoms twice"),
         ({"model": FORCE_FIELD, "neighbor_strategy": "radius_graph_jarvis"}, [], "give no stress"),
+        ({"neighbor_strategy": "radius_graph_jarvis"}, [], "Set neighbor_strategy to radius_graph"),
         ({}, ["--freeze"], "Pass --restart_model_path"),
         ({}, ["--fold", 3], "needs the number of folds"),
         ({}, ["--folds", 3, "--fold", 3], "from 0 to 2"),

@@ -86,7 +86,7 @@ def _combine(of_folds: list[Metrics], function: Any) -> Metrics:
 
 
 def _write_predictions(folder: Path, members: list[Path]) -> None:
-    tested = {}
+    tested: dict[int, list[Any]] = {}
     for fold, member in enumerate(members):
         record = read_set_record(member / STATE)
         if record is None:

@@ -82,6 +82,11 @@ def plan_run(request: Request, rank: Rank) -> Run:
     if earlier:
         settings.inherit(config, earlier, bool(resumes))
     settings.check_model(config, earlier, rank.device)
+    if config.neighbor_strategy == "radius_graph_jarvis" and earlier is None:
+        raise LazygraphError(
+            "radius_graph_jarvis gives wrong lengths and angles, and serves only existing weights. "
+            "Set neighbor_strategy to radius_graph."
+        )
 
     usual = earlier.reading if earlier else Reading("lazygraph", primitive=True)
     asked = usual.chosen(request.reader, request.primitive)

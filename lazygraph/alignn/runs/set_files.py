@@ -109,7 +109,8 @@ def read_listed_ids(path: Path | zipfile.Path) -> dict[str, list[str]]:
     """Return the ids of each set in a file like ALIGNN's ids_train_val_test.json."""
     remedy = f"Give it the lists id_train, id_val and id_test, as in a run's {SPLIT_NAME}."
     try:
-        listed = json.loads(path.read_bytes())
+        # pandas writes a whole number as 12.0, if its column once had a gap.
+        listed = json.loads(path.read_bytes(), parse_float=lambda text: text.removesuffix(".0"))
     except (RecursionError, ValueError) as error:
         raise StructureError(f"{path} is not valid JSON ({error}). {remedy}") from error
     for name in SETS:
