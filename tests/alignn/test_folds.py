@@ -120,3 +120,14 @@ def test_two_ranks_cross_validate_as_one_does():
     assert output.count("The test sets of the 2 folds") == 1
     found, expected = (values_of(read_rows(name, "predictions.csv")) for name in ("ours", "one"))
     np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "restart"), [("ours", "ours/best_model.pt"), ("ours/fold_0", "ours/fold_0")]
+)
+def test_folds_do_not_replace_the_run_that_they_start_from(earlier, restart):
+    folder = write_salts(12)
+    train_quickly(folder, output=earlier)
+    refusal = train_quickly(folder, "--folds", 2, "--restart_model_path", restart, fails=True)
+    assert "Choose another --output_dir" in refusal.stderr
+    assert Path(earlier, "best_model.pt").exists()

@@ -219,3 +219,16 @@ def test_nothing_asks_git_even_for_a_class_of_alignns():
     model = SMALL_MODEL | {"name": "alignn_atomwise_pure_smooth", "gradwise_weight": 0}
     Path("config.json").write_text(json.dumps({"epochs": 1, "batch_size": 2, "model": model}))
     assert finish(start(*training(write_salts(4)))).startswith("Read 4 structures")
+
+
+def test_fine_tuning_in_place_leaves_no_old_weights_beside_the_new_scaling(monkeypatch):
+    def fail(loop):
+        raise OSError("The machine is going down.")
+
+    folder = write_salts(12)
+    train_quickly(folder)
+    before = predict("ours", folder)
+    monkeypatch.setattr("lazygraph.alignn.runs.loop.Loop.fit", fail)
+    train_quickly(folder, "--restart_model_path", "ours/best_model.pt", fails=True)
+    assert not list(Path("ours").glob("*.pt"))
+    assert predict("ours/old_run_1", folder) == before

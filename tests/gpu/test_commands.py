@@ -289,6 +289,17 @@ def test_two_ranks_each_take_half_of_a_batch(two_gpus):
     assert_same_run("found", "expected")
 
 
+def test_two_ranks_resume_with_step_counts_of_their_own(two_gpus):
+    write_config(optimizer="adamw", epochs=1, resume_checkpoint=True)
+    train("run", "cpu")
+    write_config(optimizer="adamw", resume_checkpoint=True)
+    result = train_on_two_gpus("run")
+    assert "Resuming after epoch 1" in result.stdout
+    state = torch.load("run/current_state.pt", weights_only=True)["optimizer"]["state"]
+    # Four structures took two steps on one rank, and then one step on two.
+    assert {int(each["step"]) for each in state.values()} == {3}
+
+
 FAIL_ON_SECOND_GPU = """
 import pathlib, time, torch
 step = torch.optim.SGD.step

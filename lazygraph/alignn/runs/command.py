@@ -38,6 +38,7 @@ def carry_out(request: Request, rank: Rank, plan: Planner, train: Trainer) -> No
         _launch(plan(request, True), rank, train)
         return
 
+    _check_restart_outlasts_the_folds(request, count)
     with ExitStack() as lock:
         for fold in range(count):
             # Each fold reads the data anew, so that only one copy is in memory.
@@ -53,6 +54,20 @@ def carry_out(request: Request, rank: Rank, plan: Planner, train: Trainer) -> No
             del run
         if rank.writes:
             folds.summarize(request.folder, names)
+
+
+def _check_restart_outlasts_the_folds(request: Request, count: int) -> None:
+    """Each fold reads the restarted run again, with its sets, so that run must stay where it is."""
+    if request.restart_model_path is None:
+        return
+    path = request.restart_model_path.resolve()
+    source = path if path.is_dir() else path.parent
+    folders = [request.folder, *request.folder.glob("fold_[0-9]*")]
+    if source in [folder.resolve() for folder in folders]:
+        raise LazygraphError(
+            f"All {count} folds start from {request.restart_model_path}, but the files in "
+            f"{request.folder} would be replaced. Choose another --output_dir."
+        )
 
 
 def _request_of_fold(request: Request, fold: int) -> Request:

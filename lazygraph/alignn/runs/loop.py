@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 import time
@@ -71,7 +72,8 @@ class Loop:
 
         self.optimizer = _make_optimizer(network, config)
         if state:
-            self.optimizer.load_state_dict(state["optimizer"])
+            # Spawned ranks share the state's memory, and the optimizer would keep its step counts there.
+            self.optimizer.load_state_dict(copy.deepcopy(state["optimizer"]))
         self.schedule = _make_schedule(self.optimizer, config, self.plan.steps, len(self.history["train"]))
 
     def fit(self) -> None:

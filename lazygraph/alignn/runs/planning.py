@@ -132,7 +132,7 @@ def plan_run(request: Request, rank: Rank) -> Run:
         tf32=request.tf32,
         restart=restart,
         state=None,
-        named=list(filter(None, [*named, Path(request.root_dir), restart.path if restart else None])),
+        named=list(filter(None, [*named, Path(request.root_dir)])),
     )
     is_open = config.model.name == LAZYGRAPH or not request.config_name
     if is_open and "batch_size" not in config.given and not resumes:

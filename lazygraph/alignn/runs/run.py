@@ -36,7 +36,8 @@ class Run:
         budget: `BudgetSampler`'s limits, or nothing for batches of the config's size.
         restart: the checkpoint whose weights it starts from.
         state: what was saved after the last whole epoch, if it resumes.
-        named: the files that the command names.
+        named: the inputs that stay in place when an earlier run is moved aside. Weights are not among
+            them, as they would be read with this run's config and scaling.
     """
 
     config: Config
