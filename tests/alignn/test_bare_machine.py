@@ -85,7 +85,13 @@ def test_it_learns_formation_energies():
     crystals = lazygraph.Structures.from_objects(reference.real_atoms("crystals", 700, 8))
     lazygraph.load([crystals]).save("store")
     sizes = {"hidden_features": 32, "embedding_features": 16, "edge_input_features": 32}
-    config = {"epochs": 6, "batch_size": 16, "learning_rate": 5e-3, "max_neighbors": 8}
+    config = {
+        "epochs": 6,
+        "batch_size": 16,
+        "learning_rate": 5e-3,
+        "max_neighbors": 8,
+        "keep_data_order": True,
+    }
     Path("config.json").write_text(json.dumps(config | {"model": PROPERTY_MODEL | sizes}))
     train("store")
     targets = crystals.properties["formation_energy_per_atom"][-70:]

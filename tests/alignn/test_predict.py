@@ -14,6 +14,7 @@ import torch
 
 import lazygraph
 from lazygraph.alignn.runs.checkpoints import Checkpoint
+from lazygraph.alignn.runs.set_files import read_set_record
 from tests.alignn import reference
 from tests.alignn.commands import (
     DGL_FORCE_FIELD,
@@ -53,12 +54,9 @@ def test_predict_repeats_the_trainers_test_results_for_the_other_force_fields(na
     assert not read_json("ours/config.json")["model"]["energy_mult_natoms"], (
         "forces would be multiplied twice"
     )
-    found = {row["id"]: float(row["prediction"]) for row in predict("ours", folder)}
-    expected = {
-        result["id"]: np.ravel(result["pred_out"])[0] for result in read_json("ours/Test_results.json")
-    }
-    assert len(expected) == 2
-    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+    tested = read_set_record(Path("ours/best_model.pt")).sets["test"]  # The sample's ids repeat.
+    expected = [np.ravel(result["pred_out"]) for result in read_json("ours/Test_results.json")]
+    np.testing.assert_allclose(values_of(predict("ours", folder))[tested], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(
