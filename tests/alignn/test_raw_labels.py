@@ -332,6 +332,8 @@ def test_a_record_that_is_newer_damaged_or_missing_is_refused():
         with pytest.raises(LazygraphError, match=cause):
             Predictor("run")
     Path("run/lazygraph.json").unlink()
+    # Saved anew, the weights lose their copy of it.
+    torch.save(torch.load("run/best_model.pt", weights_only=True), "run/best_model.pt")
     with pytest.raises(LazygraphError, match="is missing"):
         Predictor("run")
 
