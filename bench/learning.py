@@ -31,7 +31,7 @@ class Task(NamedTuple):
 
 def formation(model: dict[str, Any]) -> Task:
     sizes = {"alignn_layers": 1, "gcn_layers": 4, "hidden_features": 64, "embedding_features": 32}
-    config = {"epochs": 10, "batch_size": 32, "learning_rate": 5e-3, "weight_decay": 1e-5}
+    config: dict[str, Any] = {"epochs": 10, "batch_size": 32, "learning_rate": 5e-3, "weight_decay": 1e-5}
     config |= {"keep_data_order": False, "model": model | sizes}
     return Task("crystals", "", "formation_energy_per_atom", "mae", "eV/atom", config)
 

@@ -13,6 +13,7 @@ import time
 import warnings
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import ase.io
 from ase.build import molecule
@@ -36,8 +37,9 @@ CONFIG = {
 def train(folder: Path, epochs: int) -> Path:
     """Run `lazygraph train` on the molecules, and return the run's folder."""
     molecules = [molecule(name) for name in g2.molecule_names]
+    measured: dict[str, Any] = g2.data
     for name, atoms in zip(g2.molecule_names, molecules, strict=True):
-        atoms.info = {"id": name, "enthalpy": g2.data[name]["enthalpy"]}
+        atoms.info = {"id": name, "enthalpy": measured[name]["enthalpy"]}
         atoms.set_initial_magnetic_moments(None)
     ase.io.write(folder / "g2.extxyz", molecules)
     (folder / "settings.json").write_text(json.dumps(CONFIG | {"epochs": epochs}))

@@ -126,24 +126,25 @@ def test_alignns_force_field_gives_an_energy_per_atom_and_says_once_what_its_for
 
 
 @pytest.mark.filterwarnings("ignore:.*not the gradient")
-def test_fine_tuning_keeps_an_energy_per_atom_and_a_new_run_follows_its_flags():
+def test_weights_of_an_energy_per_atom_are_tuned_on_totals_which_a_new_such_model_cannot_learn():
     from ase.calculators.lj import LennardJones
     from ase.io import write
 
     frames, model = compounds(12), DGL_FORCE_FIELD | {"energy_mult_natoms": False}
     for atoms in frames:
-        atoms.calc = LennardJones(sigma=0.7)
+        atoms.calc = LennardJones(sigma=0.7, rc=4.0)
         atoms.get_stress()
     write("frames.extxyz", frames)
     write_config(model, epochs=1, neighbor_strategy="radius_graph")
     start = untrained_folder(model, neighbor_strategy="radius_graph")
     train("frames.extxyz", "--target_key", "energy", "--restart_model_path", start)
-    train("frames.extxyz", "--target_key", "energy", output="new")
-    for folder, divisor in (("ours", len(frames[1])), ("new", 1)):
-        row = read_rows(folder, "predictions.csv")[1]
-        assert float(row["target"]) == pytest.approx(frames[1].get_potential_energy() / divisor, abs=1e-7)
-        energy = Predictor(folder).calculator().get_potential_energy(frames[1])
-        assert energy == pytest.approx(divisor * float(row["prediction"]), abs=1e-4)
+    row, energy_of = read_rows("ours/predictions.csv")[1], Predictor("ours").calculator().get_potential_energy
+    assert float(row["target"]) == pytest.approx(frames[1].get_potential_energy(), abs=1e-7)
+    assert abs(float(row["target"])) > 1e-3
+    assert energy_of(frames[1]) == pytest.approx(float(row["prediction"]), abs=1e-4)
+    assert energy_of(frames[1].repeat((1, 2, 1))) == pytest.approx(2 * energy_of(frames[1]), abs=1e-4)
+    refusal = train("frames.extxyz", "--target_key", "energy", output="new", fails=True)
+    assert "Set energy_mult_natoms to true" in refusal.stderr
 
 
 @pytest.mark.parametrize(
@@ -178,7 +179,8 @@ def test_a_zip_without_one_whole_model_is_refused():
 
 def test_the_classic_model_trains_and_its_weights_load_in_alignn():
     folder = write_folder("data", "poscar")
-    write_config({"name": "alignn", **TINY_MODEL}, epochs=6)
+    # In smaller batches, the chance statistics of batch norm would decide the loss.
+    write_config({"name": "alignn", **TINY_MODEL}, epochs=20, batch_size=8)
     train(folder, "--reader", "alignn")
     losses = np.array(read_json("ours/history_train.json"))[:, 0]
     assert losses[-1] < 0.8 * losses[0]
