@@ -74,7 +74,7 @@ def train(name: str, folder: Path, changes: dict[str, Any]) -> dict[str, str]:
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     subprocess.run(command, cwd=folder, env=environment, stdout=sys.stderr, check=True)
     metrics = json.loads((folder / "run" / "metrics.json").read_bytes())
-    baseline = metrics["test"].get(f"baseline_{task.figure}", float("nan"))
+    baseline = metrics["test"][f"baseline_{task.figure}"]
     return {
         "Run": name,
         "Train, validate, test": ", ".join(
