@@ -31,13 +31,13 @@ class Task(NamedTuple):
 
 def formation(model: dict[str, Any]) -> Task:
     sizes = {"alignn_layers": 1, "gcn_layers": 4, "hidden_features": 64, "embedding_features": 32}
-    config: dict[str, Any] = {"epochs": 10, "batch_size": 32, "learning_rate": 5e-3, "weight_decay": 1e-5}
+    config: dict[str, Any] = {"epochs": 18, "batch_size": 32, "learning_rate": 5e-3, "weight_decay": 1e-5}
     config |= {"keep_data_order": False, "model": model | sizes}
     return Task("crystals", "", "formation_energy_per_atom", "mae", "eV/atom", config)
 
 
-def forces(element: str, epochs: int) -> Task:
-    config = {"epochs": epochs, "batch_size": 2, "model": OURS | {"alignn_layers": 1}}
+def forces(element: str, epochs: int, alignn_layers: int = 1) -> Task:
+    config = {"epochs": epochs, "batch_size": 2, "model": OURS | {"alignn_layers": alignn_layers}}
     return Task("forces", f"mlearn-{element}-", "energy", "force_mae", "eV/Å", config)
 
 
@@ -48,7 +48,7 @@ TASKS = {
     "formation": formation(OURS),
     "formation-alignn": formation(ALIGNNS),
     "qm9": Task("molecules", "source=qm9", "energy", "mae", "eV", {"epochs": 12, "model": SMALL}),
-    "Si": forces("Si", 40),
+    "Si": forces("Si", 80, alignn_layers=2),
     **{element: forces(element, 10) for element in ("Ge", "Mo", "Li", "Cu", "Ni")},
 }
 

@@ -82,11 +82,11 @@ def test_files_and_alignns_weights_need_no_alignn_dgl_or_jarvis():
 
 
 def test_it_learns_formation_energies():
-    crystals = lazygraph.Structures.from_objects(reference.real_atoms("crystals", 700, 8))
+    crystals = lazygraph.Structures.from_objects(reference.real_atoms("crystals", 1400, 8))
     lazygraph.load([crystals]).save("store")
     sizes = {"hidden_features": 32, "embedding_features": 16, "edge_input_features": 32}
     config = {
-        "epochs": 6,
+        "epochs": 14,
         "batch_size": 16,
         "learning_rate": 5e-3,
         "max_neighbors": 8,
@@ -94,6 +94,6 @@ def test_it_learns_formation_energies():
     }
     Path("config.json").write_text(json.dumps(config | {"model": PROPERTY_MODEL | sizes}))
     train("store")
-    targets = crystals.properties["formation_energy_per_atom"][-70:]
+    targets = crystals.properties["formation_energy_per_atom"][-140:]
     constant = (targets - targets.median()).abs().mean()
     assert read_json("ours/metrics.json")["test"]["mae"] < 0.4 * constant

@@ -5,6 +5,7 @@ import importlib
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from lazygraph import GraphBuilder, LineGraph, Loader, Radius
 from lazygraph.adapters import cgcnn, mace, nequip, sevennet
@@ -23,14 +24,15 @@ def batch_on(device, collate):
     # PyG keeps the tables by which it splits a batch on the host.
     fields = batch.to_dict() if hasattr(batch, "_slice_dict") else batch
     assert {tensor.device for tensor in tensors_in(fields)} == {torch.device(device)}
-    return batch
+    return fields
 
 
 def in_any_order_of_edges(batch):
     """Return a table with a sorted row for each edge, and the tensors that are not about edges."""
     num_edges = GraphBuilder(Radius(CUTOFF), device="cpu").count(CRYSTALS).num_edges.sum().item()
     columns, others = [torch.zeros(num_edges, 1)], []
-    for tensor in tensors_in(batch):
+    # One tensor may stand under several keys, and `tensors_in` would then give it once.
+    for tensor in (tensor for field in tree_leaves(batch) for tensor in tensors_in(field)):
         if num_edges in tensor.shape:
             columns.append(tensor.cpu().movedim(tensor.shape.index(num_edges), 0).reshape(num_edges, -1))
         else:
