@@ -51,7 +51,7 @@ def every_kind():
 
 
 @pytest.mark.parametrize("is_deferred", [False, True])
-def test_forces_and_stress_are_the_slopes_of_rebuilt_graphs(is_deferred):
+def test_forces_and_stress_are_the_derivatives_of_rebuilt_graphs(is_deferred):
     batch, step, rng = every_kind(), 1e-6, np.random.default_rng(0)
     graph = builder(defer_features=is_deferred)(batch)
     energy, forces, stress = evaluate(model, graph, stress=True)
@@ -164,6 +164,14 @@ def test_the_calculator_on_a_molecule_a_flat_slab_and_after_a_refusal():
         slab.get_potential_energy()
     slab.cell[0] = [3, 0, 0]
     assert slab.get_potential_energy() == energy
+
+
+def test_the_calculator_pickles():
+    atoms = copper().to_ase()[0]
+    calculator = potential.Calculator(model, builder())
+    copy = pickle.loads(pickle.dumps(calculator))
+    assert type(copy) is potential.Calculator
+    assert copy.get_potential_energy(atoms) == calculator.get_potential_energy(atoms)
 
 
 BROKEN = {

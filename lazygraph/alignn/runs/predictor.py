@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lazygraph import potential
 from lazygraph.alignn import backends
 from lazygraph.alignn.config import DTYPES, LAZYGRAPH, Config
 from lazygraph.alignn.elements import elements_of, skip_unknown_elements
@@ -35,6 +36,7 @@ from lazygraph.structures import Structures
 from lazygraph.structures.elements import SYMBOLS
 
 if TYPE_CHECKING:
+    from ase import Atoms
     from ase.calculators.calculator import Calculator
 
 __all__ = ["Predictor"]
@@ -133,12 +135,11 @@ class Predictor:
 
     def calculator(self) -> Calculator:
         """Return an ASE calculator of the total energy, the forces and the stress."""
-        from lazygraph.alignn.runs.calculator import ForceField
-
         self._check_force_field("Train with a gradwise_weight to get a calculator.")
-        return ForceField(self._label)
+        return potential.Calculator._from_function(self._evaluate)
 
-    def _label(self, structures: Structures) -> Structures:
+    def _evaluate(self, atoms: Atoms) -> potential.Evaluation:
+        structures = Structures.from_objects(atoms)
         self._warn_of_unseen_elements(structures)
         rounding = _ROUNDING_OF_DOUBLES if self._config.dtype == "float64" else _ROUNDING
         with torch.inference_mode(False):
@@ -147,7 +148,9 @@ class Predictor:
                 run_batch(network, graphs(inputs, rounding), True, self._config.has_stress)
                 for network, graphs in self._members
             ]
-        return self._in_ases_units(self._combine(outputs), structures)
+        labelled = self._in_ases_units(self._combine(outputs), structures)
+        stress = labelled.properties.get("stress") if atoms.cell.rank == 3 else None
+        return potential.Evaluation(labelled.properties["energy"], labelled.atom_properties["forces"], stress)
 
     def _gather(self, structures: Any, name: str) -> Tensor:
         model = self._config.model
