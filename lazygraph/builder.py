@@ -15,7 +15,6 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lazygraph.common.arguments import check_choice, check_whole_number
 from lazygraph.common.torch_versions import is_compiling
 from lazygraph.engine import dispatch
 from lazygraph.engine.given_edges import build_on_edges
@@ -24,7 +23,7 @@ from lazygraph.engine.limits import explain_out_of_memory
 from lazygraph.engine.padded import build_padded
 from lazygraph.engine.symmetry import check_tolerance, classify, count_classes, reduce_graph
 from lazygraph.engine.tensors import requires_gradients
-from lazygraph.errors import GraphTooLargeError, taken_from
+from lazygraph.errors import GraphTooLargeError, check_choice, check_whole_number, taken_from
 from lazygraph.graph import Graph
 from lazygraph.graph.core import DEFAULT_TOLERANCE
 from lazygraph.graph.featurizer import FeatureError, Features, Featurizer, check_callable, remember_on_host

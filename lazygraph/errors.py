@@ -1,8 +1,13 @@
-"""The errors that lazygraph raises. Each names the structure or file, the value and the remedy."""
+"""The errors that lazygraph raises, and the checks of arguments and optional packages.
 
+Each message names the structure or file, the value and the remedy.
+"""
+
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral, Real
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -47,12 +52,51 @@ class StoreError(LazygraphError):
     """A store cannot be written or opened."""
 
 
+class MissingExtraError(LazygraphError, ModuleNotFoundError):
+    """An optional package is not installed."""
+
+
 @contextmanager
 def taken_from(places: Sequence[int]) -> Iterator[None]:
-    """For work on the structures at `places` of a larger set, in which a refusal's `index` then counts."""
+    """Renumber the `index` of an error in the block, whose structures lie at `places` of a larger set."""
     try:
         yield
     except LazygraphError as error:
         if error.index is not None:
             error.index = places[error.index]
         raise
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Make an import in the block that finds no package say which extra installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        raise MissingExtraError(
+            f"This needs {package}, which is not installed. Run `pip install 'lazygraph[{extra}]'`.",
+            name=error.name,
+        ) from error
+
+
+def check_length(name: str, value: object, *, allow_zero: bool = False) -> None:
+    """Raise a `ValueError` unless the argument is a finite, positive number."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        length = float(value)
+        if math.isfinite(length) and (length > 0 or (allow_zero and length == 0)):
+            return
+    bound = "zero or more" if allow_zero else "above zero"
+    raise ValueError(f"{name} is {value!r}, but must be a finite length in Å, {bound}.")
+
+
+def check_whole_number(name: str, value: object, *, lowest: int = 1, highest: int) -> None:
+    """Raise a `ValueError` unless the argument is an integer from `lowest` to `highest`."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or not lowest <= int(value) <= highest:
+        raise ValueError(f"{name} is {value!r}, but must be a whole number from {lowest} to {highest:,}.")
+
+
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Raise a `ValueError` unless the argument is one of the choices."""
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}.")

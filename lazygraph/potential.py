@@ -20,7 +20,7 @@ __all__ = ["Calculator", "evaluate"]  # noqa: F822 - `__getattr__` gives the fir
 
 Model = Callable[[Graph], Tensor]
 
-# A cell is flat if its volume is below this share of the product of its lengths, which float32 cannot resolve.
+# A cell is flat if its volume is below this share of the product of its lengths: the resolution of float32.
 _FLAT = 1e-6
 # An energy without a gradient must stay the same under this strain, to this relative tolerance.
 _PROBING_STRAIN = -0.05
@@ -135,7 +135,7 @@ def _evaluate_atoms(model: Model, build: Callable[[Atoms], Graph], atoms: Atoms)
 
 
 def __getattr__(name: str) -> Any:
-    """Define `Calculator` when it is first named. Its base class imports ASE, which `evaluate` does not need."""
+    """Define `Calculator` when it is first named. Only it needs ASE, which is slow to import."""
     if name != "Calculator":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _define_calculator()
@@ -165,7 +165,7 @@ def _define_calculator() -> type:
 
         @classmethod
         def _from_function(cls, evaluate_atoms: Callable[[Atoms], Evaluation]) -> Calculator:
-            """Return the calculator of a model that gives its own forces and stress, as a `Predictor` does."""
+            """Return the calculator of a model that gives its own forces, as a `Predictor` does."""
             self = cls.__new__(cls)
             calculator.Calculator.__init__(self)
             self._evaluate = evaluate_atoms

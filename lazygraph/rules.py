@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal
 
-from lazygraph.common.arguments import check_choice, check_length, check_whole_number
+from lazygraph.errors import check_choice, check_length, check_whole_number
 from lazygraph.structures.elements import NUMBERS, SYMBOLS
 
 __all__ = ["LineGraph", "Nearest", "Radius", "Voronoi"]

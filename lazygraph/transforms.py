@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from lazygraph.common.arguments import check_length
 from lazygraph.common.processes import find_rank
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, check_length
 from lazygraph.graph.geometry import times_matrix
 from lazygraph.labels import CARTESIAN, VOIGT, VOIGT_COLUMNS, VOIGT_ROWS, as_tensor
 from lazygraph.structures import Structures

@@ -13,8 +13,8 @@ from torch.utils import _pytree as pytree
 
 from lazygraph.adapters.inputs import read_label, read_structures, warn_of_lookalikes, with_matrix_property
 from lazygraph.builder import Counts, GraphBuilder
-from lazygraph.common.arguments import check_choice
 from lazygraph.common.torch_versions import lets_containers_pin_themselves, shield_from_pinning
+from lazygraph.errors import check_choice
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures

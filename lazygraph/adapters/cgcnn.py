@@ -17,7 +17,7 @@ from torch.nn.functional import threshold
 from lazygraph.adapters.base import BuilderCollate, pinnable
 from lazygraph.adapters.inputs import read_structures, read_target
 from lazygraph.builder import GraphBuilder
-from lazygraph.common.arguments import check_length
+from lazygraph.errors import check_length
 from lazygraph.features import ElementTable
 from lazygraph.features.radial import LARGEST_EXPONENT
 from lazygraph.graph import Graph

@@ -23,9 +23,7 @@ from lazygraph.adapters.inputs import (
     structure_of_atom,
 )
 from lazygraph.builder import GraphBuilder
-from lazygraph.common.arguments import check_choice, check_length
-from lazygraph.common.extras import needs_extra
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, check_choice, check_length, needs_extra
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures

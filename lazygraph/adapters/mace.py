@@ -17,8 +17,7 @@ from torch import Tensor
 from lazygraph import _cpu
 from lazygraph.adapters.base import PotentialCollate, pinnable, read_elements
 from lazygraph.adapters.inputs import with_matrix_property
-from lazygraph.common.extras import needs_extra
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, needs_extra
 from lazygraph.graph import Graph
 from lazygraph.labels import LAYOUTS, REFERENCE_PREFIX
 from lazygraph.structures import Structures

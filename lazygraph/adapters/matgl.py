@@ -13,7 +13,7 @@ from torch import Tensor
 from lazygraph.adapters.base import BuilderCollate, pinnable, type_table
 from lazygraph.adapters.inputs import builder_inputs, read_label, read_property, read_structures, read_target
 from lazygraph.builder import GraphBuilder
-from lazygraph.common.extras import needs_extra
+from lazygraph.errors import needs_extra
 from lazygraph.graph import Graph
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures

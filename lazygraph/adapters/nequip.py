@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from lazygraph.adapters.base import PotentialCollate, pinnable, read_elements
 from lazygraph.builder import GraphBuilder
-from lazygraph.common.extras import needs_extra
+from lazygraph.errors import needs_extra
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lazygraph.adapters.inputs import numbers_as
-from lazygraph.common.extras import needs_extra
-from lazygraph.errors import LazygraphError
+from lazygraph.errors import LazygraphError, needs_extra
 from lazygraph.graph import Graph
 from lazygraph.labels import CHARGE_AND_SPIN
 

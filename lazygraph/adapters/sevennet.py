@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from lazygraph.adapters.base import PotentialCollate, pinnable, read_elements
-from lazygraph.common.extras import needs_extra
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, needs_extra
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import volumes
 from lazygraph.structures.elements import SYMBOLS

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from lazygraph.adapters import dgl
-from lazygraph.common.arguments import check_choice
-from lazygraph.common.extras import needs_extra
 from lazygraph.engine.dispatch import default_gpu
+from lazygraph.errors import check_choice, needs_extra
 
 Backend = Literal["dgl", "torch"]
 

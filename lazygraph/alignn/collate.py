@@ -22,8 +22,8 @@ from lazygraph.alignn.labels import EXTRA_FEATURES, Labels
 from lazygraph.alignn.records import gather
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.builder import Counts, GraphBuilder
-from lazygraph.common.arguments import check_choice
 from lazygraph.engine.dispatch import CPU, parse_device
+from lazygraph.errors import check_choice
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lazygraph.common.extras import needs_extra
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, needs_extra
 from lazygraph.features import ElementTable
 from lazygraph.graph import Graph
 from lazygraph.report import Remark

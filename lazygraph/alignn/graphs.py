@@ -13,7 +13,7 @@ from lazygraph.alignn.fields import geometry_inputs
 from lazygraph.alignn.model import ELEMENT_FEATURES, KTH_DISTANCE, NEAREST_FADE, REDUCED
 from lazygraph.alignn.strategies import Strategy
 from lazygraph.builder import Counts, GraphBuilder
-from lazygraph.common.arguments import check_whole_number
+from lazygraph.errors import check_whole_number
 from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.graph.core import DEFAULT_TOLERANCE
 from lazygraph.graph.geometry import cosines_of

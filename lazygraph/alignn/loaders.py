@@ -14,8 +14,8 @@ from lazygraph.alignn.collate import Collate
 from lazygraph.alignn.records import gather_dataset, labelled_rows
 from lazygraph.alignn.side_files import refuse_to_replace_split, side_files
 from lazygraph.alignn.splits import RankSampler, Share, Split, prepare_batch, shuffled, split_rows
-from lazygraph.common.extras import needs_extra
 from lazygraph.data.loader import Loader
+from lazygraph.errors import needs_extra
 from lazygraph.io.load import load
 
 __all__ = ["get_train_val_loaders"]

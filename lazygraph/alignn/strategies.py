@@ -8,8 +8,8 @@ from typing import Any
 
 from lazygraph.alignn.growth import build_with_growth, count_with_growth
 from lazygraph.builder import Counts, GraphBuilder
-from lazygraph.common.arguments import check_choice, check_length, check_whole_number
 from lazygraph.engine.job import CUTOFF_SLACK, RadiusBetweenAtoms, RepeatingNearest
+from lazygraph.errors import check_choice, check_length, check_whole_number
 from lazygraph.graph import Graph
 from lazygraph.rules import MAX_K, LineGraph, Nearest, Radius
 from lazygraph.structures import Structures

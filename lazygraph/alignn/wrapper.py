@@ -17,8 +17,7 @@ from lazygraph.alignn.fields import fields_of
 from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import ELEMENT_FEATURES, Outputs, mean_over_atoms
 from lazygraph.alignn.scaling import Scaler
-from lazygraph.common.extras import needs_extra
-from lazygraph.errors import LazygraphError, StructureError
+from lazygraph.errors import LazygraphError, StructureError, needs_extra
 from lazygraph.graph import Graph
 
 # Each lies in a module of its model's name.

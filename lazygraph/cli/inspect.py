@@ -10,8 +10,8 @@ import typer
 from lazygraph.builder import GraphBuilder
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._graph_sizes import count_graphs, describe_graphs, plot_sizes
-from lazygraph.common.extras import needs_extra
 from lazygraph.common.printable import format_bytes, printable
+from lazygraph.errors import needs_extra
 from lazygraph.io import store
 from lazygraph.io.store.summary import summarize
 from lazygraph.rules import LineGraph, Nearest, Radius

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of atoms: arguments, files, optional packages, processes, and torch itself."""
+"""Helpers that know nothing of atoms: files, text, processes, and torch itself."""

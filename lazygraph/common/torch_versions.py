@@ -1,4 +1,7 @@
-"""What differs between the releases of torch from 2.2 on. DGL holds its users to the older ones."""
+"""What depends on torch's release or on its private functions: tracing, autocast, pinning and the like.
+
+Every release from 2.2 on is served, because DGL holds its users to the older ones.
+"""
 
 import inspect
 from functools import cache
@@ -6,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -19,6 +23,47 @@ is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 
 # Whether another backward pass may follow this one. Older releases do not say.
 is_graph_retained = getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)
+
+_RECORDING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+
+
+def is_recording() -> bool:
+    """Whether `torch.export` or `make_fx` is running the code, on tensors that must not outlive the trace."""
+    if is_dynamo():
+        return is_exporting()
+    return any(torch._C._get_dispatch_mode(mode) is not None for mode in _RECORDING_MODES)
+
+
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether it is of a subclass, such as the fake tensors that `torch.export` runs Python on."""
+    return not is_dynamo() and type(tensor) is not Tensor
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether the operations are being recorded, to run later on other values."""
+    return (
+        is_dynamo()
+        or is_stand_in(tensor)
+        or torch.jit.is_tracing()
+        # The two ways of make_fx.
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    )
+
+
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether a kernel may take its address: no derivative is wanted, and nothing watches the operations."""
+    return not (
+        is_traced(tensor)
+        or (tensor.requires_grad and torch.is_grad_enabled())
+        or torch._C._are_functorch_transforms_active()
+        or torch._is_functional_tensor(tensor)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or tensor.layout is not torch.strided
+        or tensor.is_nested
+        or tensor._is_zerotensor()  # autograd's zeros, which have no memory
+        or forward_ad.unpack_dual(tensor).tangent is not None
+    )
 
 
 def autocast_dtype(like: Tensor) -> torch.dtype | None:

@@ -13,10 +13,9 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from lazygraph.builder import Collate
-from lazygraph.common.arguments import check_choice
 from lazygraph.common.processes import find_rank
 from lazygraph.data.bin_packing import OrderedPacking, ShuffledPacking, is_over_budget
-from lazygraph.errors import GraphTooLargeError, taken_from
+from lazygraph.errors import GraphTooLargeError, check_choice, taken_from
 from lazygraph.structures import Structures
 from lazygraph.structures.datasets import converter_of, gather, gather_in_chunks
 from lazygraph.structures.ragged import Integers

@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from lazygraph.common.arguments import check_choice, check_whole_number
+from lazygraph.errors import check_choice, check_whole_number
 from lazygraph.features.expansion import (
     MAX_SIZE,
     Expansion,

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lazygraph.common.tracing import is_stand_in, is_traced
+from lazygraph.common.torch_versions import is_stand_in, is_traced
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.graph.featurizer import on_host

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lazygraph import _cpu
-from lazygraph.common.torch_versions import is_dynamo
-from lazygraph.common.tracing import is_addressable
+from lazygraph.common.torch_versions import is_addressable, is_dynamo
 from lazygraph.engine.dispatch import place_work, simd_level, triton_problem
 from lazygraph.graph import Graph
 from lazygraph.graph.featurizer import FeatureError

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from lazygraph.common.arguments import check_choice, check_length, check_whole_number
+from lazygraph.errors import check_choice, check_length, check_whole_number
 from lazygraph.features.expansion import MAX_SIZE, Expansion, Kernel, linspace_like, parameter_if_learnable
 from lazygraph.graph import Graph
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from lazygraph.common.arguments import check_choice, check_whole_number
 from lazygraph.common.torch_versions import is_compiling
+from lazygraph.errors import check_choice, check_whole_number
 from lazygraph.graph.edges import find_reverses, select, sum_rows, tabulate
 from lazygraph.graph.geometry import recompute
 

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
-from lazygraph.common.torch_versions import HAS_PYTREE_KEYS
-from lazygraph.common.tracing import is_recording
+from lazygraph.common.torch_versions import HAS_PYTREE_KEYS, is_recording
 from lazygraph.graph.core import DECLARED, Graph, ReducedGraph, assemble
 
 _NO_LEAVES = ("ids", "tags", "_recipe", "_label_dtype", "_is_deferred", "_is_recomputed", "_check_status")

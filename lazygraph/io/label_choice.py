@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph.common.arguments import check_choice
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, check_choice
 from lazygraph.labels import ATOM_LABELS, POSITIONS, in_usual_shape, is_total, stated_unit, unit_of
 from lazygraph.report import LabelFault, LabelNote, Remark
 from lazygraph.structures.elements import occupant_columns

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lazygraph.common.arguments import check_choice, check_length
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, check_choice, check_length
 from lazygraph.io.formats import resolve_format
 from lazygraph.io.label_choice import LabelChoice
 from lazygraph.labels import TARGET, is_intensive, is_per_atom, is_total

@@ -14,8 +14,7 @@ from lazygraph.alignn.conv.autograd import Operator, Saved
 from lazygraph.alignn.conv.gating import Edges
 from lazygraph.alignn.conv.operators import LINEARS, Convolution, DenseOperator
 from lazygraph.common.tf32 import tf32_products
-from lazygraph.common.torch_versions import autocast_dtype
-from lazygraph.common.tracing import is_addressable
+from lazygraph.common.torch_versions import autocast_dtype, is_addressable
 from lazygraph.engine.selfcheck import describe_triton_failure, raise_if_out_of_memory
 from lazygraph.errors import LazygraphError
 

@@ -16,8 +16,7 @@ from torch.nn.modules import module as torch_module
 
 from lazygraph.alignn.conv.gating import Edges
 from lazygraph.alignn.conv.layers import HOOKS, Dense, EdgeGatedConv, is_watched
-from lazygraph.common.torch_versions import is_compiling
-from lazygraph.common.tracing import is_addressable
+from lazygraph.common.torch_versions import is_addressable, is_compiling
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.graph.edges import tally

@@ -12,8 +12,7 @@ from lazygraph.alignn.conv.autograd import Tensors, wide
 from lazygraph.alignn.conv.backends import backend_for
 from lazygraph.alignn.conv.gating import Edges
 from lazygraph.alignn.conv.operators import LINEARS, NORMS, Convolution, DenseOperator, convolve
-from lazygraph.common.torch_versions import autocast_dtype, is_compiling
-from lazygraph.common.tracing import is_traced
+from lazygraph.common.torch_versions import autocast_dtype, is_compiling, is_traced
 
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 

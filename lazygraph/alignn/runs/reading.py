@@ -10,8 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-from lazygraph.common.arguments import check_choice
-from lazygraph.common.extras import needs_extra
+from lazygraph.errors import check_choice, needs_extra
 from lazygraph.io import store
 from lazygraph.io.formats.files import File
 from lazygraph.io.label_choice import InUse, LabelChoice

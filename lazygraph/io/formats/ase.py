@@ -14,8 +14,7 @@ import ase.io
 from ase.io.formats import UnknownFileTypeError, filetype, ioformats
 from ase.io.trajectory import read_traj
 
-from lazygraph.common.extras import needs_extra
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, needs_extra
 from lazygraph.io.formats import lammps
 from lazygraph.io.formats.datasets import recognize_fair
 from lazygraph.io.formats.fields import flatten

@@ -10,8 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from lazygraph.common.extras import needs_extra
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, needs_extra
 from lazygraph.io import formats
 from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import LimitError, Parse, as_structure_error

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from lazygraph.common.extras import needs_extra
+from lazygraph.errors import needs_extra
 from lazygraph.io.formats.files import File, check_size
 from lazygraph.io.formats.parsing import NoStructureError, Parse
 from lazygraph.io.formats.records import INDEX, as_record, like_json, split_records

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from lazygraph.common.extras import needs_extra
-from lazygraph.errors import StructureError
+from lazygraph.errors import StructureError, needs_extra
 from lazygraph.io.formats.files import File, check_size, split_compression
 from lazygraph.io.formats.parquet import unpacked_size
 from lazygraph.io.formats.parsing import LimitError
