@@ -1,4 +1,4 @@
-// Reads a lazygraph.engine.classes.Reduction, for both extension modules.
+// Reads a lazygraph.engine.symmetry.Reduction, for both extension modules.
 #pragma once
 
 #include "binding.hpp"

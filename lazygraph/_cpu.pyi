@@ -4,9 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lazygraph.engine.classes import Reduction
 from lazygraph.engine.job import Capacity, FlatRule
 from lazygraph.engine.limits import Limits
+from lazygraph.engine.symmetry import Reduction
 
 def simd_levels() -> list[str]: ...
 def find_classes(reduction: Reduction, threads: int, /) -> None: ...

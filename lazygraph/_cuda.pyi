@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from lazygraph.engine.classes import Reduction
 from lazygraph.engine.job import FlatRule
+from lazygraph.engine.symmetry import Reduction
 
 SCRATCH_BYTES_PER_MEMBER: int
 TILE_SIZE: int

@@ -21,7 +21,7 @@ from lazygraph.engine.given_edges import build_on_edges
 from lazygraph.engine.job import CUTOFF_SLACK, Capacity, FlatRule, Job
 from lazygraph.engine.limits import explain_out_of_memory
 from lazygraph.engine.padded import build_padded
-from lazygraph.engine.symmetry import check_tolerance, classify, count_classes, reduce_graph
+from lazygraph.engine.symmetry import check_tolerance, count_classes
 from lazygraph.engine.tensors import requires_gradients
 from lazygraph.errors import GraphTooLargeError, check_choice, check_whole_number, taken_from
 from lazygraph.graph import Graph
@@ -272,7 +272,7 @@ class GraphBuilder:
         late = ("edge", "triplet") if featurizer is not None and featurizer.reads_only_classes() else ()
         if featurizer is not None:
             featurizer.fill(graph, skipped=late)
-        reduced = reduce_graph(graph, classify(graph, self.symmetry_tolerance, job.threads))
+        reduced = dispatch.reduce_symmetry(graph, self.symmetry_tolerance, job.threads)
         if featurizer is not None and late:
             featurizer.fill(reduced, skipped=("atom",))
         return reduced

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lazygraph import GraphBuilder, LazygraphError, LineGraph, Nearest, Radius
-from lazygraph.adapters import dgl as adapter
+from lazygraph.graph import dgl as adapter
 from tests.samples import copper, mixed_batch
 
 

@@ -6,7 +6,7 @@
 
 namespace lazygraph::cpu {
 
-// The arrays that `pack` in lazygraph/data/bin_packing.py prepares.
+// The arrays that `pack` in lazygraph/data/sampler.py prepares.
 struct PackingProblem {
     int64_t num_budgets, num_structures;
     const int64_t* sizes;  // (budgets, structures)

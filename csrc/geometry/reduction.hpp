@@ -1,4 +1,4 @@
-// The tensors of a reduction by symmetry, as both engines see them. lazygraph/engine/classes.py allocates
+// The tensors of a reduction by symmetry, as both engines see them. lazygraph/engine/symmetry.py allocates
 // them.
 #pragma once
 

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import threshold
 
-from lazygraph.adapters.base import BuilderCollate, pinnable
-from lazygraph.adapters.inputs import read_structures, read_target
+from lazygraph.adapters.base import BuilderCollate, pinnable, read_structures, read_target
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import check_length
 from lazygraph.features import ElementTable

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cpu
-from lazygraph.adapters.base import PotentialCollate, pinnable, read_elements
-from lazygraph.adapters.inputs import with_matrix_property
+from lazygraph.adapters.base import PotentialCollate, pinnable, read_elements, with_matrix_property
 from lazygraph.errors import StructureError, needs_extra
 from lazygraph.graph import Graph
 from lazygraph.labels import LAYOUTS, REFERENCE_PREFIX

@@ -10,8 +10,16 @@ import torch
 from pymatgen.core import Element
 from torch import Tensor
 
-from lazygraph.adapters.base import BuilderCollate, pinnable, type_table
-from lazygraph.adapters.inputs import builder_inputs, read_label, read_property, read_structures, read_target
+from lazygraph.adapters.base import (
+    BuilderCollate,
+    builder_inputs,
+    pinnable,
+    read_label,
+    read_property,
+    read_structures,
+    read_target,
+    type_table,
+)
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import needs_extra
 from lazygraph.graph import Graph
@@ -24,7 +32,7 @@ with needs_extra("matgl"):
     from matgl.config import DEFAULT_ELEMENTS
     from torch_geometric.data import Batch, Data
 
-    from lazygraph.adapters.pyg import make_batch
+    from lazygraph.graph.pyg import make_batch
 
 __all__ = ["Collate"]
 

@@ -65,7 +65,7 @@ class Collate(PotentialCollate):
         )
 
     def __call__(self, items: Any) -> Any:
-        from lazygraph.adapters.pyg import make_batch
+        from lazygraph.graph.pyg import make_batch
 
         structures, labels = self._read(items)
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lazygraph.adapters import dgl
 from lazygraph.engine.dispatch import default_gpu
 from lazygraph.errors import check_choice, needs_extra
+from lazygraph.graph import dgl
 
 Backend = Literal["dgl", "torch"]
 

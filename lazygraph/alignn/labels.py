@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lazygraph.adapters.inputs import find_label, warn_of_lookalikes
+from lazygraph.adapters.base import find_label, warn_of_lookalikes
 from lazygraph.errors import StructureError
 from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM, OTHER_NAMES, TARGET
 from lazygraph.structures import Structures

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lazygraph.adapters.dgl import import_dgl
 from lazygraph.alignn.backends import batch_maker
 from lazygraph.alignn.config import ATOMWISE, DTYPES, EALIGNN, PURE, SMOOTH, Config
 from lazygraph.alignn.fields import fields_of
@@ -19,6 +18,7 @@ from lazygraph.alignn.model import ELEMENT_FEATURES, Outputs, mean_over_atoms
 from lazygraph.alignn.scaling import Scaler
 from lazygraph.errors import LazygraphError, StructureError, needs_extra
 from lazygraph.graph import Graph
+from lazygraph.graph.dgl import import_dgl
 
 # Each lies in a module of its model's name.
 _CLASSES = {

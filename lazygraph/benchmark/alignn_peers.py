@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from lazygraph.adapters.dgl import runs_on
 from lazygraph.alignn.backends import Backend
 from lazygraph.alignn.collate import Collate
 from lazygraph.benchmark.peers import Edges, Peer, UnsuitableError
 from lazygraph.engine.job import RepeatingNearest
+from lazygraph.graph.dgl import runs_on
 from lazygraph.rules import LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import SYMBOLS

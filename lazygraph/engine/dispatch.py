@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 
 from lazygraph import _cpu, _cuda
 from lazygraph.common.processes import pipe_small_tensors
-from lazygraph.engine import selfcheck
+from lazygraph.engine import selfcheck, symmetry
 from lazygraph.engine.cpu import CpuEngine
 from lazygraph.engine.cuda import DRIVER, CudaEngine
 from lazygraph.engine.job import COUNTS, CPU, Engine, Fields, Job, Stage
@@ -20,7 +20,7 @@ from lazygraph.engine.limits import RefusedError, explain
 from lazygraph.engine.nvrtc import Cubin
 from lazygraph.engine.tensors import check_elements, geometry_of, has_derivatives, search_inputs
 from lazygraph.errors import LazygraphError
-from lazygraph.graph import Graph
+from lazygraph.graph import Graph, ReducedGraph
 from lazygraph.structures import Structures
 
 # One byte that forked workers share, so that new ones in each epoch do not repeat the warning.
@@ -195,6 +195,14 @@ def count(structures: Structures, job: Job) -> Tensor:
     """Return the (3, B) atoms, edges and triplets of each structure."""
     fields, _ = _run(structures, [], job, Stage.COUNT)
     return torch.stack([fields[name] for name in COUNTS])
+
+
+def reduce_symmetry(graph: Graph, tolerance: float, threads: int | None = None) -> ReducedGraph:
+    """Return the graph reduced by its symmetry, with the engine of its own device."""
+    symmetry.check_reducible(graph, tolerance)
+    _, threads = place_work(graph.device, threads)
+    engine = engine_for(graph.device, graph.triplet_index is not None)
+    return symmetry.reduce_graph(graph, tolerance, engine, threads)
 
 
 def _run(structures: Structures, labels: list[Tensor], job: Job, stage: Stage) -> tuple[Fields, list[Tensor]]:

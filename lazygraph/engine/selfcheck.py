@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lazygraph.engine.classes import find_classes
 from lazygraph.engine.job import CPU, Capacity, Engine, Fields, FlatRule, Job, Stage
+from lazygraph.engine.symmetry import find_classes
 from lazygraph.errors import LazygraphError
 from lazygraph.rules import LineGraph, Nearest, Radius, Voronoi
 

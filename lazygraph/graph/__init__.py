@@ -1,8 +1,5 @@
-"""`Graph` and `ReducedGraph`, their differentiable geometry, the tools on edges, and running features."""
+"""`Graph` and `ReducedGraph`, with what their methods do: geometry, edges, features, and PyG and DGL."""
 
 from lazygraph.graph.core import Graph, ReducedGraph
-from lazygraph.graph.pytree import register
-
-register()
 
 __all__ = ["Graph", "ReducedGraph"]

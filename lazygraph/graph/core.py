@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
+from torch.fx import _pytree as fx_pytree
+from torch.utils import _pytree as pytree
 
-from lazygraph.common.torch_versions import is_compiling
+from lazygraph.common.torch_versions import HAS_PYTREE_KEYS, is_compiling, is_recording
 from lazygraph.errors import check_choice, check_whole_number
+from lazygraph.graph import dgl
 from lazygraph.graph.edges import find_reverses, select, sum_rows, tabulate
+from lazygraph.graph.featurizer import FeaturizerHandle
 from lazygraph.graph.geometry import recompute
+from lazygraph.structures.elements import has_mixed_site, refuse_mixed
 
 if TYPE_CHECKING:
-    import dgl
+    from dgl import DGLGraph
     from numpy.typing import ArrayLike
     from torch_geometric.data import Batch
     from typing_extensions import Self
@@ -26,16 +33,6 @@ DEFAULT_TOLERANCE = 1e-4
 
 EdgeEnd = Literal["centre", "neighbor"]
 TripletEnd = Literal["first", "second"]
-
-
-class FeatureSource(Protocol):
-    """What computed a graph's features, and can do so again."""
-
-    def fill(self, graph: Graph, *, same_geometry: bool = False) -> None: ...
-
-    def names(self, kind: str) -> Container[str]: ...
-
-    def basis(self, kind: str, name: str) -> Callable[[Tensor], Tensor] | None: ...
 
 
 class Graph:
@@ -92,10 +89,10 @@ class Graph:
     edge_features: dict[str, Tensor]
     triplet_features: dict[str, Tensor]
     structure_features: dict[str, Tensor]
-    _recipe: FeatureSource | None = None
+    _featurizer: FeaturizerHandle | None = None
     # The builder's, if it was given one. `to` then leaves the labels in it.
     _label_dtype: torch.dtype | None = None
-    # Whether the recipe's features are still to be computed, by `with_geometry`.
+    # Whether the builder's features are still to be computed, by `with_geometry`.
     _is_deferred: bool = False
     # Whether torch computed the geometry, which may then carry tangents that a fused kernel would drop.
     _is_recomputed: bool = False
@@ -149,11 +146,11 @@ class Graph:
         fields = _copy_dicts(self._fields())
         fields.update(recompute(fields, positions, self.cell if cell is None else cell, strain))
         fields.pop("face_areas", None)
-        graph = assemble(fields)
+        graph = _assemble(fields)
         graph._is_recomputed, graph._is_deferred = True, False
         graph._drop_stale_features()
-        if self._recipe is not None:
-            self._recipe.fill(graph)
+        if self._featurizer is not None:
+            self._featurizer.fill(graph)
         return graph._round_floats(self.vectors.dtype)
 
     def select_edges(self, mask: Tensor | ArrayLike) -> Graph:
@@ -163,11 +160,11 @@ class Graph:
         depend on the set of edges. Other edge and triplet features keep their rows. Gradients pass through.
         """
         fields = _copy_dicts(self._fields())
-        graph = assemble(fields | select(fields, mask))
-        if self._recipe is None or self._is_deferred:
+        graph = _assemble(fields | select(fields, mask))
+        if self._featurizer is None or self._is_deferred:
             return graph
         graph = graph._round_floats(torch.promote_types(self.vectors.dtype, torch.float32))
-        self._recipe.fill(graph, same_geometry=True)
+        self._featurizer.fill(graph, same_geometry=True)
         return graph._round_floats(self.vectors.dtype)
 
     def reduce_symmetry(self, tolerance: float = DEFAULT_TOLERANCE) -> ReducedGraph:
@@ -176,9 +173,9 @@ class Graph:
         Members of a class have the same element, occupants and features, distances (in Å) and cosines within
         `tolerance`, and the same classes before and after them. Gradients reach this graph's geometry.
         """
-        from lazygraph.engine.symmetry import classify, reduce_graph
+        from lazygraph.engine.dispatch import reduce_symmetry  # The engine imports this module.
 
-        return reduce_graph(self, classify(self, tolerance))
+        return reduce_symmetry(self, tolerance)
 
     def sum_atoms(self, values: Tensor) -> Tensor:
         """Return (B, ...): for each structure, the sum of its atoms' rows of `values`."""
@@ -214,10 +211,10 @@ class Graph:
             return
         self._check_status(self._status)
         # In a padded graph a feature does not wait to refuse a structure, so each is asked again.
-        if self._recipe is not None:
+        if self._featurizer is not None:
             waiting = self._map_tensors(Tensor.detach)
             waiting._status = None
-            self._recipe.fill(waiting)
+            self._featurizer.fill(waiting)
 
     def to(
         self,
@@ -245,21 +242,17 @@ class Graph:
         """Pin the tensors that are on the CPU, so that `DataLoader(pin_memory=True)` suits any builder."""
         return self._map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
 
-    def to_dgl(self) -> dgl.DGLGraph:
+    def to_dgl(self) -> DGLGraph:
         """Return a DGL batch whose nodes are the atoms, and whose edges lead from centre to neighbor."""
-        from lazygraph.adapters.dgl import atom_graph
+        return dgl.atom_graph(self)
 
-        return atom_graph(self)
-
-    def to_dgl_line_graph(self) -> dgl.DGLGraph:
+    def to_dgl_line_graph(self) -> DGLGraph:
         """Return a DGL batch whose nodes are the edges, and whose edges are the triplets."""
-        from lazygraph.adapters.dgl import line_graph
-
-        return line_graph(self)
+        return dgl.line_graph(self)
 
     def to_pyg(self) -> Batch:
         """Return a PyG batch with every field, property and feature. Row 0 of `edge_index` is the centre."""
-        from lazygraph.adapters.pyg import to_batch
+        from lazygraph.graph.pyg import to_batch  # which imports PyG
 
         return to_batch(self)
 
@@ -273,9 +266,20 @@ class Graph:
             raise ValueError("This graph has no triplets. Give the GraphBuilder a LineGraph().")
         return self.triplet_index[0 if end == "first" else 1]
 
+    def _numbers_as(self, name: str, method: str) -> dict[str, Tensor]:
+        """Return the atomic numbers of a PyG or DGL batch under `name`, or nothing if there are mixed sites.
+
+        A model would take such a site for its main element, so only features may describe it.
+        """
+        if not self.atom_features:
+            refuse_mixed(self, f"`{name}` of {method}", "give the builder an ElementTable in atom_features")
+        elif has_mixed_site(self):
+            return {}
+        return {name: self.numbers}
+
     def _drop_stale_features(self) -> None:
         for kind, features in (("edge", self.edge_features), ("triplet", self.triplet_features)):
-            renewed = () if self._recipe is None else self._recipe.names(kind)
+            renewed = () if self._featurizer is None else self._featurizer.names(kind)
             stale = [name for name, values in features.items() if name not in renewed and _is_inexact(values)]
             for name in stale:
                 del features[name]
@@ -303,15 +307,15 @@ class Graph:
             name: _floats_as(label_dtype if name in _LABELS else dtype, value)
             for name, value in self._fields().items()
         }
-        return assemble(fields, self._is_reduced)
+        return _assemble(fields, self._is_reduced)
 
     def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return assemble(_map_values(change, self._fields()), self._is_reduced)
+        return _assemble(_map_values(change, self._fields()), self._is_reduced)
 
     def _fields(self) -> dict[str, Any]:
         # Older releases of the compiler cannot list the attributes of a graph that it saw being made.
         if self._status is not None and is_compiling():
-            return {name: getattr(self, name) for name in DECLARED}
+            return {name: getattr(self, name) for name in _DECLARED}
         return vars(self)
 
 
@@ -373,11 +377,11 @@ class ReducedGraph(Graph):
         return sum_rows(values, self._edges_at(into), self.distances.shape[0], self.triplet_weights(into))
 
 
-DECLARED = tuple(Graph.__annotations__)
+_DECLARED = tuple(Graph.__annotations__)
 _LABELS = ("properties", "atom_properties")
 
 
-def assemble(fields: dict[str, Any], is_reduced: bool = False) -> Any:
+def _assemble(fields: dict[str, Any], is_reduced: bool = False) -> Any:
     """Make a graph of another's fields, whose names were checked when that was made."""
     graph = ReducedGraph() if is_reduced else Graph()
     graph._set(fields)
@@ -385,8 +389,8 @@ def assemble(fields: dict[str, Any], is_reduced: bool = False) -> Any:
 
 
 def _warn_of_misspellings(fields: dict[str, Any]) -> None:
-    for name in sorted(fields.keys() - DECLARED):
-        public = [field for field in DECLARED if not field.startswith("_")]
+    for name in sorted(fields.keys() - _DECLARED):
+        public = [declared for declared in _DECLARED if not declared.startswith("_")]
         meant = get_close_matches(name.lower(), public, 1, cutoff=0.8)
         if meant:
             warnings.warn(
@@ -415,3 +419,68 @@ def _map_values(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, Graph):  # as an extra field of another
         return value._map_tensors(change)
     return change(value) if isinstance(value, Tensor) else value
+
+
+_NOT_LEAVES = (
+    "ids",
+    "tags",
+    "_featurizer",
+    "_label_dtype",
+    "_is_deferred",
+    "_is_recomputed",
+    "_check_status",
+)
+
+
+@dataclass(frozen=True)
+class _PytreeContext:
+    """All of a graph but its tensors. Equal contexts fit one traced program, so ids and tags do not count."""
+
+    names: tuple[str, ...]  # of the tensors, and of the dicts of them
+    constants: str  # a user's other fields, which a trace takes for fixed
+    rest: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+
+
+def _register_pytree(kind: type[Graph]) -> None:
+    """Let `torch.export`, `make_fx` and `tree_map` take a graph apart into its tensors."""
+    options: dict[str, Any] = {
+        "serialized_type_name": f"lazygraph.{kind.__name__}",
+        "to_dumpable_context": lambda context: [context.names, context.constants],
+        "from_dumpable_context": lambda dumped: _PytreeContext(tuple(dumped[0]), dumped[1]),
+    }
+    if HAS_PYTREE_KEYS:
+        options["flatten_with_keys_fn"] = _flatten_with_keys
+    pytree.register_pytree_node(kind, _flatten, partial(_unflatten, is_reduced=kind._is_reduced), **options)
+    fx_pytree.register_pytree_flatten_spec(
+        kind, lambda graph, spec: [getattr(graph, name) for name in spec.context.names]
+    )
+
+
+def _flatten(graph: Graph) -> tuple[list[Any], _PytreeContext]:
+    fields = graph._fields()
+    # In a fixed order, as each back end and tool sets the fields in its own.
+    extras = sorted(name for name in fields if name not in _DECLARED)
+    names = [name for name in _DECLARED if name not in _NOT_LEAVES and fields.get(name) is not None]
+    names += [name for name in extras if isinstance(fields[name], Tensor | dict)]
+    rest = {name: value for name, value in fields.items() if name not in names}
+    if is_recording():  # A program that returns a graph must not give it the ids of its example.
+        rest |= {"ids": (), "tags": {}}
+    constants = ", ".join([f"{name}={rest[name]!r}" for name in extras if name in rest])
+    return [fields[name] for name in names], _PytreeContext(tuple(names), constants, rest)
+
+
+def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Any]], _PytreeContext]:
+    values, context = _flatten(graph)
+    return list(zip(map(pytree.GetAttrKey, context.names), values, strict=True)), context
+
+
+def _unflatten(values: Iterable[Any], context: _PytreeContext, is_reduced: bool) -> Graph:
+    graph = _assemble(
+        {"ids": (), **context.rest, **dict(zip(context.names, values, strict=True))}, is_reduced
+    )
+    graph.tags = dict(graph.tags)
+    return graph
+
+
+_register_pytree(Graph)
+_register_pytree(ReducedGraph)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Container, Mapping
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lazygraph.errors import LazygraphError
-from lazygraph.graph.core import Graph
 
-Feature = Callable[[Graph], Tensor]
+if TYPE_CHECKING:
+    from lazygraph.graph.core import Graph
+
+Feature = Callable[["Graph"], Tensor]
 Features = Mapping[str, Feature]
 
 # Each kind of feature, and the field of a graph that has as many rows.
@@ -52,14 +54,14 @@ class Featurizer:
         return Featurizer, (self.features,)
 
     def defer(self, graph: Graph) -> None:
-        graph._recipe, graph._is_deferred = Recipe(self), True
+        graph._featurizer, graph._is_deferred = FeaturizerHandle(self), True
 
     def fill(self, graph: Graph, *, same_geometry: bool = False, skipped: Container[str] = ()) -> None:
         """Run the features in order, so that each can read those before it. `skipped` are kinds of them.
 
         With `same_geometry`, the graph has only lost edges since they last ran.
         """
-        graph._recipe = Recipe(self)
+        graph._featurizer = FeaturizerHandle(self)
         # Autocast holds for one thread only, so it would make a loader's features differ from a call's.
         device = graph.device.type
         with torch.autocast(device, enabled=False) if device in ("cpu", "cuda") else nullcontext():
@@ -95,7 +97,7 @@ class Featurizer:
                     )
 
 
-class Recipe:
+class FeaturizerHandle:
     """A graph's link to its features, which pickles even if they do not.
 
     A lambda cannot leave a worker, but the process that forked the worker has it already.
@@ -106,11 +108,11 @@ class Recipe:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._featurizer is None:
-            return Recipe, (None,)
+            return FeaturizerHandle, (None,)
         pickled = None
         with suppress(Exception):  # What pickle raises depends on the object.
             pickled = pickle.dumps(self._featurizer)
-        return _find_recipe, (self._featurizer.token, pickled)
+        return _restore_handle, (self._featurizer.token, pickled)
 
     def fill(self, graph: Graph, *, same_geometry: bool = False) -> None:
         self._find().fill(graph, same_geometry=same_geometry)
@@ -142,8 +144,8 @@ def check_callable(title: str, function: Any) -> None:
         raise _trainable(title)
 
 
-def _find_recipe(token: str, pickled: bytes | None) -> Recipe:
-    return Recipe(_FEATURIZERS.get(token) or (pickle.loads(pickled) if pickled else None))
+def _restore_handle(token: str, pickled: bytes | None) -> FeaturizerHandle:
+    return FeaturizerHandle(_FEATURIZERS.get(token) or (pickle.loads(pickled) if pickled else None))
 
 
 def _is_rowwise(feature: Feature) -> bool:

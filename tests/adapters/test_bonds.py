@@ -1,4 +1,4 @@
-"""CHGNet's index tables, checked without CHGNet so that they can be on any GPU machine."""
+"""CHGNet's index tables on every back end."""
 
 import itertools
 
@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from lazygraph import LineGraph, Radius
-from lazygraph.adapters.bonds import bond_tables
 from tests.adapters.inputs import rows_of
 from tests.samples import mixed_batch, single
+
+pytest.importorskip("chgnet")
+
+from lazygraph.adapters.chgnet import bond_tables
 
 
 def tables_of(backend, structures):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lazygraph import StructureError, Structures, load
-from lazygraph.adapters.inputs import read_target
+from lazygraph.adapters.base import read_target
 from lazygraph.transforms import Rotate
 from tests.adapters.inputs import GPA
 

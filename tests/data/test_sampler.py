@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, Subset
 
 from lazygraph import BudgetSampler, GraphBuilder, GraphTooLargeError, LineGraph, Loader, Nearest, Radius
-from lazygraph.data import bin_packing
+from lazygraph.data.sampler import pack
 from tests.data.helpers import builder, labelled, with_counts
 from tests.samples import real_geometry
 
@@ -122,16 +122,16 @@ def test_seed_and_epoch_decide_the_batches():
     assert len({str(plan(*key)) for key in [(1, 2), (2, 1), (1, 3), (2, 2), (-1, 2)]}) == 5
 
 
-def test_a_deal_is_that_of_earlier_releases():
+def test_a_packing_is_that_of_earlier_releases():
     """A run that resumes after an update must meet the batches that it planned."""
     sizes = np.stack([np.arange(1, 25) ** 2 % 37, np.arange(24) % 5])
-    owners = bin_packing.pack(sizes, np.array([121, 17]), 4, np.random.default_rng(0))
+    owners = pack(sizes, np.array([121, 17]), 4, np.random.default_rng(0))
     assert owners.tolist() == [2, 1, 2, 0, 2, 1, 0, 0, 3, 1, 3, 2, 3, 2, 1, 1, 0, 3, 3, 0, 2, 0, 1, 3]
-    assert bin_packing.pack(sizes, np.array([120, 16]), 4, np.random.default_rng(0)) is None
+    assert pack(sizes, np.array([120, 16]), 4, np.random.default_rng(0)) is None
 
 
-def test_an_epoch_whose_deals_all_fail_keeps_its_length(monkeypatch):
-    monkeypatch.setattr(bin_packing, "_TRIES_IN_AN_EPOCH", 0)
+def test_an_epoch_whose_packings_all_fail_keeps_its_length(monkeypatch):
+    monkeypatch.setattr("lazygraph.data.sampler._TRIES_IN_AN_EPOCH", 0)
     plans = [batches_of_ranks(with_counts(HEAVY_TAILED), 1, epoch, max_edges=20_000)[0] for epoch in (0, 1)]
     assert plans[0] != plans[1]
     assert sorted(flat(plans[1])) == list(range(len(HEAVY_TAILED)))

@@ -6,8 +6,8 @@ import torch
 
 from lazygraph import GraphBuilder, LineGraph, Nearest, Radius, StructureError
 from lazygraph.engine import dispatch
-from lazygraph.engine.classes import find_classes
 from lazygraph.engine.cpu import CpuEngine
+from lazygraph.engine.symmetry import find_classes
 from lazygraph.structures import concatenate
 from tests.engine.checks import assert_identical
 from tests.samples import copper, mixed_sites, single

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from lazygraph.adapters import dgl
 from lazygraph.alignn.config import LAZYGRAPH, PREDICTION_KEYS, Config, ModelConfig, read_config
 from lazygraph.alignn.elements import feature_table
 from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES
@@ -18,6 +17,7 @@ from lazygraph.alignn.runs.checkpoints import Checkpoint
 from lazygraph.alignn.runs.training_data import TrainingData
 from lazygraph.engine.dispatch import CPU
 from lazygraph.errors import LazygraphError, StructureError
+from lazygraph.graph import dgl
 from lazygraph.labels import TARGET
 
 _DEFAULT: dict[str, Any] = {"dataset": "user_data", "model": {"name": LAZYGRAPH}}

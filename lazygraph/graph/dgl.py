@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from lazygraph.adapters.inputs import numbers_as
 from lazygraph.errors import LazygraphError
-from lazygraph.graph import Graph
 
 if TYPE_CHECKING:
     from dgl import DGLGraph
+
+    from lazygraph.graph.core import Graph
 
 
 WITHOUT_CUDA = (
@@ -59,7 +59,7 @@ def atom_graph(graph: Graph) -> DGLGraph:
 
     Both carry their features too, and the edges any `face_areas`.
     """
-    fields = {**numbers_as("numbers", graph, "to_dgl"), "positions": graph.positions}
+    fields = {**graph._numbers_as("numbers", "to_dgl"), "positions": graph.positions}
     atoms = _merge("atom", fields, graph.atom_properties, graph.atom_features)
     return make_batch(graph.edge_index, graph.num_atoms, graph.num_edges, atoms, _edge_fields(graph))
 

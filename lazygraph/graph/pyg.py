@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lazygraph.adapters.inputs import numbers_as
 from lazygraph.errors import LazygraphError, needs_extra
-from lazygraph.graph import Graph
 from lazygraph.labels import CHARGE_AND_SPIN
+
+if TYPE_CHECKING:
+    from lazygraph.graph.core import Graph
 
 with needs_extra("pyg"):
     from torch_geometric.data import Batch, Data
@@ -96,7 +97,7 @@ def _holds_ids(key: str) -> bool:
 def to_batch(graph: Graph) -> Batch:
     """Return every field, property and feature under its own name, but for PyG's `z` and `pos`."""
     fields: dict[str, dict[str, Any]] = {
-        "atom": {**numbers_as("z", graph, "to_pyg"), "pos": graph.positions},
+        "atom": {**graph._numbers_as("z", "to_pyg"), "pos": graph.positions},
         "edge": {
             "edge_index": graph.edge_index.long(),
             "shifts": graph.shifts,
