@@ -171,7 +171,7 @@ def readers(crystals: Path, work: Path) -> None:
     from pymatgen.io.ase import AseAtomsAdaptor
 
     from lazygraph.io.cleanup.primitive import may_reduce
-    from lazygraph.structures.frames import Block
+    from lazygraph.structures.core import to_block
 
     def microseconds(run: Callable[[], Any]) -> float:
         return min(timeit.repeat(run, number=1, repeat=3, timer=time.process_time)) / READER_SAMPLE * 1e6
@@ -189,7 +189,7 @@ def readers(crystals: Path, work: Path) -> None:
     ours = microseconds(lambda: lazygraph.load(path, primitive=False))
     theirs = microseconds(lambda: ase.io.read(path, ":"))
     print(f"frames of one extxyz: {ours:,.0f} µs each, ASE {theirs:,.0f} µs")
-    frames = list(Block.from_structures(structures).frames())
+    frames = list(to_block(structures).frames())
     converted = [AseAtomsAdaptor.get_structure(atoms) for atoms in images]
     ours = microseconds(lambda: may_reduce(frames, 1e-3))
     theirs = microseconds(lambda: [structure.get_primitive_structure(1e-3) for structure in converted])

@@ -30,8 +30,8 @@ from lazygraph.graph.featurizer import FeatureError, Features, Featurizer, check
 from lazygraph.graph.geometry import attach_gradients
 from lazygraph.rules import LineGraph, Nearest, Radius, Voronoi
 from lazygraph.structures import Structures
+from lazygraph.structures.core import gather_objects
 from lazygraph.structures.datasets import gather_in_chunks, map_chunks
-from lazygraph.structures.objects import gather_objects
 
 __all__ = ["GraphBuilder"]
 

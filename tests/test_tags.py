@@ -11,8 +11,9 @@ from torch.utils.data import ConcatDataset, DataLoader
 import lazygraph
 from lazygraph import GraphBuilder, Radius, StoreError, StructureError, Structures
 from lazygraph.report import Remark
-from lazygraph.structures.datasets import gather
+from lazygraph.structures.core import to_block
 from lazygraph.structures.frames import Block
+from lazygraph.structures.datasets import gather
 from lazygraph.transforms import Rattle, Rotate
 
 TAGS = {"split": ["train", "", "test"], "doi": ["10.1/é", "10.2/b", ""]}
@@ -105,7 +106,7 @@ def test_tags_follow_the_store(tmp_path):
 
 def frames_with_conversions():
     kbar, hartree = Remark("stress", "from -kbar"), Remark("energy", "from hartree")
-    frames = list(Block.from_structures(tagged({})[[0] * 600]).frames())
+    frames = list(to_block(tagged({})[[0] * 600]).frames())
     for index, frame in enumerate(frames):
         frame.converted = (kbar, hartree) if index == 400 else (kbar,)
         frame.tags = {"head": "late"} if index == 400 else {}

@@ -21,9 +21,10 @@ from lazygraph.io.formats.records import count_atoms
 from lazygraph.report import Report
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures, datasets, owner_of
+from lazygraph.structures.core import from_block, gather_objects, is_structure
 from lazygraph.structures.frames import Block, Columns, as_numeric
 from lazygraph.structures.ids import Ids
-from lazygraph.structures.objects import converter_for, find_id, gather_objects, is_structure, refuse_fillings
+from lazygraph.structures.objects import converter_for, find_id, refuse_fillings
 from lazygraph.structures.ragged import Integers, ptr_from_sizes
 
 Record = Mapping[str, Any]
@@ -134,7 +135,7 @@ def _gather_records(
             _fill(block, place, record, *keys)
         except StructureError as error:
             raise StructureError(f"Record {names[place]}: {error}") from error
-    return block.to_structures(Report())
+    return from_block(block, Report())
 
 
 def _is_record(item: Any) -> bool:

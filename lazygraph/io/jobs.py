@@ -25,8 +25,8 @@ from lazygraph.io.tables.records import is_spreadsheet, split_spreadsheet
 from lazygraph.labels import SOURCE_FILE, TARGET
 from lazygraph.report import Remark, Report
 from lazygraph.structures import Structures
-from lazygraph.structures.frames import Block, Columns, Frame, as_numeric
-from lazygraph.structures.objects import with_target
+from lazygraph.structures.core import to_block, with_target
+from lazygraph.structures.frames import Columns, Frame, as_numeric
 
 _BYTES_AN_ATOM = 50  # As in a text file, so that objects and files make jobs of one size.
 
@@ -144,7 +144,9 @@ def _convert(item: Any) -> Frame:
 
 def stored_entries(structures: Structures, is_final: bool) -> Iterator[Entry]:
     """Yield an entry for each of `structures`."""
-    for frame in Block.from_structures(structures).frames():
+    block = to_block(structures)
+    block.verify_origins()
+    for frame in block.frames():
         size = _BYTES_AN_ATOM * len(frame.numbers)
         yield Entry(parse_now(frame.copy), str(frame.id), size=size, is_final=is_final)
 

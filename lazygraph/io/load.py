@@ -28,8 +28,8 @@ from lazygraph.io.store.columns import BlockWriter
 from lazygraph.io.stored import fingerprint_of, store_that_serves, with_chosen_labels
 from lazygraph.labels import POSITIONS
 from lazygraph.report import Remark, Report, headlines, without_repeats
-from lazygraph.structures import Structures
 from lazygraph.structures.cells import with_periodic_axes
+from lazygraph.structures.core import Structures, from_block
 from lazygraph.structures.elements import is_occupant
 from lazygraph.structures.frames import Frame, stack
 
@@ -167,7 +167,7 @@ def _run_job(options: Options, from_table: Sequence[str], job: Job) -> JobResult
     shapes = Report()
     block = stack(frames, shapes)
     if options.reader == "alignn":
-        boxed = with_periodic_axes(block.to_structures(Report()))
+        boxed = with_periodic_axes(from_block(block, Report()))
         block.cell, block.pbc = boxed.cell.numpy(), boxed.pbc.numpy()
     return JobResult(
         block=block,

@@ -18,8 +18,8 @@ from lazygraph.io.tables.targets import Table
 from lazygraph.labels import is_total
 from lazygraph.report import Provenance, Remark, provenance_of
 from lazygraph.structures import Structures
+from lazygraph.structures.core import from_block, to_block
 from lazygraph.structures.elements import MAIN_OCCUPANT, is_occupant
-from lazygraph.structures.frames import Block
 
 # Raise it when the same files come to be read differently, so that stores of them are packed again.
 _READER_REVISION = 6
@@ -146,7 +146,7 @@ def with_chosen_labels(store: Structures, choice: LabelChoice) -> Structures:
     """Return the store with the chosen labels. All that is unchanged stays memory-mapped."""
     if choice.changes_nothing:
         return store
-    block = Block.from_structures(store)
+    block = to_block(store)
     conversion = choice.apply(block)
     offered = [
         name for name in (*store.properties, *store.atom_properties, *store.tags) if not is_occupant(name)
@@ -160,6 +160,6 @@ def with_chosen_labels(store: Structures, choice: LabelChoice) -> Structures:
     )
     for note in conversion.notes:
         warnings.warn(printable(note), stacklevel=3)
-    chosen = block.to_structures(report)
+    chosen = from_block(block, report)
     chosen._reading = renamed_provenance(provenance_of(store), choice)._asdict()
     return chosen

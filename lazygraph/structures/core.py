@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, from_numpy
 from torch.utils.data import Dataset
 
 from lazygraph.common.torch_versions import is_compiling
 from lazygraph.errors import StructureError
+from lazygraph.labels import TARGET
 from lazygraph.report import Report, join_provenances, provenance_of
-from lazygraph.structures.elements import occupant_columns
+from lazygraph.structures.elements import occupant_columns, refuse_mixed
+from lazygraph.structures.frames import Block, Frame, as_array, as_numeric, stack
 from lazygraph.structures.ids import Ids, Tags, as_tags, join_tags
+from lazygraph.structures.objects import converter_for, ordered_frame, to_atoms
 from lazygraph.structures.ragged import join_ptrs, resolve_index, select_rows
 
 if TYPE_CHECKING:
@@ -24,7 +28,12 @@ if TYPE_CHECKING:
 GEOMETRY = ("numbers", "positions", "cell", "pbc", "ptr")
 FIELDS = (*GEOMETRY, "ids", "properties", "atom_properties", "report", "tags")  # In the order of `__init__`.
 # The fields that can be replaced without changing the number of structures or atoms.
-_KEEP_SIZES = ("positions", "cell", "pbc", "properties", "atom_properties")
+_VALUE_FIELDS = ("positions", "cell", "pbc", "properties", "atom_properties")
+_INT64, _FLOAT64, _BOOL = np.dtype(np.int64), np.dtype(np.float64), np.dtype(bool)
+# That of a single object without one of its own.
+_FIRST_ID = Ids.from_text("0")
+
+Converted = TypeVar("Converted", Frame, "Structures")
 
 
 class Structures(Dataset["Structures"]):
@@ -100,8 +109,6 @@ class Structures(Dataset["Structures"]):
         `items` is one, or an iterable of: ASE `Atoms`, pymatgen `Structure` or `Molecule`, JARVIS `Atoms`
         or its dict, `Structures`, or a pair of any of these and its target.
         """
-        from lazygraph.structures.objects import gather_objects
-
         return gather_objects(items)
 
     @property
@@ -119,13 +126,13 @@ class Structures(Dataset["Structures"]):
     def __getitem__(self, index: Any) -> Structures:
         items = resolve_index(index.numpy(force=True) if isinstance(index, Tensor) else index, len(self))
         atom_rows, ptr = select_rows(self.ptr.numpy(force=True), items)
-        atoms, rows = torch.from_numpy(atom_rows), torch.from_numpy(items.copy())
+        atoms, rows = from_numpy(atom_rows), from_numpy(items.copy())
         return unchecked(
             numbers=_take(self.numbers, atoms),
             positions=_take(self.positions, atoms),
             cell=_take(self.cell, rows),
             pbc=_take(self.pbc, rows),
-            ptr=torch.from_numpy(ptr).to(self.ptr.device),
+            ptr=from_numpy(ptr).to(self.ptr.device),
             ids=self.ids.take(items),
             properties={name: _take(values, rows) for name, values in self.properties.items()},
             atom_properties={name: _take(values, atoms) for name, values in self.atom_properties.items()},
@@ -164,12 +171,12 @@ class Structures(Dataset["Structures"]):
         kept = {name: getattr(self, name) for name in FIELDS}
         if is_compiling():
             return Structures(**{**kept, **fields})
-        if not fields or not all(name in _KEEP_SIZES for name in fields):
+        if not fields or not all(name in _VALUE_FIELDS for name in fields):
             structures = Structures(**kept | fields)
         else:
             # Checking `ptr` again would wait for a GPU.
             structures = unchecked(**kept)
-            structures._set_values(**{name: fields.get(name, kept[name]) for name in _KEEP_SIZES})
+            structures._set_values(**{name: fields.get(name, kept[name]) for name in _VALUE_FIELDS})
         structures._origins, structures._reading = self._origins, self._reading
         return structures
 
@@ -182,15 +189,14 @@ class Structures(Dataset["Structures"]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a store, which `lazygraph.load(path)` opens memory-mapped."""
-        from lazygraph.io.store import save
+        from lazygraph.io.store import save  # The store builds on this module.
 
         save(self, path)
 
     def to_ase(self) -> list[ase.Atoms]:
         """Return an ASE `Atoms` for each structure, with its id, properties and tags."""
-        from lazygraph.structures.objects import to_ase
-
-        return to_ase(self)
+        refuse_mixed(self, "ASE")
+        return [to_atoms(frame.copy()) for frame in to_block(self).frames()]
 
     def _set_values(self, positions: Any, cell: Any, pbc: Any, properties: Any, atom_properties: Any) -> None:
         num_atoms, num_structures = self.numbers.shape[0], self.ptr.shape[0] - 1
@@ -224,7 +230,7 @@ def concatenate(parts: Sequence[Structures]) -> Structures:
             name: torch.cat([getattr(part, name) for part in parts])
             for name in ("numbers", "positions", "cell", "pbc")
         },
-        ptr=torch.from_numpy(join_ptrs(ptrs)).to(parts[0].ptr.device),
+        ptr=from_numpy(join_ptrs(ptrs)).to(parts[0].ptr.device),
         ids=Ids.concatenate([part.ids for part in parts]),
         properties=_join_properties([(part.properties, len(part)) for part in parts]),
         atom_properties=_join_properties([(part.atom_properties, part.numbers.shape[0]) for part in parts]),
@@ -238,6 +244,141 @@ def concatenate(parts: Sequence[Structures]) -> Structures:
 def owner_of(structures: Structures, atom: int) -> str:
     """Return the id of the structure that holds `atom`."""
     return structures.ids[int((structures.ptr <= atom).sum()) - 1]
+
+
+def to_block(structures: Structures) -> Block:
+    """Return the same arrays in NumPy."""
+    return Block(
+        **{name: getattr(structures, name).numpy(force=True) for name in GEOMETRY},
+        ids=structures.ids,
+        properties={name: as_array(values) for name, values in structures.properties.items()},
+        atom_properties={name: as_array(values) for name, values in structures.atom_properties.items()},
+        tags=dict(structures.tags),
+        converted=tuple(structures.report.converted),
+        origins=structures._origins,
+    )
+
+
+def from_block(block: Block, report: Report) -> Structures:
+    """Return the same arrays in torch."""
+    return unchecked(
+        **{name: from_numpy(getattr(block, name)) for name in GEOMETRY},
+        ids=block.ids,
+        properties={name: from_numpy(values) for name, values in block.properties.items()},
+        atom_properties={name: from_numpy(values) for name, values in block.atom_properties.items()},
+        report=report,
+        tags=block.tags,
+        _origins=block.origins,
+    )
+
+
+def from_frame(frame: Frame) -> Structures:
+    """Return a copy of one structure. This is several times as fast as `stack`, which dynamics needs."""
+    structures = unchecked()
+    structures.numbers = from_numpy(frame.numbers.astype(_INT64, "C", "same_kind"))
+    structures.positions = from_numpy(frame.positions.astype(_FLOAT64, "C", "same_kind"))
+    structures.cell = from_numpy(frame.cell[None].astype(_FLOAT64, "C"))
+    structures.pbc = from_numpy(frame.pbc[None].astype(_BOOL))
+    structures.ptr = from_numpy(np.array((0, len(frame.numbers)), _INT64))
+    structures.ids = _FIRST_ID if frame.id == "0" else Ids.from_text(str(frame.id))
+    structures.properties, structures.atom_properties, structures.tags = {}, {}, {}
+    # Unlike a copy, joining gives the byte order that torch needs.
+    for name, row in frame.properties.items():
+        structures.properties[name] = from_numpy(np.concatenate([row[None]]))
+    for name, rows in frame.atom_properties.items():
+        structures.atom_properties[name] = from_numpy(np.concatenate([rows]))
+    for name, text in frame.tags.items():
+        structures.tags[name] = Ids.from_text(str(text))
+    structures.report = Report()
+    return structures
+
+
+def gather_objects(items: Any, positions: Iterable[int] | None = None) -> Structures:
+    """Return one structure, a pair of one and its target, or an iterable of those, as `Structures`.
+
+    `positions` are the items' places in a larger dataset, which name those without an id.
+    """
+    if isinstance(items, Structures):
+        return items
+    converter = converter_for(items)
+    if converter and positions is None:
+        return from_frame(ordered_frame(converter, items, 0))
+    if converter or _is_pair(items) or isinstance(items, str | dict) or not isinstance(items, Iterable):
+        items = [items]
+    may_change = not isinstance(items, list | tuple)
+    numbered = enumerate(items) if positions is None else zip(positions, items, strict=True)
+    parts: list[Structures] = []
+    frames: list[Frame] = []
+    for position, item in numbered:
+        converted = _convert(item, position)
+        if isinstance(converted, Frame):
+            frames.append(converted.copy() if may_change else converted)
+            continue
+        if frames:
+            parts.append(_from_frames(frames))
+            frames = []
+        parts.append(converted)
+    if frames or not parts:
+        parts.append(_from_frames(frames))
+    return parts[0] if len(parts) == 1 else concatenate(parts)
+
+
+def is_structure(item: Any) -> bool:
+    return isinstance(item, Structures) or converter_for(item) is not None
+
+
+def with_target(structure: Converted, target: Any) -> Converted:
+    """Return the structure with the property `target`."""
+    values = as_numeric(target)
+    if values is None:
+        name = structure.id if isinstance(structure, Frame) else ", ".join(structure.ids[:3])
+        raise StructureError(
+            f"Structure {name} has the target {target!r}. Give a number or an array of them."
+        )
+    if isinstance(structure, Frame):
+        structure.properties[TARGET] = values
+        return structure
+    rows = torch.tensor(values[None] if len(structure) == 1 else values, device=structure.device)
+    return structure.replace(properties=structure.properties | {TARGET: rows})
+
+
+def _is_pair(item: Any) -> bool:
+    """Tell `(structure, target)` from two structures, and from a structure and a pair."""
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        return False
+    return is_structure(item[0]) and not (is_structure(item[1]) or _is_pair(item[1]))
+
+
+def _convert(item: Any, position: int) -> Frame | Structures:
+    """Convert one object or pair. A `Structures` stays one."""
+    if isinstance(item, Structures):
+        return item
+    converter = converter_for(item)
+    if converter:
+        return ordered_frame(converter, item, position)
+    if _is_pair(item):
+        structure, target = item
+        converted: Any = _convert(structure, position)
+        try:
+            return with_target(converted, target)
+        except StructureError as error:
+            error.index = position
+            raise
+    raise TypeError(
+        f"Item {position} is a {type(item).__name__}, which is no structure. Pass ASE Atoms, a pymatgen "
+        "Structure or Molecule, JARVIS Atoms or its dict, Structures, or a pair of one and its target. "
+        "`lazygraph.load` reads files."
+    )
+
+
+def _from_frames(frames: list[Frame]) -> Structures:
+    if len(frames) == 1:
+        return from_frame(frames[0])
+    report = Report()
+    block = stack(frames, report)
+    for remark in report.warnings:
+        warnings.warn(remark.reason, stacklevel=4)
+    return from_block(block, report)
 
 
 def _join_properties(parts: Sequence[tuple[dict[str, Tensor], int]]) -> dict[str, Tensor]:
@@ -285,7 +426,7 @@ def _as_tensor(name: str, values: Any) -> Tensor:
     try:
         array = np.asarray(values)
         # Torch takes neither read-only memory, negative strides nor a foreign byte order.
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))
+        return from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))
     except (TypeError, ValueError) as error:
         raise StructureError(f"{name} must be a rectangular array of numbers: {error}") from error
 

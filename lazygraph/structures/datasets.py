@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from lazygraph.errors import StructureError, taken_from
-from lazygraph.structures import Structures, concatenate
-from lazygraph.structures.objects import gather_objects
+from lazygraph.structures.core import Structures, concatenate, gather_objects
 from lazygraph.structures.ragged import Integers, resolve_index
 
 Result = TypeVar("Result")
@@ -36,7 +35,7 @@ def gather(dataset: Any, indices: slice | ArrayLike, convert: Convert = gather_o
         return gather(dataset.dataset, _look_up(dataset.indices, items), convert)
     if _indexes_like(dataset, ConcatDataset):
         return _gather_from_parts(dataset, items, convert)
-    return _gather_objects(dataset, items.tolist(), convert)
+    return _gather_items(dataset, items.tolist(), convert)
 
 
 def gather_in_chunks(dataset: Any, convert: Convert) -> Iterator[Structures]:
@@ -104,7 +103,7 @@ def _structures_inside(dataset: Any) -> Iterator[Structures]:
             yield from _structures_inside(part)
 
 
-def _gather_objects(dataset: Any, items: list[int], convert: Convert) -> Structures:
+def _gather_items(dataset: Any, items: list[int], convert: Convert) -> Structures:
     fetch = getattr(dataset, "__getitems__", None)
     batch = convert(fetch(items) if fetch else [dataset[item] for item in items], items)
     if len(batch) != len(items):

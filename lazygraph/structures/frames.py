@@ -1,4 +1,4 @@
-"""Structures as NumPy arrays, one at a time and stacked, on their way into a `Structures`."""
+"""Structures as NumPy arrays: a `Frame` is one, and a `Block` is many in flat arrays."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import from_numpy
 
 from lazygraph.errors import StructureError
 from lazygraph.labels import TARGET
 from lazygraph.report import Remark, Report
-from lazygraph.structures.core import Structures, unchecked
-from lazygraph.structures.elements import occupants
 from lazygraph.structures.ids import Ids, Tags
-from lazygraph.structures.ragged import Integers, ptr_from_sizes
+from lazygraph.structures.ragged import Integers, ptr_from_sizes, select_rows
 
 Floats = NDArray[np.float64]
 Columns = dict[str, NDArray[Any]]
@@ -25,9 +22,6 @@ Columns = dict[str, NDArray[Any]]
 PERIODIC = np.ones(3, dtype=bool)
 OPEN = np.zeros(3, dtype=bool)
 NO_CELL = np.zeros((3, 3))
-_INT64, _FLOAT64, _BOOL = np.dtype(np.int64), np.dtype(np.float64), np.dtype(bool)
-# That of a single object without one of its own.
-_FIRST_ID = Ids.from_text("0")
 
 
 class Occupancy(NamedTuple):
@@ -50,7 +44,7 @@ class Frame:
     properties: Columns = field(default_factory=dict)
     atom_properties: Columns = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()  # What its reader found doubtful.
+    notes: tuple[str, ...] = ()  # Its reader's warnings.
     units: dict[str, str] = field(default_factory=dict)  # Those that its file states, by label.
     converted: tuple[Remark, ...] = ()  # Each label that was brought into lazygraph's units, and how.
     aliases: tuple[tuple[str, str], ...] = ()  # A public set's name and ours, for each renamed label.
@@ -62,7 +56,10 @@ class Frame:
         """Return a copy that shares no array with its object, which a generator may go on to change."""
         return replace(
             self,
-            **{name: getattr(self, name).copy() for name in ("numbers", "positions", "cell", "pbc")},
+            numbers=self.numbers.copy(),
+            positions=self.positions.copy(),
+            cell=self.cell.copy(),
+            pbc=self.pbc.copy(),
             properties={name: values.copy() for name, values in self.properties.items()},
             atom_properties={name: values.copy() for name, values in self.atom_properties.items()},
             tags=dict(self.tags),
@@ -71,33 +68,6 @@ class Frame:
     def names(self) -> list[str]:
         """Return the names of its labels and tags."""
         return [*self.properties, *self.atom_properties, *self.tags]
-
-    def to_structures(self) -> Structures:
-        """Return a copy as `Structures`. This is several times as fast as `stack`, which dynamics needs."""
-        structures = unchecked()
-        structures.numbers = from_numpy(self.numbers.astype(_INT64, "C", "same_kind"))
-        structures.positions = from_numpy(self.positions.astype(_FLOAT64, "C", "same_kind"))
-        structures.cell = from_numpy(self.cell[None].astype(_FLOAT64, "C"))
-        structures.pbc = from_numpy(self.pbc[None].astype(_BOOL))
-        structures.ptr = from_numpy(np.array((0, len(self.numbers)), _INT64))
-        structures.ids = _FIRST_ID if self.id == "0" else Ids.from_text(str(self.id))
-        structures.properties, structures.atom_properties, structures.tags = {}, {}, {}
-        # Unlike a copy, joining gives the byte order that torch needs.
-        for name, row in self.properties.items():
-            structures.properties[name] = from_numpy(np.concatenate([row[None]]))
-        for name, rows in self.atom_properties.items():
-            structures.atom_properties[name] = from_numpy(np.concatenate([rows]))
-        for name, text in self.tags.items():
-            structures.tags[name] = Ids.from_text(str(text))
-        structures.report = Report()
-        if self.converted:
-            structures.report.converted += dict.fromkeys(self.converted)
-        return structures
-
-    def occupants(self) -> tuple[Integers, Floats]:
-        """Return the (N, K) elements and shares of a frame that has occupant columns."""
-        elements, shares = occupants(self.to_structures())
-        return elements.numpy(), shares.numpy()
 
 
 @dataclass(slots=True)
@@ -116,25 +86,21 @@ class Block:
     converted: tuple[Remark, ...] = ()  # Those of all its frames, each once.
     origins: tuple[Callable[[], None], ...] = ()  # As in `Structures`.
 
-    def to_structures(self, report: Report) -> Structures:
-        return unchecked(
-            numbers=from_numpy(self.numbers),
-            positions=from_numpy(self.positions),
-            cell=from_numpy(self.cell),
-            pbc=from_numpy(self.pbc),
-            ptr=from_numpy(self.ptr),
-            ids=self.ids,
-            properties={name: from_numpy(values) for name, values in self.properties.items()},
-            atom_properties={name: from_numpy(values) for name, values in self.atom_properties.items()},
-            report=report,
-            tags=self.tags,
-            _origins=self.origins,
-        )
-
     def take(self, items: Integers) -> Block:
-        taken = Block.from_structures(self.to_structures(Report())[items])
-        taken.converted = self.converted
-        return taken
+        """Return a copy of the structures at `items`."""
+        atoms, ptr = select_rows(self.ptr, items)
+        return replace(
+            self,
+            numbers=self.numbers[atoms],
+            positions=self.positions[atoms],
+            cell=self.cell[items],
+            pbc=self.pbc[items],
+            ptr=ptr,
+            ids=self.ids.take(items),
+            properties={name: values[items] for name, values in self.properties.items()},
+            atom_properties={name: values[atoms] for name, values in self.atom_properties.items()},
+            tags={name: texts.take(items) for name, texts in self.tags.items()},
+        )
 
     def verify_origins(self) -> None:
         """Raise if it comes from a damaged store. Call it wherever the values go on without `origins`."""
@@ -142,7 +108,7 @@ class Block:
             verify()
 
     def frames(self) -> Iterator[Frame]:
-        self.verify_origins()
+        """Yield each structure, as views of these arrays."""
         for index, (name, *texts) in enumerate(zip(self.ids, *self.tags.values(), strict=True)):
             atoms = slice(self.ptr[index], self.ptr[index + 1])
             yield Frame(
@@ -156,22 +122,6 @@ class Block:
                 tags=dict(zip(self.tags, texts, strict=True)),
                 converted=self.converted,
             )
-
-    @staticmethod
-    def from_structures(structures: Structures) -> Block:
-        return Block(
-            numbers=structures.numbers.numpy(force=True),
-            positions=structures.positions.numpy(force=True),
-            cell=structures.cell.numpy(force=True),
-            pbc=structures.pbc.numpy(force=True),
-            ptr=structures.ptr.numpy(force=True),
-            ids=structures.ids,
-            properties={name: as_array(values) for name, values in structures.properties.items()},
-            atom_properties={name: as_array(values) for name, values in structures.atom_properties.items()},
-            tags=dict(structures.tags),
-            converted=tuple(structures.report.converted),
-            origins=structures._origins,
-        )
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:

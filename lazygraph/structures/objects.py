@@ -1,45 +1,24 @@
-"""The objects of ASE, pymatgen and JARVIS, which are recognized without importing those libraries."""
+"""Frames from the objects of ASE, pymatgen and JARVIS, which are recognized without importing those."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from datetime import date
 from functools import cache
 from numbers import Real
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from lazygraph.errors import StructureError
-from lazygraph.labels import ATOM_LABELS, TARGET, as_tensor, as_voigt
-from lazygraph.report import LabelFault, Report
-from lazygraph.structures import Structures, concatenate
-from lazygraph.structures.elements import (
-    FULL,
-    atomic_numbers,
-    describe_shares,
-    occupant_columns,
-    refuse_mixed,
-)
-from lazygraph.structures.frames import (
-    NO_CELL,
-    OPEN,
-    PERIODIC,
-    Block,
-    Columns,
-    Floats,
-    Frame,
-    as_numeric,
-    numeric_items,
-    stack,
-)
+from lazygraph.labels import ATOM_LABELS, as_tensor, as_voigt
+from lazygraph.report import LabelFault
+from lazygraph.structures.elements import FULL, atomic_numbers, describe_shares, occupant_columns
+from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Columns, Floats, Frame, numeric_items
 
 if TYPE_CHECKING:
     import ase
-
-Converted = TypeVar("Converted", Frame, Structures)
 
 _STRUCTURE_RESULTS = ("energy", "free_energy", "stress", "dipole", "magmom")
 
@@ -48,7 +27,7 @@ ID_KEYS = ("id", "jid", "material_id")
 _CHARGE_ROUNDING = 1e-6
 _TEXTS = (str, date)
 # The dicts that hold labels. Others, such as ASE's adsorbate_info, say how an object was made.
-_HOLDERS = ("data", "key_value_pairs", "labels", "output", "outputs", "properties", "results")
+_LABEL_DICTS = ("data", "key_value_pairs", "labels", "output", "outputs", "properties", "results")
 # Nested data does not say what belongs to the atoms.
 PER_ATOM_DATA = ("forces", "charges", "magmoms")
 # Per-atom entries that say how a file was written, not what the atoms are.
@@ -61,52 +40,8 @@ _STALE = (
 )
 
 
-def gather_objects(items: Any, positions: Iterable[int] | None = None) -> Structures:
-    """Return one structure, a pair of one and its target, or an iterable of those, as `Structures`.
-
-    `positions` are the items' places in a larger dataset, which name those without an id.
-    """
-    if isinstance(items, Structures):
-        return items
-    converter = converter_for(items)
-    if converter and positions is None:
-        return _to_frame(converter, items, 0).to_structures()
-    if converter or is_pair(items) or isinstance(items, str | dict) or not isinstance(items, Iterable):
-        items = [items]
-    may_change = not isinstance(items, list | tuple)
-    numbered = enumerate(items) if positions is None else zip(positions, items, strict=True)
-    parts: list[Structures] = []
-    frames: list[Frame] = []
-    for position, item in numbered:
-        converted = _convert(item, position)
-        if isinstance(converted, Frame):
-            frames.append(converted.copy() if may_change else converted)
-            continue
-        if frames:
-            parts.append(_from_frames(frames))
-            frames = []
-        parts.append(converted)
-    if frames or not parts:
-        parts.append(_from_frames(frames))
-    return parts[0] if len(parts) == 1 else concatenate(parts)
-
-
-def is_structure(item: Any) -> bool:
-    return isinstance(item, Structures) or converter_for(item) is not None
-
-
-def is_pair(item: Any) -> bool:
-    """Tell `(structure, target)` from two structures, and from a structure and a pair."""
-    return (
-        isinstance(item, tuple | list)
-        and len(item) == 2
-        and is_structure(item[0])
-        and not (is_structure(item[1]) or is_pair(item[1]))
-    )
-
-
-def _to_frame(converter: Callable[[Any], Frame], item: Any, position: int) -> Frame:
-    """Convert an object. If it has no id, its `position` becomes that."""
+def ordered_frame(converter: Callable[[Any], Frame], item: Any, position: int) -> Frame:
+    """Convert an object that must have no mixed sites. If it has no id, its `position` becomes that."""
     try:
         frame = refuse_fillings(converter(item))
     except StructureError as error:
@@ -119,64 +54,8 @@ def _to_frame(converter: Callable[[Any], Frame], item: Any, position: int) -> Fr
     return frame
 
 
-def _convert(item: Any, position: int) -> Frame | Structures:
-    """Convert one object or pair. A `Structures` stays one."""
-    if isinstance(item, Structures):
-        return item
-    converter = converter_for(item)
-    if converter:
-        return _to_frame(converter, item, position)
-    if is_pair(item):
-        structure, target = item
-        converted: Any = _convert(structure, position)
-        try:
-            return with_target(converted, target)
-        except StructureError as error:
-            error.index = position
-            raise
-    raise TypeError(
-        f"Item {position} is a {type(item).__name__}, which is no structure. Pass ASE Atoms, a pymatgen "
-        "Structure or Molecule, JARVIS Atoms or its dict, Structures, or a pair of one and its target. "
-        "`lazygraph.load` reads files."
-    )
-
-
-def with_target(structure: Converted, target: Any) -> Converted:
-    """Return the structure with the property `target`."""
-    values = as_numeric(target)
-    if values is None:
-        name = structure.id if isinstance(structure, Frame) else ", ".join(structure.ids[:3])
-        raise StructureError(
-            f"Structure {name} has the target {target!r}. Give a number or an array of them."
-        )
-    if isinstance(structure, Frame):
-        structure.properties[TARGET] = values
-        return structure
-    rows = torch.tensor(values[None] if len(structure) == 1 else values, device=structure.device)
-    return structure.replace(properties=structure.properties | {TARGET: rows})
-
-
-def _from_frames(frames: list[Frame]) -> Structures:
-    if len(frames) == 1:
-        return frames[0].to_structures()
-    report = Report()
-    block = stack(frames, report)
-    for remark in report.warnings:
-        warnings.warn(remark.reason, stacklevel=4)
-    report.converted += block.converted
-    return block.to_structures(report)
-
-
-def to_ase(structures: Structures) -> list[ase.Atoms]:
-    """Return an `Atoms` for each structure, with labels where ASE's own readers put them."""
-    refuse_mixed(structures, "ASE")
-    # A look at one structure must not read its whole store.
-    block = Block.from_structures(structures)
-    block.origins = ()
-    return [_to_atoms(frame.copy()) for frame in block.frames()]
-
-
-def _to_atoms(frame: Frame) -> ase.Atoms:
+def to_atoms(frame: Frame) -> ase.Atoms:
+    """Return ASE's `Atoms`, with labels where its own readers put them. They take the frame's arrays."""
     from ase import Atoms
     from ase.calculators.singlepoint import SinglePointCalculator
 
@@ -246,7 +125,7 @@ def text_items(values: Mapping[str, Any]) -> dict[str, str]:
 
 def with_nested(frame: Frame, values: Mapping[str, Any]) -> Frame:
     """Add the labels and text nested in `values` to `frame`, under those innermost keys that are free."""
-    pending = [values[name] for name in _HOLDERS if isinstance(values.get(name), dict)]
+    pending = [values[name] for name in _LABEL_DICTS if isinstance(values.get(name), dict)]
     seen = {id(values)}  # A dict may hold itself.
     for nested in pending:
         if id(nested) in seen:
@@ -254,8 +133,10 @@ def with_nested(frame: Frame, values: Mapping[str, Any]) -> Frame:
         seen.add(id(nested))
         pending += [inner for inner in nested.values() if isinstance(inner, dict)]
         for name, array in structure_labels(nested).items():
-            is_per_atom = name in PER_ATOM_DATA and array.shape[:1] == frame.numbers.shape
-            (frame.atom_properties if is_per_atom else frame.properties).setdefault(name, array)
+            if name in PER_ATOM_DATA and array.shape[:1] == frame.numbers.shape:
+                frame.atom_properties.setdefault(name, array)
+            else:
+                frame.properties.setdefault(name, array)
         frame.tags = text_items(nested) | frame.tags
     return frame
 
@@ -326,7 +207,8 @@ def from_ase(atoms: Any) -> Frame:
     results = getattr(atoms.calc, "results", None)
     if results and _is_unchanged(atoms):
         for name, values in structure_labels(results).items():
-            (frame.atom_properties if name in ATOM_LABELS else frame.properties)[name] = values
+            labels = frame.atom_properties if name in ATOM_LABELS else frame.properties
+            labels[name] = values
     # In dynamics, a live calculator still holds the results of the previous step, and they are no labels.
     elif results and type(atoms.calc).__name__.startswith("SinglePoint"):
         frame.notes = tuple(LabelFault(_STALE.format(name), name) for name in results)
@@ -368,9 +250,9 @@ def from_pymatgen(structure: Any) -> Frame:
         structure.cart_coords.reshape(-1, 3),
         NO_CELL if lattice is None else lattice.matrix,
         OPEN if lattice is None else np.array(lattice.pbc),
-        find_id(properties),
-        charges | structure_labels(properties),
-        _species_labels(structure) | site_labels(structure.site_properties),
+        id=find_id(properties),
+        properties=charges | structure_labels(properties),
+        atom_properties=_species_labels(structure) | site_labels(structure.site_properties),
         tags=text_items(properties),
         fillings=fillings,
     )

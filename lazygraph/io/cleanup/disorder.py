@@ -10,6 +10,7 @@ import numpy as np
 
 from lazygraph.errors import StructureError
 from lazygraph.report import Report
+from lazygraph.structures.core import from_frame
 from lazygraph.structures.elements import (
     FULL,
     MAIN_OCCUPANT,
@@ -20,6 +21,7 @@ from lazygraph.structures.elements import (
     describe_shares,
     is_occupant,
     occupant_name,
+    occupants,
 )
 from lazygraph.structures.frames import Floats, Frame, Occupancy
 from lazygraph.structures.ragged import Integers
@@ -192,9 +194,10 @@ def _listed_occupants(site: _Site) -> list[tuple[int, float]]:
 
 def _unmix(frame: Frame) -> Frame:
     """Turn the occupant columns of an already mixed frame back into fillings."""
+    elements, shares = occupants(from_frame(frame))
     fillings = [
-        {SYMBOLS[number]: share for number, share in zip(*site, strict=True) if share > 0}
-        for site in zip(*(values.tolist() for values in frame.occupants()), strict=True)
+        {SYMBOLS[number]: share for number, share in zip(numbers, amounts, strict=True) if share > 0}
+        for numbers, amounts in zip(elements.tolist(), shares.tolist(), strict=True)
     ]
     labels = {name: values for name, values in frame.atom_properties.items() if not is_occupant(name)}
     return replace(frame, atom_properties=labels, fillings=fillings)

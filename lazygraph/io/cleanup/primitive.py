@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lazygraph.common.files import raise_if_of_machine
-from lazygraph.structures.elements import SYMBOLS, is_occupant
+from lazygraph.structures.core import from_frame
+from lazygraph.structures.elements import SYMBOLS, is_occupant, occupants
 from lazygraph.structures.frames import Floats, Frame
 from lazygraph.structures.ragged import Integers, ptr_from_sizes
 
@@ -56,8 +57,8 @@ def to_primitive(frame: Frame, tolerance: float) -> Frame:
     if examples is None:
         return smaller
     rows = examples[smaller.numbers - 1]
-    occupants = {name: values[rows] for name, values in frame.atom_properties.items()}
-    return replace(smaller, numbers=frame.numbers[rows], atom_properties=occupants)
+    columns = {name: values[rows] for name, values in frame.atom_properties.items()}
+    return replace(smaller, numbers=frame.numbers[rows], atom_properties=columns)
 
 
 def _with_stand_ins(frame: Frame) -> tuple[Frame, Integers | None]:
@@ -67,7 +68,7 @@ def _with_stand_ins(frame: Frame) -> tuple[Frame, Integers | None]:
     """
     if not frame.atom_properties:
         return frame, None
-    elements, shares = frame.occupants()
+    elements, shares = (values.numpy() for values in occupants(from_frame(frame)))
     # A half and a half may be listed in either order.
     fillings = np.sort(np.where(shares > 0, elements + 1j * shares.round(_SHARE_DECIMALS), 0), axis=1)
     _, examples, kinds = np.unique(fillings, axis=0, return_index=True, return_inverse=True)

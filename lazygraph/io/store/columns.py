@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from lazygraph.errors import StoreError
 from lazygraph.report import Remark, Report
-from lazygraph.structures import Structures
+from lazygraph.structures.core import Structures, from_block
 from lazygraph.structures.frames import Block, Columns, nan_dtype, uneven_property
 from lazygraph.structures.ids import Ids, empty_texts
 from lazygraph.structures.ragged import Integers
@@ -166,7 +166,7 @@ class BlockWriter:
             self.append(block.take(order[start : start + _PIECE_STRUCTURES]))
 
     def to_structures(self, report: Report) -> Structures:
-        structures = self._finish().to_structures(report)
+        structures = from_block(self._finish(), report)
         structures._reading = self.reading
         return structures
 

@@ -23,7 +23,7 @@ from lazygraph.io.store.manifest import ArrayEntry, Manifest, checksum, damaged,
 from lazygraph.io.store.verifying import Origin
 from lazygraph.report import Reduction, Remark, Report
 from lazygraph.structures import GEOMETRY, Structures
-from lazygraph.structures.core import FIELDS
+from lazygraph.structures.core import FIELDS, from_block
 from lazygraph.structures.elements import is_occupant
 from lazygraph.structures.frames import Block
 from lazygraph.structures.ids import Ids
@@ -46,7 +46,7 @@ class StoredStructures(Structures):
         )
         # Tensors made in inference mode do not count their changes.
         with torch.inference_mode(False):
-            vars(self).update(vars(block.to_structures(Report())))
+            vars(self).update(vars(from_block(block, Report())))
         del self.report
         self._path, self._manifest, self._arrays = path, manifest, arrays
         self._reading = {"reduced": _was_reduced(manifest, arrays["report"])} | (manifest.reading or {})

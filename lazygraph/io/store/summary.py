@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from lazygraph.io.store import StoredStructures
 from lazygraph.structures import GEOMETRY, Structures
+from lazygraph.structures.core import to_block
 from lazygraph.structures.elements import is_occupant, occupant_columns, symbol_of
-from lazygraph.structures.frames import Block
 
 _PIECE = 2**20
 _NPY_HEADER_BYTES = 128
@@ -17,7 +17,7 @@ _NPY_HEADER_BYTES = 128
 
 def summarize(structures: Structures) -> dict[str, Any]:
     """Return the counts, elements, labels and report of `structures`, ready for JSON."""
-    block = Block.from_structures(structures)
+    block = to_block(structures)
     elements: Counter[int] = Counter()
     for start in range(0, len(block.numbers), _PIECE):
         numbers, counts = np.unique(block.numbers[start : start + _PIECE], return_counts=True)
@@ -53,7 +53,7 @@ def store_bytes(structures: Structures) -> int:
     """Return the size of their store, or that of the arrays which it would have."""
     if isinstance(structures, StoredStructures):
         return sum(entry.bytes for entry in structures._manifest.arrays.values())
-    block = Block.from_structures(structures)
+    block = to_block(structures)
     arrays = [getattr(block, name) for name in GEOMETRY]
     arrays += [*block.properties.values(), *block.atom_properties.values()]
     arrays += [array for texts in (block.ids, *block.tags.values()) for array in (texts.data, texts.ptr)]

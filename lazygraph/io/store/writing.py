@@ -31,6 +31,7 @@ from lazygraph.io.store.reading import open_store
 from lazygraph.io.store.verifying import verify
 from lazygraph.report import Report, headlines
 from lazygraph.structures import Structures
+from lazygraph.structures.core import to_block
 from lazygraph.structures.frames import Block
 from lazygraph.structures.ragged import Integers
 
@@ -48,7 +49,7 @@ _DELETED_ON_NFS = r"\.nfs[0-9A-Fa-f]{8,}"
 def save(structures: Structures, path: str | os.PathLike[str]) -> None:
     """Write `structures` as a store at `path`."""
     with drafting(path, fingerprint=None) as draft:
-        draft.append(Block.from_structures(structures))
+        draft.append(to_block(structures))
         draft.reading = structures._reading
         if draft.extra_tags:
             raise StoreError(f"{draft.no_room_for(next(iter(draft.extra_tags)))} Keep fewer tags.")
