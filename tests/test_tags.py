@@ -12,8 +12,8 @@ import lazygraph
 from lazygraph import GraphBuilder, Radius, StoreError, StructureError, Structures
 from lazygraph.report import Remark
 from lazygraph.structures.core import to_block
-from lazygraph.structures.frames import Block
 from lazygraph.structures.datasets import gather
+from lazygraph.structures.frames import Block
 from lazygraph.transforms import Rattle, Rotate
 
 TAGS = {"split": ["train", "", "test"], "doi": ["10.1/é", "10.2/b", ""]}

@@ -9,7 +9,7 @@ import numpy as np
 from lazygraph.benchmark.workload import draw_indices, measure_gain
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import LazygraphError
-from lazygraph.io.parallel import progress_bar
+from lazygraph.io.jobs import progress_bar
 from lazygraph.report import Remark
 from lazygraph.structures import Structures
 from lazygraph.structures.ragged import Integers

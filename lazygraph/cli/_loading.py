@@ -9,8 +9,8 @@ import typer
 
 from lazygraph.cli._wording import in_plain_words
 from lazygraph.common.printable import printable
-from lazygraph.io.label_choice import LabelChoice
 from lazygraph.io.load import load
+from lazygraph.io.options import LabelChoice
 from lazygraph.structures import Structures
 
 

@@ -1,38 +1,52 @@
-"""Entries, which each stand for a file or a structure, and the jobs in which they go to another process."""
+"""Entries, which each stand for a file or a structure, and running them in jobs, here or elsewhere."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import multiprocessing
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+from uuid import uuid4
 
 from lazygraph.common.printable import printable
-from lazygraph.errors import StructureError
-from lazygraph.io.formats import expansion_of, jarvis, split_file
-from lazygraph.io.formats.files import File
+from lazygraph.errors import LazygraphError, StructureError
+from lazygraph.io.formats import split_file, unpacked_size
 from lazygraph.io.formats.parsing import (
+    File,
     LeftOutError,
     NoStructureError,
     Parse,
     Parsed,
     as_structure_error,
-    parse_now,
+    in_groups,
 )
-from lazygraph.io.formats.records import is_convertible, split_records, to_frame
 from lazygraph.io.options import Options
-from lazygraph.io.tables.records import is_spreadsheet, split_spreadsheet
-from lazygraph.labels import SOURCE_FILE, TARGET
+from lazygraph.labels import SOURCE_FILE
 from lazygraph.report import Remark, Report
-from lazygraph.structures import Structures
-from lazygraph.structures.core import to_block, with_target
-from lazygraph.structures.frames import Columns, Frame, as_numeric
+from lazygraph.structures.frames import Columns, Frame
 
-_BYTES_AN_ATOM = 50  # As in a text file, so that objects and files make jobs of one size.
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 # About a tenth of a second of work. Jobs never depend on the number of workers, so neither do results.
 JOB_ENTRIES = 256
 _JOB_BYTES = 2**20
+# An executor does not tell its size, so `workers` may. Only this many jobs and results are in memory.
+_ASSUMED_WORKERS = 32
+_JOBS_PER_WORKER = 2
+QUIET_SECONDS = 1.0
+_ASK_FOR_MAIN_GUARD = (
+    "Here each worker starts by running your script again. Put the script's work under "
+    '`if __name__ == "__main__":`, or load without workers.'
+)
 
 
 @dataclass(slots=True)
@@ -43,7 +57,7 @@ class Entry:
     id: str
     location: str = ""
     prefers_own_id: bool = False  # Whether an id that the structure itself has replaces `id`.
-    rank: int = 0  # The result is sorted by it, and entries of equal rank stay in order.
+    sort_key: int = 0  # The result is sorted by it, and entries with equal keys stay in order.
     size: int = 0  # In bytes, roughly.
     labels: Columns = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
@@ -53,7 +67,11 @@ class Entry:
     is_final: bool = False  # Whether it comes from a store, and stays as it is.
     is_broken: bool = False  # Whether it stands for a file that could not be read to its end.
 
-    def failing(self, error: StructureError) -> Entry:
+    @staticmethod
+    def of_file(file: File, id: str, **fields: Any) -> Entry:
+        return Entry(file, id, file.location, size=file.size, **fields)
+
+    def as_broken(self, error: StructureError) -> Entry:
         """Return a broken entry that raises `error` in its turn."""
         # A new error has no traceback, which would keep all that was read.
         fresh = Parsed(type(error)(str(error)))
@@ -91,74 +109,14 @@ class Job(NamedTuple):
     large_file: int | None  # If they are a part of one large file, a number that stands for it.
 
 
-def has_target(item: Any) -> bool:
-    """Tell `(structure, target)` from two items of a source, where a dict may be a structure or a record."""
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        return False
-    first, second = (isinstance(member, Structures) or is_convertible(member) for member in item)
-    return first and not (second or isinstance(item[1], dict) or has_target(item[1]))
-
-
-def object_entries(items: Iterable[tuple[int, Any]]) -> Iterator[Entry]:
-    """Yield entries for numbered items, converting each before the next is asked for."""
-    for is_record, run in groupby(items, lambda item: isinstance(item[1], dict)):
-        to_entries = _record_entries if is_record else _other_entries
-        yield from to_entries(run)
-
-
-def _record_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
-    start, first = next(items)
-    records = chain([first], (record for _, record in items))
-    for position, parse in enumerate(split_records(records, may_change=True), start):
-        yield Entry(parse, str(position), prefers_own_id=True)
-
-
-def _other_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
-    for position, item in items:
-        structure = item[0] if has_target(item) else item
-        if isinstance(item, Entry):  # A row of a DataFrame.
-            yield item
-        elif isinstance(structure, Structures):
-            yield from stored_entries(item if item is structure else with_target(*item), is_final=False)
-        elif is_convertible(structure):
-            yield Entry(parse_now(_convert, item), str(position), prefers_own_id=True)
-        else:
-            raise TypeError(
-                f"Item {position} is a {type(item).__name__}. `load` takes paths, structures of ASE, "
-                "pymatgen or JARVIS, dicts that hold one, and pairs of a structure and its target."
-            )
-
-
-def _convert(item: Any) -> Frame:
-    """Return a copy of an object, or of a pair of an object and its target."""
-    if not has_target(item):
-        with as_structure_error():
-            return to_frame(item).copy()
-    structure, target = item
-    frame, values = _convert(structure), as_numeric(target)
-    if values is None:
-        raise StructureError(f"it has the target {target!r}. Give a number or an array of them.")
-    frame.properties[TARGET] = values.copy()
-    return frame
-
-
-def stored_entries(structures: Structures, is_final: bool) -> Iterator[Entry]:
-    """Yield an entry for each of `structures`."""
-    block = to_block(structures)
-    block.verify_origins()
-    for frame in block.frames():
-        size = _BYTES_AN_ATOM * len(frame.numbers)
-        yield Entry(parse_now(frame.copy), str(frame.id), size=size, is_final=is_final)
-
-
 def make_jobs(entries: Iterable[Entry], options: Options) -> Iterator[Job]:
     """Group entries into jobs. A small file goes to a worker whole, and a large one in several jobs."""
     for is_large, run in groupby(enumerate(entries), lambda item: _is_large(item[1], options)):
         if is_large:
             for number, entry in run:
-                yield from (Job(group, number) for group in _in_groups(unpack(entry, options)))
+                yield from _as_jobs(unpack(entry, options), large_file=number)
         else:
-            yield from (Job(group, None) for group in _in_groups(_portable(entry) for _, entry in run))
+            yield from _as_jobs((_portable(entry) for _, entry in run), large_file=None)
 
 
 def unpack(entry: Entry, options: Options) -> Iterator[Entry]:
@@ -167,12 +125,10 @@ def unpack(entry: Entry, options: Options) -> Iterator[Entry]:
     if not isinstance(file, File):
         yield entry
         return
-    split = jarvis.split_file if options.reader == "alignn" else split_file
-    if options.format is None and is_spreadsheet(file.name):
-        split = split_spreadsheet
     try:
         with as_structure_error():
-            parses = split(file, options.format, options.elements)
+            parses = split_file(file, options.format, options.elements, options.reader)
+            # A small file is read to its end first, so that it fails as a whole.
             first = list(islice(parses, 2) if _is_large(entry, options) else parses)
             if len(first) > 1 and entry.labels:
                 raise StructureError(
@@ -187,25 +143,16 @@ def unpack(entry: Entry, options: Options) -> Iterator[Entry]:
                         part.tags = {SOURCE_FILE: entry.id} | entry.tags
                 yield part
     except StructureError as error:
-        yield entry.failing(error)
+        yield entry.as_broken(error)
 
 
-def _in_groups(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    group: list[Entry] = []
-    size = 0
-    for entry in entries:
-        group.append(entry)
-        size += entry.size
-        if len(group) == JOB_ENTRIES or size >= _JOB_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+def _as_jobs(entries: Iterable[Entry], large_file: int | None) -> Iterator[Job]:
+    for group in in_groups(entries, lambda entry: entry.size, JOB_ENTRIES, _JOB_BYTES):
+        yield Job(group, large_file)
 
 
 def _is_large(entry: Entry, options: Options) -> bool:
-    file = entry.content
-    return isinstance(file, File) and entry.size * expansion_of(file, options.format) > _JOB_BYTES
+    return isinstance(entry.content, File) and unpacked_size(entry.content, options.format) > _JOB_BYTES
 
 
 def _portable(entry: Entry) -> Entry:
@@ -215,5 +162,86 @@ def _portable(entry: Entry) -> Entry:
             with as_structure_error():
                 entry.content = entry.content.portable()
     except StructureError as error:
-        return entry.failing(error)
+        return entry.as_broken(error)
     return entry
+
+
+class LostWorkerError(LazygraphError, BrokenExecutor):
+    """A worker process ended in the middle of a job."""
+
+
+def progress_bar(title: str, total: int | None, is_shown: bool = True) -> Any:
+    """Return a bar that shows only on a terminal, and only for long work."""
+    if find_spec("tqdm") is None:  # An offline machine with a GPU may have little but torch.
+        return nullcontext(SimpleNamespace(update=lambda count=1: None))
+    from tqdm import tqdm
+
+    # With disable=None, tqdm asks whether it has a terminal.
+    disable = None if is_shown else True
+    return tqdm(
+        desc=title, total=total, unit=" structures", delay=QUIET_SECONDS, leave=False, disable=disable
+    )
+
+
+def refuse_unguarded_script(workers: int | None, executor: Executor | None) -> None:
+    """Raise in a worker that runs the script's own `load` again, and would wait for its parent's store."""
+    is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if is_starting and (executor is not None or (workers or 0) > 1):
+        raise LostWorkerError(_ASK_FOR_MAIN_GUARD)
+
+
+def map_in_order(
+    run: Callable[[Task], Result], jobs: Iterable[Task], workers: int | None, executor: Executor | None
+) -> Generator[Result, None, None]:
+    """Yield the result of each job, in order: from `executor`, from new processes, or from here."""
+    if executor is not None:
+        yield from _map_ahead(run, jobs, executor, _JOBS_PER_WORKER * (workers or _ASSUMED_WORKERS))
+    elif workers is not None and workers > 1:
+        with ProcessPoolExecutor(workers, initializer=_end_with_parent) as pool:
+            yield from _map_ahead(run, jobs, pool, _JOBS_PER_WORKER * workers)
+    else:
+        yield from map(run, jobs)
+
+
+def _map_ahead(
+    run: Callable[[Task], Result], jobs: Iterable[Task], executor: Executor, ahead: int
+) -> Generator[Result, None, None]:
+    """Yield the results in order, with `ahead` jobs submitted. `Executor.map` would submit all."""
+    running: deque[Future[Result]] = deque()
+    has_result = False
+    try:
+        for job in jobs:
+            running.append(executor.submit(_run_anew, run, job, uuid4().hex))
+            if len(running) >= ahead:
+                yield running.popleft().result()
+                has_result = True
+        while running:
+            yield running.popleft().result()
+            has_result = True
+    except BrokenExecutor as error:
+        if not has_result and multiprocessing.get_start_method() != "fork":
+            raise LostWorkerError(
+                f"A worker process ended before its first result. {_ASK_FOR_MAIN_GUARD}"
+            ) from error
+        raise LostWorkerError(
+            "A worker process was killed or crashed while reading, most often because memory ran out. "
+            "Pass fewer workers, or allow more memory. Without workers, the cause shows in this process."
+        ) from error
+    finally:
+        for future in running:
+            future.cancel()
+
+
+def _run_anew(run: Callable[[Task], Result], job: Task, token: str) -> Result:
+    """Run a job. Dask would answer a call that it has seen from memory, so each has a `token` of its own."""
+    return run(job)
+
+
+def _end_with_parent() -> None:
+    """End this worker when its parent is killed. It would wait for ever, holding the store's lock."""
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -7,33 +7,43 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import compress
-from typing import Any, Literal
+from itertools import chain, compress
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from lazygraph.errors import StructureError
-from lazygraph.io import store as stores
-from lazygraph.io.assembly import Assembly, JobResult, refuse_rare_names
 from lazygraph.io.cleanup.checks import check
 from lazygraph.io.cleanup.primitive import find_reducible, to_primitive
 from lazygraph.io.formats.parsing import as_structure_error
-from lazygraph.io.jobs import JOB_ENTRIES, Entry, Job, make_jobs, unpack
-from lazygraph.io.label_choice import LabelChoice
-from lazygraph.io.options import TOLERANCE, Options
-from lazygraph.io.parallel import map_in_order, progress_bar, refuse_unguarded_script
+from lazygraph.io.jobs import (
+    JOB_ENTRIES,
+    Entry,
+    Job,
+    make_jobs,
+    map_in_order,
+    progress_bar,
+    refuse_unguarded_script,
+    unpack,
+)
+from lazygraph.io.options import TOLERANCE, LabelChoice, Options
+from lazygraph.io.reuse import fingerprint_of, open_if_current, store_that_serves, with_chosen_labels
 from lazygraph.io.selection import Selection, open_targets
 from lazygraph.io.sources import list_parts
+from lazygraph.io.store import open_draft
 from lazygraph.io.store.columns import BlockWriter
-from lazygraph.io.stored import fingerprint_of, store_that_serves, with_chosen_labels
 from lazygraph.labels import POSITIONS
-from lazygraph.report import Remark, Report, headlines, without_repeats
+from lazygraph.report import Reduction, Remark, Report, headlines, without_repeats
 from lazygraph.structures.cells import with_periodic_axes
 from lazygraph.structures.core import Structures, from_block
 from lazygraph.structures.elements import is_occupant
-from lazygraph.structures.frames import Frame, stack
+from lazygraph.structures.frames import Block, Frame, nan_dtype, stack
+from lazygraph.structures.ragged import Integers
 
 __all__ = ["load"]
+
+# Each name is a column for all structures, so names that differ from one to the next would exhaust memory.
+_MOST_RARE_NAMES = 1000
 
 
 def load(
@@ -87,7 +97,17 @@ def load(
         StoreError: the store cannot be opened or written, or a source's store cannot honour an option.
     """
     choice = LabelChoice.of(labels, units, missing)
-    options = Options(choice, primitive, tolerance, extensive, disorder, errors, format, elements, reader)
+    options = Options(
+        choice,
+        primitive=primitive,
+        tolerance=tolerance,
+        extensive=extensive,
+        disorder=disorder,
+        errors=errors,
+        format=format,
+        elements=elements,
+        reader=reader,
+    )
     if workers is not None and (not isinstance(workers, int) or workers < 0):
         raise ValueError(f"workers must be a number of processes, or None, not {workers!r}.")
 
@@ -98,15 +118,15 @@ def load(
         if opened is not None:
             return with_chosen_labels(opened, choice)
         fingerprint = None if store is None else fingerprint_of(parts, table, options)
-        reused = None if store is None else stores.reuse(store, fingerprint)
+        reused = open_if_current(store, fingerprint)
         if reused is not None:
             return reused
         refuse_unguarded_script(workers, executor)
         writer = BlockWriter()
         if store is not None:
-            writer = resources.enter_context(stores.drafting(store, fingerprint))
+            writer = resources.enter_context(open_draft(store, fingerprint))
             # Another rank may have packed it while this one waited for the lock.
-            reused = stores.reuse(store, fingerprint)
+            reused = open_if_current(store, fingerprint)
             if reused is not None:
                 return reused
         selection = Selection(parts, table, options)
@@ -114,6 +134,19 @@ def load(
     for message in headlines(selection.report):
         warnings.warn(message, stacklevel=2)
     return structures
+
+
+class _JobResult(NamedTuple):
+    """The structures of a job, and what became of its other entries."""
+
+    block: Block
+    sort_keys: Integers
+    atoms_read: Integers
+    offered: list[str]  # The source's names for the labels and tags, chosen or not.
+    uneven: list[Remark]  # The properties left out of `block` because their shapes differ.
+    report: Report
+    large_file: int | None  # As in the job.
+    is_broken: bool  # Whether that file broke off here.
 
 
 def _read(
@@ -127,15 +160,15 @@ def _read(
     jobs = make_jobs(selection.entries(), options)
     from_table = list(selection.matcher.table.labels) if selection.matcher else []
     results = map_in_order(partial(_run_job, options, from_table), jobs, workers, executor)
-    assembly = Assembly(selection, options, writer)
+    assembly = _Assembly(selection, options, writer)
     with closing(results), progress_bar("Reading", selection.expected_count) as bar:
         for result in results:
             assembly.add(result)
-            bar.update(len(result.ranks) + len(result.report.skipped))
+            bar.update(len(result.sort_keys) + len(result.report.skipped))
     return assembly.finish()
 
 
-def _run_job(options: Options, from_table: Sequence[str], job: Job) -> JobResult:
+def _run_job(options: Options, from_table: Sequence[str], job: Job) -> _JobResult:
     """Parse, label, check and reduce the structures of a job, which can be done in another process.
 
     `from_table` are the labels that they will get from a table, once their ids are known.
@@ -144,7 +177,7 @@ def _run_job(options: Options, from_table: Sequence[str], job: Job) -> JobResult
     offered: dict[str, None] = {}
     present: Counter[str] = Counter()
     entries, frames = [], []
-    for entry in (part for whole in job.entries for part in unpack(whole, options)):
+    for entry in chain.from_iterable(unpack(entry, options) for entry in job.entries):
         try:
             with as_structure_error():
                 frame = entry.parse()
@@ -157,24 +190,24 @@ def _run_job(options: Options, from_table: Sequence[str], job: Job) -> JobResult
         frames.append(frame)
         present.update(frame.names())
         if len(frames) % JOB_ENTRIES == 0:  # One small file may hold many more.
-            refuse_rare_names(present, len(frames))
-    refuse_rare_names(present, len(frames))
+            _refuse_rare_names(present, len(frames))
+    _refuse_rare_names(present, len(frames))
 
     atoms_read = np.array([len(frame.numbers) for frame in frames], np.int64)
     if options.reduces:
         _reduce(frames, entries, options, from_table, report)
     report.warnings = without_repeats(Remark(str(frame.id), note) for frame in frames for note in frame.notes)
-    shapes = Report()
-    block = stack(frames, shapes)
+    of_stacking = Report()
+    block = stack(frames, of_stacking)
     if options.reader == "alignn":
         boxed = with_periodic_axes(from_block(block, Report()))
         block.cell, block.pbc = boxed.cell.numpy(), boxed.pbc.numpy()
-    return JobResult(
+    return _JobResult(
         block=block,
-        ranks=np.array([entry.rank for entry in entries], np.int64),
+        sort_keys=np.array([entry.sort_key for entry in entries], np.int64),
         atoms_read=atoms_read,
         offered=[name for name in offered if not is_occupant(name)],
-        uneven=shapes.warnings,
+        uneven=of_stacking.warnings,
         report=report,
         large_file=job.large_file,
         is_broken=job.entries[-1].is_broken,
@@ -210,3 +243,151 @@ def _reduce(
             report.unknown_labels += [name for name in unknown if name not in report.unknown_labels]
         else:
             frames[place] = to_primitive(frames[place], options.tolerance)
+
+
+class _Written(NamedTuple):
+    """What is remembered of a result whose structures are in the writer."""
+
+    sort_keys: Integers
+    present: dict[str, int]  # For each label and tag, the number of structures that have it.
+    report: Report
+    large_file: int | None
+
+
+class _Assembly:
+    """Joins the results of jobs into one dataset, and gives them the rows of a table of ids."""
+
+    def __init__(self, selection: Selection, options: Options, writer: BlockWriter) -> None:
+        self._selection, self._options, self._writer = selection, options, writer
+        self._matcher, self._report = selection.matcher, selection.report
+        self._written: list[_Written] = []
+        self._broken_files: set[int | None] = set()
+        self._present: Counter[str] = Counter()
+        if self._matcher is not None:
+            for remark in self._matcher.bad_rows():
+                options.skip_or_raise(remark, self._report)
+
+    def add(self, result: _JobResult) -> None:
+        """Write the structures of a job."""
+        block, sort_keys, atoms_read = result.block, result.sort_keys, result.atoms_read
+        self._selection.offered.update(dict.fromkeys(result.offered))
+        if result.is_broken and result.large_file is not None:
+            self._broken_files.add(result.large_file)
+        if self._matcher is not None:
+            block, sort_keys, atoms_read = self._matcher.label(block, atoms_read, result.report)
+        present = _count_present(block)
+        self._written.append(_Written(sort_keys, present, result.report, result.large_file))
+        if len(sort_keys):
+            self._scale_totals(block, atoms_read, result.report)
+            result.report.converted += block.converted
+            for remark in result.uneven:
+                self._writer.leave_out(remark)
+            self._writer.append(block)
+            self._present.update(present)
+            _refuse_rare_names(self._present, len(self._writer))
+
+    def finish(self) -> Structures:
+        """Complete the selection's report, and return the structures in their final order."""
+        writer, report = self._writer, self._report
+        # A file that breaks off is left out whole, although its first structures are written already.
+        present: Counter[str] = Counter()
+        for part in self._written:
+            if part.large_file in self._broken_files:
+                report.skipped += part.report.skipped
+            else:
+                present.update(part.present)
+                _extend(report, part.report)
+        report.warnings = [Remark(name, str(reason)) for name, reason in without_repeats(report.warnings)]
+        report.converted = list(dict.fromkeys(report.converted))
+        report.unknown_labels = list(dict.fromkeys(report.unknown_labels))
+        if self._matcher is not None:
+            for remark in self._matcher.unused_rows():
+                self._options.skip_or_raise(remark, report)
+
+        order = self._final_order()
+        for name in self._present.keys() - present.keys():
+            writer.remove(name)
+        if not np.array_equal(order, np.arange(len(writer))):
+            writer.reorder(order)
+
+        self._check_result(report)
+        report.warnings += writer.uneven.values()
+        for name in writer.extra_tags:
+            reason = f"{writer.no_room_for(name)} It is left out. Load without a store to keep it."
+            report.warnings.append(Remark(name, reason))
+        for name in (*writer.properties, *writer.atom_properties):
+            if present[name] < len(writer) and not is_occupant(name):
+                report.incomplete[name] = len(writer) - present[name]
+        writer.reading = self._selection.provenance(writer.properties)._asdict()
+        return writer.to_structures(report)
+
+    def _final_order(self) -> Integers:
+        """Return the places in the writer of the structures to keep, sorted by their keys."""
+        keys = np.concatenate([np.empty(0, np.int64), *(part.sort_keys for part in self._written)])
+        is_whole = [part.large_file not in self._broken_files for part in self._written]
+        kept = np.flatnonzero(np.repeat(is_whole, [len(part.sort_keys) for part in self._written]))
+        order = kept[keys[kept].argsort(kind="stable")]
+        if self._matcher is not None:
+            self._matcher.refuse_shared_rows(keys[order])
+        return order
+
+    def _scale_totals(self, block: Block, atoms_read: Integers, report: Report) -> None:
+        """Report the reduced structures, and shrink their extensive properties with their cells."""
+        atoms_kept = np.diff(block.ptr)
+        reduced = np.flatnonzero(atoms_kept < atoms_read)
+        if not len(reduced):
+            return
+        report.reduced += map(
+            Reduction, block.ids.take(reduced), atoms_read[reduced].tolist(), atoms_kept[reduced].tolist()
+        )
+        for name, values in block.properties.items():
+            if self._options.grows(name):
+                block.properties[name] = (values.T / (atoms_read // atoms_kept)).T.astype(
+                    nan_dtype(values.dtype)
+                )
+
+    def _check_result(self, report: Report) -> None:
+        """Raise if no structure is left, or if the user has named a label that none has."""
+        writer = self._writer
+        if len(writer):
+            labels = {*writer.properties, *writer.atom_properties}
+            self._options.choice.check_found(self._selection.offered, labels, writer.tags, writer.uneven)
+            unknown = sorted(set(self._options.extensive or ()) - writer.properties.keys())
+            if unknown:
+                raise StructureError(
+                    f"extensive names {unknown}, but the properties are {list(writer.properties)}. "
+                    "Name only those."
+                )
+        elif report.skipped:
+            count, first = len(report.skipped), report.skipped[0].reason
+            raise StructureError(f"No structure is left after skipping {count:,}. The first was {first}")
+        elif report.ignored:
+            raise StructureError(f"No file holds a structure; {report.ignored[0]} does not. Check the path.")
+
+
+def _refuse_rare_names(present: Counter[str], num_structures: int) -> None:
+    """Raise if too many labels and tags are each `present` in only a few structures."""
+    if len(present) <= _MOST_RARE_NAMES:
+        return
+    rare = [name for name, count in present.items() if 2 * count < num_structures]
+    if len(rare) > _MOST_RARE_NAMES:
+        raise StructureError(
+            f"More than {_MOST_RARE_NAMES:,} labels and tags, such as {rare[:3]}, are missing from most "
+            "structures, which is the limit. Give the structures the same keys, or name a few in labels."
+        )
+
+
+def _count_present(block: Block) -> dict[str, int]:
+    """Return for each label and tag the number of structures that have it."""
+    first_rows = block.ptr[:-1][np.diff(block.ptr) > 0]
+    rows = {name: values[first_rows] for name, values in block.atom_properties.items()} | block.properties
+    counts = {name: int(np.count_nonzero(np.diff(texts.ptr))) for name, texts in block.tags.items()}
+    for name, values in rows.items():
+        counts[name] = int((~np.isnan(values).all(axis=tuple(range(1, values.ndim)))).sum())
+    return counts
+
+
+def _extend(report: Report, other: Report) -> None:
+    for kind, entries in vars(other).items():
+        if isinstance(entries, list):
+            getattr(report, kind).extend(entries)

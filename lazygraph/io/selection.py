@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats import format_of
-from lazygraph.io.formats.files import File, split_compression
-from lazygraph.io.formats.parsing import Parsed
-from lazygraph.io.jobs import Entry, object_entries, stored_entries
-from lazygraph.io.label_choice import LabelChoice
-from lazygraph.io.options import Options
+from lazygraph.io.formats import format_of, is_spreadsheet
+from lazygraph.io.formats.parsing import File, Parsed, split_compression
+from lazygraph.io.formats.sheet import is_dataframe
+from lazygraph.io.jobs import Entry
+from lazygraph.io.options import LabelChoice, Options
+from lazygraph.io.reuse import check_new_labels, renamed_provenance, stays_as_packed
 from lazygraph.io.sources import (
     Archive,
-    Collection,
+    FileSet,
     Listing,
     MissingSourceError,
     Part,
@@ -24,12 +24,11 @@ from lazygraph.io.sources import (
     expand_path,
     is_archive,
     is_path,
+    object_entries,
+    stored_entries,
 )
 from lazygraph.io.store import StoredStructures
-from lazygraph.io.stored import check_new_labels, renamed_provenance, stays_as_packed
-from lazygraph.io.tables.records import is_spreadsheet
-from lazygraph.io.tables.sheet import is_dataframe
-from lazygraph.io.tables.targets import FileIndex, IdMatcher, Table, dataframe_table, match_files, read_table
+from lazygraph.io.tables import FileIndex, IdMatcher, LabelTable, dataframe_table, match_files, read_table
 from lazygraph.report import Provenance, Remark, Report, join_provenances, provenance_of
 from lazygraph.structures import Structures
 
@@ -37,13 +36,13 @@ from lazygraph.structures import Structures
 _ZIPPED_RECORDS = "id_prop.json.zip"
 _RECORD_FILES = (_ZIPPED_RECORDS, "id_prop.json")
 _TABLES = ("id_prop.csv", "id_prop.tsv", "id_prop.xlsx", "id_prop.parquet")
-# A rank counts rows within a part, and parts above these bits.
+# A sort key counts rows within a part, and parts above these bits.
 _PART_BITS = 40
 # Of so many files, each is likely to hold one structure.
 _MANY_FILES = 100
 
 
-def open_targets(targets: Any, choice: LabelChoice) -> File | Table | None:
+def open_targets(targets: Any, choice: LabelChoice) -> File | LabelTable | None:
     """Return the `targets` of `load` as a file yet to be read, or as a table."""
     if targets is None:
         return None
@@ -64,46 +63,48 @@ class Selection:
     a frame, a record or an object reaches it through `matcher`, once the structure's id is known.
     """
 
-    def __init__(self, parts: Iterable[Part], targets: File | Table | None, options: Options) -> None:
+    def __init__(self, parts: Iterable[Part], targets: File | LabelTable | None, options: Options) -> None:
         self._parts, self._targets, self._options = parts, targets, options
         self.report = Report()
         self.offered: dict[str, None] = {}  # The source's names for its labels and tags, chosen or not.
         self.matcher: IdMatcher | None = None
-        self.table: Table | None = None  # The last that was read.
+        self.table: LabelTable | None = None  # The last that was read.
         self.has_records = False  # Whether the structures come from ALIGNN's id_prop.json.
         self._inherited: list[Provenance] = []  # Those of the stores and `Structures` among the parts.
         self._is_all_final = True
         self._keeps_unlisted = options.choice.missing == "keep"
 
         listed = parts if isinstance(parts, list) else []
-        collections = [part for part in listed if isinstance(part, Collection)]
-        is_only_part = len(listed) == len(collections) == 1
+        file_sets = [part for part in listed if isinstance(part, FileSet)]
+        is_only_part = len(listed) == len(file_sets) == 1
         if not is_only_part:
             self._match_by_id()
-        self._chosen = {part: self._choose(part, is_only_part) for part in collections}
-        count = sum(len(part.names) for part in collections)
+        self._chosen = {part: self._choose(part, is_only_part) for part in file_sets}
+        count = sum(len(part.names) for part in file_sets)
         self.expected_count = count if count > _MANY_FILES else None
 
     def entries(self) -> Iterator[Entry]:
         """Yield an entry for each file and object, once."""
         is_one_folder = len(self._chosen) <= 1
-        uses = Counter(name for ids, _ in self._chosen.values() for name in ids if not is_one_folder)
+        uses: Counter[str] = Counter()
+        if not is_one_folder:
+            uses.update(name for ids, _ in self._chosen.values() for name in ids)
         top = common_folder([f"{part.top}/" for part in self._chosen])
         num_files = sum(len(ids) for ids, _ in self._chosen.values())
         for number, part in enumerate(self._parts):
             is_final = False
             if isinstance(part, StoredStructures):
                 is_final = stays_as_packed(part, self._options, self._targets is not None)
-                entries = stored_entries(self._admit(part, is_final), is_final)
-            elif isinstance(part, Collection):
+                entries = stored_entries(self._note_provenance(part, is_final), is_final)
+            elif isinstance(part, FileSet):
                 _, entries = self._chosen.get(part) or self._choose(part)
             else:
-                entries = object_entries((place, self._admit(item)) for place, item in part)
+                entries = object_entries((place, self._note_provenance(item)) for place, item in part)
             self._is_all_final &= is_final
             for entry in entries:
-                entry.rank += number << _PART_BITS
+                entry.sort_key += number << _PART_BITS
                 entry.is_among_files = num_files > 1
-                if not is_one_folder and isinstance(part, Collection):
+                if not is_one_folder and isinstance(part, FileSet):
                     entry.id = _distinct_id(entry.id, part.top, top, uses, self.matcher)
                 yield entry
 
@@ -119,7 +120,7 @@ class Selection:
         )
         return join_provenances(self._inherited if self._is_all_final else [own, *self._inherited])
 
-    def _admit(self, item: Any, is_final: bool = False) -> Any:
+    def _note_provenance(self, item: Any, is_final: bool = False) -> Any:
         """Return `item`. If it was loaded before, note how, and check that the table's labels suit it."""
         if isinstance(item, Structures):
             check_new_labels(item, self.matcher.table.labels if self.matcher else (), self._options)
@@ -132,58 +133,56 @@ class Selection:
         if self._targets is not None and self.matcher is None:
             self.matcher = IdMatcher(self._read(self._targets, None), self._keeps_unlisted)
 
-    def _choose(
-        self, collection: Collection, is_only_part: bool = False
-    ) -> tuple[Sequence[str], Iterator[Entry]]:
+    def _choose(self, file_set: FileSet, is_only_part: bool = False) -> tuple[Sequence[str], Iterator[Entry]]:
         """Return the ids and the entries of the files to read. For an only part, this may set `matcher`."""
-        names = self._structure_files(collection)
+        names = self._structure_files(file_set)
         others = [name for name in names if format_of(name) != "json"]
-        records, own_table = _find(collection, _RECORD_FILES), _find(collection, _TABLES)
+        records, own_table = _find(file_set, _RECORD_FILES), _find(file_set, _TABLES)
         if records and (self._targets is None or not others):
-            self._note_unused_tables(collection, used=None)
+            self._note_unused_tables(file_set, used=None)
             self._match_by_id()
             self.has_records = True
             return [], chain(
-                self._record_entries(collection.file(records)), self._unlisted(collection, others, 1)
+                self._record_entries(file_set.file(records)), self._unlisted(file_set, others, 1)
             )
 
-        self._note_unused_tables(collection, used=own_table)
-        found = collection.file(own_table) if own_table else None
-        is_lone_file = collection.listing is Listing.NAMED and len(collection.names) == 1
+        self._note_unused_tables(file_set, used=own_table)
+        found = file_set.file(own_table) if own_table else None
+        is_lone_file = file_set.listing is Listing.NAMED and len(file_set.names) == 1
         source = self._targets or found
         prefers_own_id = is_lone_file
         if self.matcher is None and source is not None:
-            index = FileIndex(collection.names, collection.top, self._options.format)
+            index = FileIndex(file_set.names, file_set.top, self._options.format)
             table = self._read(source, index)
             files = match_files(table, index)
             may_name_frames = names and is_only_part and (self._targets or len(others) <= 1)
             if any(files) or not may_name_frames:
-                unlisted = self._unlisted(collection, self._find_unlisted(names, files), len(files))
-                return table.ids, chain(_labelled_entries(collection, files, table), unlisted)
+                unlisted = self._unlisted(file_set, self._find_unlisted(names, files), len(files))
+                return table.ids, chain(_labelled_entries(file_set, files, table), unlisted)
             self.matcher, prefers_own_id = IdMatcher(table, self._keeps_unlisted), True
-        return names, _unlabelled_entries(collection, names, prefers_own_id)
+        return names, _unlabelled_entries(file_set, names, prefers_own_id)
 
     def _record_entries(self, file: File) -> Iterator[Entry]:
         if is_archive(file.name) and file.path is not None:
-            with ExitStack() as closing:
-                yield from self._choose(Archive(file.location, closing))[1]
+            with ExitStack() as resources:
+                yield from self._choose(Archive(file.location, resources))[1]
         else:
-            yield Entry(file, file.name, file.location, prefers_own_id=True, size=file.size)
+            yield Entry.of_file(file, file.name, prefers_own_id=True)
 
-    def _structure_files(self, collection: Collection) -> list[str]:
+    def _structure_files(self, file_set: FileSet) -> list[str]:
         """Return the files to read unless a table says otherwise, and report the rest."""
-        candidates = [name for name in collection.names if not _is_table(name) and name != _ZIPPED_RECORDS]
+        candidates = [name for name in file_set.names if not _is_table(name) and name != _ZIPPED_RECORDS]
         if isinstance(self._targets, File):
             # A Parquet table may lie among Parquet files of structures.
-            candidates = [name for name in candidates if not _is_same(collection, name, self._targets)]
-        if collection.listing is Listing.NAMED:
-            return candidates or collection.names
+            candidates = [name for name in candidates if not _is_same(file_set, name, self._targets)]
+        if file_set.listing is Listing.NAMED:
+            return candidates or file_set.names
         format = self._options.format
         names = list(filter(format_of, candidates))
         if format:
             names = [name for name in names if format_of(name) == format]
-        if not names and (format or collection.listing is Listing.GLOB):
-            return candidates or collection.names
+        if not names and (format or file_set.listing is Listing.GLOB):
+            return candidates or file_set.names
         chosen = set(names)
         self.report.ignored += [name for name in candidates if name not in chosen]
         return names
@@ -196,32 +195,35 @@ class Selection:
         self.report.ignored[:] = [name for name in self.report.ignored if name not in listed]
         unlisted: list[str] = []
         for name in names:
-            if name not in listed:
-                is_setting = not expects_json and format_of(name) == "json"
-                (self.report.ignored if is_setting else unlisted).append(name)
+            if name in listed:
+                continue
+            if format_of(name) == "json" and not expects_json:
+                self.report.ignored.append(name)
+            else:
+                unlisted.append(name)
         return unlisted
 
-    def _unlisted(self, collection: Collection, names: list[str], first_rank: int) -> Iterable[Entry]:
+    def _unlisted(self, file_set: FileSet, names: list[str], first_key: int) -> Iterable[Entry]:
         """Return entries for the files that have no labels, or else report them as left out."""
         if names and self._keeps_unlisted:
-            return _unlabelled_entries(collection, names, prefers_own_id=False, first_rank=first_rank)
+            return _unlabelled_entries(file_set, names, prefers_own_id=False, first_key=first_key)
         self.report.unlisted += names
         return ()
 
-    def _note_unused_tables(self, collection: Collection, used: str | None) -> None:
-        """Report the tables in `collection` that are not used, unless the user has named one."""
+    def _note_unused_tables(self, file_set: FileSet, used: str | None) -> None:
+        """Report the tables in `file_set` that are not used, unless the user has named one."""
         if self._targets is not None:
             return
-        for name in collection.names:
+        for name in file_set.names:
             if name == used or not _is_table(name):
                 continue
             if name.rpartition("/")[2].lower() in _TABLES:
                 reason = "this table is not used. Pass it as targets, or load its own folder."
-                self.report.warnings.append(Remark(collection.file(name).location, reason))
+                self.report.warnings.append(Remark(file_set.file(name).location, reason))
             else:
                 self.report.ignored.append(name)
 
-    def _read(self, table: File | Table, index: FileIndex | None) -> Table:
+    def _read(self, table: File | LabelTable, index: FileIndex | None) -> LabelTable:
         """Return the table, read if it is still a file, and add what it says to the report."""
         if isinstance(table, File):
             table = read_table(table, lambda cell: bool(index and index.find(cell)), self._options.choice)
@@ -232,37 +234,41 @@ class Selection:
         return table
 
 
-def _labelled_entries(collection: Collection, files: list[str | None], table: Table) -> Iterator[Entry]:
+def _labelled_entries(file_set: FileSet, files: list[str | None], table: LabelTable) -> Iterator[Entry]:
     """Yield an entry for each row, with its file and labels."""
-    missing = f"{collection.root} has no such file. Add the file, or remove the row."
+    missing = f"{file_set.root} has no such file. Add the file, or remove the row."
     # Bad rows come first, so that their error need not wait for the files above them.
     for row, name in enumerate(files):
         if name is None or row in table.faults:
-            error = StructureError(table.faults.get(row, missing + table.doubt_encoding(row)))
+            error = StructureError(table.faults.get(row, missing + table.encoding_hint(row)))
             yield Entry(Parsed(error), table.ids[row], table.place(row))
-    for row in collection.reading_order(files):
+    for row in file_set.reading_order(files):
         name = files[row]
         if name is not None and row not in table.faults:
-            file = collection.file(name)
-            entry = Entry(file, table.ids[row], file.location, rank=row, size=file.size)
-            entry.labels = {key: values[row] for key, values in table.labels.items()}
-            entry.tags = {key: texts[row] for key, texts in table.tags.items()}
-            entry.per_atom = table.per_atom
-            yield entry
+            yield Entry.of_file(
+                file_set.file(name),
+                table.ids[row],
+                sort_key=row,
+                labels={key: values[row] for key, values in table.labels.items()},
+                tags={key: texts[row] for key, texts in table.tags.items()},
+                per_atom=table.per_atom,
+            )
 
 
 def _unlabelled_entries(
-    collection: Collection, names: list[str], prefers_own_id: bool, first_rank: int = 0
+    file_set: FileSet, names: list[str], prefers_own_id: bool, first_key: int = 0
 ) -> Iterator[Entry]:
     if not names:
         raise StructureError(
-            f"{collection.root} holds no file of a known structure format. "
+            f"{file_set.root} holds no file of a known structure format. "
             'Check the path, or name the format, as in format="poscar".'
         )
-    is_optional = collection.listing is not Listing.NAMED
-    for place in collection.reading_order(names):
-        file, rank = collection.file(names[place]), first_rank + place
-        yield Entry(file, file.name, file.location, prefers_own_id, rank, file.size, is_optional=is_optional)
+    is_optional = file_set.listing is not Listing.NAMED
+    for place in file_set.reading_order(names):
+        file, key = file_set.file(names[place]), first_key + place
+        yield Entry.of_file(
+            file, file.name, prefers_own_id=prefers_own_id, sort_key=key, is_optional=is_optional
+        )
 
 
 def _distinct_id(name: str, folder: str, top: str, uses: Counter[str], matcher: IdMatcher | None) -> str:
@@ -288,14 +294,12 @@ def _is_table(name: str) -> bool:
     return is_spreadsheet(name) or split_compression(name)[0].rpartition("/")[2].lower() in _TABLES
 
 
-def _is_same(collection: Collection, name: str, table: File) -> bool:
-    return (
-        name.endswith(table.name) and Path(collection.top, name).resolve() == Path(str(table.path)).resolve()
-    )
+def _is_same(file_set: FileSet, name: str, table: File) -> bool:
+    return name.endswith(table.name) and Path(file_set.top, name).resolve() == Path(str(table.path)).resolve()
 
 
-def _find(collection: Collection, wanted: tuple[str, ...]) -> str | None:
-    """Return the first of the `wanted` files that lies at the top of `collection`, compressed or not."""
-    candidates = (name for name in collection.names if name.lower().startswith(wanted))
+def _find(file_set: FileSet, wanted: tuple[str, ...]) -> str | None:
+    """Return the first of the `wanted` files that lies at the top of `file_set`, compressed or not."""
+    candidates = (name for name in file_set.names if name.lower().startswith(wanted))
     found = {split_compression(name)[0].lower(): name for name in candidates}
     return next((found[name] for name in wanted if name in found), None)

@@ -1,4 +1,4 @@
-"""The first stage: from the `source` of `load` to its parts, which are files, stores and objects."""
+"""From the `source` of `load` to its parts, which are sets of files, stores and objects."""
 
 import glob
 import os
@@ -16,15 +16,19 @@ from typing import IO, Any
 from lazygraph.common.files import raise_if_of_machine
 from lazygraph.common.run_files import written_by_a_run
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.files import File
-from lazygraph.io.formats.records import is_cif, is_convertible
-from lazygraph.io.jobs import Entry, has_target
+from lazygraph.io.formats.parsing import File, as_structure_error, parse_now
+from lazygraph.io.formats.records import RawRecord, is_cif, is_convertible, split_records, to_frame
+from lazygraph.io.formats.sheet import is_dataframe
+from lazygraph.io.formats.tabular import split_dataframe
+from lazygraph.io.jobs import Entry
 from lazygraph.io.store import StoredStructures, is_store, open_store
-from lazygraph.io.tables.records import split_dataframe
-from lazygraph.io.tables.sheet import is_dataframe
+from lazygraph.labels import TARGET
 from lazygraph.structures import Structures
+from lazygraph.structures.core import to_block, with_target
+from lazygraph.structures.frames import Frame, as_numeric
 
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+_BYTES_PER_ATOM = 50  # As in a text file, so that objects and files make jobs of one size.
 
 
 class MissingSourceError(StructureError, FileNotFoundError):
@@ -32,14 +36,14 @@ class MissingSourceError(StructureError, FileNotFoundError):
 
 
 class Listing(Enum):
-    """How the files of a collection came to be listed."""
+    """How the files of a set came to be listed."""
 
     NAMED = auto()  # The user named each file, so none may be passed over.
     GLOB = auto()
     FOLDER = auto()
 
 
-class Collection:
+class FileSet:
     """Files under one root on disk."""
 
     def __init__(self, root: str, names: list[str], listing: Listing = Listing.FOLDER) -> None:
@@ -60,13 +64,13 @@ class Collection:
         return (f"{self.top}/{name}" for name in self.names)
 
 
-class Archive(Collection):
+class Archive(FileSet):
     """The members of a zip or tar file. They are read in memory, and never extracted."""
 
-    def __init__(self, path: str, closing: ExitStack) -> None:
+    def __init__(self, path: str, resources: ExitStack) -> None:
         opener: Any = zipfile.ZipFile if path.lower().endswith(".zip") else tarfile.open
         try:
-            self._archive: zipfile.ZipFile | tarfile.TarFile = closing.enter_context(opener(path))
+            self._archive: zipfile.ZipFile | tarfile.TarFile = resources.enter_context(opener(path))
             named = ((str(PurePosixPath(name)), member) for name, member in self._list())
             members = [(name, member) for name, member in named if not _is_hidden(name)]
         except Exception as error:
@@ -119,13 +123,13 @@ class Archive(Collection):
 
 
 # Objects come with their positions in the source.
-Part = Collection | StoredStructures | Iterator[tuple[int, Any]]
+Part = FileSet | StoredStructures | Iterator[tuple[int, Any]]
 
 
-def list_parts(source: Any, closing: ExitStack) -> Iterable[Part]:
+def list_parts(source: Any, resources: ExitStack) -> Iterable[Part]:
     """Return the parts of `source`: a list if it has only paths, and else an iterator that reads it."""
     items = _as_items(source)
-    parts = _parts_of_items(items, closing, is_path(source))
+    parts = _parts_of_items(items, resources, is_path(source))
     return list(parts) if isinstance(items, list | tuple) and all(map(is_path, items)) else parts
 
 
@@ -145,7 +149,7 @@ def _as_items(source: Any) -> Iterable[Any]:
             return list(source)
         rows = enumerate(split_dataframe(source))
         return (Entry(parse, str(row), prefers_own_id=True) for row, parse in rows)
-    is_one_pair = has_target(source) and not is_path(source[1])
+    is_one_pair = _has_target(source) and not is_path(source[1])
     if is_path(source) or is_convertible(source) or is_one_pair or isinstance(source, Structures | dict):
         return [source]
     if not isinstance(source, Iterable) or isinstance(source, bytes) or hasattr(source, "readline"):
@@ -159,19 +163,19 @@ def _as_items(source: Any) -> Iterable[Any]:
     return chain(first, items)
 
 
-def _parts_of_items(items: Iterable[Any], closing: ExitStack, is_lone_path: bool) -> Iterator[Part]:
+def _parts_of_items(items: Iterable[Any], resources: ExitStack, is_lone_path: bool) -> Iterator[Part]:
     for are_paths, run in groupby(enumerate(items), lambda item: is_path(item[1])):
         if are_paths:
             paths = (expand_path(path) for _, path in run)
-            yield from _parts_of_paths(paths, Listing.NAMED, closing, is_lone_path)
+            yield from _parts_of_paths(paths, Listing.NAMED, resources, is_lone_path)
         else:
             yield run
 
 
 def _parts_of_paths(
-    paths: Iterable[str], listing: Listing, closing: ExitStack, is_lone_path: bool
+    paths: Iterable[str], listing: Listing, resources: ExitStack, is_lone_path: bool
 ) -> Iterator[Part]:
-    """Yield a collection for each run of plain files, and the parts of folders, archives and globs."""
+    """Yield a `FileSet` for each run of plain files, and the parts of folders, archives and globs."""
     is_file = partial(_is_plain_file, must_exist=is_lone_path)
     for are_files, run in groupby(paths, is_file):
         if are_files:
@@ -181,11 +185,11 @@ def _parts_of_paths(
             if Path(path).is_dir():
                 yield open_store(path) if is_store(Path(path)) else _from_folder(path)
             elif Path(path).is_file():
-                yield Archive(path, closing)
+                yield Archive(path, resources)
             else:
                 # Files come first and together, so that a table among them sees them all.
                 matches = sorted(_glob(path), key=is_file, reverse=True)
-                yield from _parts_of_paths(matches, Listing.GLOB, closing, is_lone_path)
+                yield from _parts_of_paths(matches, Listing.GLOB, resources, is_lone_path)
 
 
 def _is_plain_file(path: str, must_exist: bool) -> bool:
@@ -210,7 +214,7 @@ def is_archive(path: str) -> bool:
     return path.lower().endswith(_ARCHIVE_SUFFIXES)
 
 
-def _from_folder(root: str) -> Collection:
+def _from_folder(root: str) -> FileSet:
     """List a folder and its subfolders, without hidden files, stores and the results of a training."""
 
     def walk(prefix: str, above: frozenset[Path]) -> Iterator[str]:
@@ -227,19 +231,19 @@ def _from_folder(root: str) -> Collection:
                 yield prefix + name
 
     try:
-        return Collection(root, sorted(walk("", frozenset())))
+        return FileSet(root, sorted(walk("", frozenset())))
     except OSError as error:
         raise_if_of_machine(error)
         raise StructureError(f"{root}: {error}. Make it readable, or move it away.") from error
 
 
-def _from_paths(paths: Sequence[str], listing: Listing) -> Collection:
+def _from_paths(paths: Sequence[str], listing: Listing) -> FileSet:
     """Name each file from the deepest folder that holds them all, and keep their order."""
     if len({Path(path).is_absolute() for path in paths}) > 1:
         paths = [str(Path(path).absolute()) for path in paths]
     prefix = common_folder(paths)
     root = prefix.rstrip("/") or prefix or "."
-    return Collection(root, [path.removeprefix(prefix) for path in paths], listing)
+    return FileSet(root, [path.removeprefix(prefix) for path in paths], listing)
 
 
 def common_folder(names: Sequence[str]) -> str:
@@ -250,3 +254,63 @@ def common_folder(names: Sequence[str]) -> str:
 
 def _is_hidden(name: str) -> bool:
     return any((part.startswith(".") and part != "..") or part == "__MACOSX" for part in name.split("/"))
+
+
+def _has_target(item: Any) -> bool:
+    """Tell `(structure, target)` from two items of a source, where a dict may be a structure or a record."""
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        return False
+    first, second = (isinstance(member, Structures) or is_convertible(member) for member in item)
+    return first and not (second or isinstance(item[1], dict) or _has_target(item[1]))
+
+
+def object_entries(items: Iterable[tuple[int, Any]]) -> Iterator[Entry]:
+    """Yield entries for numbered items, converting each before the next is asked for."""
+    for is_record, run in groupby(items, lambda item: isinstance(item[1], dict)):
+        to_entries = _record_entries if is_record else _other_entries
+        yield from to_entries(run)
+
+
+def _record_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
+    start, first = next(items)
+    records = chain([first], (record for _, record in items))
+    for position, parse in enumerate(split_records(map(RawRecord, records), may_change=True), start):
+        yield Entry(parse, str(position), prefers_own_id=True)
+
+
+def _other_entries(items: Iterator[tuple[int, Any]]) -> Iterator[Entry]:
+    for position, item in items:
+        structure = item[0] if _has_target(item) else item
+        if isinstance(item, Entry):  # A row of a DataFrame.
+            yield item
+        elif isinstance(structure, Structures):
+            yield from stored_entries(item if item is structure else with_target(*item), is_final=False)
+        elif is_convertible(structure):
+            yield Entry(parse_now(_convert, item), str(position), prefers_own_id=True)
+        else:
+            raise TypeError(
+                f"Item {position} is a {type(item).__name__}. `load` takes paths, structures of ASE, "
+                "pymatgen or JARVIS, dicts that hold one, and pairs of a structure and its target."
+            )
+
+
+def _convert(item: Any) -> Frame:
+    """Return a copy of an object, or of a pair of an object and its target."""
+    if not _has_target(item):
+        with as_structure_error():
+            return to_frame(item).copy()
+    structure, target = item
+    frame, values = _convert(structure), as_numeric(target)
+    if values is None:
+        raise StructureError(f"it has the target {target!r}. Give a number or an array of them.")
+    frame.properties[TARGET] = values.copy()
+    return frame
+
+
+def stored_entries(structures: Structures, is_final: bool) -> Iterator[Entry]:
+    """Yield an entry for each of `structures`."""
+    block = to_block(structures)
+    block.verify_origins()
+    for frame in block.frames():
+        size = _BYTES_PER_ATOM * len(frame.numbers)
+        yield Entry(parse_now(frame.copy), str(frame.id), size=size, is_final=is_final)

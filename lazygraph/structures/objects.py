@@ -14,7 +14,7 @@ import numpy as np
 from lazygraph.errors import StructureError
 from lazygraph.labels import ATOM_LABELS, as_tensor, as_voigt
 from lazygraph.report import LabelFault
-from lazygraph.structures.elements import FULL, atomic_numbers, describe_shares, occupant_columns
+from lazygraph.structures.elements import FULL, NUMBERS, atomic_numbers, describe_shares, occupant_columns
 from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Columns, Floats, Frame, numeric_items
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ PER_ATOM_DATA = ("forces", "charges", "magmoms")
 # Per-atom entries that say how a file was written, not what the atoms are.
 _ASE_BOOKKEEPING = ("numbers", "positions", "spacegroup_kinds")
 _PYMATGEN_BOOKKEEPING = ("selective_dynamics",)
+_PLAIN_SPECIES = {symbol: [{"element": symbol, "occu": 1}] for symbol in NUMBERS if symbol != "X"}
 # JARVIS multiplies fractional coordinates by a lattice rounded to this many decimals.
 JARVIS_DECIMALS = 5
 _STALE = (
@@ -115,7 +116,7 @@ def structure_labels(values: Mapping[str, Any]) -> Columns:
     return labels
 
 
-def text_items(values: Mapping[str, Any]) -> dict[str, str]:
+def _text_items(values: Mapping[str, Any]) -> dict[str, str]:
     """Return the texts and dates among `values`, but for the one that gives the id."""
     id_key = _id_key(values)
     return {
@@ -123,7 +124,7 @@ def text_items(values: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def with_nested(frame: Frame, values: Mapping[str, Any]) -> Frame:
+def _with_nested(frame: Frame, values: Mapping[str, Any]) -> Frame:
     """Add the labels and text nested in `values` to `frame`, under those innermost keys that are free."""
     pending = [values[name] for name in _LABEL_DICTS if isinstance(values.get(name), dict)]
     seen = {id(values)}  # A dict may hold itself.
@@ -137,7 +138,7 @@ def with_nested(frame: Frame, values: Mapping[str, Any]) -> Frame:
                 frame.atom_properties.setdefault(name, array)
             else:
                 frame.properties.setdefault(name, array)
-        frame.tags = text_items(nested) | frame.tags
+        frame.tags = _text_items(nested) | frame.tags
     return frame
 
 
@@ -195,7 +196,7 @@ def from_ase(atoms: Any) -> Frame:
     frame = Frame(arrays["numbers"], arrays["positions"], atoms.cell.array, atoms.pbc)
     if atoms.info:
         frame.id, frame.properties = find_id(atoms.info), structure_labels(atoms.info)
-        frame.tags = text_items(atoms.info)
+        frame.tags = _text_items(atoms.info)
         frame.fillings = ase_fillings(atoms.info, arrays.get("spacegroup_kinds"))
     # pymatgen's adaptor leaves a molecule's charge and spin in attributes.
     multiplicity = getattr(atoms, "spin_multiplicity", None)
@@ -217,7 +218,7 @@ def from_ase(atoms: Any) -> Frame:
             raise StructureError(
                 f"{name!r} has shape {values.shape}, but there are {len(atoms)} atoms. Correct or remove it."
             )
-    return with_nested(frame, atoms.info) if atoms.info else frame
+    return _with_nested(frame, atoms.info) if atoms.info else frame
 
 
 def _is_unchanged(atoms: Any) -> bool:
@@ -252,11 +253,51 @@ def from_pymatgen(structure: Any) -> Frame:
         OPEN if lattice is None else np.array(lattice.pbc),
         id=find_id(properties),
         properties=charges | structure_labels(properties),
-        atom_properties=_species_labels(structure) | site_labels(structure.site_properties),
-        tags=text_items(properties),
+        atom_properties=_species_labels(structure) | _site_labels(structure.site_properties),
+        tags=_text_items(properties),
         fillings=fillings,
     )
-    return with_nested(frame, properties)
+    return _with_nested(frame, properties)
+
+
+def from_pymatgen_dict(structure: dict[str, Any]) -> Frame:
+    """Convert the dict of a pymatgen `Structure` or `Molecule`."""
+    try:
+        frame = _plain_crystal(structure)
+        if frame is not None:
+            return frame
+    except (AttributeError, LookupError, TypeError, ValueError):
+        pass  # pymatgen reads it, or says what is wrong.
+    from pymatgen.core import Molecule, Structure
+
+    return from_pymatgen((Structure if "lattice" in structure else Molecule).from_dict(structure))
+
+
+def _plain_crystal(structure: dict[str, Any]) -> Frame | None:
+    """Read a crystal with a bare element on each site. pymatgen's objects take most of a large set's time."""
+    sites, lattice = structure["sites"], structure["lattice"]
+    symbols = [site["species"][0]["element"] for site in sites]
+    if [site["species"] for site in sites] != [_PLAIN_SPECIES[symbol] for symbol in symbols]:
+        return None
+    rows = [site.get("properties") or {} for site in sites]
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {name: [row.get(name) for row in rows] for name in names}
+    if any(dict in map(type, column) for column in columns.values()):
+        return None
+    cell = np.array(lattice["matrix"], np.float64).reshape(3, 3)
+    fractions = np.array([site["abc"] for site in sites], np.float64).reshape(len(sites), 1, 3)
+    properties = structure.get("properties") or {}
+    frame = Frame(
+        np.array([NUMBERS[symbol] for symbol in symbols], np.int64),
+        (fractions @ cell)[:, 0],  # A row at a time, which rounds as pymatgen does.
+        cell,
+        np.array(lattice.get("pbc") or PERIODIC, bool).reshape(3),
+        id=find_id(properties),
+        properties=charge_labels(structure.get("charge")) | structure_labels(properties),
+        atom_properties=_site_labels(columns),
+        tags=_text_items(properties),
+    )
+    return _with_nested(frame, properties)
 
 
 def _species_labels(structure: Any) -> Columns:
@@ -279,7 +320,7 @@ def _site_means(structure: Any, attribute: str) -> Floats:
     return np.array(means, np.float64)
 
 
-def site_labels(site_properties: Mapping[str, Any]) -> Columns:
+def _site_labels(site_properties: Mapping[str, Any]) -> Columns:
     """Return those of pymatgen's site properties that are made of numbers."""
     columns = {}
     for name, values in site_properties.items():

@@ -5,7 +5,7 @@ import pytest
 from ase.build import bulk, molecule
 
 from lazygraph import StructureError, load
-from lazygraph.io.formats import files
+from lazygraph.io.formats import parsing
 from tests.alignn.commands import MARKS
 from tests.io.inputs import assert_same, cif, write
 
@@ -32,6 +32,6 @@ def test_the_limits_hold(tmp_path, monkeypatch):
     write(tmp_path, {"a.cif": cif([f"A{n} Cu 0 {n / 2300} 0 1" for n in range(2300)], extra=operations)})
     with pytest.raises(StructureError, match="limit of 5,000,000"):
         load(tmp_path, reader="alignn")
-    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 1000)
+    monkeypatch.setattr(parsing, "MAX_STRUCTURE_BYTES", 1000)
     with pytest.raises(StructureError, match="which is the limit"):
         load(tmp_path, reader="alignn")

@@ -10,7 +10,7 @@ import pytest
 
 from lazygraph import LazygraphError, StructureError, load
 from lazygraph.io.formats import vasp
-from lazygraph.io.parallel import map_in_order
+from lazygraph.io.jobs import map_in_order
 from tests.io.inputs import archive, frame, poscar, write
 
 FAILURES = [

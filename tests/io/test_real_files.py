@@ -10,7 +10,7 @@ from ase.data import chemical_symbols
 
 from lazygraph import StructureError, Structures, load
 from lazygraph.io.formats import split_file
-from lazygraph.io.formats.files import File
+from lazygraph.io.formats.parsing import File
 from tests.io.inputs import assert_same, composition, load_checking_warnings, real_atoms, real_text
 from tests.shared import shared_cases, shared_path
 

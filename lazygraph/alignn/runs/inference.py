@@ -20,7 +20,7 @@ from lazygraph.data import BudgetSampler, Loader
 from lazygraph.engine.dispatch import find_route
 from lazygraph.errors import GraphTooLargeError, StructureError
 from lazygraph.graph import Graph
-from lazygraph.io.parallel import progress_bar
+from lazygraph.io.jobs import progress_bar
 from lazygraph.structures import Structures
 
 # A GPU needs large batches to be busy, and a CPU is fastest on those that stay in its cache.

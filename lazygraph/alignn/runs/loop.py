@@ -30,7 +30,7 @@ from lazygraph.common.tf32 import tf32_products
 from lazygraph.data import Loader
 from lazygraph.engine.job import CPU
 from lazygraph.errors import LazygraphError
-from lazygraph.io.parallel import progress_bar
+from lazygraph.io.jobs import progress_bar
 from lazygraph.labels import TARGET
 
 # The share of the steps over which ALIGNN raises the learning rate.

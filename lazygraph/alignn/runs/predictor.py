@@ -30,7 +30,7 @@ from lazygraph.alignn.runs.inference import (
 )
 from lazygraph.engine.dispatch import CPU, default_gpu, parse_device
 from lazygraph.errors import LazygraphError
-from lazygraph.io.label_choice import InUse
+from lazygraph.io.options import InUse
 from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import SYMBOLS

@@ -12,12 +12,11 @@ from typing import Any, Literal
 
 from lazygraph.errors import check_choice, needs_extra
 from lazygraph.io import store
-from lazygraph.io.formats.files import File
-from lazygraph.io.label_choice import InUse, LabelChoice
+from lazygraph.io.formats.parsing import File
 from lazygraph.io.load import load
-from lazygraph.io.options import TOLERANCE, Options
+from lazygraph.io.options import TOLERANCE, InUse, LabelChoice, Options
 from lazygraph.io.selection import Selection, open_targets
-from lazygraph.io.sources import Archive, Collection, Part, expand_path, is_path, list_parts
+from lazygraph.io.sources import Archive, FileSet, Part, expand_path, is_path, list_parts
 from lazygraph.labels import TARGET
 from lazygraph.report import provenance_of
 from lazygraph.structures import Structures
@@ -96,7 +95,7 @@ def files_of(source: Any, format: str | None) -> Iterator[str]:
     """Yield the paths of the files that `load` would read."""
     with ExitStack() as closing:
         parts = list(list_parts(source, closing))
-        on_disk: list[Part] = [part for part in parts if type(part) is Collection]
+        on_disk: list[Part] = [part for part in parts if type(part) is FileSet]
         for entry in Selection(on_disk, None, Options(_PREVIEWED, format=format)).entries():
             if isinstance(entry.content, File) and entry.content.path:
                 yield entry.content.path
@@ -105,7 +104,7 @@ def files_of(source: Any, format: str | None) -> Iterator[str]:
                 yield from map(str, part._path.iterdir())
             elif isinstance(part, Archive):
                 yield from part.paths()
-            elif isinstance(part, Collection):
+            elif isinstance(part, FileSet):
                 yield from (
                     f"{part.top}/{name}" for name in part.names if name.lower().startswith("id_prop.")
                 )

@@ -17,7 +17,7 @@ from lazygraph.alignn.runs.metrics import Results, as_line, judge, measure
 from lazygraph.alignn.runs.predictor import Predictor
 from lazygraph.alignn.runs.run import labels_of
 from lazygraph.errors import StructureError
-from lazygraph.io.label_choice import InUse
+from lazygraph.io.options import InUse
 from lazygraph.labels import OTHER_NAMES, REFERENCE_PREFIX, TARGET, is_total_energy
 from lazygraph.structures import Structures
 

@@ -18,10 +18,9 @@ from lazygraph.alignn.runs.losses import TERMS
 from lazygraph.alignn.runs.reading import Reading, is_store, preview
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.parsing import is_number
-from lazygraph.io.label_choice import TIMES_ATOMS, InUse, LabelChoice
 from lazygraph.io.load import load
-from lazygraph.io.options import TOLERANCE, Options
-from lazygraph.io.tables.targets import Table
+from lazygraph.io.options import TIMES_ATOMS, TOLERANCE, InUse, LabelChoice, Options
+from lazygraph.io.tables import LabelTable
 from lazygraph.labels import (
     OTHER_NAMES,
     REFERENCE_PREFIX,
@@ -329,7 +328,7 @@ def _columns_of(structures: Structures, targets: tuple[str, ...]) -> dict[str, s
 
 
 def _checking_only_what_is_used(
-    table: Table | None, keys: Keys, wanted: dict[str, Any], options: dict[str, Any]
+    table: LabelTable | None, keys: Keys, wanted: dict[str, Any], options: dict[str, Any]
 ) -> dict[str, Any]:
     """Return `load`'s options. One of several targets may be missing."""
     targets = keys.targets or (_USUAL_TARGETS if table and set(_USUAL_TARGETS) & set(table.offered) else ())

@@ -16,11 +16,9 @@ from ase.io.trajectory import read_traj
 
 from lazygraph.errors import StructureError, needs_extra
 from lazygraph.io.formats import lammps
-from lazygraph.io.formats.datasets import recognize_fair
-from lazygraph.io.formats.fields import flatten
-from lazygraph.io.formats.files import File, split_compression
-from lazygraph.io.formats.parsing import Parse, decode, parse_now, truncated
-from lazygraph.io.formats.records import RawRecord, split_records
+from lazygraph.io.formats.parsing import File, Parse, decode, parse_now, split_compression, truncated
+from lazygraph.io.formats.public_sets import recognize_fair
+from lazygraph.io.formats.records import RawRecord, flatten, split_records
 from lazygraph.labels import POSITIONS
 from lazygraph.structures.frames import Frame, as_numeric
 from lazygraph.structures.objects import PER_ATOM_DATA, from_ase

@@ -10,8 +10,6 @@ from itertools import chain, islice
 from typing import Any
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.fields import has_number
-from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.json_stream import (
     JsonStream,
     Key,
@@ -22,12 +20,13 @@ from lazygraph.io.formats.json_stream import (
     read_whole,
     too_deep,
 )
-from lazygraph.io.formats.parsing import TAGS, NoStructureError, Parse
+from lazygraph.io.formats.parsing import TAG_NAMES, File, NoStructureError, Parse, split_compression
 from lazygraph.io.formats.records import (
-    CONTAINERS,
-    INDEX,
+    CONTAINER_KEYS,
+    INDEX_KEY,
     RawRecord,
     as_record,
+    has_number,
     is_structure_field,
     split_records,
 )
@@ -45,9 +44,20 @@ _DEEPEST = 64
 _HEAD = 2**18
 _NAMES_STRUCTURES = re.compile(r"(\w+_)?(structures?|atoms|molecules?|cifs?)", re.IGNORECASE)
 # These keys are no ids: the first hold records, and the others describe them.
-_GROUPS = (*CONTAINERS, "train", "val", "valid", "validation", "test")
+_GROUPS = (*CONTAINER_KEYS, "train", "val", "valid", "validation", "test")
 _METADATA = (
-    *(*ID_KEYS, *TAGS, "about", "author", "citation", "comment", "description", "info", "license", "meta"),
+    *(
+        *ID_KEYS,
+        *TAG_NAMES,
+        "about",
+        "author",
+        "citation",
+        "comment",
+        "description",
+        "info",
+        "license",
+        "meta",
+    ),
     *("metadata", "name", "note", "notes", "reference", "source", "status", "title", "url", "version"),
 )
 
@@ -153,7 +163,7 @@ class _Walk:
         seen = outline(value)
         if not isinstance(value, Unread) or not _holds_structure(seen) or is_structure_field(seen):
             value = read_whole(value)
-            self._file.restart_meter()
+            self._file.restart_count()
             return value
         blanks: dict[Key, Any] = {}
         for key, member in members(value):
@@ -356,7 +366,7 @@ def _headed_rows(rows: Any, parts: dict[str, Any]) -> Iterator[RawRecord]:
         key = next(iter(parts["schema"].get("primaryKey") or ()), None)
         for _, row in members(rows):
             yield RawRecord(
-                {INDEX if name == key else name: value for name, value in read_whole(row).items()}
+                {INDEX_KEY if name == key else name: value for name, value in read_whole(row).items()}
             )
         return
     names, index = [str(name) for name in parts["columns"]], parts.get("index")
@@ -365,7 +375,7 @@ def _headed_rows(rows: Any, parts: dict[str, Any]) -> Iterator[RawRecord]:
         row, count = read_whole(member), position + 1
         if not isinstance(row, list) or len(row) != len(names):
             raise StructureError(f"row {position} lacks a cell for each of {names}. Write the file again.")
-        label = {INDEX: index[position]} if index and position < len(index) else {}
+        label = {INDEX_KEY: index[position]} if index and position < len(index) else {}
         yield RawRecord(dict(zip(names, row, strict=True)) | label)
     if index is not None and count != len(index):
         raise StructureError(f"its index has {len(index)} entries for {count} rows. Write the file again.")

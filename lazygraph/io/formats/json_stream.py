@@ -12,8 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.files import check_size
-from lazygraph.io.formats.parsing import LimitError, excerpt
+from lazygraph.io.formats.parsing import LimitError, check_size, excerpt
 
 Key = str | int
 

@@ -12,8 +12,7 @@ from ase.io.lammpsdata import read_lammps_data
 from ase.io.lammpsrun import read_lammps_dump_text
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import NAME_TYPES, Parse, excerpt, to_float, truncated
+from lazygraph.io.formats.parsing import ASK_FOR_ELEMENTS, File, Parse, excerpt, to_float, truncated
 from lazygraph.report import Remark
 from lazygraph.structures.elements import NUMBERS, SYMBOLS
 from lazygraph.structures.frames import Frame
@@ -210,7 +209,7 @@ def _elements(kinds: list[_Kind], elements: Mapping[int, int], units: str) -> di
         claims = [f"{SYMBOLS[number]} by {source}" for source, number in found.items() if number]
         atoms = f"atom type {excerpt(kind.type)}" if kind.type else "an atom without a column `type`"
         if not claims:
-            raise StructureError(f"no name or mass tells which element {atoms} is. {NAME_TYPES}")
+            raise StructureError(f"no name or mass tells which element {atoms} is. {ASK_FOR_ELEMENTS}")
         if len(set(found.values()) - {0}) > 1:
             raise StructureError(f"{atoms} is {' but '.join(claims)}. Correct the one that is wrong.")
         numbers[kind] = named or weighed or given

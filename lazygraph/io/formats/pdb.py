@@ -12,9 +12,8 @@ import gemmi
 import numpy as np
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.files import File, check_size
-from lazygraph.io.formats.parsing import Parse, excerpt, is_number, parse_now, truncated
-from lazygraph.io.formats.symmetry import MAX_STRETCH, CellAtoms, expand, first_within, stretch
+from lazygraph.io.formats.asymmetric_unit import MAX_STRETCH, CellAtoms, expand, first_within, stretch
+from lazygraph.io.formats.parsing import File, Parse, check_size, excerpt, is_number, parse_now, truncated
 from lazygraph.structures.elements import FULL, SYMBOLS, atomic_numbers
 from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame, Occupancy
 from lazygraph.structures.objects import from_ase

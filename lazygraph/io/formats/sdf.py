@@ -6,9 +6,9 @@ from functools import partial
 from itertools import chain, islice, takewhile
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.files import File
 from lazygraph.io.formats.parsing import (
     MISSING_WORDS,
+    File,
     Parse,
     excerpt,
     garbled,

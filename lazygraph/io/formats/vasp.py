@@ -15,13 +15,14 @@ from xml.etree import ElementTree
 import numpy as np
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.files import File, split_compression
 from lazygraph.io.formats.parsing import (
+    File,
     LeftOutError,
     Parse,
     Parsed,
     excerpt,
     is_number,
+    split_compression,
     to_float,
     to_floats,
     truncated,
@@ -244,7 +245,7 @@ def split_outcar(file: File) -> Iterator[Parse]:
             # The rest of a prediction's section is kept only if it has a part of a computed step or a header.
             if "Iteration" in section or "ions per type" in section:
                 text += _PREDICTION.split(section, maxsplit=1)[0]
-            file.restart_meter()
+            file.restart_count()
             continue
         text += section + energies
         if run and waiting:
@@ -395,7 +396,7 @@ def _vasprun_sections(file: File) -> Iterator[str]:
     for piece in file.pieces():
         # The tables of a plain file do not count towards the limit on one structure.
         if "<r>" in piece and file.path and not split_compression(file.name)[1]:
-            file.restart_meter()
+            file.restart_count()
         *ends, rest = _TABLE_ROW.sub("", piece).split("</calculation>")
         for end in ends:
             yield "".join([*kept, end, "</calculation>"])

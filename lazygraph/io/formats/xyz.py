@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 
 from lazygraph.errors import StructureError
-from lazygraph.io.formats.files import File, check_size
 from lazygraph.io.formats.parsing import (
+    ASK_FOR_ELEMENTS,
     MINUS_SIGNS,
-    NAME_TYPES,
-    NUMBER,
-    TAGS,
+    NUMBER_PATTERN,
+    TAG_NAMES,
+    File,
     Parse,
+    check_size,
     excerpt,
-    failing_as,
     garbled,
     is_garbled,
     is_number,
+    naming_errors,
     to_float,
     to_floats,
     truncated,
@@ -56,7 +57,7 @@ _BOOLEANS = {"t": True, "true": True, "f": False, "false": False}
 _QUOTED = r'"(?:[^"\\]|\\.)*"' + r"|'[^']*'"
 _BRACKETED = r"\{[^{}]*\}|\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
 # People also part the pairs with commas and semicolons.
-_PARTED = rf"{NUMBER}(?=[;,|][A-Za-z_]\w*\s*=)"
+_PARTED = rf"{NUMBER_PATTERN}(?=[;,|][A-Za-z_]\w*\s*=)"
 # Spaces may surround the equals sign, but in `a= b=1` the value of a is empty.
 _PAIR = re.compile(
     rf"({_QUOTED}|[^\s=;,|][^\s=]*)(?:\s*=(?:\s+(?!\w+=))?({_QUOTED}|{_BRACKETED}|{_PARTED}|\S*))?"
@@ -139,7 +140,7 @@ def parse_frame(
     line: str, body: str, vectors: list[str], first_line: int, elements: Mapping[int, int]
 ) -> Frame:
     comment = _parse_comment(line)
-    with failing_as(find_id(comment.values)):
+    with naming_errors(find_id(comment.values)):
         frame = _parse_atoms(comment, body, first_line, elements, "Timestep" in line)
         _take_units(frame)
         if vectors:
@@ -206,7 +207,7 @@ def _parse_elements(columns: Columns, elements: Mapping[int, int], is_lammps: bo
         return np.array(types, np.int64)
     unnamed = set(types) - elements.keys()
     if unnamed:
-        raise StructureError(f"nothing tells which element atom type '{min(unnamed)}' is. {NAME_TYPES}")
+        raise StructureError(f"nothing tells which element atom type '{min(unnamed)}' is. {ASK_FOR_ELEMENTS}")
     return np.array([elements[kind] for kind in types], np.int64)
 
 
@@ -377,7 +378,7 @@ def _add_pair(comment: Comment, key: str, written: str, rest: list[str], is_exte
     is_label = has_unit or key.lower() in CHARGE_AND_SPIN
     # In quotes, "4,4" is a list to ASE.
     is_list = is_quoted and not is_label and " " not in text and "*" not in text
-    if key not in TAGS and not is_list and is_garbled(text):
+    if key not in TAG_NAMES and not is_list and is_garbled(text):
         comment.notes.append(garbled(key, text))
         return
     value = _parse_value(text)
@@ -387,7 +388,7 @@ def _add_pair(comment: Comment, key: str, written: str, rest: list[str], is_exte
             comment.notes.append(f"{key} is {excerpt(text)}, which is no number, so it is kept as a tag.")
         return
     comment.values[key] = value
-    if key in TAGS:
+    if key in TAG_NAMES:
         comment.tags[key] = text
     elif isinstance(value, dict) and key != "occupancy":
         comment.tags[key] = json.dumps(value)

@@ -4,7 +4,6 @@ import json
 import mmap
 import os
 import re
-import warnings
 from contextlib import suppress
 from functools import cached_property
 from math import prod
@@ -132,17 +131,6 @@ def open_store(path: str | os.PathLike[str]) -> StoredStructures:
             # If the store was replaced meanwhile, the arrays may be a mix of both.
             if read_manifest(path) == manifest:
                 return StoredStructures(path, manifest, arrays)
-
-
-def reuse(path: str | os.PathLike[str], fingerprint: str | None) -> Structures | None:
-    """Return the store at `path` if it opens and was packed from the source with this fingerprint."""
-    with suppress(StoreError):
-        structures = open_store(path)
-        if fingerprint is not None and structures._manifest.source == fingerprint:
-            for message in structures._manifest.warnings:
-                warnings.warn(message, stacklevel=3)
-            return structures
-    return None
 
 
 def _check_layout(path: Path, manifest: Manifest) -> None:

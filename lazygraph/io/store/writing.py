@@ -48,7 +48,7 @@ _DELETED_ON_NFS = r"\.nfs[0-9A-Fa-f]{8,}"
 
 def save(structures: Structures, path: str | os.PathLike[str]) -> None:
     """Write `structures` as a store at `path`."""
-    with drafting(path, fingerprint=None) as draft:
+    with open_draft(path, fingerprint=None) as draft:
         draft.append(to_block(structures))
         draft.reading = structures._reading
         if draft.extra_tags:
@@ -69,14 +69,14 @@ def retire_if_damaged(path: Path, source: str) -> str | None:
     except StoreError:
         if is_newer(path) or Path(os.path.expanduser(source)).resolve() == path:  # noqa: PTH111
             raise
-        with drafting(path, fingerprint=None) as draft:
+        with open_draft(path, fingerprint=None) as draft:
             draft.forget_source()
         return f"The store {path} is damaged, so it is packed again."
     return None
 
 
 @contextmanager
-def drafting(path: str | os.PathLike[str], fingerprint: str | None) -> Iterator[Draft]:
+def open_draft(path: str | os.PathLike[str], fingerprint: str | None) -> Iterator[Draft]:
     """Hold the lock of the store at `path`, and leave nothing of a draft that is not published."""
     from filelock import FileLock
 

@@ -6,7 +6,7 @@ import ase.io
 import pytest
 
 from lazygraph import StructureError
-from lazygraph.io.formats import files
+from lazygraph.io.formats import parsing
 from lazygraph.io.formats.parsing import decode
 from tests.io.formats.samples import QUARTZ, read, sdf
 from tests.io.inputs import assert_same, frame
@@ -39,7 +39,7 @@ def test_no_byte_is_lost_before_a_letter_of_windows():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("size", range(80, 86))
 def test_a_large_file_is_read_in_pieces(size, encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_DECODED_BYTES", size)
+    monkeypatch.setattr(parsing, "MAX_DECODED_BYTES", size)
     name = "é" + "\N{MATHEMATICAL BOLD SMALL ALPHA}€" * 20
     assert read(tmp_path, "a.xyz", frame(name).encode(encoding)).ids == [name]
 
@@ -49,7 +49,7 @@ def test_a_large_file_is_read_in_pieces(size, encoding, tmp_path, monkeypatch):
     [("a.xyz", frame("a") * 9 + frame("Å")), ("a.xsf", "#\n" * 99 + "# Å\nATOMS\n29 0 0 0\n")],
 )
 def test_a_large_file_must_be_in_utf8(name, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_DECODED_BYTES", 64)
+    monkeypatch.setattr(parsing, "MAX_DECODED_BYTES", 64)
     with pytest.raises(StructureError, match=r"the byte 0xc5 is not UTF-8.*as UTF-8"):
         read(tmp_path, name, text.encode("windows-1252"))
 

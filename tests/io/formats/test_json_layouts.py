@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from pymatgen.entries.computed_entries import ComputedStructureEntry
 
 from lazygraph import StructureError, load
-from lazygraph.io.formats import files, json_stream, split_file
+from lazygraph.io.formats import json_stream, parsing, split_file
 from tests.io.formats.public_sets import FORCES, assert_labels, crystal, mptrj_record, save
 from tests.io.inputs import cif, write
 
@@ -358,7 +358,7 @@ def test_values_do_not_depend_on_where_a_read_ends(values, window):
 @pytest.mark.slow
 def test_a_large_file_is_never_held_whole(layout, tmp_path, monkeypatch):
     monkeypatch.setattr(json_stream, "_WINDOW", 2**14)
-    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 2**19)
+    monkeypatch.setattr(parsing, "MAX_STRUCTURE_BYTES", 2**19)
     record, keys = mptrj_record(-1), [f"mp-{index}" for index in range(5000)]
     value = {
         "mptrj": {"mp-0": dict.fromkeys(keys[:2500], record)} | {key: {"a": record} for key in keys[2500:]},
@@ -366,7 +366,7 @@ def test_a_large_file_is_never_held_whole(layout, tmp_path, monkeypatch):
         "split": {"index": keys, "columns": ["structure"], "data": [[CSCL]] * 5000},
         "columns": {"structure": dict.fromkeys(keys, CSCL), "gap": dict.fromkeys(keys, 1)},
     }[layout]
-    file = files.File.on_disk("a.json", "a.json", str(save(tmp_path / "a.json", value)))
+    file = parsing.File.on_disk("a.json", "a.json", str(save(tmp_path / "a.json", value)))
     parses = split_file(file, None)
     next(parses)
     tracemalloc.start()
@@ -387,7 +387,7 @@ def test_a_large_file_is_never_held_whole(layout, tmp_path, monkeypatch):
     ],
 )
 def test_one_huge_value_is_refused_without_being_decoded(start, filling, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 2**25)
+    monkeypatch.setattr(parsing, "MAX_STRUCTURE_BYTES", 2**25)
     monkeypatch.setattr(json_stream, "_WINDOW", 2**16)
     write(tmp_path, {"a.json": start + filling * (2**25 // len(filling) + 1)})
     began = time.process_time()

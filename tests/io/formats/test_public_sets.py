@@ -14,7 +14,7 @@ from pymatgen.entries.computed_entries import ComputedStructureEntry
 
 from lazygraph import StructureError, load
 from lazygraph.io.formats import ase as ase_reader
-from lazygraph.io.formats import files
+from lazygraph.io.formats import parsing
 from lazygraph.io.jobs import Entry, make_jobs
 from lazygraph.io.options import Options
 from tests.io.formats.public_sets import (
@@ -292,7 +292,7 @@ def test_omat24(form, tmp_path, monkeypatch):
     ]
     before = sorted(folder.iterdir())
     if form == "archive":
-        monkeypatch.setattr(files, "MAX_STRUCTURE_BYTES", 1000)
+        monkeypatch.setattr(parsing, "MAX_STRUCTURE_BYTES", 1000)
         source = archive(tmp_path / "rattled.tar.gz", {path.name: path.read_bytes() for path in paths})
     structures = load(folder if form == "folder" else source)
     assert structures.ids == [f"agm1_AB_{index}" for index in range(7)]
@@ -365,8 +365,8 @@ def test_a_small_packed_file_of_many_records_is_streamed(tmp_path):
         {"structure": structure, "dos": row} for row in np.random.default_rng(0).random((600, 20)).tolist()
     ]
     path.write_bytes(gzip.compress(json.dumps(records).encode()))
-    file = files.File.on_disk(path.name, path.name, str(path))
-    jobs = make_jobs([Entry(file, path.name, size=file.size)], Options())
+    file = parsing.File.on_disk(path.name, path.name, str(path))
+    jobs = make_jobs([Entry.of_file(file, path.name)], Options())
     assert file.size < 2**20
     assert max(len(job.entries) for job in jobs) == 256
 

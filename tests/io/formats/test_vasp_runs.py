@@ -11,7 +11,7 @@ from pymatgen.core.trajectory import Trajectory
 from pymatgen.io.ase import AseAtomsAdaptor
 
 from lazygraph import StructureError, Structures, load
-from lazygraph.io.formats import files
+from lazygraph.io.formats import parsing
 from tests.io.formats.samples import QUARTZ, read
 from tests.io.inputs import warns_if, write
 from tests.shared import shared_path
@@ -204,7 +204,7 @@ def test_what_a_vasprun_loses_is_reported(end, doubt, tmp_path):
 
 
 def test_the_tables_of_a_plain_vasprun_may_pass_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_STRUCTURE_LINES", 50_000)
+    monkeypatch.setattr(parsing, "MAX_STRUCTURE_LINES", 50_000)
     text = vasprun("Si", "US Si").replace(
         "</calc", "<set>\n" + "<r> 0.0 1.0 </r>\n" * 60_000 + "</set></calc"
     )

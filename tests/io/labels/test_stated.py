@@ -9,7 +9,7 @@ from ase.calculators.emt import EMT
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from lazygraph import StructureError, Structures, load
-from lazygraph.io.formats.files import File
+from lazygraph.io.formats.parsing import File
 from lazygraph.labels import stated_unit
 from lazygraph.units import is_unit
 from tests.io.inputs import frame, write

@@ -102,7 +102,7 @@ def test_ranks_that_start_together_build_it_once(folder, builds):
 
 def test_the_workers_of_a_killed_rank_give_up_its_lock(folder):
     def killed_while_reading():
-        loading.Assembly.add = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        loading._Assembly.add = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         load(folder, store=folder / "store", workers=2)
 
     assert in_child(killed_while_reading) == -signal.SIGKILL

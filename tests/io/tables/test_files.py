@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 
 from lazygraph import LazygraphError, StructureError, load
-from lazygraph.io.formats import files
-from lazygraph.io.tables import files as table_files
+from lazygraph.io.formats import parsing, tabular
 from tests.io.inputs import archive, frame, poscar, write
 
 ROWS = [["id", "gap"], ["café", 1.234], ["007", "2,5"], ["1e5", 1e-20]]
@@ -79,7 +78,7 @@ def test_strict_open_xml_is_named(folder, tmp_path):
 
 
 def test_a_row_past_the_end_of_a_sheet_is_refused(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(table_files, "_LAST_ROW", 1000)
+    monkeypatch.setattr(tabular, "_LAST_ROW", 1000)
     path = rewrite(workbook(tmp_path / "labels.xlsx", data=ROWS), '<row r="4"', '<row r="1000000000"')
     with pytest.raises(StructureError, match="past row 1,000"):
         load(folder, targets=path)
@@ -92,7 +91,7 @@ def test_every_kind_has_the_same_limits(kind, limit, folder, tmp_path, monkeypat
     # Workbooks and Parquet store this text once.
     data, path = pd.DataFrame({"id": range(100), "note": "x" * 30_000}), tmp_path / f"labels.{kind}"
     getattr(data, f"to_{kind.replace('xlsx', 'excel')}")(path, index=False)
-    monkeypatch.setattr(files, limit, 2**20 if limit == "MAX_STRUCTURE_BYTES" else 99)
+    monkeypatch.setattr(parsing, limit, 2**20 if limit == "MAX_STRUCTURE_BYTES" else 99)
     with pytest.raises(StructureError, match=rf"labels\.{kind}: more than .* the limit"):
         load(folder, targets=path)
 
@@ -101,7 +100,7 @@ def test_empty_cells_far_to_the_right_are_no_columns(folder, tmp_path, monkeypat
     def format_last_column(book):
         book.active["XFD2"].number_format = "0.0"
 
-    monkeypatch.setattr(files, "MAX_VALUES", 100)
+    monkeypatch.setattr(parsing, "MAX_VALUES", 100)
     write(tmp_path, {"labels.csv": f"id,gap\ncafé,1.234{',' * 16_000}\n007,2.5\n1e5,1e-20\n"})
     for path in (tmp_path / "labels.csv", workbook(tmp_path / "labels.xlsx", format_last_column, data=ROWS)):
         assert load(folder, targets=path).properties["gap"].tolist() == GAPS

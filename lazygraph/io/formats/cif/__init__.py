@@ -12,11 +12,10 @@ import numpy as np
 
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import pdb
+from lazygraph.io.formats.asymmetric_unit import CellAtoms, expand, first_within, wrap
 from lazygraph.io.formats.cif.block import CifBlock, Sites, parse_document, read_sites
 from lazygraph.io.formats.cif.space_groups import group_name, listed_triplets, possible_settings
-from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import Parse, excerpt
-from lazygraph.io.formats.symmetry import CellAtoms, expand, first_within, wrap
+from lazygraph.io.formats.parsing import File, Parse, excerpt
 from lazygraph.structures.elements import FULL, NUMBERS, SAME_SITE, SYMBOLS
 from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame, Occupancy
 from lazygraph.structures.objects import from_pymatgen

@@ -9,9 +9,9 @@ import gemmi
 import numpy as np
 
 from lazygraph.errors import StructureError
+from lazygraph.io.formats.asymmetric_unit import MAX_STRETCH, stretch
 from lazygraph.io.formats.cif.block import CifBlock
 from lazygraph.io.formats.parsing import excerpt
-from lazygraph.io.formats.symmetry import MAX_STRETCH, stretch
 from lazygraph.structures.frames import Floats
 
 _SHIFT = re.compile(r"(?:^|[-+])(?:\d*\.\d+|\d+(?:/[1-9]\d*)?)(?=[-+]|$)")

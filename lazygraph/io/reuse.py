@@ -9,12 +9,11 @@ from pathlib import Path
 
 from lazygraph.common.printable import printable
 from lazygraph.errors import StoreError, StructureError
-from lazygraph.io.formats.files import File
-from lazygraph.io.label_choice import LabelChoice
-from lazygraph.io.options import TOLERANCE, Options
-from lazygraph.io.sources import Collection, Part
-from lazygraph.io.store import StoredStructures
-from lazygraph.io.tables.targets import Table
+from lazygraph.io.formats.parsing import File
+from lazygraph.io.options import TOLERANCE, LabelChoice, Options
+from lazygraph.io.sources import FileSet, Part
+from lazygraph.io.store import StoredStructures, open_store
+from lazygraph.io.tables import LabelTable
 from lazygraph.labels import is_total
 from lazygraph.report import Provenance, Remark, provenance_of
 from lazygraph.structures import Structures
@@ -47,7 +46,22 @@ def store_that_serves(
     return stores[0] if is_only_part and is_unchanged and (is_in_place or destination is None) else None
 
 
-def fingerprint_of(parts: Iterable[Part], targets: File | Table | None, options: Options) -> str | None:
+def open_if_current(path: str | os.PathLike[str] | None, fingerprint: str | None) -> Structures | None:
+    """Return the store at `path` if it opens and was packed from the source with this fingerprint."""
+    if path is None or fingerprint is None:
+        return None
+    try:
+        store = open_store(path)
+    except StoreError:
+        return None
+    if store._manifest.source != fingerprint:
+        return None
+    for message in store._manifest.warnings:
+        warnings.warn(message, stacklevel=3)
+    return store
+
+
+def fingerprint_of(parts: Iterable[Part], targets: File | LabelTable | None, options: Options) -> str | None:
     """Return a digest that changes with the files and options, or None for objects, which have none."""
     if not isinstance(parts, list):
         return None
@@ -55,7 +69,7 @@ def fingerprint_of(parts: Iterable[Part], targets: File | Table | None, options:
     for part in parts:
         if isinstance(part, StoredStructures):
             digest.update(part._manifest.digest.encode())
-        elif isinstance(part, Collection):
+        elif isinstance(part, FileSet):
             digest.update(part.listing.name.encode())
             for path in part.paths():
                 digest.update(_signature(path))

@@ -13,13 +13,9 @@ from numpy.typing import NDArray
 from lazygraph.common.printable import printable
 from lazygraph.errors import StructureError
 from lazygraph.io.formats import format_of, strip_extension
-from lazygraph.io.formats.fields import as_numbers
-from lazygraph.io.formats.files import File
-from lazygraph.io.formats.parsing import as_structure_error, excerpt
-from lazygraph.io.formats.records import like_json
-from lazygraph.io.label_choice import LabelChoice, infinite_label
-from lazygraph.io.tables.files import read_sheet
-from lazygraph.io.tables.sheet import (
+from lazygraph.io.formats.parsing import File, as_structure_error, excerpt
+from lazygraph.io.formats.records import as_numbers, like_json
+from lazygraph.io.formats.sheet import (
     NamesFile,
     Sheet,
     find_id_column,
@@ -28,6 +24,8 @@ from lazygraph.io.tables.sheet import (
     is_index_heading,
     is_meant_as_number,
 )
+from lazygraph.io.formats.tabular import read_sheet
+from lazygraph.io.options import LabelChoice, infinite_label
 from lazygraph.labels import TARGET
 from lazygraph.report import Remark, Report
 from lazygraph.structures.frames import Block, Columns, nan_dtype
@@ -36,7 +34,7 @@ from lazygraph.structures.ragged import Integers
 
 
 @dataclass
-class Table:
+class LabelTable:
     """The chosen labels of a table, under their new names and in lazygraph's units, and its tags."""
 
     location: str
@@ -54,7 +52,7 @@ class Table:
     def place(self, row: int) -> str:
         return f"{self.location}, row {self.lines[row]}"
 
-    def doubt_encoding(self, row: int) -> str:
+    def encoding_hint(self, row: int) -> str:
         """Return what to add to the message for a row whose id finds nothing."""
         is_sure = self.ids[row].isascii() or not re.search(r"(?i)\.(csv|tsv|txt)", self.location)
         return "" if is_sure else " If the id's letters look wrong here, save the table as UTF-8."
@@ -67,11 +65,11 @@ class Table:
             if first != row:
                 raise StructureError(
                     f"{self.place(row)}: {self.ids[row]!r} repeats {self.ids[first]!r} of row "
-                    f"{self.lines[first]}. Keep one row for each structure.{self.doubt_encoding(row)}"
+                    f"{self.lines[first]}. Keep one row for each structure.{self.encoding_hint(row)}"
                 )
 
 
-def read_table(file: File, names_file: NamesFile, choice: LabelChoice) -> Table:
+def read_table(file: File, names_file: NamesFile, choice: LabelChoice) -> LabelTable:
     """Read a table. A row whose first cell passes `names_file` is never a title or a header."""
     try:
         with as_structure_error():
@@ -81,16 +79,16 @@ def read_table(file: File, names_file: NamesFile, choice: LabelChoice) -> Table:
     return _as_table(sheet, names_file, choice)
 
 
-def dataframe_table(data: Any, choice: LabelChoice) -> Table:
+def dataframe_table(data: Any, choice: LabelChoice) -> LabelTable:
     return _as_table(from_dataframe("targets", data), lambda cell: False, choice)
 
 
-def _as_table(sheet: Sheet, names_file: NamesFile, choice: LabelChoice) -> Table:
+def _as_table(sheet: Sheet, names_file: NamesFile, choice: LabelChoice) -> LabelTable:
     """Make tags of the text, and labels of the chosen numbers. Those without a header are one `target`."""
     if not sheet.lines or not sheet.headings:
         raise StructureError(f"{sheet.location} has no rows. Give each structure one with its id and labels.")
     id_name = find_id_column(sheet, names_file)
-    table = Table(sheet.location, sheet.as_cells(id_name), sheet.lines, sheet.titles)
+    table = LabelTable(sheet.location, sheet.as_cells(id_name), sheet.lines, sheet.titles)
     table.refuse_repeats(table.ids)
     table.faults = {row: "the id is empty. Fill it in." for row, name in enumerate(table.ids) if not name}
     for name in sheet.headings:
@@ -113,7 +111,7 @@ def _as_table(sheet: Sheet, names_file: NamesFile, choice: LabelChoice) -> Table
     return table
 
 
-def _convert(table: Table, units: dict[str, str], choice: LabelChoice) -> None:
+def _convert(table: LabelTable, units: dict[str, str], choice: LabelChoice) -> None:
     """Rename the labels and tags, and bring the labels from the `units` that the table states into ours."""
     for name, values in table.labels.items():
         for row in _rows_with(np.isinf(values)):
@@ -132,7 +130,7 @@ def _rows_with(flags: NDArray[np.bool_]) -> list[int]:
     return np.flatnonzero(flags.reshape(len(flags), -1).any(axis=1)).tolist()
 
 
-def _is_tag(table: Table, name: str, cells: list[str], choice: LabelChoice) -> bool:
+def _is_tag(table: LabelTable, name: str, cells: list[str], choice: LabelChoice) -> bool:
     """Tell whether a column is text. If that is so although it holds a number, add a note."""
     if not holds_text(cells):
         # Spreadsheets may save a date as a number.
@@ -145,7 +143,7 @@ def _is_tag(table: Table, name: str, cells: list[str], choice: LabelChoice) -> b
     return number is None
 
 
-def _add_label(table: Table, sheet: Sheet, name: str, choice: LabelChoice) -> None:
+def _add_label(table: LabelTable, sheet: Sheet, name: str, choice: LabelChoice) -> None:
     """Add the numbers of a column to `table`, with a fault for each row that lacks one."""
     values: Any = sheet.numbers.get(name)
     if name in sheet.cells:
@@ -168,7 +166,7 @@ def _add_label(table: Table, sheet: Sheet, name: str, choice: LabelChoice) -> No
             table.faults.setdefault(row, f'{name} is {found}. Fill it in, or pass missing="nan".')
 
 
-def _stack(table: Table, name: str, column: list[Any]) -> NDArray[Any] | None:
+def _stack(table: LabelTable, name: str, column: list[Any]) -> NDArray[Any] | None:
     """Join arrays of one shape, with NaN for the rows that lack one."""
     values = {row: like_json(value) for row, value in enumerate(column) if not is_empty(value)}
     arrays = {row: as_numbers(value) for row, value in values.items() if type(value) is not list or value}
@@ -214,7 +212,7 @@ class FileIndex:
         return names
 
     def _below_root(self, path: str) -> str:
-        """Return `path` without the leading folders in which the whole collection lies."""
+        """Return `path` without the leading folders in which the whole set of files lies."""
         parts = path.split("/")
         for depth in range(len(parts) - 1, 0, -1):
             folder = "/".join(parts[:depth])
@@ -239,7 +237,7 @@ class FileIndex:
         return aliases
 
 
-def match_files(table: Table, index: FileIndex) -> list[str | None]:
+def match_files(table: LabelTable, index: FileIndex) -> list[str | None]:
     """Return the file that each row names, or None."""
     files: list[str | None] = []
     for row, cell in enumerate(table.ids):
@@ -257,12 +255,11 @@ def match_files(table: Table, index: FileIndex) -> list[str | None]:
 class IdMatcher:
     """Gives rows to frames, records and objects, whose ids are known only once they are read."""
 
-    def __init__(self, table: Table, keeps_unlisted: bool = False) -> None:
+    def __init__(self, table: LabelTable, keeps_unlisted: bool = False) -> None:
         self.table, self._keeps_unlisted = table, keeps_unlisted
-        self._next_rank = len(table.ids)  # Of a structure that is kept without a row.
+        self._next_key = len(table.ids)  # The sort key of a structure that is kept without a row.
         self._row_of = {_composed(name): row for row, name in enumerate(table.ids)}
         self._is_used = np.zeros(len(table.ids), dtype=bool)
-        self._untaken = sorted(table.faults.items())
         self._advice: dict[int, str] = {}
 
     def row(self, name: str) -> int:
@@ -270,7 +267,7 @@ class IdMatcher:
         name = _composed(name)
         return self._row_of[name] if name in self._row_of else self._row_of.get(strip_extension(name), -1)
 
-    def claim(self, ids: Sequence[str]) -> Integers:
+    def _use_rows(self, ids: Sequence[str]) -> Integers:
         """Return the row of each id, or -1, and count those rows as used."""
         mistaken = self.table.titles.intersection(ids) - self._row_of.keys()
         if mistaken:
@@ -282,41 +279,59 @@ class IdMatcher:
         self._is_used[rows[rows >= 0]] = True
         return rows
 
-    def label(self, block: Block, report: Report) -> tuple[Block, Integers, Integers]:
-        """Return the structures to keep, with their rows' ids and labels; their ranks; their indices."""
-        table, rows = self.table, self.claim(block.ids)
+    def label(self, block: Block, atoms_read: Integers, report: Report) -> tuple[Block, Integers, Integers]:
+        """Return the structures to keep, with their rows' ids and labels; their sort keys; their atoms."""
+        self._use_rows([remark.id for remark in report.skipped])
+        table, rows = self.table, self._use_rows(block.ids)
         if not self._keeps_unlisted:
             report.unlisted += block.ids.take(np.flatnonzero(rows < 0))
         kept = np.flatnonzero(
             [row not in table.faults and (row >= 0 or self._keeps_unlisted) for row in rows.tolist()]
         )
-        block, rows = block.take(kept), rows[kept]
+        block, rows, atoms_read = block.take(kept), rows[kept], atoms_read[kept]
         unlisted = np.flatnonzero(rows < 0)
         for name, values in table.labels.items():
             block.properties[name] = values[rows]
             if len(unlisted):
                 block.properties[name] = values[rows].astype(nan_dtype(values.dtype))
                 block.properties[name][unlisted] = np.nan
+        for name in table.per_atom:
+            block.properties[name] = (block.properties[name].T * atoms_read).T
         for name, texts in table.tags.items():
             block.tags[name] = Ids.from_texts(texts[row] if row >= 0 else "" for row in rows.tolist())
         ids = (table.ids[row] if row >= 0 else own for row, own in zip(rows.tolist(), block.ids, strict=True))
         block.ids = Ids.from_texts(ids)
-        rows[unlisted] = self._next_rank + np.arange(len(unlisted))
-        self._next_rank += len(unlisted)
-        return block, rows, kept
+        rows[unlisted] = self._next_key + np.arange(len(unlisted))
+        self._next_key += len(unlisted)
+        return block, rows, atoms_read
 
     def note_ambiguous(self, name: str, longer: str) -> None:
         """Prepare the advice for a row that says `name`, where several files go by `longer` ones."""
         self._advice.setdefault(self.row(name), f"several files have this name. Write it as in {longer!r}.")
 
-    def take_faults(self, is_complete: bool) -> list[Remark]:
-        """Return, each once, the rows with a bad label, and when all is read those that nothing claimed."""
-        faults, self._untaken = self._untaken, []
-        if is_complete:
-            missing = "no file or structure has this id. Add it, or remove the row."
-            unused = (row for row in np.flatnonzero(~self._is_used).tolist() if row not in self.table.faults)
-            faults += [
-                (row, self._advice.get(row, missing + self.table.doubt_encoding(row))) for row in unused
-            ]
-        ids, place = self.table.ids, self.table.place
-        return [Remark(ids[row], printable(f"{ids[row]} ({place(row)}): {cause}")) for row, cause in faults]
+    def bad_rows(self) -> list[Remark]:
+        """Return what is wrong with each row that has a bad id or label."""
+        return [self._remark(row, cause) for row, cause in sorted(self.table.faults.items())]
+
+    def unused_rows(self) -> list[Remark]:
+        """Return the other rows whose id no structure has had."""
+        missing = "no file or structure has this id. Add it, or remove the row."
+        return [
+            self._remark(row, self._advice.get(row, missing + self.table.encoding_hint(row)))
+            for row in np.flatnonzero(~self._is_used).tolist()
+            if row not in self.table.faults
+        ]
+
+    def refuse_shared_rows(self, rows: Integers) -> None:
+        """Raise if several structures have the id of one row of labels. The `rows` are sorted."""
+        repeats = rows[1:][rows[1:] == rows[:-1]]
+        if self.table.labels and len(repeats):
+            table, row = self.table, int(repeats[0])
+            raise StructureError(
+                printable(f"{table.place(row)}: several structures have the id {table.ids[row]!r}, ")
+                + "but the row has the labels of one. Give each structure an id and a row of its own."
+            )
+
+    def _remark(self, row: int, cause: str) -> Remark:
+        name = self.table.ids[row]
+        return Remark(name, printable(f"{name} ({self.table.place(row)}): {cause}"))

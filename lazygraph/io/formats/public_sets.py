@@ -1,14 +1,16 @@
-"""The public data sets: how each is recognized by the fields of a record, and how it names its labels."""
+"""The public data sets: how each is recognized, how it names its labels, and its columns in Parquet."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lazygraph.errors import StructureError
 from lazygraph.labels import VASP_STRESS, as_tensor
 from lazygraph.report import LabelFault, LabelNote, Remark
-from lazygraph.structures.frames import Frame
+from lazygraph.structures.elements import atomic_numbers
+from lazygraph.structures.frames import NO_CELL, PERIODIC, Frame
 
 
 @dataclass(frozen=True)
@@ -152,3 +154,52 @@ def recognize_fair(fields: dict[str, Any]) -> PublicSet:
     """Return the set of a row of an .aselmdb file. In others than OMol25, a source is seldom an id."""
     is_omol = "source" in fields and not {"data_id", "homo_lumo_gap", "spin"}.isdisjoint(fields)
     return _OMOL if is_omol and "sid" not in fields else _OMAT
+
+
+class FlatLayout(NamedTuple):
+    """The columns that hold a structure in a row of Parquet. Positions are Cartesian."""
+
+    symbols: str
+    positions: str
+    cell: str
+    pbc: str
+
+
+_MATPES_COLUMNS = FlatLayout("species", "positions", "lattice", "pbc")
+_OPTIMADE_COLUMNS = FlatLayout(
+    "species_at_sites", "cartesian_site_positions", "lattice_vectors", "dimension_types"
+)
+
+
+def flat_layout(row: dict[str, Any]) -> FlatLayout | None:
+    """Return the columns over which `row` spreads a structure, if it does."""
+    if _MATPES_COLUMNS.positions in row and all(name in row for name in _MATPES_COLUMNS):
+        return _MATPES_COLUMNS
+    if (
+        _OPTIMADE_COLUMNS.positions in row
+        and _OPTIMADE_COLUMNS.symbols in row
+        and _OPTIMADE_COLUMNS.cell in row
+    ):
+        return _OPTIMADE_COLUMNS
+    return None
+
+
+def from_flat_row(layout: FlatLayout, row: dict[str, Any]) -> Frame:
+    symbols, positions, cell, pbc = (row.get(name) for name in layout)
+    periodic = PERIODIC if pbc is None else np.array(pbc, bool).reshape(3)
+    if symbols is None or positions is None or (cell is None and periodic.any()):
+        empty = next(name for name in layout if row.get(name) is None)
+        raise StructureError(f"its {empty!r} is empty. Fill it, or remove the row.")
+    kinds = row.get("species") if layout == _OPTIMADE_COLUMNS else None
+    for kind in kinds if isinstance(kinds, list) else ():
+        if isinstance(kind, dict) and kind.get("concentration") not in (None, [1]):
+            raise StructureError(f"species {kind.get('name')!r} is partly occupied. Load it from a CIF.")
+    are_numbers = np.asarray(symbols).dtype.kind in "iu"
+    numbers = np.array(symbols, np.int64) if are_numbers else atomic_numbers(symbols)
+    positions = np.array(positions, np.float64)
+    if positions.size != 3 * len(numbers) or positions.shape[1:] not in ((), (3,)):
+        raise StructureError(
+            f"{layout.positions!r} has shape {positions.shape}, for {len(numbers)} atoms. Give each three."
+        )
+    cell = NO_CELL if cell is None else np.array(cell, np.float64).reshape(3, 3)
+    return Frame(numbers, positions.reshape(-1, 3), cell, periodic)
