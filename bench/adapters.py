@@ -1,7 +1,4 @@
-"""Measures the adapters against each project's own way to a finished batch, and prints a Markdown table.
-
-Run it from the checkout: python -m bench.adapters [PROJECT ...]
-"""
+"""Times the adapters against each project's own way to a finished batch."""
 
 import argparse
 import gc
@@ -11,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.resources import files
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -20,11 +18,10 @@ from unittest.mock import patch
 import torch
 from pymatgen.core import Structure
 
-from bench.real_data import read_data
+from bench.common import print_table, read_data
 from lazygraph import Structures
-from lazygraph.benchmark.display import format_number
 from lazygraph.benchmark.machine import describe_machine, installed_version
-from lazygraph.benchmark.timing import one_pass, time_interleaved
+from lazygraph.benchmark.measure import format_number, median_seconds, one_pass
 from lazygraph.benchmark.workload import split_batches
 from lazygraph.structures.elements import SYMBOLS
 
@@ -37,16 +34,22 @@ Labelled = Sequence[tuple[Structure, torch.Tensor]]
 Collate = Callable[[Any], Any]
 
 
-class Comparison(NamedTuple):
-    """Each side starts from objects of its own that are already in memory."""
+class Side(NamedTuple):
+    """A collate function, and the batches in memory that it starts from."""
 
-    name: str
-    theirs: Collate
-    their_batches: Sequence[Any]
-    ours: Collate
-    our_batches: Sequence[Any]
-    count_edges: Callable[[Any], int]
-    target: int | None
+    collate: Collate
+    batches: Sequence[Any]
+
+
+def num_edges(batch: Any) -> int:
+    return batch["edge_index"].shape[1]
+
+
+class Comparison(NamedTuple):
+    theirs: Side
+    ours: Side
+    count_edges: Callable[[Any], int] = num_edges
+    variant: str = ""
 
 
 def against_chgnet(batches: Sequence[Structures]) -> Iterator[Comparison]:
@@ -66,7 +69,7 @@ def against_chgnet(batches: Sequence[Structures]) -> Iterator[Comparison]:
         return sum(len(graph.atom_graph) for graph in batch[0])
 
     ours = chgnet.Collate(on_isolated_atoms="ignore", device="cpu")
-    yield Comparison("", theirs, list(map(to_pymatgen, batches)), ours, batches, count_edges, 30)
+    yield Comparison(Side(theirs, list(map(to_pymatgen, batches))), Side(ours, batches), count_edges)
 
 
 def against_matgl(batches: Sequence[Structures]) -> Iterator[Comparison]:
@@ -84,8 +87,8 @@ def against_matgl(batches: Sequence[Structures]) -> Iterator[Comparison]:
             [(g, lat, torch.from_numpy(state), {TARGET: label}) for g, lat, state, label in converted]
         )
 
-    twins, ours = list(map(to_pymatgen, batches)), matgl.Collate(device="cpu")
-    yield Comparison("", theirs, twins, ours, batches, lambda batch: batch[0].num_edges, 5)
+    crystals, ours = list(map(to_pymatgen, batches)), matgl.Collate(device="cpu")
+    yield Comparison(Side(theirs, crystals), Side(ours, batches), lambda batch: batch[0].num_edges)
 
 
 def against_mace(batches: Sequence[Structures]) -> Iterator[Comparison]:
@@ -103,9 +106,7 @@ def against_mace(batches: Sequence[Structures]) -> Iterator[Comparison]:
         return tools.torch_geometric.Batch.from_data_list(graphs)
 
     configs = [data.config_from_atoms_list(to_ase(batch), keys) for batch in batches]
-    yield Comparison(
-        "", theirs, configs, mace.Collate(elements, CUTOFF, device="cpu"), batches, num_edges, 30
-    )
+    yield Comparison(Side(theirs, configs), Side(mace.Collate(elements, CUTOFF, device="cpu"), batches))
 
 
 def against_nequip(batches: Sequence[Structures]) -> Iterator[Comparison]:
@@ -127,15 +128,15 @@ def against_nequip(batches: Sequence[Structures]) -> Iterator[Comparison]:
     def at_once(batch: Sequence[Any]) -> Any:
         return add_all_edges(add_types(AtomicDataDict.batched_from_list(batch)))
 
-    own, vesin, hooked = (
-        partial(by_frame, transforms.NeighborListTransform(CUTOFF, backend=backend))
+    default, vesin, hooked = (
+        Side(partial(by_frame, transforms.NeighborListTransform(CUTOFF, backend=backend)), frames)
         for backend in ("matscipy", "vesin", "lazygraph")
     )
-    ours = nequip.Collate(names, CUTOFF, device="cpu")
-    yield Comparison("", own, frames, ours, batches, num_edges, 10)
-    yield Comparison("with vesin", vesin, frames, ours, batches, num_edges, 10)
-    yield Comparison("and our back end, frame by frame", own, frames, hooked, frames, num_edges, None)
-    yield Comparison("and our back end, on the batch", own, frames, at_once, frames, num_edges, 10)
+    ours = Side(nequip.Collate(names, CUTOFF, device="cpu"), batches)
+    yield Comparison(default, ours)
+    yield Comparison(vesin, ours, variant="with vesin")
+    yield Comparison(default, hooked, variant="and our back end, frame by frame")
+    yield Comparison(default, Side(at_once, frames), variant="and our back end, on the batch")
 
 
 def against_sevennet(batches: Sequence[Structures]) -> Iterator[Comparison]:
@@ -144,11 +145,11 @@ def against_sevennet(batches: Sequence[Structures]) -> Iterator[Comparison]:
     from lazygraph.adapters import sevennet
 
     frames = [to_ase(batch) for batch in batches]
-    for atoms in (atoms for batch in frames for atoms in batch):  # It reads these faster than a calculator's.
+    for atoms in chain.from_iterable(frames):  # It reads these faster than a calculator's.
         atoms.info = {"y_energy": atoms.info["energy"], "y_stress": -atoms.info["stress"]}
         atoms.arrays["y_force"] = atoms.arrays.pop("forces")
     theirs = AtomsToGraphCollater([], CUTOFF, y_from_calc=False)
-    yield Comparison("", theirs, frames, sevennet.Collate(CUTOFF, device="cpu"), batches, num_edges, 10)
+    yield Comparison(Side(theirs, frames), Side(sevennet.Collate(CUTOFF, device="cpu"), batches))
 
 
 def against_cgcnn(batches: Sequence[Structures]) -> Iterator[Comparison]:
@@ -171,7 +172,7 @@ def against_cgcnn(batches: Sequence[Structures]) -> Iterator[Comparison]:
     with patch.object(
         data, "Structure", SimpleNamespace(from_file=lambda path: crystals[int(Path(path).stem)])
     ):
-        yield Comparison("", theirs, indices, ours, batches, lambda batch: batch[0][2].numel(), 30)
+        yield Comparison(Side(theirs, indices), Side(ours, batches), lambda batch: batch[0][2].numel())
 
 
 # Each project's module, its distribution, its data set and its comparisons.
@@ -208,17 +209,19 @@ def elements_of(batches: Sequence[Structures]) -> list[int]:
     return torch.cat([batch.numbers for batch in batches]).unique().tolist()
 
 
-def num_edges(batch: Any) -> int:
-    return batch["edge_index"].shape[1]
-
-
-def measure(comparison: Comparison, count: int, seconds: float) -> list[str]:
-    _, theirs, their_batches, ours, our_batches, count_edges, target = comparison
-    if count_edges(ours(our_batches[0])) != count_edges(theirs(their_batches[0])):
+def measure(comparison: Comparison, count: int, seconds: float) -> dict[str, str]:
+    sides = {"theirs": comparison.theirs, "ours": comparison.ours}
+    their_edges, our_edges = (
+        comparison.count_edges(collate(batches[0])) for collate, batches in sides.values()
+    )
+    if their_edges != our_edges:
         raise SystemExit("The graphs differ from the project's own, so the times cannot be compared.")
-    work = {"theirs": one_pass(theirs, their_batches), "ours": one_pass(ours, our_batches)}
-    slow, fast = (timing.median for timing in time_interleaved(work, seconds=seconds).values())
-    return [*map(format_number, [1e6 * slow / count, 1e6 * fast / count, slow / fast]), str(target or "none")]
+    times = median_seconds({name: one_pass(*side) for name, side in sides.items()}, seconds=seconds)
+    return {
+        "Theirs, µs a structure": format_number(1e6 * times["theirs"] / count),
+        "lazygraph, µs a structure": format_number(1e6 * times["ours"] / count),
+        "Times as fast": format_number(times["theirs"] / times["ours"]),
+    }
 
 
 def main() -> None:
@@ -227,7 +230,8 @@ def main() -> None:
     parser.add_argument("--crystals", type=int, default=256, help="how many structures of each data set")
     parser.add_argument("--seconds", type=float, default=10.0, help="the least time for each comparison")
     options = parser.parse_args()
-    if unknown := set(options.projects) - set(PROJECTS):
+    unknown = set(options.projects) - set(PROJECTS)
+    if unknown:
         parser.error(f"there is no adapter for {', '.join(unknown)}")
 
     torch.set_num_threads(1)
@@ -244,19 +248,17 @@ def main() -> None:
     for project in options.projects or PROJECTS:
         module, package, name, compare = PROJECTS[project]
         if find_spec(module) is None:
-            rows.append(f"| {package} is not installed | {name} | | | | |")
+            print(f"{package} is not installed.")
             continue
         gc.disable()  # The projects make so many objects that collections would slow them.
         for comparison in compare(split_batches(data[name], BATCH_SIZE)):
-            title = f"{package} {installed_version(package)} {comparison.name}".strip()
-            rows.append(
-                f"| {' | '.join([title, name, *measure(comparison, len(data[name]), options.seconds)])} |"
-            )
+            title = f"{package} {installed_version(package)} {comparison.variant}".strip()
+            figures = measure(comparison, len(data[name]), options.seconds)
+            rows.append({"Project": title, "Data": name, **figures})
         gc.collect()
         torch.set_default_dtype(torch.float32)
-    # Only now, since some projects print when they are imported.
-    print("\n| Against | Data | Theirs, µs a structure | Ours, µs a structure | Times as fast | Target |")
-    print("| --- | --- | ---: | ---: | ---: | ---: |", *rows, sep="\n")
+    if rows:
+        print_table(f"\nMedian times, in batches of {BATCH_SIZE}:", rows)
 
 
 if __name__ == "__main__":

@@ -18,8 +18,7 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from bench.markdown_table import print_table
-from bench.real_data import DATA, read_data
+from bench.common import DATA, print_table, read_data
 from lazygraph import Structures
 from lazygraph.alignn import Collate, fuse
 from lazygraph.alignn.config import read_config

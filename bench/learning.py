@@ -14,8 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.markdown_table import print_table
-from bench.real_data import DATA
+from bench.common import DATA, print_table
 
 
 class Task(NamedTuple):

@@ -1,4 +1,4 @@
-"""Time and memory of loading: python -m bench.loading [BENCHMARK ...]
+"""Measures the time and memory of loading: to the first batch against ALIGNN, and as the data grow.
 
 Each measurement runs in a fresh process on one thread. Times are wall-clock, with the CPU time beside them.
 """
@@ -12,25 +12,30 @@ import time
 import timeit
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 import lazygraph
-from bench.footprint import MB, folder_bytes, in_fresh_process, resident_megabytes
-from bench.real_data import DATA
+from bench.common import DATA, MB, resident_megabytes
 from lazygraph.benchmark.machine import describe_machine
 
 NUM_CIFS = 28_000
 ALIGNN_SAMPLE = 200
-READER_SAMPLE = 300
 
 Figures = dict[str, float]
+
+
+def in_fresh_process(measure: Callable[..., Figures], *paths: Path) -> Figures:
+    """Measure where no earlier work has imported modules or left memory to reuse."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(measure, *paths).result()
 
 
 @contextmanager
@@ -41,7 +46,7 @@ def timed(figures: Figures, name: str) -> Iterator[None]:
 
 
 def train_on_folder(folder: Path) -> Figures:
-    """The imports are torch and lazygraph. Those that `load` makes at first use count against it."""
+    """Load a folder and build one epoch's batches. What `load` imports at first use counts against it."""
     figures = {"imports": resident_megabytes("VmRSS")}
     with timed(figures, "first_batch"):
         structures = lazygraph.load(folder)
@@ -54,7 +59,7 @@ def train_on_folder(folder: Path) -> Figures:
 
 
 def cache_with_alignn(folder: Path) -> Figures:
-    """ALIGNN at its best: no attempt to call cif2cell, no import timed, and nothing written to disk."""
+    """Estimate ALIGNN's cache from a sample, at its best: without cif2cell, imports or writing to disk."""
     from alignn.graphs import Graph
     from jarvis.core.atoms import Atoms
 
@@ -110,6 +115,7 @@ def seconds(figures: Figures, name: str) -> str:
 
 
 def first_batch(crystals: Path, work: Path) -> None:
+    """Go from a folder of CIFs to the first batch, beside ALIGNN."""
     folder = write_cifs(crystals, work)
     ours, theirs = in_fresh_process(train_on_folder, folder), in_fresh_process(cache_with_alignn, folder)
     print(f"{ours['count']:,} CIFs to the first batch: {seconds(ours, 'first_batch')}")
@@ -122,37 +128,29 @@ def first_batch(crystals: Path, work: Path) -> None:
     print(f"peak memory above the imports: {ours['peak'] - ours['imports']:.0f} MB")
 
 
-def size(crystals: Path, work: Path) -> None:
-    structures = lazygraph.load(crystals, store=work / "crystals.store")
-    ids_and_labels = structures.ids.data.nbytes + sum(
-        values.nbytes for values in structures.properties.values()
-    )
-    total, atoms = folder_bytes(work / "crystals.store"), len(structures.numbers)
-    rest = (total - ids_and_labels - 32 * atoms) / len(structures)
-    print(f"{len(structures):,} structures, {atoms:,} atoms: {total / MB:.2f} MB")
-    print(f"beyond ids, labels and 32 bytes an atom: {rest:.1f} bytes a structure")
-
-
 def opening(crystals: Path, work: Path) -> None:
+    """Open a store of a million structures."""
     structures = lazygraph.load(crystals, primitive=False)
-    structures[np.arange(1_000_000) % len(structures)].save(store := work / "million.store")
+    store = work / "million.store"
+    structures[np.arange(1_000_000) % len(structures)].save(store)
+    megabytes = sum(path.stat().st_size for path in store.iterdir()) / MB
     figures = in_fresh_process(open_store, store)
-    print(
-        f"{figures['count']:,} structures, {folder_bytes(store) / MB:,.0f} MB: {seconds(figures, 'seconds')}"
-    )
+    print(f"{figures['count']:,} structures, {megabytes:,.0f} MB: {seconds(figures, 'seconds')}")
     print(f"more resident memory: {figures['after'] - figures['before']:.1f} MB")
     shutil.rmtree(store)
 
 
 def scaling(crystals: Path, work: Path) -> None:
-    # Compressed or not, files of frames can be joined end to end.
-    (tenfold := work / f"tenfold-{crystals.name}").write_bytes(10 * crystals.read_bytes())
+    """Pack a store from some data, and from ten times as much."""
+    tenfold = work / f"tenfold-{crystals.name}"
+    tenfold.write_bytes(10 * crystals.read_bytes())  # Compressed or not, files of frames join end to end.
     folders = [write_cifs(crystals, work, count) for count in (NUM_CIFS // 10, NUM_CIFS)]
     for kind, sources in (("frames of one file", (crystals, tenfold)), ("CIFs", folders)):
         runs = []
         for source in sources:
             shutil.rmtree(work / "scaling.store", ignore_errors=True)
-            runs.append(run := in_fresh_process(pack, source, work / "scaling.store"))
+            run = in_fresh_process(pack, source, work / "scaling.store")
+            runs.append(run)
             above = run["peak"] - run["imports"]
             memory = f"{run['peak']:.0f} MB, {above:.0f} above the imports"
             print(f"{run['count']:,} {kind}: {seconds(run, 'seconds')}, {memory}")
@@ -165,37 +163,6 @@ def scaling(crystals: Path, work: Path) -> None:
         )
 
 
-def readers(crystals: Path, work: Path) -> None:
-    """Set `load`, with all its checks, against ASE's bare readers, and the screen against pymatgen."""
-    import ase.io
-    from pymatgen.io.ase import AseAtomsAdaptor
-
-    from lazygraph.io.cleanup.primitive import may_reduce
-    from lazygraph.structures.core import to_block
-
-    def microseconds(run: Callable[[], Any]) -> float:
-        return min(timeit.repeat(run, number=1, repeat=3, timer=time.process_time)) / READER_SAMPLE * 1e6
-
-    structures = lazygraph.load(crystals, primitive=False)[:READER_SAMPLE]
-    images = structures.to_ase()
-    for format in ("cif", "vasp", "extxyz"):
-        paths = [work / f"{index}.{format}" for index in range(len(images))]
-        for path, atoms in zip(paths, images, strict=True):
-            atoms.write(path, format)
-        ours = microseconds(partial(lazygraph.load, paths, primitive=False))
-        theirs = microseconds(lambda: [ase.io.read(file, format=format) for file in paths])  # noqa: B023
-        print(f"{format}: {ours:,.0f} µs a file, ASE {theirs:,.0f} µs")
-    ase.io.write(path := work / "frames.extxyz", images)
-    ours = microseconds(lambda: lazygraph.load(path, primitive=False))
-    theirs = microseconds(lambda: ase.io.read(path, ":"))
-    print(f"frames of one extxyz: {ours:,.0f} µs each, ASE {theirs:,.0f} µs")
-    frames = list(to_block(structures).frames())
-    converted = [AseAtomsAdaptor.get_structure(atoms) for atoms in images]
-    ours = microseconds(lambda: may_reduce(frames, 1e-3))
-    theirs = microseconds(lambda: [structure.get_primitive_structure(1e-3) for structure in converted])
-    print(f"ruling out a reduction: {ours:,.0f} µs a crystal, pymatgen {theirs:,.0f} µs")
-
-
 def supercells(crystals: Path, work: Path) -> None:
     """Reduce perfect supercells of copper, each about ten times the last."""
     from ase.build import bulk
@@ -206,7 +173,7 @@ def supercells(crystals: Path, work: Path) -> None:
         print(f"{len(atoms):,} atoms to {len(lazygraph.load(atoms).numbers)}: {min(times):.3f} s of CPU")
 
 
-BENCHMARKS = {each.__name__: each for each in (first_batch, size, opening, scaling, readers, supercells)}
+BENCHMARKS = {each.__name__: each for each in (first_batch, opening, scaling, supercells)}
 
 
 def main() -> None:
@@ -215,7 +182,8 @@ def main() -> None:
     parser.add_argument("--crystals", type=Path, default=DATA / "crystals.extxyz.gz", help="extended XYZ")
     parser.add_argument("--work", type=Path, help="keep the CIFs here, for the next run on the same crystals")
     arguments = parser.parse_args()
-    if unknown := set(arguments.benchmarks) - BENCHMARKS.keys():
+    unknown = set(arguments.benchmarks) - BENCHMARKS.keys()
+    if unknown:
         parser.error(f"unknown benchmarks: {sorted(unknown)}")
     # Fresh processes inherit these, and read them as they start.
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")

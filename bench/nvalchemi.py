@@ -5,7 +5,6 @@ that are already pinned, in float32 and int32; the exact number of neighbors to 
 distances to write; and whichever of its methods is the fastest on these batches.
 """
 
-from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -14,15 +13,12 @@ import torch
 from torch import Tensor
 
 from lazygraph import Graph, GraphBuilder, Radius, Structures
-from lazygraph.benchmark.timing import Work, one_pass
+from lazygraph.benchmark.measure import Work, one_pass
+from lazygraph.benchmark.peers import OtherEdgesError
 
 METHODS = ("naive_scalar", "naive_tile", "cell_list_atom_centric", "cell_list_pair_centric", "cluster_tile")
 # In Å. A pair this near to the cutoff may fall on either side of it in float32.
-_DOUBT = 1e-3
-
-
-class OtherEdgesError(Exception):
-    """The peer's edges are not lazygraph's."""
+_MARGIN = 1e-3
 
 
 class Prepared(NamedTuple):
@@ -39,7 +35,7 @@ def is_installed() -> bool:
 
 
 def prepare(batch: Structures, cutoff: float, device: torch.device) -> Prepared:
-    expected = GraphBuilder(Radius(cutoff + _DOUBT), device=device, dtype=torch.float64)(batch)
+    expected = GraphBuilder(Radius(cutoff + _MARGIN), device=device, dtype=torch.float64)(batch)
     tensors = {"positions": batch.positions.float(), "cell": batch.cell.float(), "pbc": batch.pbc}
     options = {"cutoff": cutoff, "max_neighbors": int(expected.edge_index[0].bincount().max())}
     if len(batch) > 1:  # or else it has other kernels, for one system
@@ -59,17 +55,19 @@ def search(prepared: Prepared, method: str, padded: bool) -> tuple[Tensor, ...]:
     return neighbor_list(**tensors, **options, method=method, return_neighbor_list=not padded)
 
 
-def checked_methods(batches: list[Prepared], padded: bool) -> Iterator[tuple[str, Work | Exception]]:
-    """Yield each method with a pass over the batches, or with why it cannot be compared."""
+def check_methods(batches: list[Prepared], padded: bool) -> tuple[dict[str, Work], dict[str, Exception]]:
+    """Return a pass over the batches for each method that finds lazygraph's edges, and why the rest fail."""
+    passes, failures = {}, {}
     for method in METHODS:
         call = partial(search, method=method, padded=padded)
         try:
             for prepared in batches:
                 check_edges(prepared, *_read_edges(call(prepared), padded))
         except Exception as error:  # each method refuses some inputs, and with errors of its own
-            yield method, error
+            failures[method] = error
         else:
-            yield method, one_pass(call, batches)
+            passes[method] = one_pass(call, batches)
+    return passes, failures
 
 
 def check_edges(prepared: Prepared, edge_index: Tensor, shifts: Tensor) -> None:
@@ -83,7 +81,7 @@ def check_edges(prepared: Prepared, edge_index: Tensor, shifts: Tensor) -> None:
         return numbers
 
     theirs, allowed = number(edge_index, shifts), number(expected.edge_index, expected.shifts)
-    required = allowed[expected.distances < prepared.options["cutoff"] - _DOUBT]
+    required = allowed[expected.distances < prepared.options["cutoff"] - _MARGIN]
     missing = int(torch.isin(required, theirs, invert=True).sum())
     extra = len(theirs) - int(torch.isin(allowed, theirs).sum())
     if missing or extra:

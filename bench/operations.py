@@ -12,8 +12,7 @@ from unittest import mock
 import torch
 
 from bench import fused
-from bench.markdown_table import print_table
-from bench.real_data import DATA
+from bench.common import DATA, print_table
 from lazygraph import Structures
 from lazygraph.alignn import Collate, fuse
 from lazygraph.alignn.config import read_config

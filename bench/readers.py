@@ -1,4 +1,4 @@
-"""How each reader grows with its input, and how soon it refuses one past a limit: python -m bench.readers
+"""Measures how each reader grows with its input, and how soon it refuses one that is past a limit.
 
 Each file is loaded in a fresh process that may allocate 2 GB. Times are CPU seconds. Memory is the peak above
 that of the process after it has loaded a small file of the same kind.
@@ -26,9 +26,9 @@ import pandas
 import torch
 
 import lazygraph
-from bench.footprint import resident_megabytes
-from bench.markdown_table import print_table
-from lazygraph.benchmark.machine import describe_machine, forget_peak
+from bench.common import print_table, resident_megabytes
+from lazygraph.benchmark.machine import describe_machine
+from lazygraph.benchmark.measure import reset_peak_memory
 
 MEMORY_CAP = 2 * 10**9
 LIBRARIES = ("ase.io", "bs4", "gemmi", "openpyxl", "pandas", "pyarrow.compute", "pyarrow.parquet")
@@ -60,8 +60,8 @@ def text(make: Callable[[int], str]) -> Write:
     return lambda path, count: path.write_text(make(count))
 
 
-def packed(start: str, filling: str) -> Write:
-    """Write `count` MiB. A gzip file may repeat one member, which is quicker than packing them all."""
+def gzipped(start: str, filling: str) -> Write:
+    """Return a writer of `start` and then `count` MiB of `filling`, as one gzip member repeated."""
 
     def write(path: Path, count: int) -> None:
         member = gzip.compress(filling.encode() * (2**20 // len(filling) + 1))
@@ -161,14 +161,14 @@ GROWING = [
     Case("Parquet of labels", "labels.parquet", lambda path, count: labels(count).to_parquet(path), 20_000),
 ]
 TOO_LARGE = [
-    Case("XYZ, one line of 300 MiB", "a.xyz.gz", packed("1\n", "x"), 300),
-    Case("CIF of 300 MiB", "a.cif.gz", packed("data_x\n#", "x"), 300),
-    Case("POSCAR of 300 MiB", "a.vasp.gz", packed(POSCAR, "0 0 0\n"), 300),
-    Case("PDB, one model of 300 MiB", "a.pdb.gz", packed("", f"REMARK{' ' * 70}\n"), 300),
-    Case("SDF, one molecule of 300 MiB", "a.sdf.gz", packed("\n\n\n", f"{' ' * 70}\n"), 300),
-    Case("JSON, one text of 300 MiB", "a.json.gz", packed('[{"a": "', "x"), 300),
-    Case("JSON, 33,000,000 lists", "a.json.gz", packed('[{"a": [', "[],"), 100),
-    Case("JSON lines, one of 300 MiB", "a.jsonl.gz", packed('{"a": "', "x"), 300),
+    Case("XYZ, one line of 300 MiB", "a.xyz.gz", gzipped("1\n", "x"), 300),
+    Case("CIF of 300 MiB", "a.cif.gz", gzipped("data_x\n#", "x"), 300),
+    Case("POSCAR of 300 MiB", "a.vasp.gz", gzipped(POSCAR, "0 0 0\n"), 300),
+    Case("PDB, one model of 300 MiB", "a.pdb.gz", gzipped("", f"REMARK{' ' * 70}\n"), 300),
+    Case("SDF, one molecule of 300 MiB", "a.sdf.gz", gzipped("\n\n\n", f"{' ' * 70}\n"), 300),
+    Case("JSON, one text of 300 MiB", "a.json.gz", gzipped('[{"a": "', "x"), 300),
+    Case("JSON, 33,000,000 lists", "a.json.gz", gzipped('[{"a": [', "[],"), 100),
+    Case("JSON lines, one of 300 MiB", "a.jsonl.gz", gzipped('{"a": "', "x"), 300),
     Case("JSON, 100,000 deep", "a.json", text(lambda count: "[" * count), 100_000),
     Case(
         "JSON, another key in each of 10,000 records",
@@ -176,10 +176,10 @@ TOO_LARGE = [
         text(lambda count: json.dumps([{"atoms": ATOMS, f"gap{index}": 1} for index in range(count)])),
         10_000,
     ),
-    Case("CSV of 300 MiB", "labels.csv.gz", packed("s0,", "x"), 300),
-    Case("CSV of 100 MiB of commas", "labels.csv.gz", packed("", ","), 100),
-    Case("CSV of 50,000,000 cells", "labels.csv.gz", packed("s0", ",1"), 100),
-    Case("CSV of 20,000,000 rows", "labels.csv.gz", packed("", "s0,1\n"), 100),
+    Case("CSV of 300 MiB", "labels.csv.gz", gzipped("s0,", "x"), 300),
+    Case("CSV of 100 MiB of commas", "labels.csv.gz", gzipped("", ","), 100),
+    Case("CSV of 50,000,000 cells", "labels.csv.gz", gzipped("s0", ",1"), 100),
+    Case("CSV of 20,000,000 rows", "labels.csv.gz", gzipped("", "s0,1\n"), 100),
     Case(
         "Workbook with 300 MB of text",
         "labels.xlsx",
@@ -221,12 +221,12 @@ def load(path: Path) -> str | None:
     return None
 
 
-def load_under_cap(path: Path, first: Path | None) -> Measurement:
+def load_under_cap(path: Path, warm_up: Path | None) -> Measurement:
     warnings.simplefilter("ignore")
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-    if first is not None:
-        load(first)
-    forget_peak()
+    if warm_up is not None:
+        load(warm_up)
+    reset_peak_memory()
     before, start = resident_megabytes("VmRSS"), time.process_time()
     refusal = load(path)
     return Measurement(time.process_time() - start, resident_megabytes("VmHWM") - before, refusal)
@@ -236,45 +236,44 @@ def measure(case: Case, count: int, is_refused: bool) -> Measurement:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["lazygraph.io.load", "lazygraph.benchmark", *LIBRARIES])
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as other:
-        path, first = Path(folder, case.name), None if is_refused else Path(other, case.name)
+        path, warm_up = Path(folder, case.name), None
         case.write(path, count)
-        if first is not None:
-            case.write(first, 2)
+        if not is_refused:
+            warm_up = Path(other, case.name)
+            case.write(warm_up, 2)
         with ProcessPoolExecutor(1, context) as process:
-            result = process.submit(load_under_cap, path, first).result()
+            result = process.submit(load_under_cap, path, warm_up).result()
     if is_refused != (result.refusal is not None):
         raise SystemExit(f"{case.title}: {result.refusal or 'it was not refused.'}")
     return result
+
+
+def growth_row(case: Case) -> dict[str, str]:
+    small = measure(case, case.size, is_refused=False)
+    large = measure(case, 10 * case.size, is_refused=False)
+    return {
+        "Input": case.title,
+        "Count": f"{case.size:,}",
+        "Seconds": f"{small.seconds:.2f}",
+        "MB": f"{small.megabytes:.1f}",
+        "Time for ten times as many": f"{large.seconds / small.seconds:.1f}×",
+        # Resident memory does not show less than a megabyte.
+        "Memory for ten times as many": f"{large.megabytes / max(small.megabytes, 1):.1f}×",
+    }
+
+
+def refusal_row(case: Case) -> dict[str, str]:
+    seconds, megabytes, _ = measure(case, case.size, is_refused=True)
+    return {"Input": case.title, "Seconds": f"{seconds:.2f}", "MB": f"{megabytes:.0f}"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="run the cases whose title has this text")
     only = parser.parse_args().only
-    machine, growth, refusals = describe_machine(torch.device("cpu"), 1), [], []
-    for case in (case for case in GROWING if only in case.title):
-        small, large = (measure(case, count, is_refused=False) for count in (case.size, 10 * case.size))
-        growth.append(
-            {
-                "Input": case.title,
-                "Count": f"{case.size:,}",
-                "Seconds": f"{small.seconds:.2f}",
-                "MB": f"{small.megabytes:.1f}",
-                "Time for ten times as many": f"{large.seconds / small.seconds:.1f}×",
-                # Resident memory does not show less than a megabyte.
-                "Memory for ten times as many": f"{large.megabytes / max(small.megabytes, 1):.1f}×",
-            }
-        )
-    for case in (case for case in TOO_LARGE if only in case.title):
-        seconds, megabytes, _ = measure(case, case.size, is_refused=True)
-        refusals.append(
-            {
-                "Input": case.title,
-                "Seconds": f"{seconds:.2f}",
-                "MB": f"{megabytes:.0f}",
-            }
-        )
-    for title, rows in (("Growth", growth), ("Refusals", refusals)):
+    machine = describe_machine(torch.device("cpu"), 1)
+    for title, cases, make_row in (("Growth", GROWING, growth_row), ("Refusals", TOO_LARGE, refusal_row)):
+        rows = [make_row(case) for case in cases if only in case.title]
         if rows:
             print_table(f"{title}. {machine}", rows)
 

@@ -1,7 +1,4 @@
-"""Measures Voronoi edges and pair cutoffs on real data, on one thread, and prints a Markdown table.
-
-Run as `python -m bench.rules`, after `pip install freud-analysis`.
-"""
+"""Times Voronoi edges and pair cutoffs on real data, on one thread. Needs `pip install freud-analysis`."""
 
 import itertools
 import time
@@ -14,17 +11,15 @@ import torch
 from pymatgen.analysis.local_env import VoronoiNN
 from pymatgen.io.ase import AseAtomsAdaptor
 
-from bench.engine import Row
-from bench.markdown_table import print_table
-from bench.workloads import BATCH_SIZE, LARGE_CELL, SMALL_CELL, read, supercell
+from bench.common import print_table
+from bench.engine import BATCH_SIZE, LARGE_CELL, SMALL_CELL, Row, read_sample, supercell
 from lazygraph import GraphBuilder, Radius, Structures, Voronoi
-from lazygraph.benchmark.timing import Work, one_pass
+from lazygraph.benchmark.measure import Work, one_pass
 from lazygraph.benchmark.workload import split_batches
 
 VORONOI = GraphBuilder(Voronoi(), device="cpu", threads=1)
 # pymatgen takes a good part of a second for each.
 PYMATGEN_CRYSTALS = 32
-COLUMNS = "Work", "Against", "lazygraph", "The other", "Ratio", "Target", "Met"
 
 
 def cpu_times(work: dict[str, Work], count: int = 1, rounds: int = 5) -> dict[str, float]:
@@ -59,18 +54,18 @@ def against_freud(name: str, structures: Structures) -> Row:
     np.testing.assert_allclose(area, areas.double().sum(), rtol=1e-4)
     work = {"ours": in_batches(VORONOI, structures), "freud": one_pass(peer.compute, systems)}
     times = cpu_times(work, len(structures), rounds=3)
-    return Row(f"`Voronoi()`, {name}", "freud", times["ours"], times["freud"], "µs", 3)
+    return Row(f"`Voronoi()`, {name}", "freud", times["ours"], times["freud"])
 
 
 def against_pymatgen() -> Row:
-    crystals, peer = read("crystals")[:PYMATGEN_CRYSTALS], VoronoiNN(compute_adj_neighbors=False)
+    crystals, peer = read_sample("crystals")[:PYMATGEN_CRYSTALS], VoronoiNN(compute_adj_neighbors=False)
     theirs = [AseAtomsAdaptor.get_structure(atoms) for atoms in crystals.to_ase()]
     work = {
         "ours": in_batches(VORONOI, crystals),
         "pymatgen": one_pass(peer.get_all_voronoi_polyhedra, theirs),
     }
     times = cpu_times(work, len(crystals), rounds=2)
-    return Row("`Voronoi()`, crystals", "pymatgen's `VoronoiNN`", times["ours"], times["pymatgen"], "µs", 500)
+    return Row("`Voronoi()`, crystals", "pymatgen's `VoronoiNN`", times["ours"], times["pymatgen"])
 
 
 def scaling() -> Row:
@@ -78,11 +73,11 @@ def scaling() -> Row:
     times = cpu_times({"large": partial(VORONOI, large), "small": partial(VORONOI, small)})
     work = f"`Voronoi()`, one cell of {len(large.numbers):,} atoms"
     against = f"the time for {len(small.numbers):,} atoms"
-    return Row(work, against, times["large"] / 1e3, times["small"] / 1e3, "ms", 12, is_growth=True)
+    return Row(work, against, times["large"] / 1e3, times["small"] / 1e3, "ms", is_growth=True)
 
 
-def pair_cutoffs(name: str) -> Iterator[Row]:
-    """Few edges are cheap to write, so the rule that drops the fewest is the slowest."""
+def pair_cutoffs(name: str, structures: Structures) -> Iterator[Row]:
+    """Time rules with `pairs` against plain `Radius(5)`. The fewer edges one drops, the slower it is."""
     pairs = itertools.combinations_with_replacement(range(1, 119), 2)
     rules = {
         "plain": Radius(5),
@@ -91,30 +86,28 @@ def pair_cutoffs(name: str) -> Iterator[Row]:
         "O–O within 5 Å and others within 3": Radius(3, pairs={("O", "O"): 5}),
     }
     builders = {title: GraphBuilder(rule, device="cpu", threads=1) for title, rule in rules.items()}
-    work = {title: in_batches(build, read(name)) for title, build in builders.items()}
-    times = cpu_times(work, len(read(name)), rounds=30)
+    work = {title: in_batches(build, structures) for title, build in builders.items()}
+    times = cpu_times(work, len(structures), rounds=30)
     plain = times.pop("plain")
     for title, ours in times.items():
-        yield Row(
-            f"{title}, {name.replace('mofs', 'MOFs')}", "`Radius(5)`", ours, plain, "µs", 1.2, is_growth=True
-        )
+        yield Row(f"{title}, {name}", "`Radius(5)`", ours, plain, is_growth=True)
 
 
 def main() -> None:
     torch.set_num_threads(1)
     freud.parallel.set_num_threads(1)
-    slabs = read("slabs")
+    slabs = read_sample("slabs")
     rows = [
-        against_freud("crystals", read("crystals")),
-        against_freud("MOFs", read("mofs")),
+        against_freud("crystals", read_sample("crystals")),
+        against_freud("MOFs", read_sample("mofs")),
         against_freud("slabs with their vacuum", slabs.replace(pbc=torch.ones_like(slabs.pbc))),
         against_pymatgen(),
         scaling(),
-        *pair_cutoffs("crystals"),
-        *pair_cutoffs("mofs"),
+        *pair_cutoffs("crystals", read_sample("crystals")),
+        *pair_cutoffs("MOFs", read_sample("mofs")),
     ]
     title = f"CPU times for one structure, on one thread, in batches of {BATCH_SIZE}."
-    print_table(title, [dict(zip(COLUMNS, row.cells(), strict=True)) for row in rows])
+    print_table(title, [row.cells() for row in rows])
 
 
 if __name__ == "__main__":

@@ -12,15 +12,14 @@ from typing import Any
 
 import torch
 
+from bench.common import DATA, print_table, read_data
 from bench.fused import PUBLISHED, Row, Work, best_seconds, peak_cpu_bytes, read_crystals
-from bench.markdown_table import print_table
-from bench.real_data import DATA, read_data
 from lazygraph import GraphBuilder, LineGraph, Nearest, Structures
 from lazygraph.alignn import Collate
 from lazygraph.alignn.config import read_config
 from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import Alignn
-from lazygraph.benchmark.timing import one_pass
+from lazygraph.benchmark.measure import one_pass
 from lazygraph.benchmark.workload import split_batches
 from lazygraph.transforms import Rattle
 

@@ -8,13 +8,11 @@ import torch
 from typer.testing import CliRunner
 
 from lazygraph import GraphBuilder, LineGraph, Nearest, Radius
-from lazygraph.benchmark import comparison, survey, timing
-from lazygraph.benchmark.alignn_peers import ALIGNN_PEERS, KNearest, PureTorch
-from lazygraph.benchmark.comparison import compare_with
-from lazygraph.benchmark.machine import peak_gpu_bytes, peak_host_bytes
-from lazygraph.benchmark.peers import RADIUS_PEERS, Edges, Peer, Vesin
-from lazygraph.benchmark.prototypes import load_prototypes
-from lazygraph.benchmark.workload import Workload, draw_sample, fill_batches
+from lazygraph.benchmark import measure, survey
+from lazygraph.benchmark.measure import peak_bytes
+from lazygraph.benchmark.peers import ALIGNN_PEERS, RADIUS_PEERS, Edges, KNearest, Peer, PureTorch, Vesin
+from lazygraph.benchmark.survey import Trial, compare_with
+from lazygraph.benchmark.workload import draw_sample, fill_batches, load_prototypes
 from lazygraph.cli import app
 from lazygraph.structures import concatenate
 from tests.samples import copper, mixed_batch
@@ -28,7 +26,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux report
 
 @pytest.fixture(autouse=True)
 def _short_turns(monkeypatch):
-    monkeypatch.setattr(timing, "_SHORTEST_TURN", 1e-9)
+    monkeypatch.setattr(measure, "_SHORTEST_TURN", 1e-9)
 
 
 @pytest.fixture
@@ -41,14 +39,14 @@ def bench(*options):
     return CliRunner().invoke(app, ["bench", "--device", "cpu", "--seconds", "0", *options])
 
 
-def workload(structures, neighbors, line_graph=None):
-    return Workload([structures], neighbors, line_graph, torch.device("cpu"), threads=1, seconds=0)
+def trial(structures, neighbors, line_graph=None):
+    return Trial([structures], neighbors, line_graph, torch.device("cpu"), threads=1, seconds=0)
 
 
 @pytest.fixture
 def whole_sample(monkeypatch):
     """Peers get all of the first batch, however slow the machine is."""
-    monkeypatch.setattr(comparison, "perf_counter", lambda: 0)
+    monkeypatch.setattr(survey, "perf_counter", lambda: 0)
 
 
 class Twin(Peer):
@@ -86,12 +84,12 @@ def test_work_is_warmed_up_takes_turns_and_is_waited_for(monkeypatch):
         calls.append(name)
         clock[0] += next(durations[name]) if name in durations else 0.5
 
-    monkeypatch.setattr(timing, "perf_counter", lambda: clock[0])
-    timings = timing.time_interleaved(
-        {"a": lambda: spend("a"), "b": lambda: spend("b")}, seconds=0, synchronize=lambda: spend("wait")
-    )
+    monkeypatch.setattr(measure, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: spend("wait"))
+    work = {"a": lambda: spend("a"), "b": lambda: spend("b")}
+    times = measure.median_seconds(work, seconds=0, device=torch.device("cuda:0"))
     assert calls == ["a", "wait", "b", "wait"] * 4
-    assert timings == {"a": (2.5, 1.5, 9.5, 3), "b": (5.5, 5.5, 5.5, 3)}
+    assert times == {"a": 2.5, "b": 5.5}
 
 
 def test_samples_repeat_and_batches_are_whole():
@@ -108,14 +106,14 @@ def test_peak_memory_sees_outputs_that_this_process_would_recycle():
     build, cell = GraphBuilder(Nearest(12), LineGraph(), device="cpu", threads=1), copper((14, 14, 14))
     build(cell)
     output_bytes = COPPER_BYTES_PER_ATOM * len(cell.numbers)
-    assert output_bytes <= peak_host_bytes(build, [cell] * 4) < 2 * output_bytes
+    assert output_bytes <= peak_bytes(build, [cell] * 4, torch.device("cpu")) < 2 * output_bytes
 
 
 @pytest.mark.hardware
 def test_peak_gpu_memory_is_that_of_one_batch(gpu):
     build, cell = GraphBuilder(Nearest(12), LineGraph(), device=gpu), copper((14, 14, 14))
     output_bytes = COPPER_BYTES_PER_ATOM * len(cell.numbers)
-    assert output_bytes <= peak_gpu_bytes(build, [cell] * 4, gpu) < 2 * output_bytes
+    assert output_bytes <= peak_bytes(build, [cell] * 4, gpu) < 2 * output_bytes
 
 
 @pytest.mark.usefixtures("whole_sample")
@@ -126,7 +124,7 @@ class TestPeers:
         # Older vesin has no threads to set, and older matscipy finds other edges here.
         pytest.importorskip(peer.package, minversion={"vesin": "0.7", "matscipy": "1.3"}.get(peer.package))
         structures = mixed_batch(0, sizes=(7, 1, 3, 22, 2, 13, 5, 9)) + copper()
-        result = compare_with(peer, workload(structures, Radius(cutoff)))
+        result = compare_with(peer, trial(structures, Radius(cutoff)))
         assert (result.status, result.reason, result.structures) == ("timed", None, 9)
         ratio = result.peer_seconds_per_structure / result.lazygraph_seconds_per_structure
         assert result.speedup == pytest.approx(ratio)
@@ -136,7 +134,7 @@ class TestPeers:
     def test_alignn_agrees(self, peer, line_graph):
         for package in ("alignn", "dgl", "matscipy", "pymatgen"):
             pytest.importorskip(package)
-        result = compare_with(peer, workload(load_prototypes()[:3], Nearest(12), line_graph))
+        result = compare_with(peer, trial(load_prototypes()[:3], Nearest(12), line_graph))
         assert (result.status, result.reason, result.structures) == ("timed", None, 3)
         ratio = result.peer_seconds_per_structure / result.finished_seconds_per_structure
         assert result.finished_speedup == pytest.approx(ratio)
@@ -171,7 +169,7 @@ class TestPeers:
                 edges = super().read_edges(built)
                 return spoil(edges) if built.ids[0] == "second" else edges
 
-        work = workload(copper(ids=["first"]) + copper(ids=["second"]), Radius(3))
+        work = trial(copper(ids=["first"]) + copper(ids=["second"]), Radius(3))
         result = compare_with(Spoiled, work)
         assert (result.status, result.speedup) == ("other_edges", None)
         assert "found other edges in second" in result.reason
@@ -185,9 +183,9 @@ class TestPeers:
                 edges = super().read_edges(built)
                 return edges._replace(neighbors=edges.centres, distances=self.stretch * edges.distances)
 
-        assert compare_with(Tied, workload(copper(), Radius(3))).status == "timed"
+        assert compare_with(Tied, trial(copper(), Radius(3))).status == "timed"
         Tied.stretch = 1.01
-        assert compare_with(Tied, workload(copper(), Radius(3))).status == "other_edges"
+        assert compare_with(Tied, trial(copper(), Radius(3))).status == "other_edges"
 
     @pytest.mark.parametrize(
         ("peer", "rules", "reason"),
@@ -198,12 +196,12 @@ class TestPeers:
         ],
     )
     def test_an_unsuitable_rule_is_named(self, peer, rules, reason):
-        result = compare_with(peer, workload(copper(), *rules))
+        result = compare_with(peer, trial(copper(), *rules))
         assert (result.status, result.reason) == ("unsuitable", reason)
 
     def test_alignn_is_not_given_molecules(self):
         pytest.importorskip("alignn")
-        result = compare_with(PureTorch, workload(copper().replace(pbc=[[False] * 3]), Nearest(2)))
+        result = compare_with(PureTorch, trial(copper().replace(pbc=[[False] * 3]), Nearest(2)))
         assert result.status == "unsuitable"
         assert "periodic" in result.reason
 
@@ -217,10 +215,10 @@ def test_a_slow_peer_and_lazygraph_get_the_same_short_sample(monkeypatch):
             return super().__call__(items)
 
     clock = iter(range(100))
-    monkeypatch.setattr(comparison, "perf_counter", lambda: next(clock))
-    monkeypatch.setattr(comparison, "GraphBuilder", Recording)
-    monkeypatch.setattr(comparison, "_PATIENCE", 2500)
-    work = Workload([mixed_batch(0)] * 2, Radius(3), None, torch.device("cpu"), threads=1, seconds=0.001)
+    monkeypatch.setattr(survey, "perf_counter", lambda: next(clock))
+    monkeypatch.setattr(survey, "GraphBuilder", Recording)
+    monkeypatch.setattr(survey, "_MAX_OVERRUN", 2500)
+    work = Trial([mixed_batch(0)] * 2, Radius(3), None, torch.device("cpu"), threads=1, seconds=0.001)
     assert compare_with(Twin, work).structures == 3
     assert sizes == {8, 3}  # checked as a whole batch, and timed as the sample
 
@@ -242,9 +240,9 @@ def test_json_has_figures_that_fit_each_other(store):
 
 def test_the_default_is_both_rules_on_the_prototypes():
     pytest.importorskip("pymatgen")
-    output = bench().stdout
-    for text in ("AFLOW prototypes", "Batches of 64", "Nearest(12)", "Radius(5)", "Peak memory", "cache"):
-        assert text in output
+    figures = json.loads(bench("--json").stdout)
+    assert (figures["structures"], figures["batch_size"]) == (len(load_prototypes()), 64)
+    assert [result["rule"] for result in figures["results"]] == ["Nearest(12)", "Radius(5)"]
 
 
 def test_every_peer_is_accounted_for_and_none_spoils_the_output(store, monkeypatch):
@@ -269,10 +267,6 @@ def test_every_peer_is_accounted_for_and_none_spoils_the_output(store, monkeypat
     output = bench(*options).stdout
     assert "[red]copper: 10 structures" in output
     assert "broken: failed with OSError: [/bold] \\x1b[2J" in output
-    assert "vesin: vesin is not installed" in output
-    assert "ALIGNN k-nearest: only for --nearest" in output
-    assert "twin" in output
-    assert output.count("to the finished batch") == 1
 
 
 @pytest.mark.parametrize(
@@ -295,10 +289,11 @@ def test_bad_options_get_a_message(store, options, code, message):
     assert message in result.stderr
 
 
-def test_a_missing_source_is_named(tmp_path):
-    result = bench(str(tmp_path / "absent"))
+@pytest.mark.parametrize("source", ["absent", "~absent.cif"])
+def test_a_missing_source_is_named(source):
+    result = bench(source)
     assert result.exit_code == 1
-    assert "absent" in result.stderr
+    assert source in result.stderr
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import torch
 
 from bench import gpu, nvalchemi
 from lazygraph import Graph, GraphBuilder, Radius, Structures
-from lazygraph.benchmark.timing import Timing
+from lazygraph.benchmark.workload import split_batches
 from lazygraph.structures import concatenate
 from tests.engine.checks import tensors_of
 from tests.samples import copper
@@ -16,40 +16,17 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def cpu_for_gpu(monkeypatch):
-    """Each piece of work runs once, and the n-th is said to take n ms."""
-
-    def run_once(work, *, seconds, synchronize):
-        for call in work.values():
-            call()
-            synchronize()
-        return {name: Timing(1e-3 * place, 0, 0, 1) for place, name in enumerate(work, 1)}
-
-    monkeypatch.setattr(gpu, "time_interleaved", run_once)
     monkeypatch.setattr(gpu, "current_gpu", lambda: CPU)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "No GPU")
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
 
 
 @pytest.fixture
-def workloads():
+def batches():
     rng = np.random.default_rng(0)
-    crystals = concatenate([gpu.rattled_fcc(rng, (size, 1, 2)) for size in (1, 2, 3, 1)])
-    return [
-        gpu.Workload("pairs", gpu.in_batches(crystals, 2, 2), target=0.25),
-        gpu.Workload("one", [crystals[1]], target=4.096),
-    ]
+    return split_batches(concatenate([gpu.rattled_fcc(rng, (size, 1, 2)) for size in (1, 2, 3, 1)]), 2)
 
 
-def search_like_the_peer(prepared, method, padded):
-    if padded or method == "naive_scalar":
-        raise ValueError("not on this device")
-    expected = prepared.expected
-    kept = expected.distances < (4.0 if method == "naive_tile" else gpu.CUTOFF)
-    return expected.edge_index[:, kept], None, expected.shifts[kept]
-
-
-def test_each_column_times_the_work_that_it_names(workloads, monkeypatch):
+def test_each_column_times_the_work_that_it_names(batches, monkeypatch):
     """The builder that is given the text "cpu" is the CPU's, and the other stands for the GPU's."""
     events, done = [], {}
 
@@ -72,15 +49,15 @@ def test_each_column_times_the_work_that_it_names(workloads, monkeypatch):
             events.clear()
             call()
             done[name] = list(events)
-        return dict.fromkeys(work, Timing(0.004, 0, 0, 1))
+        return dict.fromkeys(work, 0.004)
 
     monkeypatch.setattr(gpu, "GraphBuilder", NotingBuilder)
-    monkeypatch.setattr(gpu, "time_interleaved", note_work)
+    monkeypatch.setattr(gpu, "median_seconds", note_work)
     monkeypatch.setattr(Structures, "to", move)
     monkeypatch.setattr(
         Graph, "to", lambda graph, *_, **__: events.append(f"upload {len(graph.numbers)}") or graph
     )
-    assert set(gpu.compare_engines(gpu.NEAREST, workloads[0].batches).values()) == {2}
+    assert set(gpu.compare_engines(gpu.NEAREST, batches).values()) == {2}
     assert done == {
         "GPU": ["gpu builds 24", "gpu builds 32"],
         "Already on the GPU": ["gpu builds moved 24", "gpu builds moved 32"],
@@ -101,23 +78,28 @@ def test_the_floor_writes_and_allocates_as_much_as_the_graph_has(monkeypatch):
     assert written == [sum(sizes) // 8 * 8]
 
 
-def test_engines_that_disagree_are_not_timed(workloads, monkeypatch):
+def test_engines_that_disagree_are_not_timed(batches, monkeypatch):
     def builder(*rules, device):
         return GraphBuilder(Radius(5.0 if device == "cpu" else 4.0), device=device)
 
     monkeypatch.setattr(gpu, "GraphBuilder", builder)
     with pytest.raises(SystemExit, match="disagree"):
-        gpu.compare_engines(gpu.RADIUS, workloads[0].batches)
+        gpu.compare_engines(gpu.RADIUS, batches)
 
 
-def test_only_methods_that_find_the_same_edges_are_timed(workloads, monkeypatch, capsys):
-    monkeypatch.setattr(nvalchemi, "is_installed", lambda: True)
-    monkeypatch.setattr(nvalchemi, "search", search_like_the_peer)
-    gpu.report_nvalchemi(workloads)
-    output = capsys.readouterr().out
-    assert "`naive_scalar` is left out: ValueError: not on this device" in output
-    assert "`naive_tile` is left out: OtherEdgesError: it misses" in output
-    assert "| one | 1.000 | 2.000 (`cell_list_atom_centric`), 2.00× | no method agrees |" in output
+def test_only_methods_that_find_the_same_edges_are_timed(batches, monkeypatch):
+    def search(prepared, method, padded):
+        if method == "naive_scalar":
+            raise ValueError("not on this device")
+        expected = prepared.expected
+        kept = expected.distances < (4.0 if method == "naive_tile" else gpu.CUTOFF)
+        return expected.edge_index[:, kept], None, expected.shifts[kept]
+
+    monkeypatch.setattr(nvalchemi, "search", search)
+    passes, failures = nvalchemi.check_methods([nvalchemi.prepare(batches[0], gpu.CUTOFF, CPU)], padded=False)
+    assert tuple(passes) == nvalchemi.METHODS[2:]
+    assert "not on this device" in str(failures["naive_scalar"])
+    assert "it misses" in str(failures["naive_tile"])
 
 
 @pytest.mark.parametrize("fault", ["repeated", "shifted"])
@@ -132,6 +114,6 @@ def test_other_edges_are_noticed(fault):
 
 
 @pytest.mark.skipif(not nvalchemi.is_installed(), reason="needs nvalchemi-toolkit-ops")
-def test_nvalchemi_finds_the_same_edges(workloads):
-    for name, batches, _ in workloads:
-        assert "no method agrees" not in gpu.compare_nvalchemi(name, batches).values()
+def test_nvalchemi_finds_the_same_edges(batches):
+    for name, each in {"pairs": batches, "one": [batches[0][1]]}.items():
+        assert "no method agrees" not in gpu.compare_nvalchemi(name, each).values()

@@ -1,18 +1,23 @@
 """What a batch asks of the driver and of torch, and what the driver's stand-in refuses."""
 
 import ctypes
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bench import gpu, gpu_host
+from bench.gpu import rattled_fcc
 from lazygraph import GraphBuilder, GraphTooLargeError, LineGraph, Nearest, Radius, _cuda
 from lazygraph.data import prefetch
-from lazygraph.engine import cuda, dispatch
+from lazygraph.engine import cuda, dispatch, line_graph
 from lazygraph.engine.job import Job
+from lazygraph.structures import concatenate
 from tests.emulation import driver
 from tests.engine.checks import assert_identical
 from tests.engine.test_padded import FEATURES, labelled
@@ -21,9 +26,6 @@ from tests.samples import copper
 pytest.importorskip("triton")
 
 INVALID_CONTEXT, FORBIDDEN_IN_CAPTURE = 201, 900
-# For a small batch, a large one, and one with a large structure, as in `gpu_host.BATCHES`.
-LAUNCHES = {gpu.NEAREST: (9, 10, 17), gpu.RADIUS: (5, 6, 13)}
-ALLOCATIONS = {gpu.NEAREST: 18, gpu.RADIUS: 15}
 
 
 @pytest.fixture
@@ -33,23 +35,56 @@ def emulated(monkeypatch):
     driver.take_calls()
 
 
-@pytest.mark.parametrize("batch", gpu_host.BATCHES)
-@pytest.mark.parametrize("rule", gpu.RULES)
-def test_a_batch_takes_few_calls(rule, batch):
+class TensorsMade(TorchFunctionMode):
+    """Counts the new tensors that each of torch's functions returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **(options or {}))
+        if isinstance(result, torch.Tensor) and not any(result is argument for argument in arguments):
+            self.counts[function.__name__] += 1
+        return result
+
+
+def count_calls(build, batch):
+    """Return what a batch asks of the emulated driver, of Triton and of torch."""
+    from lazygraph.engine import triplets
+
+    with (
+        mock.patch.object(triplets, "write_triplets") as kernel,
+        mock.patch.dict(line_graph.compiled, clear=True),
+        TensorsMade() as tensors,
+    ):
+        build(batch)
+    calls = driver.take_calls()
+    launches = [call for call in calls if call not in driver.NOT_LAUNCHES]
+    counts = {name: calls.count(name) for name in ("memset", "upload", "download", "wait")}
+    return {**counts, "launch": len(launches) + kernel.__getitem__.call_count, **tensors.counts}
+
+
+# The launches differ beyond 2,048 atoms in the batch, and again from 512 atoms in one structure.
+@pytest.mark.parametrize(
+    ("count", "repeats", "nearest_launches", "radius_launches"),
+    [(8, (1, 2, 3), 9, 5), (86, (1, 2, 3), 10, 6), (4, (4, 4, 9), 17, 13)],
+)
+def test_a_batch_takes_few_calls(emulated, count, repeats, nearest_launches, radius_launches):
+    batch = concatenate([rattled_fcc(np.random.default_rng(0), repeats)] * count)
+    batch = batch.replace(properties={"target": np.zeros(count)})
+    once = {"memset": 1, "upload": 1, "download": 1, "wait": 1}
     # The calls do not depend on k or the cutoff, and the emulation's time does.
-    build = GraphBuilder(
-        *{gpu.NEAREST: (Nearest(1), LineGraph()), gpu.RADIUS: (Radius(1.0),)}[rule], device="cpu"
-    )
-    calls = gpu_host.count_calls(partial(build, gpu_host.crystals(*gpu_host.BATCHES[batch])))
-    assert (calls.uploads, calls.downloads, calls.waits, calls.copies_by_torch) == (1, 1, 1, 0)
-    launches = dict(zip(gpu_host.BATCHES, LAUNCHES[rule], strict=True))
-    assert (calls.launches, calls.memsets, calls.allocations) == (launches[batch], 1, ALLOCATIONS[rule])
+    nearest = GraphBuilder(Nearest(1), LineGraph(), device="cpu")
+    assert count_calls(nearest, batch) == once | {"launch": nearest_launches, "empty": 18}
+    radius = GraphBuilder(Radius(1.0), device="cpu")
+    assert count_calls(radius, batch) == once | {"launch": radius_launches, "empty": 15}
 
 
-def test_half_precision_takes_one_upload_too(monkeypatch):
+def test_half_precision_takes_one_upload_too(emulated, monkeypatch):
     monkeypatch.setattr(Job, "copy", lambda job, tensor: pytest.fail("torch would upload this, and wait"))
     build = GraphBuilder(Radius(3.0), dtype=torch.bfloat16, device="cpu")
-    assert gpu_host.count_calls(partial(build, labelled())).uploads == 1
+    assert count_calls(build, labelled())["upload"] == 1
 
 
 def test_a_batch_that_fails_waits_before_its_pinned_memory_is_free(emulated, monkeypatch):

@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +6,7 @@ import torch
 from typer.testing import CliRunner
 
 from lazygraph import _cpu
+from lazygraph.benchmark import machine
 from lazygraph.benchmark.machine import why_no_gpu
 from lazygraph.cli import app
 from lazygraph.engine import dispatch
@@ -61,7 +61,7 @@ def test_an_unknown_simd_level_is_an_error(monkeypatch):
 )
 def test_says_what_falls_back_from_a_gpu_and_why(monkeypatch, no_cuda, no_triton, devices):
     monkeypatch.setattr(dispatch, "cuda_engine", lambda device: None)
-    monkeypatch.setattr(sys.modules["lazygraph.cli.info"], "find_device", lambda name: torch.device("cuda:0"))
+    monkeypatch.setattr(machine, "find_device", lambda name: torch.device("cuda:0"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Mock card")
     monkeypatch.setattr(dispatch, "cuda_problem", lambda device: no_cuda)
     monkeypatch.setattr(dispatch, "triton_problem", lambda device: no_triton)

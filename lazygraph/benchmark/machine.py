@@ -1,31 +1,24 @@
-"""The hardware and software that a figure belongs to, and the peak of its memory."""
+"""The hardware and software of this machine, and which code builds the graphs on it."""
 
-import multiprocessing
 import os
-import pickle
 import platform
 import re
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import torch
 
-from lazygraph.benchmark.timing import one_pass
-from lazygraph.builder import GraphBuilder
 from lazygraph.engine import dispatch
+from lazygraph.engine.nvrtc import Cubin, Nvrtc, cache_folder
 from lazygraph.errors import LazygraphError
-from lazygraph.structures import Structures
-
-_CLEAR_REFS = Path("/proc/self/clear_refs")
-_STATUS = Path("/proc/self/status")
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware and software that a figure was measured with."""
+
     processor: str
     cores: int | None
     gpu: str | None
@@ -56,8 +49,22 @@ def describe_machine(device: torch.device, threads: int) -> Machine:
     )
 
 
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _processor_name() -> str:
+    # On Linux, platform knows only the architecture.
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    return names[0].strip() if names else platform.machine()
+
+
 def find_device(name: str | None) -> torch.device:
-    """Return the device that a builder would use if given `name`, having seen that it works."""
+    """Return the device that a builder uses when it is given `name`, after checking that it works."""
     try:
         device, _ = dispatch.place_work(None if name is None else torch.device(name), None)
         torch.ones(1, device=device).cpu()
@@ -84,59 +91,51 @@ def why_no_gpu() -> str:
     )
 
 
-def installed_version(package: str) -> str | None:
+def describe_engine(device_name: str | None) -> dict[str, Any]:
+    """Return which code builds the graphs on a device and why, as `lazygraph info --json` prints it."""
+    device = find_device(device_name)
+    route = dispatch.find_route(device, has_line_graph=True)
+    route_without_line_graph = dispatch.find_route(device, has_line_graph=False)
     try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+        nvrtc: str | None = Nvrtc.find().version
+        kernels = f"compiled by NVRTC {nvrtc} when first needed, and kept in {cache_folder()}"
+    except LazygraphError as error:
+        nvrtc, kernels = None, str(error)
+
+    def with_device(code: str) -> dict[str, str]:
+        return {"code": code, "device": str(device) if code in ("CUDA", "Triton") else "cpu"}
+
+    return {
+        **asdict(describe_machine(device, torch.get_num_threads())),
+        "search": with_device(route.search),
+        "line_graph": with_device(route.line_graph),
+        "search_without_line_graph": with_device(route_without_line_graph.search),
+        "reason": route.reason or _why_this_device(device, device_name),
+        "simd": dispatch.simd_level(),
+        "nvrtc": nvrtc,
+        "cuda_kernels": kernels,
+        "self_check": _self_check(device),
+    }
 
 
-def _processor_name() -> str:
-    # On Linux, platform knows only the architecture.
-    cpuinfo = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    return names[0].strip() if names else platform.machine()
+def _self_check(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "not run without a GPU"
+    if dispatch.cuda_problem(device) or dispatch.triton_problem(device):
+        return "failed"
+    return "passed: the CUDA and Triton kernels gave the CPU's graph"
 
 
-def peak_gpu_bytes(build: GraphBuilder, batches: Sequence[Structures], device: torch.device) -> int:
-    """Return the most that building the batches in turn has allocated on the GPU, scratch space included."""
-    torch.cuda.synchronize(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    one_pass(build, batches)()
-    torch.cuda.synchronize(device)
-    return torch.cuda.max_memory_allocated(device) - before
+def _why_this_device(device: torch.device, device_name: str | None) -> str:
+    if device.type == "cuda":
+        return "torch sees this GPU, and the kernels passed their self-check on it"
+    return f"--device is {device_name}" if device_name else why_no_gpu()
 
 
-def peak_host_bytes(build: GraphBuilder, batches: Sequence[Structures]) -> int | None:
-    """Return how far building the batches in turn raises resident memory, or None if this is not Linux.
-
-    The engine maps its own memory and keeps it for later batches. So no allocator's statistics see it, and
-    only a process that has built nothing shows it grow.
-    """
-    if not _CLEAR_REFS.exists():
-        return None
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    with ProcessPoolExecutor(1, context) as fresh_process:
-        # Pickled here, or torch would send each tensor through a shared memory file of its own.
-        return fresh_process.submit(_measure_growth, pickle.dumps((build, batches))).result()
-
-
-def _measure_growth(pickled: bytes) -> int:
-    build, batches = pickle.loads(pickled)
-    # One lone atom pages the code in, which is not what is being measured.
-    build(Structures([1], torch.zeros(1, 3), torch.zeros(1, 3, 3), [[False] * 3], [0, 1]))
-    forget_peak()
-    before = resident_bytes("VmHWM")
-    one_pass(build, batches)()
-    return resident_bytes("VmHWM") - before
-
-
-def resident_bytes(field: Literal["VmRSS", "VmHWM"]) -> int:
-    """Return this process's resident memory now, or at its peak. Only Linux can tell."""
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())[0])
-
-
-def forget_peak() -> None:
-    _CLEAR_REFS.write_text("5")  # See proc(5).
+def compile_kernels(architecture: int) -> Path:
+    """Put the CUDA kernels for an architecture such as 90 into the kernel cache, and return their file."""
+    cubin = Cubin(architecture)
+    cubin.load()
+    if cubin.read() is None:
+        raise LazygraphError(f"{cubin.path} could not be written. Set XDG_CACHE_HOME to a writable folder.")
+    return cubin.path

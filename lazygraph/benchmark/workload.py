@@ -1,54 +1,69 @@
-"""The work that a benchmark times, and lazygraph's own figures on it: speed, memory and gain by symmetry."""
+"""The structures that are measured, and the sizes of their graphs: whole, cached and reduced by symmetry."""
 
+import gzip
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from importlib.resources import files
+from typing import Any
 
 import numpy as np
 import torch
 
-from lazygraph.benchmark.machine import peak_gpu_bytes, peak_host_bytes
-from lazygraph.benchmark.timing import one_pass, synchronizer, time_interleaved
 from lazygraph.builder import GraphBuilder
-from lazygraph.rules import LineGraph, Nearest, Radius
-from lazygraph.structures import GEOMETRY, Structures
+from lazygraph.errors import LazygraphError
+from lazygraph.io.jobs import progress_bar
+from lazygraph.report import Remark
+from lazygraph.structures import Structures
+from lazygraph.structures.elements import atomic_numbers
 from lazygraph.structures.ragged import Integers
 
-# What a cache would have to hold besides the structures.
-_CACHED_FIELDS = ("edge_index", "shifts", "vectors", "distances", "triplet_index", "cosines")
+# The "atoms", "edges" and, with a line graph, "triplets" of each structure.
+Sizes = dict[str, Integers]
 
-# Atoms, edges and triplets in the sample, which then takes a few seconds at most.
-_MOST_MEMBERS = 2**25
+# What a `Graph` adds to its structures, in float32 and int64. Features would come on top.
+_BYTES_PER_EDGE = 16 + 12 + 12 + 4  # edge_index, shifts, vectors and distances
+_BYTES_PER_TRIPLET = 16 + 4  # triplet_index and cosines
 
-
-@dataclass(frozen=True)
-class Workload:
-    """Batches to build, by which rules, where, and for at least how many seconds."""
-
-    batches: Sequence[Structures]
-    neighbors: Radius | Nearest
-    line_graph: LineGraph | None
-    device: torch.device
-    threads: int
-    seconds: float
-
-    def builder(self, symmetry: bool = False) -> GraphBuilder:
-        return GraphBuilder(
-            self.neighbors, self.line_graph, symmetry=symmetry, device=self.device, threads=self.threads
-        )
-
-    def synchronize(self) -> None:
-        synchronizer(self.device)()
+_COUNTED_AT_ONCE = 4096
+_LARGEST_LISTED = 5
+# Symmetry is measured on at most so many structures, and so many atoms, edges and triplets in all. That takes
+# a few seconds at most.
+_SYMMETRY_SAMPLE = 4096
+_SYMMETRY_ROWS = 2**25
 
 
-def draw_indices(count: int, size: int) -> Integers:
-    """Return up to `size` of the numbers below `count`, shuffled in the same way on every run."""
+def load_prototypes() -> Structures:
+    """Return the ordered crystals of the AFLOW prototype library, which ships with pymatgen.
+
+    An id is the crystal's place in the library and its AFLOW label, which alone is not unique.
+    Mehl et al., Comput. Mater. Sci. 136, S1 (2017), doi:10.1016/j.commatsci.2017.01.017.
+    """
+    # Reading the file takes milliseconds, and importing the module that parses it takes seconds.
+    library = files("pymatgen") / "analysis" / "prototypes" / "aflow_prototypes.json.gz"
+    crystals = {
+        f"{place}-{entry['tags']['aflow']}": entry["snl"]
+        for place, entry in enumerate(json.loads(gzip.decompress(library.read_bytes())))
+        if all(site["species"][0]["occu"] == 1 for site in entry["snl"]["sites"])
+    }
+    sites = [site for crystal in crystals.values() for site in crystal["sites"]]
+    return Structures(
+        numbers=atomic_numbers(site["species"][0]["element"] for site in sites),
+        positions=np.array([site["xyz"] for site in sites]),
+        cell=np.array([crystal["lattice"]["matrix"] for crystal in crystals.values()]),
+        pbc=np.ones((len(crystals), 3), dtype=bool),
+        ptr=np.cumsum([0, *(len(crystal["sites"]) for crystal in crystals.values())]),
+        ids=crystals,
+    )
+
+
+def _draw_indices(count: int, size: int) -> Integers:
     return np.random.default_rng(0).choice(count, min(size, count), replace=False)
 
 
 def draw_sample(structures: Structures, size: int) -> Structures:
     """Return up to `size` structures without their labels, shuffled in the same way on every run."""
-    return structures[draw_indices(len(structures), size)].replace(properties=None, atom_properties=None)
+    return structures[_draw_indices(len(structures), size)].replace(properties=None, atom_properties=None)
 
 
 def split_batches(structures: Structures, batch_size: int) -> list[Structures]:
@@ -56,65 +71,75 @@ def split_batches(structures: Structures, batch_size: int) -> list[Structures]:
 
 
 def fill_batches(structures: Structures, batch_size: int) -> list[Structures]:
-    """Return whole batches only: the last one starts over with the first structures."""
+    """Return full batches. The last one is filled up with the first structures."""
     shape = (math.ceil(len(structures) / batch_size), batch_size)
     return [structures[indices] for indices in np.resize(np.arange(len(structures)), shape)]
 
 
+def count_graphs(build: GraphBuilder, structures: Structures) -> tuple[Sizes, list[Remark]]:
+    """Return each structure's sizes, and the structures that `build` refuses, which count no edges."""
+    counts = np.zeros((3, len(structures)), dtype=np.int64)
+    counts[0] = structures.num_atoms.numpy()
+    refused = []
+
+    def count(start: int, end: int) -> None:
+        """Count a range, and bisect it to find the structures that are refused."""
+        try:
+            counts[:, start:end] = np.stack(build.count(structures[start:end]))
+        except LazygraphError as error:
+            if end - start == 1:
+                refused.append(Remark(structures.ids[start], str(error)))
+            else:
+                middle = (start + end) // 2
+                count(start, middle)
+                count(middle, end)
+
+    with progress_bar("Counting", len(structures)) as bar:
+        for start in range(0, len(structures), _COUNTED_AT_ONCE):
+            end = min(start + _COUNTED_AT_ONCE, len(structures))
+            count(start, end)
+            bar.update(end - start)
+    sizes = {"atoms": counts[0], "edges": counts[1]}
+    if build.line_graph:
+        sizes["triplets"] = counts[2]
+    return sizes, refused
+
+
+def cache_bytes(edges: Integers, triplets: Integers | int) -> Integers:
+    """Return what each graph would take in a cache, besides its structure."""
+    return _BYTES_PER_EDGE * edges + _BYTES_PER_TRIPLET * triplets
+
+
+def summarize_graphs(build: GraphBuilder, structures: Structures, sizes: Sizes) -> dict[str, Any]:
+    """Return the range of `sizes`, the largest graphs, a cache's bytes and the gain by symmetry, for JSON."""
+    cached = cache_bytes(sizes["edges"], sizes.get("triplets", 0))
+    largest = []
+    for index in np.argsort(-cached, kind="stable")[:_LARGEST_LISTED].tolist():
+        counts = {name: int(values[index]) for name, values in sizes.items()}
+        largest.append({"id": structures.ids[index], **counts})
+    with_edges = np.flatnonzero(sizes["edges"])  # which leaves out the refused
+    sample = structures[with_edges[_draw_indices(len(with_edges), _SYMMETRY_SAMPLE)]]
+    return {
+        "sizes": {name: _statistics(values) for name, values in sizes.items() if len(values)},
+        "largest": largest,
+        "cache_bytes": int(cached.sum()),
+        "symmetry": asdict(measure_symmetry(build, sample)),
+    }
+
+
+def _statistics(values: Integers) -> dict[str, float]:
+    return {
+        "min": int(values.min()),
+        "median": float(np.median(values)),
+        "mean": round(float(values.mean()), 1),
+        "max": int(values.max()),
+        "total": int(values.sum()),
+    }
+
+
 @dataclass(frozen=True)
-class Throughput:
-    """How fast lazygraph builds. `peak_memory_bytes` is on its device, or None if it cannot be measured."""
-
-    structures_per_second: float
-    edges_per_second: float
-    triplets_per_second: float | None
-    milliseconds_per_batch: float
-    milliseconds_per_reduced_batch: float
-    peak_memory_bytes: int | None
-
-
-def measure_throughput(workload: Workload) -> Throughput:
-    build, batches = workload.builder(), workload.batches
-    counts = [build.count(batch) for batch in batches]
-    seconds = _time_pass(build, workload)
-    reduced_seconds = _time_pass(workload.builder(symmetry=True), workload)
-    triplets = sum(int(count.num_triplets.sum()) for count in counts)
-    return Throughput(
-        structures_per_second=sum(map(len, batches)) / seconds,
-        edges_per_second=sum(int(count.num_edges.sum()) for count in counts) / seconds,
-        triplets_per_second=triplets / seconds if workload.line_graph else None,
-        milliseconds_per_batch=1e3 * seconds / len(batches),
-        milliseconds_per_reduced_batch=1e3 * reduced_seconds / len(batches),
-        peak_memory_bytes=_peak_bytes(workload),
-    )
-
-
-def weigh_structures(structures: Structures) -> int:
-    """Return the bytes that the geometry takes, which is all that lazygraph keeps."""
-    return sum(getattr(structures, name).nbytes for name in GEOMETRY)
-
-
-def weigh_cache(build: GraphBuilder, structures: Structures, batch_size: int) -> int:
-    """Return the bytes that the edges and triplets of all the structures take."""
-    graphs = map(build, split_batches(structures, batch_size))
-    tensors = (getattr(graph, name) for graph in graphs for name in _CACHED_FIELDS)
-    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
-
-
-def _time_pass(build: GraphBuilder, workload: Workload) -> float:
-    work = {"build": one_pass(build, workload.batches)}
-    return time_interleaved(work, seconds=workload.seconds, synchronize=workload.synchronize)["build"].median
-
-
-def _peak_bytes(workload: Workload) -> int | None:
-    if workload.device.type == "cuda":
-        return peak_gpu_bytes(workload.builder(), workload.batches, workload.device)
-    return peak_host_bytes(workload.builder(), workload.batches) if workload.device.type == "cpu" else None
-
-
-@dataclass(frozen=True)
-class Gain:
-    """How many times fewer rows the reduced graphs of a sample of `structures` have. None if it has none."""
+class SymmetryGain:
+    """How many times fewer rows the reduced graphs of a sample have. None where it has no such rows."""
 
     structures: int
     fewer_atoms: float | None
@@ -122,17 +147,18 @@ class Gain:
     fewer_triplets: float | None
 
 
-def measure_gain(build: GraphBuilder, structures: Structures, indices: Integers) -> Gain:
-    """Reduce the graphs of those structures, in that order, for as long as the sample is small."""
-    sample = structures[indices]
-    whole = torch.stack(build.count(sample))
-    sizes = whole.sum(0)
-    is_small = sizes <= _MOST_MEMBERS
-    kept = (is_small & ((sizes * is_small).cumsum(0) <= _MOST_MEMBERS)).nonzero()[:, 0]
-    reducing = GraphBuilder(build.neighbors, build.line_graph, symmetry=True, device=build.device)
-    members = whole[:, kept].sum(1).tolist()
-    classes = torch.stack(reducing.count(sample[kept])).sum(1).tolist()
+def measure_symmetry(build: GraphBuilder, sample: Structures) -> SymmetryGain:
+    """Return the gain on as many of the first structures as are quick to reduce. A giant is passed over."""
+    counts = torch.stack(build.count(sample))
+    rows = counts.sum(0)
+    is_small = rows <= _SYMMETRY_ROWS
+    has_room = (rows * is_small).cumsum(0) <= _SYMMETRY_ROWS
+    kept = (is_small & has_room).nonzero()[:, 0]
+
+    build_reduced = GraphBuilder(build.neighbors, build.line_graph, symmetry=True, device=build.device)
+    whole = counts[:, kept].sum(1).tolist()
+    reduced = torch.stack(build_reduced.count(sample[kept])).sum(1).tolist()
     atoms, edges, triplets = (
-        round(before / after, 2) if before else None for before, after in zip(members, classes, strict=True)
+        round(before / after, 2) if before else None for before, after in zip(whole, reduced, strict=True)
     )
-    return Gain(len(kept), atoms, edges, triplets)
+    return SymmetryGain(len(kept), atoms, edges, triplets)

@@ -27,6 +27,8 @@ app = typer.Typer(
 
 
 def _register(command: Callable[..., None], **settings: Any) -> None:
+    """Add a subcommand, which prints a `LazygraphError` without a traceback and exits with 1."""
+
     @functools.wraps(command)
     def run(**options: Any) -> None:
         try:

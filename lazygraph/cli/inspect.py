@@ -1,22 +1,26 @@
-"""`lazygraph inspect`."""
+"""`lazygraph inspect`: what a dataset holds, and how large its graphs are."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
+from lazygraph.benchmark.workload import Sizes, count_graphs, summarize_graphs
 from lazygraph.builder import GraphBuilder
 from lazygraph.cli import _loading as loading
-from lazygraph.cli._graph_sizes import count_graphs, describe_graphs, plot_sizes
 from lazygraph.common.printable import format_bytes, printable
-from lazygraph.errors import needs_extra
+from lazygraph.errors import LazygraphError, needs_extra
 from lazygraph.io import store
+from lazygraph.io.options import TOLERANCE
+from lazygraph.io.sources import expand_path
 from lazygraph.io.store.summary import summarize
 from lazygraph.rules import LineGraph, Nearest, Radius
 
-_SHOWN = 10
+_ENTRIES_SHOWN = 10
+_HISTOGRAM_BINS = 40
 
 
 def inspect(
@@ -32,7 +36,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
     targets: loading.Targets = None,
     primitive: loading.Primitive = None,
-    tolerance: loading.Tolerance = 1e-3,
+    tolerance: loading.Tolerance = TOLERANCE,
     extensive: loading.Extensive = None,
     disorder: loading.Disorder = loading.OnDisorder.RAISE,
     errors: loading.Errors = loading.OnError.RAISE,
@@ -45,48 +49,70 @@ def inspect(
     missing: loading.Missing = loading.OnMissing.RAISE,
 ) -> None:
     """Describe a dataset and its graphs. A store's checksums are verified."""
-    build = _builder(nearest, radius, line_graph)
+    rule = _make_rule(nearest, radius)
     if plot is not None:
         with needs_extra("plot"):
             import matplotlib  # noqa: F401
-    if is_verified := store.is_store(Path(source)):
-        store.verify(Path(source))
-    options = {"targets": targets, "primitive": primitive, "tolerance": tolerance, "format": format}
-    options |= loading.label_options(labels, units, missing) | {"elements": elements, "reader": reader.value}
-    structures = loading.load_source(source, extensive, disorder, errors, workers=workers, **options)
+    path = Path(expand_path(source))
+    is_store = store.is_store(path)
+    if is_store:
+        store.verify(path)
+    structures = loading.load_source(
+        source,
+        targets=targets,
+        primitive=primitive,
+        tolerance=tolerance,
+        extensive=extensive,
+        disorder=disorder,
+        errors=errors,
+        format=format,
+        elements=elements,
+        reader=reader,
+        workers=workers,
+        labels=labels,
+        units=units,
+        missing=missing,
+    )
 
-    sizes, refused = count_graphs(structures, build)
-    facts: dict[str, Any] = {"source": source, "checksums_verified": is_verified} | summarize(structures)
-    facts["graphs"] = describe_graphs(structures, build, sizes, refused)
+    build = GraphBuilder(rule, LineGraph() if line_graph else None, device="cpu")
+    sizes, refused = count_graphs(build, structures)
+    graphs = {
+        "rule": _name_rule(rule),
+        **summarize_graphs(build, structures, sizes),
+        "refused": [remark._asdict() for remark in refused],
+    }
+    facts = {"source": source, "checksums_verified": is_store, **summarize(structures), "graphs": graphs}
     if plot is not None:
-        plot_sizes(sizes, facts["graphs"]["rule"], plot)
+        _plot_sizes(sizes, _name_rule(rule), plot)
     if as_json:
         typer.echo(json.dumps(facts, indent=1, allow_nan=False))
-    else:
-        typer.echo("\n".join(printable(line.replace("\n", " ")) for line in _lines(facts)))
+        return
+    for line in (*_summary_lines(facts), *_table_lines(facts), *_report_lines(facts)):
+        typer.echo(printable(line.replace("\n", " ")))
 
 
-def _builder(k: int | None, cutoff: float | None, line_graph: bool) -> GraphBuilder:
-    rule: Radius | Nearest
+def _make_rule(k: int | None, cutoff: float | None) -> Radius | Nearest:
     try:
         if k is None and cutoff is not None:
-            rule = Radius(cutoff)
-        else:
-            rule = Nearest(12 if k is None else k, cutoff=cutoff)
+            return Radius(cutoff)
+        return Nearest(12 if k is None else k, cutoff=cutoff)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from error
-    return GraphBuilder(rule, LineGraph() if line_graph else None, device="cpu")
 
 
-def _lines(facts: dict[str, Any]) -> Iterator[str]:
+def _name_rule(rule: Radius | Nearest) -> str:
+    name = f"{rule.k} nearest" if isinstance(rule, Nearest) else "Pairs"
+    return f"{name} within {rule.cutoff:g} Å" if rule.cutoff else name
+
+
+def _summary_lines(facts: dict[str, Any]) -> Iterator[str]:
     graphs = facts["graphs"]
     store_size, cache_size = facts["store_bytes"], graphs["cache_bytes"]
     yield f"{facts['source']}: {facts['structures']:,} structures, {facts['atoms']:,} atoms"
     if facts["checksums_verified"]:
         yield "Checksums: verified"
-    yield "Periodic axes: " + ", ".join(
-        f"{axes} in {count:,}" for axes, count in facts["periodic_axes"].items()
-    )
+    periodic = [f"{axes} in {count:,}" for axes, count in facts["periodic_axes"].items()]
+    yield f"Periodic axes: {', '.join(periodic)}"
     yield f"Elements ({len(facts['elements'])}), commonest first: {' '.join(facts['elements'])}"
     if facts["mixed_sites"]:
         yield f"Mixed sites: {facts['mixed_sites']:,}"
@@ -96,35 +122,55 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield f"Cache of its graphs: {format_bytes(cache_size)}, {cache_size / store_size:,.1f}× as much"
     gain = graphs["symmetry"]
     if gain["structures"]:
-        fewer = [
-            f"{gain[f'fewer_{name}']:,.1f}× fewer {name}" for name in graphs["sizes"] if gain[f"fewer_{name}"]
-        ]
+        ratios = {name: gain[f"fewer_{name}"] for name in graphs["sizes"]}
+        fewer = [f"{ratio:,.1f}× fewer {name}" for name, ratio in ratios.items() if ratio]
         sample = f" in a sample of {gain['structures']:,}" if gain["structures"] < facts["structures"] else ""
         yield f"Reduced by symmetry: {', '.join(fewer)}{sample}"
 
-    labels = [
-        [
-            name,
-            unit,
-            label["dtype"],
-            str(tuple(label["shape"]) or ""),
-            *_numbers(label, "min", "mean", "max", "missing"),
-        ]
-        for unit, kind in (("structure", "properties"), ("atom", "atom_properties"))
-        for name, label in facts[kind].items()
-    ]
-    yield from _table(["Label", "of each", "type", "shape", "min", "mean", "max", "missing"], labels)
-    spreads = [
-        [name, *_numbers(spread, "min", "median", "mean", "max", "total")]
-        for name, spread in graphs["sizes"].items()
-    ]
-    yield from _table([graphs["rule"], "min", "median", "mean", "max", "total"], spreads)
-    largest = [[graph["id"], *_numbers(graph, *graphs["sizes"])] for graph in graphs["largest"]]
-    yield from _table(["Largest graphs", *graphs["sizes"]], largest)
-    yield from _report_lines(facts["report"], graphs["refused"])
+
+def _table_lines(facts: dict[str, Any]) -> Iterator[str]:
+    """Yield the tables of the labels, of the graphs' sizes, and of the largest graphs."""
+    columns = ["min", "mean", "max", "missing"]
+    rows = []
+    for owner, kind in (("structure", "properties"), ("atom", "atom_properties")):
+        for name, label in facts[kind].items():
+            shape = str(tuple(label["shape"])) if label["shape"] else ""
+            rows.append([name, owner, label["dtype"], shape, *_numbers(label, columns)])
+    yield from _table(["Label", "of each", "type", "shape", *columns], rows)
+
+    graphs = facts["graphs"]
+    columns = ["min", "median", "mean", "max", "total"]
+    rows = [[name, *_numbers(statistics, columns)] for name, statistics in graphs["sizes"].items()]
+    yield from _table([graphs["rule"], *columns], rows)
+
+    columns = list(graphs["sizes"])
+    rows = [[graph["id"], *_numbers(graph, columns)] for graph in graphs["largest"]]
+    yield from _table(["Largest graphs", *columns], rows)
 
 
-def _report_lines(report: dict[str, Any], refused: list[dict[str, str]]) -> Iterator[str]:
+def _numbers(values: dict[str, Any], columns: list[str]) -> list[str]:
+    return [_format_value(values[name]) for name in columns]
+
+
+def _format_value(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> Iterator[str]:
+    if not rows:
+        return
+    yield ""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
+        cells[0] = row[0].ljust(widths[0])
+        yield "  ".join(cells)
+
+
+def _report_lines(facts: dict[str, Any]) -> Iterator[str]:
+    report, refused = facts["report"], facts["graphs"]["refused"]
     sections = {
         "Reduced": [
             "{id}: {atoms_read} to {atoms_kept} atoms".format(**entry) for entry in report["reduced"]
@@ -140,21 +186,30 @@ def _report_lines(report: dict[str, Any], refused: list[dict[str, str]]) -> Iter
     }
     for title, lines in sections.items():
         if lines:
-            yield from ("", f"{title} ({len(lines):,})", *(f"  {line}" for line in lines[:_SHOWN]))
-        if len(lines) > _SHOWN:
-            yield f"  and {len(lines) - _SHOWN:,} more, which --json lists"
+            yield ""
+            yield f"{title} ({len(lines):,})"
+        for line in lines[:_ENTRIES_SHOWN]:
+            yield f"  {line}"
+        if len(lines) > _ENTRIES_SHOWN:
+            yield f"  and {len(lines) - _ENTRIES_SHOWN:,} more, which --json lists"
 
 
-def _numbers(values: dict[str, Any], *names: str) -> list[str]:
-    def spell(value: float | None) -> str:
-        return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"
+def _plot_sizes(sizes: Sizes, rule: str, path: Path) -> None:
+    """Draw a histogram of each size, with counts on a logarithmic axis so that the few giants show."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
 
-    return [spell(values[name]) for name in names]
-
-
-def _table(header: list[str], rows: list[list[str]]) -> Iterator[str]:
-    if rows:
-        yield ""
-        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-        for first, *others in (header, *rows):
-            yield "  ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])])
+    figure = Figure(figsize=(4 * len(sizes), 3.4), layout="constrained")
+    figure.suptitle(rule)
+    for axes, (name, values) in zip(figure.subplots(1, len(sizes), sharey=True), sizes.items(), strict=True):
+        # Bins of a whole width, or some would span one more integer than their neighbors.
+        width = values.max(initial=0) // _HISTOGRAM_BINS + 1
+        axes.hist(values, bins=np.arange(_HISTOGRAM_BINS + 1) * width - 0.5, log=len(values) > 0)
+        axes.set(xlabel=f"{name} in a structure", ylabel="structures")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.label_outer()
+    try:
+        figure.savefig(path, dpi=150)
+    except (OSError, ValueError) as error:
+        raise LazygraphError(f"{path} cannot be drawn: {error}. Choose another path.") from error

@@ -1,4 +1,4 @@
-"""`lazygraph pack`."""
+"""`lazygraph pack`: write a source into a store."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,7 @@ import typer
 
 from lazygraph.cli import _loading as loading
 from lazygraph.common.printable import format_bytes, printable
+from lazygraph.io.options import TOLERANCE
 from lazygraph.io.store import retire_if_damaged
 from lazygraph.io.store.summary import store_bytes
 
@@ -16,7 +17,7 @@ def pack(
     store: Annotated[Path, typer.Argument(help="The folder to write, or a store to replace.")],
     targets: loading.Targets = None,
     primitive: loading.Primitive = None,
-    tolerance: loading.Tolerance = 1e-3,
+    tolerance: loading.Tolerance = TOLERANCE,
     extensive: loading.Extensive = None,
     disorder: loading.Disorder = loading.OnDisorder.RAISE,
     errors: loading.Errors = loading.OnError.RAISE,
@@ -29,22 +30,25 @@ def pack(
     missing: loading.Missing = loading.OnMissing.RAISE,
 ) -> None:
     """Read structures and labels into a store, unless it already holds the same, undamaged."""
-    if note := retire_if_damaged(store, source):
+    note = retire_if_damaged(store, source)
+    if note:
         typer.echo(printable(f"Warning: {note}"), err=True)
     structures = loading.load_source(
         source,
-        extensive,
-        disorder,
-        errors,
+        store=store,
         targets=targets,
         primitive=primitive,
         tolerance=tolerance,
+        extensive=extensive,
+        disorder=disorder,
+        errors=errors,
         format=format,
         elements=elements,
-        reader=reader.value,
+        reader=reader,
         workers=workers,
-        store=store,
-        **loading.label_options(labels, units, missing),
+        labels=labels,
+        units=units,
+        missing=missing,
     )
     size = format_bytes(store_bytes(structures))
     typer.echo(

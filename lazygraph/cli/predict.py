@@ -14,7 +14,7 @@ from lazygraph.alignn.runs.reading import files_of
 from lazygraph.alignn.runs.scoring import Scorer
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Symmetry, describe
-from lazygraph.cli._wording import in_plain_words
+from lazygraph.cli._loading import in_plain_words
 from lazygraph.common.printable import one_line
 
 

@@ -18,7 +18,7 @@ from lazygraph.alignn.runs.sets import Division
 from lazygraph.alignn.runs.training_data import Keys
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Symmetry, describe
-from lazygraph.cli._wording import in_plain_words
+from lazygraph.cli._loading import in_plain_words
 from lazygraph.common.printable import printable
 from lazygraph.labels import TARGET
 

@@ -8,9 +8,9 @@ from unittest import mock
 import torch
 import triton
 
-from bench.gpu_kernels import ARCHITECTURES, launch_features, launch_triplets, triton_usage
-from bench.idle_triton import IdleDriver
 from lazygraph.engine import line_graph, triplets
+from tests.emulation.idle_triton import IdleDriver
+from tests.engine.kernel_usage import ARCHITECTURES, launch_features, launch_triplets, triton_usage
 
 # Triton tells apart one, multiples of 16 and other sizes, and addresses that divide by 16 from the rest.
 SIZES, OFFSETS = (1, 2, 15, 16, 17, 64, 4096, 100_001), (0, 1)

@@ -5,13 +5,14 @@ import os
 import struct
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 
-from bench.gpu_kernels import ARCHITECTURES, Usage, compile_cuda, read_report, summarize
 from lazygraph import _cuda
 from lazygraph.engine import nvrtc
+from tests.engine.kernel_usage import ARCHITECTURES, Usage, compile_cuda, read_report
 from tests.native import ROOT
 
 TRITON_KERNELS = {"write_triplets", "gaussians", "bessels", "polynomials", "harmonics"}
@@ -83,7 +84,9 @@ def test_cuda_kernels_take_the_hosts_parameters_and_do_not_spill(major, architec
 
 def test_triton_kernels_do_not_spill(jit):
     usages = [Usage(*usage) for usage in jit["usages"]]
-    assert {row["Kernel"] for row in summarize(usages)} == {f"`{name}`" for name in TRITON_KERNELS}
+    assert {(usage.name, usage.architecture) for usage in usages} == set(
+        product(TRITON_KERNELS, ARCHITECTURES)
+    )
     assert [usage for usage in usages if would_stall(usage)] == []
     # The sine keeps a table on the stack, which only a huge argument reads.
     assert {usage.name for usage in usages if usage.stack} <= {"bessels"}

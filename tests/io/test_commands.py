@@ -54,6 +54,34 @@ def test_errors_speak_of_options(folder, tmp_path):
     assert "is not a store" in run("pack", folder, folder, exit_code=1).output
 
 
+LAMMPS_DUMP = """ITEM: TIMESTEP
+0
+ITEM: NUMBER OF ATOMS
+1
+ITEM: BOX BOUNDS pp pp pp
+0 3
+0 3
+0 3
+ITEM: ATOMS id type x y z
+1 1 0 0 0
+"""
+
+
+@pytest.mark.parametrize("command", ["inspect", "bench --device cpu --seconds 0 --radius 3.1"])
+@pytest.mark.parametrize(
+    ("files", "remedy"),
+    [
+        ({"a.vasp": poscar(29), "broken.cif": ""}, "--errors skip"),
+        ({"a.cif": cif(["A Fe 0 0 0 0.6", "B Mg 0 0 0 0.4"], 2.9)}, "--disorder majority"),
+        ({"a.lammpstrj": LAMMPS_DUMP}, "--elements Si,O"),
+    ],
+)
+def test_the_remedy_in_an_error_is_an_option_of_that_command(command, files, remedy, tmp_path):
+    arguments = *command.split(), write(tmp_path, files) / "*"
+    assert remedy in run(*arguments, exit_code=1).output
+    assert json.loads(run(*arguments, "--json", *remedy.split()).stdout)["structures"] == 1
+
+
 @pytest.mark.parametrize(
     ("options", "rule"),
     [
@@ -96,6 +124,11 @@ def test_text_shows_names_as_they_are(store):
 def test_inspect_verifies_checksums(store):
     (store / "cell.npy").write_bytes((store / "cell.npy").read_bytes()[:-1] + b"\1")
     assert "cell.npy does not match its checksum" in run("inspect", store, exit_code=1).output
+
+
+def test_inspect_verifies_a_store_named_with_a_tilde(store, monkeypatch):
+    monkeypatch.setenv("HOME", str(store.parent))
+    assert json.loads(run("inspect", "~/store", "--json").stdout)["checksums_verified"]
 
 
 def test_a_structure_without_a_graph_does_not_hide_the_others(tmp_path):

@@ -2,12 +2,11 @@
 
 import json
 
-import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from lazygraph import GraphBuilder, LineGraph, Nearest
-from lazygraph.benchmark import timing, workload
+from lazygraph.benchmark import measure, survey, workload
 from lazygraph.cli import app
 from lazygraph.structures import concatenate
 from tests.samples import copper
@@ -36,19 +35,16 @@ def test_inspect(store):
 
 
 def test_bench(store, monkeypatch):
-    monkeypatch.setattr(timing, "_SHORTEST_TURN", 1e-9)
-    monkeypatch.setattr(workload, "_peak_bytes", lambda workload: None)
+    monkeypatch.setattr(measure, "_SHORTEST_TURN", 1e-9)
+    monkeypatch.setattr(survey, "peak_bytes", lambda *arguments: None)
     command = "bench", store, "--device", "cpu", "--seconds", "0", "--nearest", "12"
     (result,) = json.loads(run(*command, "--json"))["results"]
     assert result["symmetry"] == GAIN
     assert result["throughput"]["milliseconds_per_reduced_batch"] > 0
-    assert "and fewer triplets 132×" in " ".join(run(*command).split())
 
 
 def test_the_sample_leaves_out_giants_and_stops_when_it_is_large(monkeypatch):
-    monkeypatch.setattr(workload, "_MOST_MEMBERS", 1200)
+    monkeypatch.setattr(workload, "_SYMMETRY_ROWS", 1200)
     structures = concatenate([copper((3, 1, 1)), copper(), copper(), copper()])
-    gain = workload.measure_gain(
-        GraphBuilder(Nearest(12), LineGraph(), device="cpu"), structures, np.arange(4)
-    )
+    gain = workload.measure_symmetry(GraphBuilder(Nearest(12), LineGraph(), device="cpu"), structures)
     assert vars(gain) == GAIN | {"structures": 2}

@@ -3,9 +3,9 @@
 import json
 from unittest import mock
 
-from bench.gpu_kernels import ARCHITECTURES, CONVOLUTIONS, launch_convolutions, triton_usage
-from bench.idle_triton import IdleDriver
 from lazygraph.alignn.conv import backends, triton_backend
+from tests.emulation.idle_triton import IdleDriver
+from tests.engine.kernel_usage import ARCHITECTURES, CONVOLUTIONS, launch_convolutions, triton_usage
 
 
 def main():

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.nn.functional import layer_norm, linear, silu
 
-from bench.gpu_kernels import ARCHITECTURES, Usage
 from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding, backend_name, backends, products
+from tests.engine.kernel_usage import ARCHITECTURES, Usage
 from tests.native import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error:The fused convolution runs in torch")

@@ -1,20 +1,14 @@
-"""What each GPU kernel takes of a multiprocessor, as ptxas reports it. Needs NVRTC and Triton, and no GPU.
-
-Run as `python -m bench.gpu_kernels`. It also prints the tables of `bench.gpu_host`.
-"""
+"""What each GPU kernel takes of a multiprocessor, as ptxas reports it. It needs no GPU."""
 
 import re
 import subprocess
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from bench import gpu_host
-from bench.markdown_table import print_table
 from lazygraph import _cuda
 from lazygraph.alignn.conv.backends import Variant, trial
 from lazygraph.engine.job import CPU
@@ -98,7 +92,7 @@ def triton_usage(architecture: int, launch: Callable[[], None] = launch_graphs) 
     from triton.backends.nvidia.compiler import get_ptxas
     from triton.runtime.cache import get_cache_manager
 
-    from bench.idle_triton import IdleDriver
+    from tests.emulation.idle_triton import IdleDriver
 
     driver = IdleDriver(architecture)
     launch()
@@ -111,40 +105,8 @@ def triton_usage(architecture: int, launch: Callable[[], None] = launch_graphs) 
                 yield usage._replace(shared=usage.shared + kernel.shared)
 
 
-def summarize(usages: list[Usage]) -> list[dict[str, str]]:
-    """Return a row for each kernel, with the most that any of its variants takes."""
-    variants = defaultdict(list)
-    for usage in usages:
-        variants[usage.name].append(usage)
-    return [
-        {"Kernel": f"`{name}`"}
-        | {
-            f"Registers, sm_{number}": str(
-                max(usage.registers for usage in found if usage.architecture == number)
-            )
-            for number in ARCHITECTURES
-        }
-        | {field.title(): f"{max(getattr(usage, field) for usage in found):,}" for field in Usage._fields[3:]}
-        for name, found in sorted(variants.items())
-    ]
-
-
 def _run(*command: str | Path) -> str:
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if result.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{result.stdout}")
     return result.stdout
-
-
-def main() -> None:
-    usages = [
-        usage for architecture in ARCHITECTURES for usage in compile_cuda(Nvrtc.find(), architecture)[1]
-    ]
-    for launch in (launch_graphs, launch_convolutions):
-        usages += [usage for architecture in ARCHITECTURES for usage in triton_usage(architecture, launch)]
-    print_table("Shared memory in bytes a block; stack and spills in bytes a thread:", summarize(usages))
-    gpu_host.main()
-
-
-if __name__ == "__main__":
-    main()
