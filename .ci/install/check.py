@@ -1,4 +1,4 @@
-"""The body of `make install-check`: installs the last commit by each route, and uses it."""
+"""The body of `make install-check`: installs the last commit by each route, and builds and trains with it."""
 
 import os
 import shutil
@@ -39,19 +39,17 @@ def hide_build_tools(variables: Variables, shadows: Path) -> Variables:
     return {**variables, "PATH": os.pathsep.join(map(str, folders))}
 
 
-class Workshop:
+class Sandbox:
     """A temporary folder with a clone of the checkout, and the environments made from it."""
 
     def __init__(self, folder: Path, variables: Variables) -> None:
         self.folder, self.variables = folder, variables
-        self.clone, self.tools, self.dependencies = (
-            folder / "clone",
-            folder / "tools",
-            folder / "dependencies",
-        )
+        self.clone = folder / "clone"
+        self.tools = folder / "tools"
+        self.dependencies = folder / "dependencies"
         self.run("git", "clone", "--quiet", ROOT, self.clone)
         self.run("git", "-C", self.clone, "--no-pager", "log", "--oneline", "-1")
-        contents.leave_litter(self.clone)
+        contents.add_stale_files(self.clone)
         venv.create(self.tools, with_pip=True, symlinks=True)
         self.pip(self.tools, "install", "build", "mypy")
 
@@ -82,6 +80,7 @@ class Workshop:
         self.pip(self.dependencies, "uninstall", "--yes", "lazygraph")
 
     def check_route(self, source: str | Path, with_types: bool) -> None:
+        """Install `source` into a new environment that has the dependencies, and use it there."""
         with TemporaryDirectory(dir=self.folder) as name:
             environment = Path(name)
             python, site_packages = environment / "bin/python", environment / SITE_PACKAGES
@@ -92,7 +91,8 @@ class Workshop:
             # pip would otherwise reuse the wheel that it built in an earlier check.
             self.pip(environment, "install", "--no-cache-dir", source)
             contents.check_installed(site_packages, self.clone)
-            self.run(python, self.clone / ".ci/install/use.py", *(["--compile"] if NVRTC else []))
+            flags = ["--compile"] if NVRTC else []
+            self.run(python, self.clone / ".ci/install/use.py", *flags)
             if with_types:
                 program = self.clone / ".ci/install/typed_program.py"
                 self.run(self.tools / "bin/mypy", "--strict", "--python-executable", python, program)
@@ -101,15 +101,15 @@ class Workshop:
 def check_all(folder: Path) -> None:
     variables = {name: value for name, value in os.environ.items() if name not in OVERRIDES}
     announce("Building the source archive")
-    workshop = Workshop(folder, hide_build_tools(variables, folder / "path"))
-    archive = workshop.build_source_archive()
+    sandbox = Sandbox(folder, hide_build_tools(variables, folder / "path"))
+    archive = sandbox.build_source_archive()
     announce("Building the wheel")
-    wheel = workshop.build_wheel(folder / "wheel")
+    wheel = sandbox.build_wheel(folder / "wheel")
     announce("Installing its dependencies")
-    workshop.install_dependencies(wheel)
-    for source in (wheel, archive, f"git+{workshop.clone.as_uri()}"):
+    sandbox.install_dependencies(wheel)
+    for source in (wheel, archive, f"git+{sandbox.clone.as_uri()}"):
         announce(f"Installing and using {source}")
-        workshop.check_route(source, with_types=source == wheel)
+        sandbox.check_route(source, with_types=source == wheel)
 
 
 def main() -> None:

@@ -11,8 +11,8 @@ BUILD_FILES = ("CMakeLists.txt", "MANIFEST.in", "pyproject.toml", "setup.py")
 DOCUMENTS = ("CHANGELOG.md", "LICENSE", "README.md", "docs/install.md")
 
 
-def leave_litter(clone: Path) -> None:
-    """Leave what earlier builds and runs leave in a checkout. None of it may be shipped."""
+def add_stale_files(clone: Path) -> None:
+    """Add what earlier builds and runs leave in a checkout. None of it may be shipped."""
     built = f"build/lib.{sysconfig.get_platform()}-cpython-{sysconfig.get_config_var('py_version_nodot')}"
     for name in (
         f"lazygraph/_cuda{EXTENSION}",
@@ -25,7 +25,7 @@ def leave_litter(clone: Path) -> None:
         "cifs/id_prop.csv",
     ):
         (clone / name).parent.mkdir(parents=True, exist_ok=True)
-        (clone / name).write_text("litter")
+        (clone / name).write_text("stale")
 
 
 def check_source_archive(archive: Path, clone: Path) -> None:

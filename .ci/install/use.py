@@ -1,13 +1,17 @@
 """Uses the lazygraph that is installed beside this Python, as a newcomer would, from an empty folder."""
 
 import argparse
+import csv
 import json
 import math
 import os
 import re
+import statistics
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -61,11 +65,15 @@ def check_bench(folder: Path) -> None:
     assert "Radius(5)" in report
 
 
-def write_cifs(cifs: Path) -> None:
+def write_cifs(cifs: Path, metals: Iterable[tuple[str, float]]) -> None:
+    """Write a face-centred cubic crystal for each element and lattice constant, which is also its label."""
     cifs.mkdir()
-    for symbol, a in LATTICE_CONSTANTS.items():
-        ase.build.bulk(symbol, "fcc", a=a, cubic=True).write(cifs / f"{symbol}.cif")
-    (cifs / "id_prop.csv").write_text("".join(f"{s}.cif,{a}\n" for s, a in LATTICE_CONSTANTS.items()))
+    rows = []
+    for symbol, a in metals:
+        name = f"{symbol}-{a:.2f}.cif"
+        ase.build.bulk(symbol, "fcc", a=a, cubic=True).write(cifs / name)
+        rows.append(f"{name},{a}\n")
+    (cifs / "id_prop.csv").write_text("".join(rows))
 
 
 def check_readme(folder: Path) -> None:
@@ -82,6 +90,27 @@ def check_graph(cifs: Path) -> None:
     torch.testing.assert_close(graph.distances.cpu(), nearest.repeat_interleave(12))
 
 
+def check_training(folder: Path) -> None:
+    """Train on lattice constants, and predict others. Only the geometry can tell them, not the elements."""
+    seen, unseen = [3.4 + 0.05 * step for step in range(15)], [3.47, 3.63, 3.87, 4.03]
+    write_cifs(folder / "seen", product(LATTICE_CONSTANTS, seen))
+    write_cifs(folder / "unseen", product(LATTICE_CONSTANTS, unseen))
+    (folder / "unseen/id_prop.csv").unlink()
+    flags = "--root_dir", "seen", "--output_dir", "run", "--primitive", "--epochs", "15"
+    output_of(COMMAND, "train", *flags, folder=folder)
+    rows = list(csv.DictReader(output_of(COMMAND, "predict", "run", "unseen", folder=folder).splitlines()))
+    assert len(rows) == len(LATTICE_CONSTANTS) * len(unseen), rows
+
+    errors = []
+    for row in rows:
+        a = float(row["id"].removesuffix(".cif").partition("-")[2])
+        errors.append(abs(float(row["prediction"]) - a))
+    error = statistics.mean(errors)
+    baseline = statistics.mean(abs(a - statistics.median(unseen)) for a in unseen)
+    print(f"Predictions are off by {error:.3f} Å, and the best constant by {baseline:.3f} Å.", flush=True)
+    assert error < baseline / 4, "The trained model has not learnt the lattice constant."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile", action="store_true", help="also compile the kernels, which needs NVRTC")
@@ -93,9 +122,10 @@ def main() -> None:
         if options.compile:
             check_compile(folder)
         check_bench(folder)
-        write_cifs(folder / "cifs")
+        write_cifs(folder / "cifs", LATTICE_CONSTANTS.items())
         check_readme(folder)
         check_graph(folder / "cifs")
+        check_training(folder)
 
 
 if __name__ == "__main__":
