@@ -22,8 +22,8 @@ from bench.common import DATA, print_table, read_data
 from lazygraph import Structures
 from lazygraph.alignn import Collate, fuse
 from lazygraph.alignn.config import read_config
-from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import Alignn
+from lazygraph.alignn.model_inputs import NetworkGraphs
 from lazygraph.common.tf32 import tf32_products
 
 PUBLISHED = {"alignn_layers": 4, "gcn_layers": 4, "hidden_features": 256, "atom_input_features": 92}

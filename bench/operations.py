@@ -17,10 +17,10 @@ from lazygraph import Structures
 from lazygraph.alignn import Collate, fuse
 from lazygraph.alignn.config import read_config
 from lazygraph.alignn.conv import backends, triton_backend
-from lazygraph.alignn.graphs import NetworkGraphs
-from lazygraph.alignn.labels import TRAINER_NAMES
+from lazygraph.alignn.label_options import TRAINER_NAMES
 from lazygraph.alignn.model import Alignn
-from lazygraph.alignn.runs.losses import Objective
+from lazygraph.alignn.model_inputs import NetworkGraphs
+from lazygraph.alignn.train.loss import Objective
 from lazygraph.labels import TARGET
 
 DEVICE = torch.device("cuda", 0)

@@ -17,8 +17,8 @@ from bench.fused import PUBLISHED, Row, Work, best_seconds, peak_cpu_bytes, read
 from lazygraph import GraphBuilder, LineGraph, Nearest, Structures
 from lazygraph.alignn import Collate
 from lazygraph.alignn.config import read_config
-from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import Alignn
+from lazygraph.alignn.model_inputs import NetworkGraphs
 from lazygraph.benchmark.measure import one_pass
 from lazygraph.benchmark.workload import split_batches
 from lazygraph.transforms import Rattle

@@ -219,7 +219,7 @@ def test_the_index_counts_through_all_chunks(monkeypatch):
 @pytest.mark.parametrize("strategy", ["pure_torch", "radius_graph"])
 def test_the_index_counts_through_alignns_chunks(monkeypatch, strategy):
     pytest.importorskip("alignn")
-    monkeypatch.setattr("lazygraph.alignn.growth._ATOMS_SEARCHED_AT_ONCE", 8)
+    monkeypatch.setattr("lazygraph.alignn.graphs._ATOMS_SEARCHED_AT_ONCE", 8)
     monkeypatch.setattr("lazygraph.structures.datasets._GATHERED_AT_ONCE", 4)
     collate = Collate(neighbor_strategy=strategy, cutoff=3.0, backend="torch", device="cpu")
     with pytest.raises(StructureError, match="dependent") as caught:

@@ -14,13 +14,21 @@ import torch
 from torch.utils.data import Dataset
 
 from lazygraph.adapters.base import pinnable
-from lazygraph.alignn import backends, cells
+from lazygraph.alignn.atom_features import check_elements, feature_table, features_of
+from lazygraph.alignn.batches import (
+    batch_maker,
+    check_label_names,
+    choose_backend,
+    default_device,
+    fields_of,
+    fractions_and_volumes,
+    geometry_inputs,
+    lengths_and_angles,
+)
 from lazygraph.alignn.config import CONFIG_NAME, DTYPES, RECORD_NAME, read_config, read_run
-from lazygraph.alignn.elements import check_elements, feature_table, features_of
-from lazygraph.alignn.fields import check_label_names, fields_of, geometry_inputs
-from lazygraph.alignn.labels import EXTRA_FEATURES, Labels
+from lazygraph.alignn.graphs import Strategy
+from lazygraph.alignn.label_options import EXTRA_FEATURES, LabelOptions
 from lazygraph.alignn.records import gather
-from lazygraph.alignn.strategies import Strategy
 from lazygraph.builder import Counts, GraphBuilder
 from lazygraph.engine.dispatch import CPU, parse_device
 from lazygraph.errors import check_choice
@@ -105,24 +113,24 @@ class Collate:
         if tie_tolerance is None:
             tie_tolerance = TIE_TOLERANCE if neighbor_strategy == "k-nearest" else 0.0
         self._strategy = Strategy(
-            neighbor_strategy,
-            cutoff,
-            max_neighbors,
-            use_canonize,
-            cutoff_extra,
-            three_body_cutoff,
-            line_graph if compute_line_graph is None else compute_line_graph,
-            tie_tolerance,
+            neighbor_strategy=neighbor_strategy,
+            cutoff=cutoff,
+            max_neighbors=max_neighbors,
+            use_canonize=use_canonize,
+            cutoff_extra=cutoff_extra,
+            three_body_cutoff=three_body_cutoff,
+            line_graph=line_graph if compute_line_graph is None else compute_line_graph,
+            tie_tolerance=tie_tolerance,
         )
-        self._labels = Labels(
-            target if isinstance(target, str | None) else tuple(target),
-            target_atomwise,
-            target_grad,
-            target_stress,
-            target_additional_output,
-            classification,
-            classification_threshold,
-            target_multiplication_factor,
+        self._labels = LabelOptions(
+            target=target if isinstance(target, str | None) else tuple(target),
+            target_atomwise=target_atomwise,
+            target_grad=target_grad,
+            target_stress=target_stress,
+            target_additional_output=target_additional_output,
+            classification=classification,
+            classification_threshold=classification_threshold,
+            target_multiplication_factor=target_multiplication_factor,
         )
         check_label_names(self._strategy, self._labels)
         self._atom_features = atom_features if isinstance(atom_features, str) else tuple(atom_features)
@@ -132,7 +140,7 @@ class Collate:
         self._limits: dict[str, Any] = {"threads": threads, "max_bytes": max_bytes}
         GraphBuilder(Radius(cutoff), **self._limits)  # Refuses bad limits now.
         self.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype
-        self.backend = backends.choose_backend(backend)
+        self.backend = choose_backend(backend)
         self.device = None if device is None else parse_device(device)
         _warn_of_surprises(self._strategy)
 
@@ -198,15 +206,16 @@ class Collate:
         check_elements(structures)
         if self._strategy.neighbor_strategy == "pure_torch" and self._labels.target_grad:
             refuse_mixed(structures, "a pure_torch force field, for the repulsion of its nuclei,")
-        device = self.device or backends.default_device(self.backend)
+        device = self.device or default_device(self.backend)
         graph = self._strategy.build(
             self._inputs(structures), device=device, dtype=self.dtype, **self._limits
         )
-        if (dtype := graph.vectors.dtype).itemsize < 4:  # ALIGNN's model and loss take all in one dtype.
+        dtype = graph.vectors.dtype
+        if dtype.itemsize < 4:  # ALIGNN's model and loss take all in one dtype.
             graph = graph._convert(dtype, dtype)
         targets = graph.properties.pop(_TARGETS)
         atoms, edges, triplets = fields_of(graph, self._strategy, features_of(graph, self._atom_features))
-        make_batch = backends.batch_maker(self.backend)
+        make_batch = batch_maker(self.backend)
         g = make_batch(graph.edge_index, graph.num_atoms, graph.num_edges, atoms, edges)
         if graph.triplet_index is None:
             return pinnable((g, graph.cell, targets), graph.device)
@@ -218,10 +227,10 @@ class Collate:
         inputs = unchecked(**vars(structures))
         inputs.cell = complete_cells(structures)
         inputs.properties, inputs.atom_properties = geometry_inputs(
-            self._strategy, *cells.fractions_and_volumes(inputs)
+            self._strategy, *fractions_and_volumes(inputs)
         )
         if self._use_lattice_prop:
-            inputs.properties[EXTRA_FEATURES] = cells.lengths_and_angles(inputs.cell)
+            inputs.properties[EXTRA_FEATURES] = lengths_and_angles(inputs.cell)
         inputs.properties |= self._labels.of_structures(structures)
         inputs.properties[_TARGETS] = self._labels.targets(structures)
         inputs.atom_properties |= self._labels.of_atoms(structures)

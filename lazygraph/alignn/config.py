@@ -6,16 +6,17 @@ import json
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import torch
 
-from lazygraph.alignn.labels import TRAINER_NAMES
+from lazygraph.alignn.label_options import TRAINER_NAMES, LabelOptions
 from lazygraph.alignn.scaling import Scaling
 from lazygraph.errors import LazygraphError
+from lazygraph.labels import TARGET
 
 CONFIG_NAME = "config.json"
 # A file of its own, because ALIGNN refuses a config with a key that it does not know.
@@ -156,22 +157,33 @@ class ModelConfig:
         return (self.energy_mult_natoms and not self.mlp_first) + (self.force_mult_natoms or self.moves_atoms)
 
 
-def _fields_between(first: str, last: str, kind: type = ModelConfig) -> list[str]:
-    """Return the names of a class's fields from `first` to `last`, in the order of their definition."""
-    names = list(kind.__annotations__)
-    return names[names.index(first) : names.index(last) + 1]
-
-
-_ATOMWISE_KEYS = [key for key in _fields_between("name", "penalty_threshold") if key != "num_classes"]
+# The settings that each model has, in groups.
+_OF_EVERY_MODEL = (
+    "name alignn_layers gcn_layers atom_input_features edge_input_features triplet_input_features "
+    "embedding_features hidden_features extra_features output_features classification"
+).split()
+_OF_LINKS = ["link", "zero_inflated"]
+_OF_FURTHER_OUTPUTS = (
+    "atomwise_output_features additional_output_features graphwise_weight gradwise_weight stresswise_weight "
+    "atomwise_weight additional_output_weight calculate_gradient"
+).split()
+_OF_ALIGNNS_FORCES = (
+    "grad_multiplier stress_multiplier energy_mult_natoms force_mult_natoms add_reverse_forces lg_on_fly "
+    "batch_stress include_pos_deriv inner_cutoff exponent use_penalty penalty_factor penalty_threshold"
+).split()
+_OF_CUTOFF_FUNCTION = ["use_cutoff_function", "multiply_cutoff"]
+_OF_ATTENTION = ["conv_type", "num_heads"]
+_OF_SMOOTH_BASES = (
+    "radial_cutoff smooth_cutoff_coeff radial_basis angular_basis radial_learnable angular_learnable"
+).split()
+_OF_ATOMWISE = _OF_EVERY_MODEL + _OF_LINKS + _OF_FURTHER_OUTPUTS + _OF_ALIGNNS_FORCES
 _MODEL_KEYS = {
-    LAZYGRAPH: _fields_between("name", "output_features")
-    + _fields_between("classification", "calculate_gradient"),
-    CLASSIC: _fields_between("name", "num_classes"),
-    ATOMWISE: _ATOMWISE_KEYS,
-    PURE: _ATOMWISE_KEYS + _fields_between("use_zbl", "num_heads"),
-    SMOOTH: [key for key in _ATOMWISE_KEYS if key not in ("use_cutoff_function", "multiply_cutoff")]
-    + _fields_between("conv_type", "mlp_first"),
-    EALIGNN: [*_ATOMWISE_KEYS, "remove_torque"],
+    LAZYGRAPH: [*_OF_EVERY_MODEL, "num_classes", *_OF_FURTHER_OUTPUTS],
+    CLASSIC: [*_OF_EVERY_MODEL, "num_classes", *_OF_LINKS],
+    ATOMWISE: [*_OF_ATOMWISE, *_OF_CUTOFF_FUNCTION],
+    PURE: [*_OF_ATOMWISE, *_OF_CUTOFF_FUNCTION, *_OF_ATTENTION, "use_zbl", "zbl_cutoff", "three_body_cutoff"],
+    SMOOTH: [*_OF_ATOMWISE, *_OF_ATTENTION, *_OF_SMOOTH_BASES, "use_atomref", "mlp_first"],
+    EALIGNN: [*_OF_ATOMWISE, *_OF_CUTOFF_FUNCTION, "remove_torque"],
 }
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     LAZYGRAPH: {"atom_input_features": 92, "stresswise_weight": 0.05, "use_penalty": False},
@@ -318,6 +330,17 @@ class Config:
         }
         return {option: TRAINER_NAMES[option] for option, weight in in_loss.items() if weight}
 
+    def training_labels(self) -> LabelOptions:
+        """Return what makes the targets of the loss. Only a classifier's differ from the user's labels."""
+        is_classifier = self.model.classification
+        return LabelOptions(
+            TARGET,
+            **self.label_options(),
+            classification=is_classifier,
+            classification_threshold=self.classification_threshold,
+            target_multiplication_factor=self.target_multiplication_factor if is_classifier else None,
+        )
+
     @property
     def fits_energy_per_atom(self) -> bool:
         return self.model.fits_forces and (self.energy_per_atom or self.model.force_multipliers > 0)
@@ -342,19 +365,29 @@ _OUR_DEFAULTS: dict[str, Any] = {
     "learning_rate": 5e-3,
     "weight_decay": 1e-5,
 }
-PREDICTION_KEYS = _fields_between("atom_features", "model", Config)
-_CONFIG_KEYS = _fields_between("atom_features", "progress", Config)
+PREDICTION_KEYS = (
+    "atom_features neighbor_strategy cutoff cutoff_extra three_body_cutoff max_neighbors use_canonize "
+    "compute_line_graph dtype classification_threshold model"
+).split()
+_NOT_IN_FILE = ("unused", "tie_tolerance", "energy_per_atom", "penalty_in_energy", "scaling", "given")
+_CONFIG_KEYS = [each.name for each in fields(Config) if each.name not in _NOT_IN_FILE]
 _UNUSED_KEYS = (
-    *("version", "dataset", "id_tag", "num_workers"),
-    *("pin_memory", "write_checkpoint", "store_outputs", "log_tensorboard", "normalize_graph_level_loss"),
-    *("distributed", "data_parallel", "ddp_find_unused_parameters", "use_lmdb", "read_existing"),
-)
+    "version dataset id_tag num_workers pin_memory write_checkpoint store_outputs log_tensorboard "
+    "normalize_graph_level_loss distributed data_parallel ddp_find_unused_parameters use_lmdb read_existing"
+).split()
 # The lowest value of a whole number, where that is not 0.
-_LOWEST = dict.fromkeys(("epochs", "batch_size", "hidden_features", "output_features", "num_classes"), 1)
-_LOWEST |= dict.fromkeys(("n_early_stopping",), 1)
-_LOWEST |= dict.fromkeys(("edge_input_features", "triplet_input_features"), 2)
-_LOWEST |= dict.fromkeys(("grad_multiplier", "random_seed"), -(2**63))
-_KINDS = {bool: "true or false", float: "a finite number", str: "text"}
+_LOWEST = {
+    "epochs": 1,
+    "batch_size": 1,
+    "hidden_features": 1,
+    "output_features": 1,
+    "num_classes": 1,
+    "n_early_stopping": 1,
+    "edge_input_features": 2,
+    "triplet_input_features": 2,
+    "grad_multiplier": -(2**63),
+    "random_seed": -(2**63),
+}
 
 
 def _checked(kind: type, given: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
@@ -362,8 +395,9 @@ def _checked(kind: type, given: Mapping[str, Any], keys: list[str]) -> dict[str,
     hints = get_type_hints(kind)
     for key in given:
         if key not in keys:
-            meant = "".join(f" (did you mean {other!r}?)" for other in get_close_matches(str(key), keys, 1))
-            raise ValueError(f"{key!r} is no setting of {given.get('name', 'ALIGNN')}{meant}")
+            similar = get_close_matches(str(key), keys, 1)
+            hint = f" (did you mean {similar[0]!r}?)" if similar else ""
+            raise ValueError(f"{key!r} is no setting of {given.get('name', 'ALIGNN')}{hint}")
     return {key: _converted(key, value, hints[key]) for key, value in given.items()}
 
 
@@ -380,10 +414,16 @@ def _converted(key: str, value: Any, hint: Any) -> Any:
         number = float({"true": 1, "false": 0}.get(str(value).lower(), value))
     except (OverflowError, TypeError, ValueError):
         number = math.nan
-    lowest = _LOWEST.get(key, 0)
-    is_valid = {bool: number in (0, 1), int: number.is_integer() and number >= lowest, str: False}
-    if not is_valid.get(kind, math.isfinite(number)):
-        wanted = _KINDS.get(kind, f"a whole number from {lowest} up")
+    if kind is bool:
+        is_valid, wanted = number in (0, 1), "true or false"
+    elif kind is int:
+        lowest = _LOWEST.get(key, 0)
+        is_valid, wanted = number.is_integer() and number >= lowest, f"a whole number from {lowest} up"
+    elif kind is float:
+        is_valid, wanted = math.isfinite(number), "a finite number"
+    else:
+        is_valid, wanted = False, "text"
+    if not is_valid:
         raise ValueError(f"{key} is {value!r:.60}, but must be {wanted}")
     return value if type(value) is kind else kind(number)
 
@@ -403,7 +443,8 @@ def read_config(source: Any, is_of_weights: bool = False) -> Config:
 
 def read_run(folder: Any, record_path: Any = None) -> tuple[Config, dict[str, Any]]:
     """Return the config of a trained folder, which may lie in a zip, and its record. ALIGNN leaves none."""
-    config, path = read_config(folder / CONFIG_NAME, is_of_weights=True), record_path or folder / RECORD_NAME
+    config = read_config(folder / CONFIG_NAME, is_of_weights=True)
+    path = record_path or folder / RECORD_NAME
     if config.target_multiplication_factor and not config.model.classification:
         config.scaling = Scaling(factor=config.target_multiplication_factor)
     if not path.exists():

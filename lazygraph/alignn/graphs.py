@@ -1,118 +1,207 @@
-"""`NetworkGraphs`: from structures to the `Graph` that a config's network reads."""
+"""ALIGNN's neighbor strategies, in terms of the engine's rules.
 
-import math
+The two radius strategies adapt their cutoff to each structure. Nearly every batch needs no other cutoff than
+the first, and takes one build.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lazygraph.alignn import cells
-from lazygraph.alignn.config import CLASSIC, DTYPES, FADING_NEAREST, LAZYGRAPH, Config
-from lazygraph.alignn.elements import check_elements, features_of
-from lazygraph.alignn.fields import geometry_inputs
-from lazygraph.alignn.model import ELEMENT_FEATURES, KTH_DISTANCE, NEAREST_FADE, REDUCED
-from lazygraph.alignn.strategies import Strategy
 from lazygraph.builder import Counts, GraphBuilder
-from lazygraph.errors import check_whole_number
-from lazygraph.graph import Graph, ReducedGraph
-from lazygraph.graph.core import DEFAULT_TOLERANCE
-from lazygraph.graph.geometry import cosines_of
+from lazygraph.engine.job import CUTOFF_SLACK, RadiusBetweenAtoms, RepeatingNearest
+from lazygraph.errors import StructureError, check_choice, check_length, check_whole_number, taken_from
+from lazygraph.graph import Graph
 from lazygraph.rules import MAX_K, LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
-from lazygraph.structures.cells import complete_cells
-from lazygraph.structures.core import unchecked
-from lazygraph.structures.elements import refuse_mixed
 
-# A batch norm that weighs its rows makes a training step a sixth slower, which fewer rows must make up for.
-_MOST_KEPT_UNDER_BATCH_NORM = 0.85
+_NAMES = ("k-nearest", "radius_graph", "radius_graph_jarvis", "fast_graph", "torch_graph", "pure_torch")
+
+# In Å. Closer pairs are no edges, in `k-nearest` and in `radius_graph`.
+_NEAREST_MIN_DISTANCE = 0.15
+_RADIUS_MIN_DISTANCE = 1e-5
+# Enough to cross ALIGNN's box of 500 Å in steps of 0.5 Å.
+_MAX_STEPS = 1000
+# Their edges within 8 Å take about 25 MB.
+_ATOMS_SEARCHED_AT_ONCE = 4096
 
 
-class FadingStrategy:
-    """The edges and triplets of our own model, behind the methods of `Strategy`."""
+@dataclass(frozen=True)
+class Strategy:
+    """The options that decide edges and triplets, under ALIGNN's names. `Collate` describes them."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
-        rule: Nearest | Radius
-        if config.neighbor_strategy == FADING_NEAREST:
-            check_whole_number("max_neighbors", config.max_neighbors, highest=MAX_K)
-            assert config.max_neighbors is not None
-            rule, triplets = Nearest(config.max_neighbors, tie_tolerance=NEAREST_FADE), LineGraph()
-        else:
-            rule, triplets = Radius(config.cutoff), LineGraph(config.three_body_cutoff)
-        self._line_graph = triplets if config.model.alignn_layers else None
-        # The labels stay in float64, for the sake of large energies.
-        self._builder = GraphBuilder(
-            rule, self._line_graph, device=device, dtype=DTYPES[config.dtype], label_dtype=torch.float64
-        )
+    neighbor_strategy: str
+    cutoff: float
+    max_neighbors: int | None
+    use_canonize: bool
+    cutoff_extra: float
+    three_body_cutoff: float | None
+    line_graph: bool
+    tie_tolerance: float
+
+    def __post_init__(self) -> None:
+        name = self.neighbor_strategy
+        check_choice("neighbor_strategy", name, _NAMES)
+        check_length("cutoff", self.cutoff)
+        check_length("cutoff_extra", self.cutoff_extra, allow_zero=True)
+        check_length("tie_tolerance", self.tie_tolerance, allow_zero=True)
+        check_choice("use_canonize", self.use_canonize, (True, False))
+        check_choice("line_graph", self.line_graph, (True, False))
+        if name == "k-nearest" or (self.max_neighbors and not name.startswith("radius")):
+            check_whole_number("max_neighbors", self.max_neighbors, highest=MAX_K)
+        if self.tie_tolerance and name != "k-nearest":
+            raise ValueError(
+                f"tie_tolerance is {self.tie_tolerance}, but {name} keeps no ties. Leave it out."
+            )
+        if self.three_body_cutoff is not None and name == "pure_torch":
+            check_length("three_body_cutoff", self.three_body_cutoff)
+            if self.three_body_cutoff > self.cutoff:
+                raise ValueError(
+                    f"three_body_cutoff is {self.three_body_cutoff}, but must not exceed the cutoff of "
+                    f"{self.cutoff}."
+                )
+
+    def build(self, structures: Structures, **options: Any) -> Graph:
+        """Build the graph. The `options` go to `GraphBuilder`."""
+        graph = _builder(self, self.cutoff, **options)(structures)
+        if not self._adapts_cutoff:
+            return graph
+        stretches = self._adapt_cutoffs(structures, graph, options)
+        if all(cutoff == self.cutoff for _, cutoff in stretches):
+            return graph
+        parts = []
+        for rows, cutoff in stretches:
+            with taken_from(rows):
+                parts.append(_builder(self, cutoff, **options)(structures[rows.start : rows.stop]))
+        return _concatenate(parts, structures)
+
+    def count(self, structures: Structures, **options: Any) -> Counts:
+        """Count each structure's atoms, edges and triplets."""
+        if not self._adapts_cutoff or not len(structures):
+            return _builder(self, self.cutoff, **options).count(structures)
+        # Only the edges show which cutoffs grow, so those are built, for a few structures at a time.
+        search, counts = GraphBuilder(self._neighbor_rule(self.cutoff), **options), []
+        for chunk, _ in _stretches((structures.ptr[:-1] // _ATOMS_SEARCHED_AT_ONCE).tolist()):
+            some = structures[chunk.start : chunk.stop]
+            with taken_from(chunk):
+                for rows, cutoff in self._adapt_cutoffs(some, search(some), options):
+                    with taken_from(rows):
+                        counts.append(_builder(self, cutoff, **options).count(some[rows.start : rows.stop]))
+        return Counts(*map(torch.cat, zip(*counts, strict=True)))
+
+    @property
+    def _adapts_cutoff(self) -> bool:
+        return self.neighbor_strategy.startswith("radius") and self.cutoff_extra > 0
+
+    def _adapt_cutoffs(
+        self, structures: Structures, graph: Graph, options: dict[str, Any]
+    ) -> list[tuple[range, float]]:
+        """Raise each structure's cutoff in steps of `cutoff_extra`, until its last atom has an edge.
+
+        `graph` is that of the first cutoff. Returns each stretch of structures that ends with one cutoff.
+        """
+        own_images = self.neighbor_strategy == "radius_graph"
+        cutoffs = [self.cutoff] * len(structures)
+        isolated, steps = _with_isolated_last_atom(graph, own_images), 0
+        while isolated:
+            if steps == _MAX_STEPS:
+                raise StructureError(
+                    f"The last atom of structure {structures.ids[isolated[0]]} has no neighbor within "
+                    f"{cutoffs[isolated[0]]:.4g} Å. Check its unit, or raise cutoff and cutoff_extra.",
+                    index=isolated[0],
+                )
+            steps += 1
+            for row in isolated:
+                cutoffs[row] += self.cutoff_extra
+            with taken_from(isolated):
+                graph = GraphBuilder(self._neighbor_rule(cutoffs[isolated[0]]), **options)(
+                    structures[isolated]
+                )
+            isolated = [isolated[row] for row in _with_isolated_last_atom(graph, own_images)]
+        return _stretches(cutoffs)
+
+    def _neighbor_rule(self, cutoff: float) -> Radius | Nearest:
+        if self.neighbor_strategy == "radius_graph":
+            return Radius(cutoff, min_distance=_RADIUS_MIN_DISTANCE)
+        if self.neighbor_strategy == "radius_graph_jarvis":
+            return RadiusBetweenAtoms(cutoff, min_distance=_RADIUS_MIN_DISTANCE)
+        if self.neighbor_strategy == "k-nearest":
+            assert self.max_neighbors is not None
+            return RepeatingNearest(
+                self.max_neighbors,
+                tie_tolerance=self.tie_tolerance,
+                min_distance=_NEAREST_MIN_DISTANCE,
+                shift_first=True,
+                repeats="own_images" if self.use_canonize else "always",
+            )
+        # ALIGNN takes these edges from matscipy, which leaves out a shell that lies exactly on the cutoff.
+        cutoff -= 2 * CUTOFF_SLACK
+        if self.max_neighbors:
+            return Nearest(self.max_neighbors, cutoff=cutoff, ties="cut", symmetric=False)
+        return Radius(cutoff)
 
     def line_graph_rule(self) -> LineGraph | None:
-        return self._line_graph
-
-    def build(self, structures: Structures, **_: Any) -> Graph:
-        return self._builder(structures)
-
-    def count(self, structures: Structures, **_: Any) -> Counts:
-        return self._builder.count(structures)
+        if not self.line_graph:
+            return None
+        if self.neighbor_strategy == "pure_torch":
+            return LineGraph(self.three_body_cutoff, exclude=None)
+        return LineGraph(exclude="same")
 
 
-class NetworkGraphs:
-    """Builds graphs by the config's neighbor strategy, with their atoms' features and their labels.
-
-    With `symmetry`, a graph carries its reduced one, which our network then runs on.
-    """
-
-    def __init__(self, config: Config, device: torch.device, symmetry: bool = True) -> None:
-        self.config, self.device = config, device
-        self.reduces = symmetry and not config.model.is_wrapped
-        options = config.graph_options()
-        del options["atom_features"]
-        options["line_graph"] |= config.model.alignn_layers > 0
-        is_ours = config.model.name == LAZYGRAPH
-        self.strategy: Any = FadingStrategy(config, device) if is_ours else Strategy(**options)
-        self.line_graph = self.strategy.line_graph_rule()
-
-    def count(self, structures: Structures) -> Counts:
-        return self.strategy.count(structures, device=self.device)
-
-    def __call__(self, items: Structures, tolerance: float = DEFAULT_TOLERANCE) -> Graph:
-        config = self.config
-        check_elements(items)
-        if config.uses_zbl:
-            refuse_mixed(items, "a pure_torch force field, for the repulsion of its nuclei,")
-        inputs = unchecked(**vars(items))
-        inputs.cell = complete_cells(items)
-        if config.model.is_wrapped:  # ALIGNN's own classes also read volumes and fractional coordinates.
-            of_cells, of_atoms = geometry_inputs(self.strategy, *cells.fractions_and_volumes(inputs))
-            inputs.properties = inputs.properties | of_cells
-            inputs.atom_properties = inputs.atom_properties | of_atoms
-        graph = self.strategy.build(inputs, device=self.device, dtype=DTYPES[config.dtype])
-        if config.neighbor_strategy == "radius_graph_jarvis" and not config.model.is_wrapped:
-            # JARVIS squares each vector's components, and the weights are trained on those.
-            graph.vectors = graph.vectors.square()
-            graph.distances = torch.linalg.vector_norm(graph.vectors, dim=1)
-            if graph.triplet_index is not None:
-                graph.cosines = cosines_of(graph.vectors, graph.distances, graph.triplet_index)
-        read: Graph = graph
-        if self.reduces:
-            reduced = graph.reduce_symmetry(tolerance)
-            is_smaller = len(reduced.distances) <= _MOST_KEPT_UNDER_BATCH_NORM * len(graph.distances)
-            if is_smaller or config.model.name != CLASSIC:
-                read = vars(graph)[REDUCED] = reduced
-        read.atom_features[ELEMENT_FEATURES] = features_of(read, config.atom_features)
-        if config.neighbor_strategy == FADING_NEAREST:
-            assert config.max_neighbors is not None
-            distances = _kth_distances(graph, config.max_neighbors)
-            if isinstance(read, ReducedGraph):
-                of_classes = distances.new_zeros(len(read.numbers))
-                distances = of_classes.scatter_reduce_(0, read.atom_class, distances, "amax")
-            read.atom_features[KTH_DISTANCE] = distances
-        return graph
+@lru_cache(maxsize=64)
+def _builder(strategy: Strategy, cutoff: float, **options: Any) -> GraphBuilder:
+    """Return a cached builder, as checking its options takes as long as building several crystals."""
+    return GraphBuilder(strategy._neighbor_rule(cutoff), strategy.line_graph_rule(), **options)
 
 
-def _kth_distances(graph: Graph, k: int) -> Tensor:
-    """Return (N,): how far each atom's k-th neighbor is, or infinity if it has fewer. It does not wait."""
-    centres = graph.edge_index[0].contiguous()
-    ascending, order = graph.distances.sort()
-    by_centre = ascending.index_select(0, centres.index_select(0, order).argsort(stable=True))
-    ptr = torch.searchsorted(centres, torch.arange(len(graph.numbers) + 1, device=graph.device))
-    places = (ptr[:-1] + (k - 1)).where(ptr.diff() >= k, len(centres))
-    return torch.nn.functional.pad(by_centre, (0, 1), value=math.inf).index_select(0, places)
+def _stretches(values: list[Any]) -> list[tuple[range, Any]]:
+    """Return the rows and the value of each stretch of equal neighbors in a list."""
+    stretches, start = [], 0
+    for value, equal in groupby(values):
+        end = start + len(list(equal))
+        stretches.append((range(start, end), value))
+        start = end
+    return stretches
+
+
+def _with_isolated_last_atom(graph: Graph, own_images: bool) -> list[int]:
+    """Return the structures whose last atom has no edge, but could have one."""
+    centres, last = graph.edge_index[0], graph.ptr[1:] - 1
+    has_edge = torch.searchsorted(centres, last) < graph.num_edges.cumsum(0)
+    has_partner = graph.num_atoms + (graph.pbc.any(1) & own_images) > 1
+    return (has_partner & ~has_edge).nonzero().flatten().tolist()
+
+
+def _concatenate(parts: list[Graph], structures: Structures) -> Graph:
+    """Join graphs that were built from consecutive parts of `structures`."""
+
+    def renumber(name: str, counted: str) -> Tensor:
+        starts = accumulate((len(getattr(part, counted)) for part in parts), initial=0)
+        return torch.cat(
+            [getattr(part, name) + start for part, start in zip(parts, starts, strict=False)], -1
+        )
+
+    indices = {"batch": renumber("batch", "cell"), "edge_index": renumber("edge_index", "numbers")}
+    if parts[0].triplet_index is not None:
+        indices["triplet_index"] = renumber("triplet_index", "distances")
+    graph = Graph(
+        **indices,
+        **_join([vars(part) for part in parts], without={*indices, "ptr"}),
+        properties=_join([part.properties for part in parts]),
+        atom_properties=_join([part.atom_properties for part in parts]),
+        ids=structures.ids,
+        tags=dict(structures.tags),
+    )
+    graph.ptr = torch.nn.functional.pad(graph.num_atoms.cumsum(0), (1, 0))
+    return graph
+
+
+def _join(parts: list[dict[str, Any]], without: set[str] | None = None) -> dict[str, Tensor]:
+    names = [name for name, value in parts[0].items() if isinstance(value, Tensor)]
+    return {name: torch.cat([part[name] for part in parts]) for name in names if name not in (without or ())}

@@ -12,8 +12,16 @@ import torch
 
 from lazygraph.alignn.collate import Collate
 from lazygraph.alignn.records import gather_dataset, labelled_rows
-from lazygraph.alignn.side_files import refuse_to_replace_split, side_files
-from lazygraph.alignn.splits import RankSampler, Share, Split, prepare_batch, shuffled, split_rows
+from lazygraph.alignn.splits import (
+    RankSampler,
+    SetSize,
+    Split,
+    prepare_batch,
+    refuse_to_replace_split,
+    shuffled,
+    side_files,
+    split_rows,
+)
 from lazygraph.data.loader import Loader
 from lazygraph.errors import needs_extra
 from lazygraph.io.load import load
@@ -126,13 +134,13 @@ def get_train_val_loaders(
     if primitive:
         structures = load([structures], primitive=True)
     rows = labelled_rows(structures, labels)
-    shares = (
-        Share("train", n_train, train_ratio),
-        Share("val", n_val, val_ratio),
-        Share("test", n_test, test_ratio),
+    sizes = (
+        SetSize("train", n_train, train_ratio),
+        SetSize("val", n_val, val_ratio),
+        SetSize("test", n_test, test_ratio),
     )
     order = rows if keep_data_order else shuffled(rows, split_seed)
-    train, val, test = (Split(structures, part, ids) for part in split_rows(order, *shares))
+    train, val, test = (Split(structures, part, ids) for part in split_rows(order, *sizes))
     if not len(train):
         raise ValueError(f"The training set is empty, of {len(rows):,} structures with a target. Enlarge it.")
     if not len(val):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from lazygraph.alignn.config import ATOMWISE, CLASSIC, DTYPES, FADING_NEAREST, LAZYGRAPH, PURE, Config
 from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding
-from lazygraph.alignn.labels import EXTRA_FEATURES
+from lazygraph.alignn.label_options import EXTRA_FEATURES
 from lazygraph.alignn.scaling import Scaler
 from lazygraph.engine.symmetry import tie_means
 from lazygraph.graph import Graph

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lazygraph.alignn.elements import check_elements
-from lazygraph.alignn.labels import Labels
+from lazygraph.alignn.atom_features import check_elements
+from lazygraph.alignn.label_options import LabelOptions
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.records import count_atoms
@@ -33,7 +33,7 @@ Record = Mapping[str, Any]
 _CHEAP_RULE = Radius(0.5)
 
 
-def gather(labels: Labels, items: Any, places: Sequence[int] | None = None) -> Structures:
+def gather(labels: LabelOptions, items: Any, places: Sequence[int] | None = None) -> Structures:
     """Return records, or anything that `Structures.from_objects` takes, as `Structures`.
 
     `places` are those of the items in a larger dataset, which name the ones without an id.
@@ -42,7 +42,7 @@ def gather(labels: Labels, items: Any, places: Sequence[int] | None = None) -> S
     return _gather_records(items, labels, places=places) if are_records else gather_objects(items, places)
 
 
-def gather_dataset(items: Any, labels: Labels, id_tag: str) -> tuple[Structures, Sequence[Any]]:
+def gather_dataset(items: Any, labels: LabelOptions, id_tag: str) -> tuple[Structures, Sequence[Any]]:
     """Return the structures and their ids. A record's id keeps its type."""
     if isinstance(items, Dataset) and not isinstance(items, Iterable):
         dataset: Any = items
@@ -60,7 +60,7 @@ def gather_dataset(items: Any, labels: Labels, id_tag: str) -> tuple[Structures,
     return _gather_records(items, labels, id_tag), [record[id_tag] for record in items]
 
 
-def labelled_rows(structures: Structures, labels: Labels) -> Integers:
+def labelled_rows(structures: Structures, labels: LabelOptions) -> Integers:
     """Return the rows that have a target. What would spoil a later batch is refused now."""
     check_elements(structures)
     GraphBuilder(_CHEAP_RULE, device="cpu").count(structures)
@@ -107,9 +107,12 @@ def _find_records(items: Any) -> tuple[bool, Any]:
 
 
 def _gather_records(
-    records: Sequence[Record], labels: Labels, id_tag: str | None = None, places: Sequence[int] | None = None
+    records: Sequence[Record],
+    labels: LabelOptions,
+    id_tag: str | None = None,
+    places: Sequence[int] | None = None,
 ) -> Structures:
-    """Keep only the labels that `labels` may ask for, as a record can hold hundreds."""
+    """Convert the records, with only the labels that `labels` may ask for. A record can hold hundreds."""
     places = places or range(len(records))
     ptr = ptr_from_sizes(list(map(_size_of, records, places)))
     names = [
@@ -167,7 +170,7 @@ def _fill(block: Block, place: int, record: Record, structure_keys: set[str], at
 
 
 def _label(record: Record, key: str) -> NDArray[Any] | None:
-    """JARVIS's data sets write "na" for a missing label."""
+    """Return a record's label, or None if it is missing, for which JARVIS's data sets write "na"."""
     value = record.get(key)
     if value is None or (isinstance(value, str) and value == "na"):
         return None

@@ -89,7 +89,7 @@ class Scaling:
         """Return the (B, K) outputs with which the last layer would predict these labels."""
         scaler = Scaler(self, labels.shape[1])
         sizes = scaler.sizes(structures.num_atoms)
-        owners = torch.arange(len(structures)).repeat_interleave(structures.num_atoms)
+        owners = torch.repeat_interleave(structures.num_atoms)
         return (labels * self.factor / sizes - scaler.offsets_of(structures, owners)) / scaler.scale
 
 
@@ -224,7 +224,7 @@ def _fractions(structures: Structures) -> Floats:
     elements, shares = structures.numbers.long().unsqueeze(1), torch.ones(1, 1)
     if MAIN_OCCUPANT in structures.atom_properties:
         elements, shares = occupants(structures)
-    owners = torch.arange(len(structures)).repeat_interleave(structures.num_atoms).unsqueeze(1)
+    owners = torch.repeat_interleave(structures.num_atoms).unsqueeze(1)
     amounts = torch.zeros(len(structures), len(SYMBOLS), dtype=torch.float64)
     amounts.index_put_((owners, elements), shares.double(), accumulate=True)
     return (amounts / structures.num_atoms.unsqueeze(1)).numpy()

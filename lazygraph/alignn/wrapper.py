@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lazygraph.alignn.backends import batch_maker
+from lazygraph.alignn.batches import batch_maker, fields_of
 from lazygraph.alignn.config import ATOMWISE, DTYPES, EALIGNN, PURE, SMOOTH, Config
-from lazygraph.alignn.fields import fields_of
-from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import ELEMENT_FEATURES, Outputs, mean_over_atoms
+from lazygraph.alignn.model_inputs import NetworkGraphs
 from lazygraph.alignn.scaling import Scaler
 from lazygraph.errors import LazygraphError, StructureError, needs_extra
 from lazygraph.graph import Graph

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from lazygraph.alignn import Collate
-from lazygraph.alignn.backends import Backend
+from lazygraph.alignn.batches import Backend
 from lazygraph.builder import GraphBuilder
 from lazygraph.engine.job import CUTOFF_SLACK, RepeatingNearest
 from lazygraph.graph import Graph

@@ -1,17 +1,13 @@
 """`lazygraph predict`."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from lazygraph.alignn import Predictor
-from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME
-from lazygraph.alignn.runs.inference import describe_back_ends
-from lazygraph.alignn.runs.prediction_files import Destinations, write_predictions
-from lazygraph.alignn.runs.reading import files_of
-from lazygraph.alignn.runs.scoring import Scorer
+from lazygraph.alignn.inference import describe_back_ends
+from lazygraph.alignn.predict_command import Destinations, Scorer, input_files, write_predictions
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Symmetry, describe
 from lazygraph.cli._loading import in_plain_words
@@ -76,7 +72,7 @@ def predict(
     destinations = Destinations(output, forces, embeddings)
     with in_plain_words(*COMPLAINTS):
         predictor = Predictor(model, device=device, fuse=fuse, symmetry=symmetry)
-        destinations.check(_inputs(predictor._paths, source, file_format, targets))
+        destinations.check(input_files(predictor, source, file_format, targets))
         if forces:
             predictor._check_force_field("Leave out --forces.")
         scorer = Scorer(predictor, target_key or ())
@@ -91,13 +87,6 @@ def predict(
     typer.echo(f"Predicted {describe(structures)}.", err=True)
     if predictor._is_force_field and not forces:
         typer.echo("This is a force field: --forces FILE.extxyz writes its forces and stresses.", err=True)
-    for line in scorer.describe(structures, outputs) if outputs else ():
-        typer.echo(one_line(line), err=True)
-
-
-def _inputs(weights: list[Path], source: Any, format: str | None, table: Path | None) -> Iterator[Path]:
-    for path in weights:
-        yield from (path, path.with_name(CONFIG_NAME), path.with_name(RECORD_NAME))
-    if table:
-        yield table
-    yield from map(Path, files_of(source, format))
+    if outputs:
+        for line in scorer.describe(structures, outputs):
+            typer.echo(one_line(line), err=True)

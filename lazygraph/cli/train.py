@@ -1,7 +1,6 @@
 """`lazygraph train`, with the flags of ALIGNN's train_alignn.py."""
 
 import signal
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,13 +8,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from lazygraph.alignn.runs import training
-from lazygraph.alignn.runs.command import carry_out
-from lazygraph.alignn.runs.distributed import Rank
-from lazygraph.alignn.runs.planning import Request, plan_run
-from lazygraph.alignn.runs.run import Run
-from lazygraph.alignn.runs.sets import Division
-from lazygraph.alignn.runs.training_data import Keys
+from lazygraph.alignn.train import command
+from lazygraph.alignn.train.data import LabelKeys
+from lazygraph.alignn.train.distributed import Rank
+from lazygraph.alignn.train.planning import Run, TrainOptions, plan_run
+from lazygraph.alignn.train.sets import SplitOptions
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Symmetry, describe
 from lazygraph.cli._loading import in_plain_words
@@ -24,10 +21,10 @@ from lazygraph.labels import TARGET
 
 # Those of train_alignn.py. A start that only one of them has means that one, whatever other flags we add.
 _ALIGNNS_FLAGS = (
-    *("--root_dir", "--config_name", "--output_dir", "--file_format", "--epochs", "--batch_size", "--device"),
-    *("--classification_threshold", "--restart_model_path", "--target_key", "--id_key", "--force_key"),
-    *("--atomwise_key", "--stresswise_key", "--additional_output_key"),
-)
+    "--root_dir --config_name --output_dir --file_format --epochs --batch_size --device "
+    "--classification_threshold --restart_model_path --target_key --id_key --force_key --atomwise_key "
+    "--stresswise_key --additional_output_key"
+).split()
 
 
 class CommandWithShortFlags(TyperCommand):
@@ -73,15 +70,17 @@ def train(
         list[str] | None,
         _flag("target_key", "By default total_energy, or the only label. Repeat it for several."),
     ] = None,
-    id_key: Annotated[str, _flag("id_key", "The key of a record's id.")] = Keys.id,
-    force_key: Annotated[str, _flag("force_key", "The key of the forces.")] = Keys.target_grad,
+    id_key: Annotated[str, _flag("id_key", "The key of a record's id.")] = LabelKeys.id,
+    force_key: Annotated[str, _flag("force_key", "The key of the forces.")] = LabelKeys.target_grad,
     atomwise_key: Annotated[
         str, _flag("atomwise_key", "The key of the atoms' targets.")
-    ] = Keys.target_atomwise,
-    stresswise_key: Annotated[str, _flag("stresswise_key", "The key of the stress.")] = Keys.target_stress,
+    ] = LabelKeys.target_atomwise,
+    stresswise_key: Annotated[
+        str, _flag("stresswise_key", "The key of the stress.")
+    ] = LabelKeys.target_stress,
     additional_output_key: Annotated[
         str, _flag("additional_output_key", "The key of a further output, such as a DOS.")
-    ] = Keys.target_additional_output,
+    ] = LabelKeys.target_additional_output,
     restart_model_path: Annotated[Path | None, _flag("restart_model_path", "Weights to start from.")] = None,
     device: Annotated[str | None, _flag("device", "cpu, cuda or cuda:N. By default all GPUs.")] = None,
     reader: Annotated[
@@ -133,22 +132,26 @@ def train(
         "batch_size": batch_size,
         "classification_threshold": classification_threshold,
     }
-    keys = Keys(
-        id_key, tuple(target_key or ()), atomwise_key, force_key, stresswise_key, additional_output_key
+    keys = LabelKeys(
+        id=id_key,
+        targets=tuple(target_key or ()),
+        target_atomwise=atomwise_key,
+        target_grad=force_key,
+        target_stress=stresswise_key,
+        target_additional_output=additional_output_key,
+        extensive=tuple(filter(None, extensive)) if extensive else None,
     )
-    if extensive:
-        keys = replace(keys, extensive=tuple(filter(None, extensive)))
     reading = {"targets": targets, "format": file_format, "disorder": disorder.value, "errors": errors.value}
     reading |= loading.label_options(labels, units, missing) | {"elements": elements}
     with in_plain_words(*COMPLAINTS):
         rank = Rank.find(device)
-        request = Request(
+        options = TrainOptions(
             root_dir=root_dir,
             output_dir=output_dir,
             config_name=config_name,
             overrides={name: value for name, value in overrides.items() if value is not None},
             keys=keys,
-            division=Division(split, folds, fold, group),
+            split=SplitOptions(split=split, folds=folds, fold=fold, group=group),
             reading_options=reading,
             reader=reader and reader.value,
             primitive=primitive,
@@ -163,16 +166,16 @@ def train(
         )
     try:
         with rank.in_job(), in_plain_words(*COMPLAINTS):
-            carry_out(request, rank, partial(_plan, rank), _train_rank)
+            command.run_command(options, rank, partial(_plan, rank), _train_rank)
     except KeyboardInterrupt:
-        training.say(rank, "Stopped. To go on after the last whole epoch, repeat the command with --resume.")
+        rank.say("Stopped. To go on after the last whole epoch, repeat the command with --resume.")
         raise typer.Exit(128 + signal.SIGINT) from None
 
 
-def _plan(rank: Rank, request: Request, is_first: bool) -> Run:
-    speaks = rank.writes and is_first
+def _plan(rank: Rank, options: TrainOptions, is_first: bool) -> Run:
+    speaks = rank.is_main and is_first
     with in_plain_words(*COMPLAINTS, is_quiet=not speaks):
-        run = plan_run(request, rank)
+        run = plan_run(options, rank)
     if speaks:
         typer.echo(f"Read {describe(run.structures)}.", err=True)
         if run.structures.report.reduced and run.target_names == (TARGET,):
@@ -183,4 +186,4 @@ def _plan(rank: Rank, request: Request, is_first: bool) -> Run:
 def _train_rank(run: Run, rank: Rank) -> None:
     # No rank is quiet here, as a failed self-check concerns its GPU alone.
     with in_plain_words(*COMPLAINTS):
-        training.train(run, rank)
+        command.train(run, rank)

@@ -22,4 +22,4 @@ def in_an_empty_folder(monkeypatch, tmp_path):
     """It needs no ALIGNN. Drawing takes longer than a tiny training, so the figures are left out."""
     monkeypatch.chdir(tmp_path)
     for name in ("draw_learning_curve", "draw_parity"):
-        monkeypatch.setattr(f"lazygraph.alignn.runs.figures.{name}", lambda *_: None)
+        monkeypatch.setattr(f"lazygraph.alignn.train.figures.{name}", lambda *_: None)

@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from lazygraph.alignn.runs import distributed
-from lazygraph.alignn.runs.distributed import Rank
+from lazygraph.alignn.train import distributed
+from lazygraph.alignn.train.distributed import Rank
 from tests.native import ROOT
 
 
@@ -54,14 +54,14 @@ def test_neighboring_jobs_and_steps_get_different_ports(batch_script):
 # On torch 2.2, a group that ends while gloo still holds the tensor can hang, so this ends many.
 SUMS = """
 import sys, time, torch
-from lazygraph.alignn.runs import distributed
+from lazygraph.alignn.train import distributed
 
 distributed._POLL_SECONDS = 0.002
 rank, sums = distributed.Rank.find("cpu"), []
 for turn in range(100):
     with rank.in_job(f"{sys.argv[1]}/{turn}"):
         rank.launch(lambda rank: sums.append(int(rank.total(torch.tensor(rank.index + turn)))))
-        if rank.writes and turn == 99:
+        if rank.is_main and turn == 99:
             time.sleep(1)
             print("report", flush=True)
 print(sums)
@@ -79,7 +79,7 @@ def test_ranks_end_right_after_a_sum_but_not_before_the_report(tmp_path):
 FAILURE = """
 import sys, time
 from lazygraph import LazygraphError
-from lazygraph.alignn.runs.distributed import Rank
+from lazygraph.alignn.train.distributed import Rank
 
 def work(rank):
     if str(rank.index) in sys.argv[1]:

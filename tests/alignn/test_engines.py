@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lazygraph import Loader
-from lazygraph.alignn import cells, fields
+from lazygraph.alignn import batches
 from lazygraph.structures import concatenate
 from tests.alignn.collating import MARKS, STRATEGIES, collate
 from tests.alignn.reference import assert_same_batch
@@ -60,7 +60,7 @@ def test_a_loader_with_workers_builds_on_the_gpu_what_the_cpu_does(gpu, options,
 def test_torch_gives_the_images_that_the_native_code_does(monkeypatch, use_canonize, dtype):
     build = collate(use_canonize=use_canonize, dtype=dtype, target="target")
     native = build(engine_sample())[0].edata["images"]
-    monkeypatch.setattr(fields, "_orient_natively", fields._orient)
+    monkeypatch.setattr(batches, "_orient_natively", batches._orient)
     torch.testing.assert_close(native, build(engine_sample())[0].edata["images"], rtol=0, atol=0)
 
 
@@ -68,8 +68,8 @@ def test_torch_gives_the_fractions_and_volumes_that_the_native_code_does():
     structures = mixed_batch(1) + single(np.empty((0, 3)), np.eye(3)) + copper()
     cell = torch.from_numpy(np.random.default_rng(0).normal(size=(len(structures), 3, 3)))
     cell[0] = 3 * torch.eye(3).roll(1, 0)  # needs pivoting
-    native = cells.fractions_and_volumes(structures.replace(cell=cell))
-    by_torch = cells.fractions_and_volumes(structures.replace(cell=cell.clone().requires_grad_()))
+    native = batches.fractions_and_volumes(structures.replace(cell=cell))
+    by_torch = batches.fractions_and_volumes(structures.replace(cell=cell.clone().requires_grad_()))
     assert all(values.requires_grad for values in by_torch)
     torch.testing.assert_close(native, by_torch, rtol=1e-12, atol=1e-12)
 
@@ -91,7 +91,7 @@ def test_a_batch_takes_few_calls_of_torch(monkeypatch):
         build(structures)
     assert 0 < len(calls) <= 5, calls
     calls.clear()
-    monkeypatch.setattr(fields, "_orient_natively", fields._orient)
+    monkeypatch.setattr(batches, "_orient_natively", batches._orient)
     with Recording():
         build(structures)
     assert 0 < len(calls) <= 10, calls

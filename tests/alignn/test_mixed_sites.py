@@ -9,8 +9,8 @@ import torch
 from lazygraph import StructureError
 from lazygraph.alignn import get_train_val_loaders
 from lazygraph.alignn.config import read_config
-from lazygraph.alignn.runs.reading import Reading
-from lazygraph.alignn.runs.training_data import Keys, read_training_data
+from lazygraph.alignn.reading import Reading
+from lazygraph.alignn.train.data import LabelKeys, read_training_data
 from lazygraph.structures import concatenate
 from tests.alignn.collating import MARKS, STRATEGIES, collate
 from tests.alignn.commands import predict, train, values_of, write_config
@@ -77,6 +77,6 @@ def test_the_commands_train_on_the_shares_and_predict_from_them():
     train("data", "--disorder", "mix")
     assert len(np.unique(values_of(predict("ours", "data", "--disorder", "mix")))) == len(shares)
     structures, *_ = read_training_data(
-        "data", read_config("config.json"), Reading("lazygraph"), Keys(), disorder="mix"
+        "data", read_config("config.json"), Reading("lazygraph"), LabelKeys(), disorder="mix"
     )
     assert structures.atom_properties["occupant_1"].tolist() == [[28, x] for x in shares]

@@ -6,10 +6,10 @@ import torch
 
 from lazygraph import LazygraphError, Structures
 from lazygraph.alignn import Collate
+from lazygraph.alignn.atom_features import feature_table
 from lazygraph.alignn.config import read_config
-from lazygraph.alignn.elements import feature_table
-from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import Alignn
+from lazygraph.alignn.model_inputs import NetworkGraphs
 from lazygraph.alignn.wrapper import Wrapper
 from tests.alignn import reference
 from tests.alignn.commands import MARKS, alignns_model, compounds

@@ -10,8 +10,8 @@ from ase.md.verlet import VelocityVerlet
 from lazygraph import Structures
 from lazygraph.alignn import Predictor
 from lazygraph.alignn.config import FADING_NEAREST, FADING_RADIUS, read_config
-from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import Alignn
+from lazygraph.alignn.model_inputs import NetworkGraphs
 from lazygraph.benchmark.workload import load_prototypes
 from tests.alignn import commands
 from tests.alignn.commands import OUR_MODEL, metal_frames, run, write_metal_frames

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import lazygraph
-from lazygraph.alignn.runs.checkpoints import Checkpoint
-from lazygraph.alignn.runs.set_files import read_set_record
+from lazygraph.alignn.checkpoint import Checkpoint
+from lazygraph.alignn.train.set_record import read_set_record
 from tests.alignn import reference
 from tests.alignn.commands import (
     DGL_FORCE_FIELD,
@@ -223,7 +223,7 @@ def test_a_killed_prediction_keeps_its_rows_and_the_earlier_output():
     whole = read_rows("out.csv")
     kill = """
 import os
-from lazygraph.alignn.runs import inference
+from lazygraph.alignn import inference
 run_batch = inference.run_batch
 inference.run_batch = lambda *call: os.kill(os.getpid(), 9) if len(call[1].ids) < 5 else run_batch(*call)
 """

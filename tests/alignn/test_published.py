@@ -14,7 +14,7 @@ import torch
 
 from lazygraph import LazygraphError
 from lazygraph.alignn import Predictor
-from lazygraph.alignn.runs.weights import read_saved, read_weights
+from lazygraph.alignn.weights import read_saved, read_weights
 from tests.alignn.commands import (
     DGL_FORCE_FIELD,
     MARKS,

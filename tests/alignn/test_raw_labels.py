@@ -13,9 +13,9 @@ from ase.build import bulk, molecule
 from lazygraph import LazygraphError, Structures, load
 from lazygraph.alignn import Predictor
 from lazygraph.alignn.config import read_config
-from lazygraph.alignn.runs import figures
-from lazygraph.alignn.runs.loop import _make_schedule
 from lazygraph.alignn.scaling import Scaling, fit_scaling, fits_better_as_total
+from lazygraph.alignn.train import figures
+from lazygraph.alignn.train.loop import _make_schedule
 from lazygraph.benchmark.workload import load_prototypes
 from tests.alignn import commands
 from tests.alignn.commands import (

@@ -13,9 +13,9 @@ from ase.build import bulk
 import lazygraph
 from lazygraph.alignn import Predictor
 from lazygraph.alignn.config import Config
+from lazygraph.alignn.metrics import Results, compare_with_baselines, measure
 from lazygraph.alignn.model import Alignn
-from lazygraph.alignn.runs.folder import locked
-from lazygraph.alignn.runs.metrics import Results, judge, measure
+from lazygraph.alignn.run_folder import locked
 from lazygraph.alignn.scaling import Scaling
 from tests.alignn.commands import (
     PROPERTY_MODEL,
@@ -60,14 +60,14 @@ def test_the_baselines_of_totals_forces_and_classes():
     found = measure(Config(scaling=Scaling(is_total=(True,))), ["energy"], results, results)
     assert (found["baseline_mae"], found["baseline_force_mae"]) == pytest.approx((4 / 3, 2))
     verdict = "On these, the model does not beat the baseline of zero forces (MAE 4.000 against 2.000)."
-    assert judge(found, ["energy"], "these") == verdict
+    assert compare_with_baselines(found, ["energy"], "these") == verdict
 
     config = Config()
     config.model.classification = True
     known = Results({"out": (torch.tensor([2, 2, 0]), torch.zeros(3, 3))}, sizes)
     found = measure(config, ["kind"], Results({"out": (torch.tensor([0, 1, 2]), torch.eye(3))}, sizes), known)
     assert (found["accuracy"], found["baseline_accuracy"]) == pytest.approx((1, 1 / 3))
-    assert "beats the baseline of the most common class" in judge(found, ["kind"], "these")
+    assert "beats the baseline of the most common class" in compare_with_baselines(found, ["kind"], "these")
 
 
 def test_predict_takes_every_file_and_scores_those_with_a_label():
@@ -228,7 +228,7 @@ def test_fine_tuning_in_place_leaves_no_old_weights_beside_the_new_scaling(monke
     folder = write_salts(12)
     train_quickly(folder)
     before = predict("ours", folder)
-    monkeypatch.setattr("lazygraph.alignn.runs.loop.Loop.fit", fail)
+    monkeypatch.setattr("lazygraph.alignn.train.loop.Trainer.fit", fail)
     train_quickly(folder, "--restart_model_path", "ours/best_model.pt", fails=True)
     assert not list(Path("ours").glob("*.pt"))
     assert predict("ours/old_run_1", folder) == before

@@ -113,7 +113,7 @@ def test_a_run_without_a_seed_keeps_its_order_and_can_be_done_in_parts():
 def test_a_run_of_the_release_resumes(monkeypatch):
     # The batches that the release drew for the last epoch.
     monkeypatch.setattr(
-        "lazygraph.alignn.runs.batches.Plan.training", lambda *_: [[4, 6], [5, 3], [7, 1], [2, 0]]
+        "lazygraph.alignn.train.loop.BatchOrder.training", lambda *_: [[4, 6], [5, 3], [7, 1], [2, 0]]
     )
     fixture = Path(__file__).parents[1] / "fixtures" / "run_f979418"
     shutil.copytree(fixture / "run", "ours")

@@ -22,7 +22,7 @@ def sizes_of(batch):
 @pytest.mark.parametrize("options", STRATEGIES)
 @pytest.mark.filterwarnings("ignore:As in ALIGNN")
 def test_counts_are_the_sizes_of_the_graphs(options, monkeypatch):
-    monkeypatch.setattr("lazygraph.alignn.growth._ATOMS_SEARCHED_AT_ONCE", 16)
+    monkeypatch.setattr("lazygraph.alignn.graphs._ATOMS_SEARCHED_AT_ONCE", 16)
     structures = mixed_batch(3) + copper() + single([[0, 0, 0], [0, 0, 1], [0, 0, 9]]) + single([0, 0, 0])
     build = collate(**options)
     expected = [sizes_of(build(structure)) for structure in structures]

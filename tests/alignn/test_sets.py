@@ -13,8 +13,8 @@ from ase.build import bulk, make_supercell, molecule
 
 from lazygraph import StructureError, Structures
 from lazygraph.alignn.config import Config
-from lazygraph.alignn.runs import groups
-from lazygraph.alignn.runs.sets import Division
+from lazygraph.alignn.train import groups
+from lazygraph.alignn.train.sets import SplitOptions
 from lazygraph.benchmark.workload import load_prototypes
 from tests.alignn.commands import read_json, read_rows, run, salts, train_quickly, write_salts
 
@@ -37,7 +37,9 @@ def disguised(atoms, seed):
 
 def divide(structures, restart=None, config=None, **flags):
     """Return the set of each structure."""
-    divided = Division(**flags).divide(structures, np.arange(len(structures)), config or Config(), restart)
+    divided = SplitOptions(**flags).divide(
+        structures, np.arange(len(structures)), config or Config(), restart
+    )
     names = {int(row): name for name, rows in divided.record.sets.items() for row in rows}
     assert len(names) == len(divided.record.rows)
     return [names.get(row) for row in range(len(structures))]
@@ -226,7 +228,7 @@ def test_a_run_of_an_earlier_release_resumes_with_its_own_sets(val, expected):
     listed = {"id_train": list("cab"), "id_val": list(val), "id_test": []}
     Path("ids_train_val_test.json").write_text(json.dumps(listed))
     Path("config.json").write_text("{}")
-    sets = Division().resume(structures, np.arange(6), Config(), Path()).record.sets
+    sets = SplitOptions().resume(structures, np.arange(6), Config(), Path()).record.sets
     assert [rows.tolist() for rows in sets.values()] == [[2, 0, 1], expected, []]
 
 
@@ -236,7 +238,7 @@ def test_repeated_ids_do_not_confuse_a_resumed_run():
     train_quickly("store", lr_total_epochs=2)
     before = [row["split"] for row in read_rows("ours/predictions.csv")]
     Path("ours/sets.npz").rename("sets.npz")  # as an earlier release left it
-    sets = Division().resume(structures, np.arange(12), Config(), Path("ours")).record.sets
+    sets = SplitOptions().resume(structures, np.arange(12), Config(), Path("ours")).record.sets
     assert {before[row] for row in sets["test"]} == {"test"}
     Path("sets.npz").rename("ours/sets.npz")
     run("train", "--root_dir", "store", "--output_dir", "ours", "--epochs", 2, "--resume")

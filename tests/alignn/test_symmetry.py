@@ -11,8 +11,8 @@ import torch
 from lazygraph.alignn import Collate, Predictor, fuse
 from lazygraph.alignn.config import read_config
 from lazygraph.alignn.conv import EdgeGatedConv
-from lazygraph.alignn.graphs import NetworkGraphs
 from lazygraph.alignn.model import Alignn
+from lazygraph.alignn.model_inputs import NetworkGraphs
 from lazygraph.structures import concatenate
 from tests.alignn import commands
 from tests.alignn.reference import TINY_MODEL

@@ -114,7 +114,7 @@ def test_classification():
 @pytest.mark.slow
 def test_losses_and_result_files_are_alignns(monkeypatch, model, options):
     # ALIGNN tests the last epoch's weights.
-    monkeypatch.setattr("lazygraph.alignn.runs.report.BEST_WEIGHTS", "current_model.pt")
+    monkeypatch.setattr("lazygraph.alignn.train.report.BEST_WEIGHTS", "current_model.pt")
     # ALIGNN would give the repulsion of the one short bond to its whole batch.
     model = model | {"use_penalty": False} | ({"use_zbl": False} if "pure" in model["name"] else {})
     torch.set_default_dtype(getattr(torch, options.get("dtype", "float32")))  # For ALIGNN's graphs.

@@ -9,8 +9,8 @@ from ase.build import bulk
 
 from lazygraph import StructureError, Structures
 from lazygraph.alignn.config import read_config
-from lazygraph.alignn.runs.reading import Reading
-from lazygraph.alignn.runs.training_data import Keys, read_training_data
+from lazygraph.alignn.reading import Reading
+from lazygraph.alignn.train.data import LabelKeys, read_training_data
 from tests.alignn import reference
 from tests.alignn.commands import (
     FORCE_FIELD,
@@ -41,7 +41,7 @@ def test_records_keep_their_ids_and_their_unit_of_stress(source, id_key):
     Path("data").mkdir()
     Path("data/id_prop.json").write_text(json.dumps([{"atoms": atoms, id_key: "mine"} | labels]))
     config = read_config({"model": FORCE_FIELD})
-    structures, *_ = read_training_data(source, config, Reading("lazygraph"), Keys(id_key))
+    structures, *_ = read_training_data(source, config, Reading("lazygraph"), LabelKeys(id_key))
     assert list(structures.ids) == ["mine"]
     np.testing.assert_array_equal(structures.properties["stresses"][0], 2 * np.eye(3))
 
@@ -53,7 +53,11 @@ def test_the_target_is_total_energy_or_the_only_label(reader, id_key):
         others = {id_key: 7, "formula": "C", "modes": [], "forces": [[0, 0, 1]] * len(atoms["elements"])}
         Path("id_prop.json").write_text(json.dumps([{"atoms": atoms} | others | labels]))
         config = read_config({"model": PROPERTY_MODEL})
-        return read_training_data(".", config, Reading(reader), Keys(id_key))[0].properties["target"].tolist()
+        return (
+            read_training_data(".", config, Reading(reader), LabelKeys(id_key))[0]
+            .properties["target"]
+            .tolist()
+        )
 
     assert targets(gap=1.5) == targets(target=1.5, gap=2) == targets(total_energy=1.5, target=2) == [1.5]
     with pytest.raises(StructureError, match=r"labels \['gap', 'mass'\]. Choose with --target_key"):
@@ -86,7 +90,9 @@ def test_chosen_labels_reach_the_trainer_in_its_units(reading, name):
     Path("id_prop.json").write_text(json.dumps([record]))
 
     def read(**options):
-        return read_training_data(".", read_config({"model": FORCE_FIELD}), reading, Keys(), **options)[0]
+        return read_training_data(".", read_config({"model": FORCE_FIELD}), reading, LabelKeys(), **options)[
+            0
+        ]
 
     labels = {"total_energy": "E", "forces": "force", name: "S"}
     units = {"total_energy": "meV", "forces": -1, name: "-kbar", "positions": 1.25}
@@ -116,7 +122,7 @@ def test_mixed_sites_reach_the_trainer_in_their_primitive_cells():
     sites = [f"{name} {name} {place} {share}" for place in ("0 0 0", ".5 .5 .5") for name, share in shares]
     folder = inputs.write(Path("data"), {"a.cif": inputs.cif(sites, a=2.9), "id_prop.csv": "a,1\n"})
     config, usual = read_config({"model": PROPERTY_MODEL}), Reading("lazygraph", primitive=True)
-    structures, reading, *_ = read_training_data(str(folder), config, usual, Keys(), disorder="mix")
+    structures, reading, *_ = read_training_data(str(folder), config, usual, LabelKeys(), disorder="mix")
     assert reading == usual
     assert [values.tolist() for values in structures.atom_properties.values()] == [[[26, 0.7]], [[28, 0.3]]]
 
@@ -125,7 +131,7 @@ def test_the_charge_and_spin_of_molecules_do_not_compete_with_the_only_label():
     Path("a.xyz").write_text("2\n0 1\nH 0 0 0\nH 0 0 0.7\n")
     Path("id_prop.csv").write_text("id,gap\na.xyz,1.5\n")
     config = read_config({"model": PROPERTY_MODEL})
-    structures, *_ = read_training_data(".", config, Reading("lazygraph"), Keys())
+    structures, *_ = read_training_data(".", config, Reading("lazygraph"), LabelKeys())
     assert structures.properties["target"].tolist() == [1.5]
 
 
@@ -134,11 +140,11 @@ def test_mptrj_s_total_energies_are_known_as_totals(name):
     record = mptrj_record(-6.0)
     Path("a.json").write_text(json.dumps([record]))
     config = read_config({"model": FORCE_FIELD})
-    data = read_training_data("a.json", config, Reading("lazygraph"), Keys(targets=(name,)))
+    data = read_training_data("a.json", config, Reading("lazygraph"), LabelKeys(targets=(name,)))
     assert (data.structures.properties["target"].tolist(), data.is_total) == ([record[name]], (True,))
 
 
-@pytest.mark.parametrize("keys", [Keys(), Keys(target_grad="force", target_stress="virial")])
+@pytest.mark.parametrize("keys", [LabelKeys(), LabelKeys(target_grad="force", target_stress="virial")])
 def test_a_virial_becomes_a_stress_and_never_the_target(keys):
     comment = 'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:force:R:3 energy=-4'
     Path("a.xyz").write_text(f'1\n{comment} virial="64 0 0 0 64 0 0 0 64"\nCs 0 0 0 1 2 3\n')
@@ -153,13 +159,15 @@ def test_a_named_table_comes_before_the_labels_in_the_files():
     Path("table.csv").write_text("id,gap\na,100\n")
     config = read_config({"model": PROPERTY_MODEL})
     structures, _, names, *_ = read_training_data(
-        "a.xyz", config, Reading("lazygraph"), Keys(), targets="table.csv"
+        "a.xyz", config, Reading("lazygraph"), LabelKeys(), targets="table.csv"
     )
     assert (structures.properties["target"].tolist(), names) == ([100], ("gap",))
     with pytest.raises(
         StructureError, match=r"no label 'gpa'. Name one of \['gap', 'target', 'total_energy'\]"
     ):
-        read_training_data("a.xyz", config, Reading("lazygraph"), Keys(targets=("gpa",)), targets="table.csv")
+        read_training_data(
+            "a.xyz", config, Reading("lazygraph"), LabelKeys(targets=("gpa",)), targets="table.csv"
+        )
 
 
 def read_force_field(prefix, source="a.xyz", extensive=None, **options):
@@ -167,7 +175,7 @@ def read_force_field(prefix, source="a.xyz", extensive=None, **options):
         f'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:{prefix}forces:R:3 {prefix}energy=-4'
     )
     Path("a.xyz").write_text(f'2\n{comment} {prefix}stress="1 1 1 0 0 0"\nCs 0 0 0 1 2 3\nCl 2 2 2 1 2 3\n')
-    keys = Keys(
+    keys = LabelKeys(
         targets=(f"{prefix}energy",),
         target_grad=f"{prefix}forces",
         target_stress=f"{prefix}stress",
@@ -210,7 +218,7 @@ def test_cells_are_reduced_only_if_no_target_suffers(targets, is_settled, atoms,
     Structures.from_objects(copper).save("store")
     config, usual = read_config({"model": PROPERTY_MODEL}), Reading("lazygraph", primitive=True)
     data = read_training_data(
-        "store" if is_stored else "a.xyz", config, usual, Keys(targets=targets), is_settled
+        "store" if is_stored else "a.xyz", config, usual, LabelKeys(targets=targets), is_settled
     )
     # A store is reduced when the user says so, and its total is then scaled.
     is_scaled = is_stored and is_settled and targets == ("energy",)
@@ -229,4 +237,4 @@ def test_a_column_of_words_and_numbers_is_not_passed_over():
         {f"{name}.vasp": inputs.poscar(29) for name in "abcde"} | {"id_prop.csv": f"id,gap,nsites\n{rows}"},
     )
     with pytest.raises(StructureError, match="gap"):
-        read_training_data(".", read_config({"model": PROPERTY_MODEL}), Reading("lazygraph"), Keys())
+        read_training_data(".", read_config({"model": PROPERTY_MODEL}), Reading("lazygraph"), LabelKeys())

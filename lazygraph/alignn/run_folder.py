@@ -34,6 +34,33 @@ def fold_folder(folder: Path, fold: int) -> Path:
     return folder / f"fold_{fold}"
 
 
+def read_folds(folder: Path) -> dict[str, Any] | None:
+    """Return what a cross-validation says of itself, or None if `folder` holds none."""
+    path = folder / FOLDS_RECORD
+    if not path.is_file():
+        return None
+    try:
+        record = json.loads(path.read_bytes())
+        return {"folds": int(record["folds"]), "restart_model_path": record["restart_model_path"]}
+    except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise LazygraphError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
+
+
+def members_of(path: Path) -> list[Path]:
+    """Return the runs that `path` stands for: each of its folds, or else itself."""
+    record = read_folds(path)
+    if record is None:
+        return [path]
+    members = []
+    for fold in range(max(record["folds"], 1)):
+        members.append(fold_folder(path, fold))
+        if not (members[-1] / METRICS).exists():
+            raise LazygraphError(
+                f"{members[-1]} has not finished. Repeat its training with --resume, or name another fold."
+            )
+    return members
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Create the folder, and keep other runs out of it. The lock ends with the process, however that ends."""
@@ -74,13 +101,16 @@ def writing(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
 
 def write_json(path: Path, content: Any, indent: int | None = None) -> None:
     with writing(path) as file:
-        file.write(json.dumps(content, indent=indent) + "\n" * bool(indent))
+        file.write(json.dumps(content, indent=indent))
+        if indent:
+            file.write("\n")
 
 
 def write_tensors(path: Path, content: Any) -> None:
     """Save weights or a state, with a copy of the run's record, so that the two cannot be parted."""
     # Writing to a file itself, torch would hide a full disk behind an error of its own.
-    torch.save(content, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
     with zipfile.ZipFile(buffer, "a") as archive:
         archive.writestr(zipfile.ZipInfo(RECORD_IN_WEIGHTS), path.with_name(RECORD_NAME).read_bytes())
     with writing(path, "wb") as file:
@@ -102,7 +132,8 @@ def move_aside(folder: Path, named: Sequence[Path], with_folds: bool) -> Path | 
         old = [record.parent for record in folder.glob(f"fold_[0-9]*/{RECORD_NAME}")] + old
     if not old:
         return None
-    aside = next(path for number in count(1) if not (path := folder / f"old_run_{number}").exists())
+    candidates = (folder / f"old_run_{number}" for number in count(1))
+    aside = next(path for path in candidates if not path.exists())
     aside.mkdir()
     for path in old:
         if not any(each.resolve().is_relative_to(path.resolve()) for each in named):

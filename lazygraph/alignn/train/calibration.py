@@ -9,11 +9,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lazygraph.alignn.checkpoint import Checkpoint
 from lazygraph.alignn.config import FADING_NEAREST, FADING_RADIUS, LAZYGRAPH, SMOOTH, Config
-from lazygraph.alignn.labels import TRAINER_NAMES
-from lazygraph.alignn.runs.checkpoints import Checkpoint
-from lazygraph.alignn.runs.training_data import TrainingData
+from lazygraph.alignn.label_options import TRAINER_NAMES
 from lazygraph.alignn.scaling import Scaling, fit_scaling, fits_better_as_total
+from lazygraph.alignn.train.data import TrainingData
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import LazygraphError
 from lazygraph.labels import TARGET
@@ -67,7 +67,7 @@ def default_batch_size(count: int) -> int:
 
 
 def _drop_factor(config: Config) -> None:
-    """The scaling does the job of this factor. Only a classifier's threshold still refers to it."""
+    """Remove the factor, whose job the scaling does. A classifier keeps it, for its threshold."""
     if not config.model.classification:
         config.target_multiplication_factor = None
 
@@ -103,7 +103,7 @@ def _refuse_pure_elements(config: Config, training: Structures) -> None:
     """Refuse one of ALIGNN's models where it would give most of the structures the same few predictions."""
     if config.model.name == SMOOTH or config.model.takes_extra_features or has_mixed_site(training):
         return
-    owners = torch.arange(len(training)).repeat_interleave(training.num_atoms)
+    owners = torch.repeat_interleave(training.num_atoms)
     first = training.numbers[training.ptr[:-1]]
     is_pure = torch.ones(len(training), dtype=torch.bool)
     is_pure[owners[training.numbers != first[owners]]] = False

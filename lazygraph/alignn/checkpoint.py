@@ -13,16 +13,16 @@ from typing import Any
 
 from lazygraph.alignn.config import ATOMWISE, CLASSIC, CONFIG_NAME, LAZYGRAPH, RECORD_NAME, Config, read_run
 from lazygraph.alignn.model import HEADS, Alignn
-from lazygraph.alignn.runs.folder import (
+from lazygraph.alignn.reading import Reading
+from lazygraph.alignn.run_folder import (
     BEST_WEIGHTS,
     CURRENT_WEIGHTS,
     FOLDS_RECORD,
     LAST_WEIGHTS,
     RECORD_IN_WEIGHTS,
 )
-from lazygraph.alignn.runs.reading import Reading
-from lazygraph.alignn.runs.weights import Weights, read_weights
 from lazygraph.alignn.scaling import Scaling
+from lazygraph.alignn.weights import Weights, read_weights
 from lazygraph.alignn.wrapper import Wrapper
 from lazygraph.errors import LazygraphError
 
@@ -60,8 +60,7 @@ def load_state(network: Network, state: Weights, path: Path) -> None:
 def load_earlier(network: Network, earlier: Checkpoint) -> list[str]:
     """Start from another run's weights. Return the last layers that stay new, as those do not suit."""
     fresh, saved, head = network.state_dict(), earlier.weights, network.config.head
-    shapes = [{name: values.shape for name, values in each.items()} for each in (fresh, saved)]
-    replaced = {each for each in HEADS if shapes[0].get(f"{each}.weight") != shapes[1].get(f"{each}.weight")}
+    replaced = {name for name in HEADS if _shape_of(fresh, name) != _shape_of(saved, name)}
     then, now = earlier.config, network.scaler.scaling
     if then.model.classification != network.config.classification or then.scaling.classes != now.classes:
         replaced.add(head)
@@ -81,8 +80,12 @@ def load_earlier(network: Network, earlier: Checkpoint) -> list[str]:
     return sorted(replaced)
 
 
+def _shape_of(weights: Weights, layer: str) -> tuple[int, ...] | None:
+    return weights[f"{layer}.weight"].shape if f"{layer}.weight" in weights else None
+
+
 def _unfolded(network: Network, weights: Weights) -> Weights:
-    """Weights whose head does not fit stay as they are, for `load_state` to refuse."""
+    """Take the scaling out of the head. One that does not fit stays as it is, for `load_state` to refuse."""
     head = network.config.head
     fits = len(weights.get(f"{head}.weight", ())) == network.config.num_outputs and f"{head}.bias" in weights
     if network.config.name == LAZYGRAPH or not fits:
@@ -92,7 +95,7 @@ def _unfolded(network: Network, weights: Weights) -> Weights:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`path` is the file that holds the weights. `record` is empty if ALIGNN trained them."""
+    """A trained model. `path` is the file of its weights, and `record` is empty if ALIGNN trained them."""
 
     path: Path
     weights: Weights
@@ -102,7 +105,7 @@ class Checkpoint:
 
     @staticmethod
     def open(path: Path) -> Checkpoint:
-        """`path` is a trained folder, one of the files of weights in it, or a zip of one."""
+        """Read a trained folder, one of the files of weights in it, or a zip of one."""
         if (path / FOLDS_RECORD).is_file():
             raise LazygraphError(f"{path} holds a model for each fold. Name one, such as {path / 'fold_0'}.")
         if path.suffix.lower() != ".zip" or not path.is_file():

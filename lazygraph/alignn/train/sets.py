@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lazygraph.alignn.config import Config, read_run
-from lazygraph.alignn.runs import groups
-from lazygraph.alignn.runs.folder import SETS, STATE
-from lazygraph.alignn.runs.set_files import (
-    NOWHERE,
+from lazygraph.alignn.run_folder import SETS, STATE
+from lazygraph.alignn.splits import SPLIT_NAME, SetSize, set_sizes, shuffled, split_rows
+from lazygraph.alignn.train import groups
+from lazygraph.alignn.train.set_record import (
+    NO_SET,
     TEST,
     TRAIN,
     VAL,
@@ -24,8 +25,6 @@ from lazygraph.alignn.runs.set_files import (
     read_listed_ids,
     read_set_record,
 )
-from lazygraph.alignn.side_files import SPLIT_NAME
-from lazygraph.alignn.splits import Share, set_sizes, shuffled, split_rows
 from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.structures import Structures
 from lazygraph.structures.ragged import Integers
@@ -38,8 +37,8 @@ _SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "dev": "
 _FEWEST_GROUPS = 10
 
 
-class Divided(NamedTuple):
-    """`choice` is what decided the sets, and `notes` tell the user how."""
+class ChosenSets(NamedTuple):
+    """A run's sets. `choice` holds the settings that decided them, and `notes` tell the user how."""
 
     record: SetRecord
     choice: list[Any]
@@ -47,8 +46,8 @@ class Divided(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Division:
-    """Each has the name of its flag. An empty `split` or `group` turns off what the data says."""
+class SplitOptions:
+    """The flags that choose the sets. An empty `split` or `group` turns off what the data says."""
 
     split: str | None = None
     folds: int | None = None
@@ -75,40 +74,42 @@ class Division:
             return _SPLIT_COLUMN
         return None if self.file else self.split or None
 
-    def divide(self, structures: Structures, rows: Integers, config: Config, restart: Path | None) -> Divided:
+    def divide(
+        self, structures: Structures, rows: Integers, config: Config, restart: Path | None
+    ) -> ChosenSets:
         """Divide the `rows` that have a target. `restart` is the file of the weights to be fine-tuned."""
         fingerprints, notes = groups.fingerprints_of(structures, rows), []
         earlier = read_set_record(restart) if restart else None
-        places = np.full(len(rows), NOWHERE)
+        set_numbers = np.full(len(rows), NO_SET)
         if earlier:
-            places = earlier.places_of(structures.ids.take(rows), fingerprints)
+            set_numbers = earlier.set_numbers_of(structures.ids.take(rows), fingerprints)
         elif restart:
             notes.append(f"{restart} has no list of its sets, so it may have seen structures that now test.")
-        together = groups.group_identical(fingerprints)
+        grouping = groups.group_identical(fingerprints)
         if self.group:
-            together = groups.join(together, groups.group_by_column(structures, rows, self.group))
+            grouping = groups.join(grouping, groups.group_by_column(structures, rows, self.group))
 
         column = self._find_column(structures)
         if self.file or (column and self.folds is None):
             sets = self._as_given(structures, rows, column)
             notes.append(f"The sets are those of {self.file or f'the column {column!r}'}.")
-            _warn_of_leaks(structures, rows, sets, together, places, bool(self.group))
+            _warn_of_leaks(structures, rows, sets, grouping, set_numbers, bool(self.group))
         else:
             if column:
                 notes.append(f"The folds take the place of the column {column!r}.")
-            together = self._with_usual_groups(structures, rows, together, notes)
-            places = groups.least_in_group(places, together)
-            if kept := int((places != NOWHERE).sum()):
-                notes.append(self._describe_kept(places, kept))
-            sets = {name: rows[part] for name, part in self._deal(together, places, config).items()}
+            grouping = self._with_usual_groups(structures, rows, grouping, notes)
+            set_numbers = groups.least_in_group(set_numbers, grouping)
+            if kept := int((set_numbers != NO_SET).sum()):
+                notes.append(self._describe_kept(set_numbers, kept))
+            sets = {name: rows[part] for name, part in self._assign(grouping, set_numbers, config).items()}
         used = np.concatenate(list(sets.values()))
         if len(used) < len(rows):
             cause = f"{self.file} does not list them" if self.file else "the config's sizes leave them out"
             notes.append(f"{len(rows) - len(used):,} structures are in no set, as {cause}.")
         record = SetRecord.of(sets, structures.ids, fingerprints[rows.searchsorted(used)], earlier)
-        return Divided(record, self._choice(config), notes)
+        return ChosenSets(record, self._choice(config), notes)
 
-    def resume(self, structures: Structures, rows: Integers, config: Config, folder: Path) -> Divided:
+    def resume(self, structures: Structures, rows: Integers, config: Config, folder: Path) -> ChosenSets:
         """Return the sets with which the run in `folder` began, in whichever release."""
         record = read_set_record(folder / STATE)
         is_as_in_alignn = not self.split and self.folds is None and "version" not in read_run(folder)[1]
@@ -123,10 +124,10 @@ class Division:
                 f"The run in {folder} cannot resume, as some of its structures are gone. Restore them, or "
                 "start a new run without --resume."
             )
-        return Divided(record, self._choice(config), [])
+        return ChosenSets(record, self._choice(config), [])
 
     def _choice(self, config: Config) -> list[Any]:
-        sizes = [value for share in _shares(config) for value in (share.number, share.ratio)]
+        sizes = [value for size in _sizes(config) for value in (size.number, size.ratio)]
         return [*astuple(self), *sizes, config.keep_data_order]
 
     def _find_column(self, structures: Structures) -> str | None:
@@ -155,71 +156,73 @@ class Division:
         return _as_listed(self.file, ids, structures, rows)
 
     def _with_usual_groups(
-        self, structures: Structures, rows: Integers, together: Integers, notes: list[str]
+        self, structures: Structures, rows: Integers, grouping: Integers, notes: list[str]
     ) -> Integers:
         """Also keep the frames of one material or file together, wherever that leaves enough groups."""
-        if copies := len(rows) - len(np.unique(together)):
-            alike = (
-                f"share their {self.group} with another, or repeat one" if self.group else "repeat another"
-            )
+        if copies := len(rows) - len(np.unique(grouping)):
+            alike = f"size their {self.group} with another, or repeat one" if self.group else "repeat another"
             notes.append(f"{copies:,} structures {alike}, and stay in its set.")
         if self.group is not None:
-            return together
-        for name, grouping in groups.usual_groupings(structures, rows):
-            joined = groups.join(together, grouping)
+            return grouping
+        for name, usual in groups.usual_groupings(structures, rows):
+            joined = groups.join(grouping, usual)
             sizes = np.unique(joined, return_counts=True)[1]
-            if np.array_equal(joined, together) or len(sizes) == 1:
+            if np.array_equal(joined, grouping) or len(sizes) == 1:
                 continue
             if len(sizes) >= max(_FEWEST_GROUPS, self.folds or 0) and 2 * sizes.max() <= len(rows):
-                together = joined
+                grouping = joined
                 notes.append(f"Structures with the same {name} stay in one set: {len(sizes):,} groups.")
             elif name != "id":
                 notes.append(
                     f"Structures with the same {name} may be in different sets, as those groups are too few "
                     f"or too uneven. To hold out whole ones all the same, pass --group {name}."
                 )
-        return together
+        return grouping
 
-    def _describe_kept(self, places: Integers, kept: int) -> str:
+    def _describe_kept(self, set_numbers: Integers, kept: int) -> str:
         if self.folds is None:
             return f"{kept:,} structures keep the sets that they had in the earlier run."
-        return f"The earlier run learnt from {(places <= VAL).sum():,} structures, so no fold tests on those."
+        learnt = (set_numbers <= VAL).sum()
+        return f"The earlier run learnt from {learnt:,} structures, so no fold tests on those."
 
-    def _deal(self, together: Integers, places: Integers, config: Config) -> dict[str, Integers]:
-        """Deal whole groups to the sets, and return the sets as positions in `together`.
+    def _assign(self, grouping: Integers, set_numbers: Integers, config: Config) -> dict[str, Integers]:
+        """Assign whole groups to the sets, and return the sets as positions in `grouping`.
 
         Where each structure is alone and new, the validation and test sets are ALIGNN's.
         """
-        firsts, owners, sizes = np.unique(together, return_inverse=True, return_counts=True)
+        firsts, owners, sizes = np.unique(grouping, return_inverse=True, return_counts=True)
         order = np.arange(len(firsts))
         if not config.keep_data_order and self.folds is None:
             order = shuffled(order, _SEED)
         elif not config.keep_data_order:
             order = np.random.RandomState(_SEED).permutation(order)
-        dealer = _Dealer(sizes, places[firsts])
-        train, val, test = _shares(config)
+        assignment = _Assignment(sizes, set_numbers[firsts])
+        train, val, test = _sizes(config)
         if self.folds is None:
-            num_train, num_val, num_test = set_sizes(len(together), train, val, test)
+            num_train, num_val, num_test = set_sizes(len(grouping), train, val, test)
             wanted = {TEST: num_test, VAL: num_val}
-            for place, size in wanted.items():
-                dealer.fill(place, size, order[::-1])
-            is_all_used = num_train + num_val + num_test == len(together)
+            for number, size in wanted.items():
+                assignment.fill(number, size, order[::-1])
+            is_all_used = num_train + num_val + num_test == len(grouping)
         else:
             assert self.fold is not None
-            wanted = {TEST: 1, VAL: val.size(len(together))}
-            order = dealer.fill_fold(self.fold, self.folds, order)
-            dealer.fill(VAL, wanted[VAL], order)
+            wanted = {TEST: 1, VAL: val.size(len(grouping))}
+            order = assignment.fill_fold(self.fold, self.folds, order)
+            assignment.fill(VAL, wanted[VAL], order)
             num_train, is_all_used = 0, True
-        dealer.places[dealer.places == NOWHERE] = TRAIN
+        assignment.set_numbers[assignment.set_numbers == NO_SET] = TRAIN
 
         positions = order.argsort()[owners].argsort(kind="stable")
-        sets = {name: positions[dealer.places[owners[positions]] == place] for place, name in enumerate(SETS)}
-        if self.group and any(size and not len(sets[SETS[place]]) for place, size in wanted.items()):
+        sets = {
+            name: positions[assignment.set_numbers[owners[positions]] == number]
+            for number, name in enumerate(SETS)
+        }
+        if self.group and any(size and not len(sets[SETS[number]]) for number, size in wanted.items()):
             raise StructureError(
                 f"--group {self.group} leaves {len(sizes)} groups, which cannot fill all three sets. "
                 "Name a column with more values."
             )
-        if len(together) and not len(sets["train"]) and (places != NOWHERE).all():
+        if len(grouping) and not len(sets["train"]) and (set_numbers != NO_SET).all():
             raise StructureError(
                 "The earlier run held out all of these structures, so none is left to train on. "
                 "Choose the sets with --split."
@@ -227,23 +230,23 @@ class Division:
         return sets if is_all_used else sets | {"train": sets["train"][:num_train]}
 
 
-class _Dealer:
-    """Gives places to the groups of these `sizes` that have none yet."""
+class _Assignment:
+    """Puts the groups of these `sizes` into sets, unless they are in one already."""
 
-    def __init__(self, sizes: Integers, places: Integers) -> None:
-        self.sizes, self.places = sizes, places
+    def __init__(self, sizes: Integers, set_numbers: Integers) -> None:
+        self.sizes, self.set_numbers = sizes, set_numbers
 
-    def fill(self, place: int, size: int, order: Integers) -> None:
+    def fill(self, number: int, size: int, order: Integers) -> None:
         """Bring a set close to `size` structures with the first free groups, but leave one to train."""
-        free = order[self.places[order] == NOWHERE]
-        held = int(self.sizes[self.places == place].sum())
-        spare = len(free) - int(not (self.places == TRAIN).any())
-        self.places[self._choose(free, size - held, spare, must_take=not held)] = place
+        free = order[self.set_numbers[order] == NO_SET]
+        held = int(self.sizes[self.set_numbers == number].sum())
+        spare = len(free) - int(not (self.set_numbers == TRAIN).any())
+        self.set_numbers[self._choose(free, size - held, spare, must_take=not held)] = number
 
     def fill_fold(self, fold: int, folds: int, order: Integers) -> Integers:
         """Make one fold the test set. Return the groups from the next fold on, so that the order differs."""
-        self.places[self.places == TEST] = NOWHERE
-        is_free = self.places[order] == NOWHERE
+        self.set_numbers[self.set_numbers == TEST] = NO_SET
+        is_free = self.set_numbers[order] == NO_SET
         free, parts = order[is_free], []
         if len(free) < folds:
             raise StructureError(
@@ -255,7 +258,7 @@ class _Dealer:
             parts.append(self._choose(free, size, len(free) - left + 1, must_take=True))
             free = free[~np.isin(free, parts[-1])]
         parts.append(free)
-        self.places[parts[fold]] = TEST
+        self.set_numbers[parts[fold]] = TEST
         return np.concatenate([*parts[fold + 1 :], *parts[: fold + 1], order[~is_free]])
 
     def _choose(self, free: Integers, size: int, most: int, must_take: bool) -> Integers:
@@ -272,14 +275,15 @@ class _Dealer:
         return np.array(chosen, np.int64)
 
 
-def _shares(config: Config) -> list[Share]:
-    return [Share(name, getattr(config, f"n_{name}"), getattr(config, f"{name}_ratio")) for name in SETS]
+def _sizes(config: Config) -> list[SetSize]:
+    return [SetSize(name, getattr(config, f"n_{name}"), getattr(config, f"{name}_ratio")) for name in SETS]
 
 
 def _as_tagged(tag: str, structures: Structures, rows: Integers) -> Sets:
     texts = [text.strip().lower() for text in structures.tags[tag].take(rows)]
     names = np.array([_SPELLINGS.get(text, text) for text in texts])
-    if len(strays := rows[~np.isin(names, SETS)]):
+    strays = rows[~np.isin(names, SETS)]
+    if len(strays):
         first = int(strays[0])
         raise StructureError(
             f"Structure {structures.ids[first]} has the {tag} {structures.tags[tag][first]!r}. "
@@ -289,7 +293,7 @@ def _as_tagged(tag: str, structures: Structures, rows: Integers) -> Sets:
 
 
 def _as_listed(path: Path, ids: dict[str, list[str]], structures: Structures, rows: Integers) -> Sets:
-    """An id stands for all the structures that have it."""
+    """Return the rows of the listed ids. An id stands for all the structures that have it."""
     rows_of: dict[str, list[int]] = {}
     for name, row in zip(structures.ids.take(rows), rows.tolist(), strict=True):
         rows_of.setdefault(name, []).append(row)
@@ -306,11 +310,11 @@ def _as_listed(path: Path, ids: dict[str, list[str]], structures: Structures, ro
 
 
 def _as_an_earlier_release_did(folder: Path, structures: Structures, rows: Integers) -> Sets:
-    """Those recorded only ids, which may repeat. So first see whether ALIGNN's division gives these ids."""
+    """Return the sets of a run that recorded only ids. As ids may repeat, try ALIGNN's division first."""
     config = read_run(folder)[0]
     order = rows if config.keep_data_order else shuffled(rows, _SEED)
     if not (folder / SPLIT_NAME).exists():
-        return dict(zip(SETS, split_rows(order, *_shares(config)), strict=True))
+        return dict(zip(SETS, split_rows(order, *_sizes(config)), strict=True))
     ids = read_listed_ids(folder / SPLIT_NAME)
     num_train, num_val, num_test = map(len, ids.values())
     val_start, test_start = len(rows) - num_val - num_test, len(rows) - num_test
@@ -321,16 +325,16 @@ def _as_an_earlier_release_did(folder: Path, structures: Structures, rows: Integ
 
 
 def _warn_of_leaks(
-    structures: Structures, rows: Integers, sets: Sets, together: Integers, earlier: Integers, has_group: bool
+    structures: Structures, rows: Integers, sets: Sets, grouping: Integers, earlier: Integers, has_group: bool
 ) -> None:
-    """The user's own sets stand, as a benchmark's must. Say what they let the model see."""
-    places = np.full(len(rows), NOWHERE)
-    for place, name in enumerate(SETS):
-        places[rows.searchsorted(sets[name])] = place
+    """Warn of held-out structures that the model will have seen. The user's own sets still stand."""
+    set_numbers = np.full(len(rows), NO_SET)
+    for number, name in enumerate(SETS):
+        set_numbers[rows.searchsorted(sets[name])] = number
     twin = "are identical to one that trains" + (", or in its group" if has_group else "")
-    causes: Sequence[tuple[str, Integers]] = ((twin, places), ("trained the earlier run", earlier))
+    causes: Sequence[tuple[str, Integers]] = ((twin, set_numbers), ("trained the earlier run", earlier))
     for cause, known in causes:
-        is_seen = np.isin(places, (VAL, TEST)) & (groups.least_in_group(known, together) == TRAIN)
+        is_seen = np.isin(set_numbers, (VAL, TEST)) & (groups.least_in_group(known, grouping) == TRAIN)
         if is_seen.any():
             warnings.warn(
                 f"{is_seen.sum():,} of the structures that your split holds out {cause}, such as "

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from lazygraph.alignn.atom_features import feature_table
+from lazygraph.alignn.checkpoint import Checkpoint
 from lazygraph.alignn.config import LAZYGRAPH, PREDICTION_KEYS, Config, ModelConfig, read_config
-from lazygraph.alignn.elements import feature_table
-from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES
-from lazygraph.alignn.runs.checkpoints import Checkpoint
-from lazygraph.alignn.runs.training_data import TrainingData
+from lazygraph.alignn.label_options import EXTRA_FEATURES, TRAINER_NAMES
+from lazygraph.alignn.train.data import TrainingData
 from lazygraph.engine.dispatch import CPU
 from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.graph import dgl
@@ -61,7 +61,7 @@ def default_config(restart: Checkpoint | None) -> Config:
 
 
 def with_model_of(restart: Checkpoint, config: Config) -> Config:
-    """As in ALIGNN, a restart keeps its model. The saved config must describe it, for predictions."""
+    """Return the config with the restarted model, but for its own loss and heads. ALIGNN does the same."""
     kept, asked = restart.config.model.to_dict(), config.model.to_dict()
     spelled = kept.keys() & config.model.given
     taken = {name: asked[name] for name in _OF_THE_LOSS if name in asked and name in kept}
@@ -118,6 +118,11 @@ def check_model(config: Config, earlier: Checkpoint | None, device: torch.device
     if model.fits_stress and not config.has_stress:
         raise LazygraphError(
             "radius_graph_jarvis and include_pos_deriv give no stress. Set stresswise_weight to 0."
+        )
+    if config.neighbor_strategy == "radius_graph_jarvis" and earlier is None:
+        raise LazygraphError(
+            "radius_graph_jarvis gives wrong lengths and angles, and serves only existing weights. "
+            "Set neighbor_strategy to radius_graph."
         )
     is_trained_so = earlier and earlier.config.model.force_multipliers > 1
     if model.is_wrapped and model.fits_forces and model.force_multipliers > 1 and not is_trained_so:

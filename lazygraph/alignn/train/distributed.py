@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lazygraph.common.printable import printable
+from lazygraph.common.printable import one_line, printable
 from lazygraph.engine.dispatch import CPU, parse_device
 from lazygraph.errors import LazygraphError
 
@@ -77,8 +77,14 @@ class Rank:
         return Rank(index, size, torch.device("cuda", gpu), launcher)
 
     @property
-    def writes(self) -> bool:
+    def is_main(self) -> bool:
+        """Whether this is the rank that writes the files and the messages."""
         return self.index == 0
+
+    def say(self, text: str) -> None:
+        """Print a line once for the whole job."""
+        if self.is_main:
+            print(one_line(text), file=sys.stderr, flush=True)
 
     @contextmanager
     def in_job(self, address: str = "env://") -> Iterator[None]:

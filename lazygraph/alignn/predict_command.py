@@ -1,21 +1,26 @@
-"""How `lazygraph predict` finds the labels of what it predicts, and scores itself on them."""
+"""What `lazygraph predict` does: read, write the results batch by batch, and score them on any labels."""
 
 from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import combinations
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lazygraph.alignn.config import Config
-from lazygraph.alignn.labels import EXTRA_FEATURES
+from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME, Config
+from lazygraph.alignn.inference import join
+from lazygraph.alignn.label_options import EXTRA_FEATURES
+from lazygraph.alignn.metrics import Results, as_line, compare_with_baselines, measure
 from lazygraph.alignn.model import Outputs
-from lazygraph.alignn.runs.metrics import Results, as_line, judge, measure
-from lazygraph.alignn.runs.predictor import Predictor
-from lazygraph.alignn.runs.run import labels_of
+from lazygraph.alignn.predict import Predictor
+from lazygraph.alignn.prediction_files import Columns, appending, as_csv, as_frames, numbered, result_columns
+from lazygraph.alignn.reading import files_of
 from lazygraph.errors import StructureError
 from lazygraph.io.options import InUse
 from lazygraph.labels import OTHER_NAMES, REFERENCE_PREFIX, TARGET, is_total_energy
@@ -24,8 +29,79 @@ from lazygraph.structures import Structures
 _FORCES = ("forces", f"{REFERENCE_PREFIX}forces", *OTHER_NAMES["forces"])
 
 
+class Destinations(NamedTuple):
+    """The files to write, each under the name of its flag. Without `output` the predictions are printed."""
+
+    output: Path | None
+    forces: Path | None
+    embeddings: Path | None
+
+    def check(self, inputs: Iterable[Path]) -> None:
+        """Refuse files that cannot be written, or that would replace each other or one of the `inputs`."""
+        given = {flag: path for flag, path in self._asdict().items() if path}
+        for path in given.values():
+            if not path.resolve().parent.is_dir():
+                raise ValueError(f"The folder of {path} does not exist. Create it.")
+        for (first, path), (second, other) in combinations(given.items(), 2):
+            if path.resolve() == other.resolve():
+                raise ValueError(f"--{first} and --{second} are both {path}. Give each its own file.")
+        taken = {flag: path for flag, path in given.items() if path.is_file()}
+        if not taken:
+            return
+        for source in filter(Path.is_file, inputs):
+            for flag, path in taken.items():
+                if path.samefile(source):
+                    raise ValueError(
+                        f"--{flag} would overwrite {path}, which is an input. Choose another file."
+                    )
+
+
+def input_files(predictor: Predictor, source: Any, format: str | None, table: Path | None) -> Iterator[Path]:
+    """Yield every file that the command reads."""
+    for path in predictor._paths:
+        yield from (path, path.with_name(CONFIG_NAME), path.with_name(RECORD_NAME))
+    if table:
+        yield table
+    yield from map(Path, files_of(source, format))
+
+
+def write_predictions(
+    predictor: Predictor, structures: Structures, paths: Destinations, kept: list[str], **limits: int | None
+) -> Outputs:
+    """Write the results as they come, and return the `kept` outputs. `limits` go to `run_in_batches`."""
+    predictor._warn_of_unseen_elements(structures)
+    unseen = [" ".join(symbols) for symbols in predictor.unseen_elements(structures)]
+    has_unseen, with_forces = any(unseen), bool(paths.forces) or "forces" in kept
+    parts, done = [], 0
+    with ExitStack() as files:
+        add_rows = files.enter_context(appending(paths.output)) if paths.output else _print
+        add_frames = files.enter_context(appending(paths.forces)) if paths.forces else None
+        add_embeddings = files.enter_context(appending(paths.embeddings)) if paths.embeddings else None
+        for outputs in predictor._batches(structures, with_forces, **limits):
+            rows = slice(done, done + len(outputs["out"]))
+            batch = structures[rows]
+            ids: Columns = {"id": batch.ids}
+            columns = ids | result_columns(outputs, predictor._config)
+            if has_unseen:
+                columns["unseen_elements"] = unseen[rows]
+            add_rows(as_csv(columns, with_header=not done))
+            if add_embeddings:
+                add_embeddings(
+                    as_csv(ids | numbered("embedding", outputs["embeddings"]), with_header=not done)
+                )
+            if add_frames:
+                add_frames(as_frames(predictor._in_ases_units(outputs, batch)))
+            parts.append({name: outputs[name] for name in kept})
+            done = rows.stop
+    return join(parts, *kept)
+
+
+def _print(text: str) -> None:
+    print(text, end="", flush=True)
+
+
 class Scorer:
-    """`keys` name the labels to compare with. By default they are the run's own targets."""
+    """Compares predictions with the labels that `keys` name, by default the run's own targets."""
 
     def __init__(self, predictor: Predictor, keys: Sequence[str]) -> None:
         self._predictor, self._config, self._are_named = predictor, predictor._config, bool(keys)
@@ -115,7 +191,7 @@ class Scorer:
         if config.scaling.classes:
             targets = targets[:, 0].long()
         elif config.model.classification:
-            targets = labels_of(config).scale(targets[:, 0]).clamp(min=0)
+            targets = config.training_labels().scale(targets[:, 0]).clamp(min=0)
         pairs = {name: (labels, outputs[name]) for name, labels in self._labels.items()}
         pairs["out"] = targets, outputs["out"][has_label]
         results = Results(pairs, structures.num_atoms[has_label])
@@ -123,7 +199,8 @@ class Scorer:
         if len(names) < targets[0].numel():
             names = tuple(f"{names[0]}_{column}" for column in range(targets[0].numel()))
         metrics = measure(config, names, results, results)
-        return [as_line(metrics), judge(metrics, names, f"the {len(targets):,} structures with a label")]
+        where = f"the {len(targets):,} structures with a label"
+        return [as_line(metrics), compare_with_baselines(metrics, names, where)]
 
 
 def _usual_keys(config: Config) -> list[tuple[str, ...]]:

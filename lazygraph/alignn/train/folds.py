@@ -1,4 +1,4 @@
-"""Cross-validation: a run for each fold in one folder, and the summary of them all."""
+"""The summary of a cross-validation, from the finished runs of its folds."""
 
 from __future__ import annotations
 
@@ -8,47 +8,19 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from lazygraph.alignn.runs.folder import (
-    FOLDS_RECORD,
+from lazygraph.alignn.metrics import Metrics, as_line, summarize_run
+from lazygraph.alignn.run_folder import (
     METRICS,
     PREDICTIONS,
     SETS,
     STATE,
-    fold_folder,
+    members_of,
     write_json,
     writing,
 )
-from lazygraph.alignn.runs.metrics import Metrics, as_line, judge_run
-from lazygraph.alignn.runs.set_files import read_set_record
+from lazygraph.alignn.train.set_record import read_set_record
 from lazygraph.common.printable import one_line
 from lazygraph.errors import LazygraphError
-
-
-def read_folds(folder: Path) -> dict[str, Any] | None:
-    """Return what a cross-validation says of itself, or None if `folder` holds none."""
-    path = folder / FOLDS_RECORD
-    if not path.is_file():
-        return None
-    try:
-        record = json.loads(path.read_bytes())
-        return {"folds": int(record["folds"]), "restart_model_path": record["restart_model_path"]}
-    except (KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
-        raise LazygraphError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
-
-
-def members_of(path: Path) -> list[Path]:
-    """Return the runs that `path` stands for: each of its folds, or else itself."""
-    record = read_folds(path)
-    if record is None:
-        return [path]
-    members = []
-    for fold in range(max(record["folds"], 1)):
-        members.append(fold_folder(path, fold))
-        if not (members[-1] / METRICS).exists():
-            raise LazygraphError(
-                f"{members[-1]} has not finished. Repeat its training with --resume, or name another fold."
-            )
-    return members
 
 
 def summarize(folder: Path, names: tuple[str, ...]) -> None:
@@ -65,7 +37,7 @@ def summarize(folder: Path, names: tuple[str, ...]) -> None:
     means = {kind: value for kind, value in metrics["test"].items() if kind != "std"}
     print(f"  mean    {as_line(means)}\n  std     {as_line(metrics['test']['std'])}")
     print(one_line(f"See {PREDICTIONS} and {METRICS} in {folder}."))
-    print(one_line(judge_run(metrics, names)), flush=True)
+    print(one_line(summarize_run(metrics, names)), flush=True)
 
 
 def _summary(of_folds: list[Metrics]) -> Metrics:

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 
 import torch
 
+from lazygraph.alignn.checkpoint import Network
 from lazygraph.alignn.config import CLASSIC
 from lazygraph.alignn.conv import backend_name
-from lazygraph.alignn.graphs import NetworkGraphs
-from lazygraph.alignn.labels import EXTRA_FEATURES
+from lazygraph.alignn.label_options import EXTRA_FEATURES
 from lazygraph.alignn.model import Alignn, Outputs
-from lazygraph.alignn.runs.checkpoints import Network
+from lazygraph.alignn.model_inputs import NetworkGraphs
 from lazygraph.common.tf32 import tf32_products
 from lazygraph.common.torch_versions import memory_fraction
 from lazygraph.data import BudgetSampler, Loader
@@ -89,14 +89,14 @@ def run_in_batches(
 
 def run_batch(network: Network, graph: Graph, with_forces: bool, with_stress: bool) -> Outputs:
     # A force field differentiates within its forward pass.
-    with torch.set_grad_enabled(with_forces), tf32_products(False), naming_what_does_not_fit(graph):
+    with torch.set_grad_enabled(with_forces), tf32_products(False), explaining_lack_of_memory(graph):
         return {
             name: values.detach().cpu() for name, values in network(graph, with_forces, with_stress).items()
         }
 
 
 @contextmanager
-def naming_what_does_not_fit(graph: Graph | None) -> Iterator[None]:
+def explaining_lack_of_memory(graph: Graph | None) -> Iterator[None]:
     """Explain a lack of memory while the network runs on `graph`, or else while the network is made."""
     try:
         yield

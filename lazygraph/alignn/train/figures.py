@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lazygraph.alignn.runs.folder import SETS, writing
-from lazygraph.alignn.runs.losses import UNITS, Pairs, terms_of
-from lazygraph.alignn.runs.metrics import roc_curve
-from lazygraph.alignn.runs.run import Run
+from lazygraph.alignn.metrics import UNITS, Pairs, roc_curve, terms_of
+from lazygraph.alignn.run_folder import SETS, writing
+from lazygraph.alignn.train.planning import Run
 from lazygraph.common.printable import printable
 
 # From Okabe and Ito's palette, which the color-blind can tell apart.
@@ -40,7 +39,7 @@ def draw_learning_curve(run: Run, history: Mapping[str, list[list[float]]], best
 
 
 def draw_parity(run: Run, found: Mapping[str, Pairs], metrics: Mapping[str, Mapping[str, Any]]) -> None:
-    """A classifier gets its ROC curves instead, or with more than two classes its confusion matrix."""
+    """Plot predictions against labels. A classifier gets ROC curves or a confusion matrix."""
     if run.config.model.classification:
         with _panels(run, "parity.png", 1) as (axes,):
             if run.config.model.num_outputs > 2:
@@ -49,24 +48,18 @@ def draw_parity(run: Run, found: Mapping[str, Pairs], metrics: Mapping[str, Mapp
                 _draw_roc(axes, found, metrics)
         return
     names = run.target_names if len(run.target_names) <= _MOST_PANELS else ["target"]
-    views: list[tuple[str, str, Any]] = [
-        (printable(name), "out", column if len(names) > 1 else slice(None))
-        for column, name in enumerate(names)
-    ]
+    # A panel's title, its output, and the columns of that.
+    views: list[tuple[str, str, int | slice]] = []
+    for place, name in enumerate(names):
+        views.append((printable(name), "out", place if len(names) > 1 else slice(None)))
     for term in terms_of(run.config)[1:]:
-        views.append(
-            (
-                term.title + (f" ({UNITS[term.title]})" if term.title in UNITS else ""),
-                term.output,
-                slice(None),
-            )
-        )
+        unit = f" ({UNITS[term.title]})" if term.title in UNITS else ""
+        views.append((term.title + unit, term.output, slice(None)))
     with _panels(run, "parity.png", len(views)) as panels:
         for axes, (title, output, column) in zip(panels, views, strict=True):
             for name, pairs in found.items():
-                _scatter(
-                    axes, name, *(part.reshape(len(part), -1)[:, column].flatten() for part in pairs[output])
-                )
+                labels, predictions = (each.reshape(len(each), -1)[:, column] for each in pairs[output])
+                _scatter(axes, name, labels.flatten(), predictions.flatten())
             low, high = min(axes.dataLim.min), max(axes.dataLim.max)
             margin = _MARGIN * (high - low or 1)
             limits = low - margin, high + margin
@@ -108,7 +101,7 @@ def _draw_confusion(axes: Any, run: Run, found: Mapping[str, Pairs]) -> None:
 
 @contextmanager
 def _panels(run: Run, name: str, count: int) -> Iterator[list[Any]]:
-    """Without pyplot, a figure needs no display."""
+    """Yield a new figure's axes, and then save it. Without pyplot, it needs no display."""
     from matplotlib.figure import Figure
 
     columns, rows = min(count, _COLUMNS), math.ceil(count / _COLUMNS)

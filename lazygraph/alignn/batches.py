@@ -1,15 +1,73 @@
-"""The data on ALIGNN's nodes and edges, which differ from one strategy to the next."""
+"""The batches that ALIGNN's classes take: DGL's graphs or its own, and the data on their nodes and edges."""
 
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lazygraph import _cpu
-from lazygraph.alignn.labels import Labels
-from lazygraph.alignn.strategies import Strategy
-from lazygraph.graph import Graph
+from lazygraph.alignn.graphs import Strategy
+from lazygraph.alignn.label_options import LabelOptions
+from lazygraph.engine.dispatch import default_gpu
+from lazygraph.engine.job import CPU
+from lazygraph.engine.tensors import addresses_of, geometry_of, has_derivatives, search_inputs
+from lazygraph.errors import check_choice, needs_extra
+from lazygraph.graph import Graph, dgl
+from lazygraph.structures import Structures
+from lazygraph.structures.cells import fractions_in, volumes
 from lazygraph.structures.elements import MAIN_OCCUPANT, is_mixed, is_occupant
+from lazygraph.structures.objects import JARVIS_DECIMALS
+
+Backend = Literal["dgl", "torch"]
+
+
+def choose_backend(name: str) -> Backend:
+    check_choice("backend", name, ("auto", "dgl", "torch"))
+    if name != "torch":
+        try:
+            dgl.import_dgl()
+        except dgl.DGLImportError as error:
+            if name == "dgl":
+                raise
+            if error.name != "dgl":
+                warnings.warn(f"{error} Until then the graphs are pure torch.", stacklevel=3)
+        else:
+            return "dgl"
+    with needs_extra("alignn"):
+        import alignn.torch_graph_builder  # noqa: F401
+    return "torch"
+
+
+def default_device(backend: Backend) -> torch.device | None:
+    """Return the CPU if DGL cannot use the GPU, or else None, which leaves the choice to the builder."""
+    if backend == "torch" or (gpu := default_gpu()) is None or dgl.runs_on(gpu):
+        return None
+    # Not a RuntimeWarning, since ALIGNN's trainer hides all of those.
+    warnings.warn(
+        f"lazygraph builds on the CPU, because {dgl.WITHOUT_CUDA}, or pass backend='torch'.",
+        stacklevel=1,
+    )
+    return torch.device("cpu")
+
+
+def batch_maker(backend: Backend) -> Callable[..., Any]:
+    return dgl.make_batch if backend == "dgl" else _make_torch_batch
+
+
+def _make_torch_batch(
+    index: Tensor,
+    num_nodes: Tensor,
+    num_edges: Tensor,
+    ndata: Mapping[str, Tensor],
+    edata: Mapping[str, Tensor],
+) -> Any:
+    from alignn.torch_graph_builder import TorchGraph
+
+    size = len(next(iter(ndata.values())))
+    return TorchGraph(size, index[0], index[1], dict(ndata), dict(edata), num_nodes, num_edges)
+
 
 # A fractional coordinate this close under a whole number was that number before it became Cartesian.
 _WRAP_SLACK = 1e-9
@@ -25,8 +83,8 @@ class Fields(NamedTuple):
     triplets: dict[str, Tensor]
 
 
-def check_label_names(strategy: Strategy, labels: Labels) -> None:
-    """Labels go among the atoms' data, where each would replace whatever else has its name."""
+def check_label_names(strategy: Strategy, labels: LabelOptions) -> None:
+    """Refuse a label that would replace other data of the same name in `g.ndata`."""
     taken = {"frac_coords", *_GEOMETRY_OF_ATOMS.get(strategy.neighbor_strategy, ["V"])}
     of_structures, of_atoms = set(labels.structure_names), set(labels.atom_names)
     if clashes := (taken & (of_structures | of_atoms)) | (of_structures & of_atoms):
@@ -46,7 +104,7 @@ def geometry_inputs(
 
 
 def fields_of(graph: Graph, strategy: Strategy, atom_features: Tensor) -> Fields:
-    """Each of the graph's properties is repeated for its structure's atoms."""
+    """Return the data of ALIGNN's nodes and edges. A structure's labels are repeated on its atoms."""
     atoms = {"atom_features": atom_features}
     atoms |= {name: values for name, values in graph.atom_properties.items() if not is_occupant(name)}
     atoms |= {name: values.index_select(0, graph.batch) for name, values in graph.properties.items()}
@@ -79,17 +137,13 @@ def _orient(graph: Graph, added: Tensor, use_canonize: bool) -> Tensor:
 
 
 def _orient_natively(graph: Graph, added: Tensor, use_canonize: bool) -> Tensor:
-    addresses, dtype = (
-        (graph.shifts.data_ptr(), graph.edge_index.data_ptr(), added.data_ptr()),
-        graph.vectors.dtype,
-    )
-    return _cpu.forward_shifts(*addresses, bool(use_canonize), added.shape[0], dtype is torch.float64).to(
-        dtype
-    )
+    addresses = graph.shifts.data_ptr(), graph.edge_index.data_ptr(), added.data_ptr()
+    dtype = graph.vectors.dtype
+    return _cpu.forward_shifts(*addresses, bool(use_canonize), len(added), dtype is torch.float64).to(dtype)
 
 
 def _follow_jarvis(graph: Graph, fields: Fields) -> None:
-    """JARVIS squares each vector's components in place, and ALIGNN's weights are trained on those."""
+    """Change the fields to JARVIS's, whose vectors are squared. ALIGNN's weights are trained on those."""
     atoms, edges, triplets = fields
     atoms |= {"pos": graph.positions, "Z": atoms["atom_features"].long()}
     # Its images count from the neighbor wrapped into the cell.
@@ -98,3 +152,23 @@ def _follow_jarvis(graph: Graph, fields: Fields) -> None:
     if graph.triplet_index is not None:
         first, second = torch.nn.functional.normalize(edges["r"], dim=1)[graph.triplet_index]
         triplets["h"] = -(first * second).sum(1).clamp(-1, 1)
+
+
+def fractions_and_volumes(structures: Structures) -> tuple[Tensor, Tensor]:
+    """Return (N, 3) coordinates in JARVIS's rounded lattice, not wrapped, and (B,) volumes in Å³."""
+    cell = structures.cell
+    if not cell.is_cpu or has_derivatives(cell) or has_derivatives(structures.positions):
+        return fractions_in(structures, cell.round(decimals=JARVIS_DECIMALS)), volumes(cell)
+    geometry = search_inputs(geometry_of(structures), CPU)
+    return _cpu.fractions(
+        addresses_of(geometry), geometry[2].shape[0], geometry[0].shape[0], 10.0**JARVIS_DECIMALS
+    )
+
+
+def lengths_and_angles(cell: Tensor) -> Tensor:
+    """Return (B, 6): a, b, c in Å, then alpha, beta, gamma in degrees."""
+    cell = cell.round(decimals=JARVIS_DECIMALS)
+    lengths = cell.norm(dim=2)
+    directions = cell / lengths.unsqueeze(2)
+    cosines = (directions.roll(1, 1) * directions.roll(2, 1)).sum(2)
+    return torch.cat([lengths, cosines.acos().rad2deg()], 1)

@@ -1,4 +1,4 @@
-"""Which of the structures' properties become the targets, and which go on the atoms."""
+"""`LabelOptions`: which of the structures' labels become ALIGNN's targets, and which go on its atoms."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _USUAL = {
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelOptions:
     """The options that concern labels, under ALIGNN's names. `Collate` describes them.
 
     Attributes:
@@ -71,24 +71,27 @@ class Labels:
         if values is None:
             return structures.cell.new_full((len(structures),), torch.nan)
         scaled = self.scale(values)
-        if not scaled.is_floating_point() and len(unlabelled := values.isnan().nonzero()):
+        if not scaled.is_floating_point() and values.isnan().any():
+            row = int(values.isnan().nonzero()[0, 0])
             raise StructureError(
-                f"Structure {structures.ids[int(unlabelled[0, 0])]} has the target NaN, which has no class. "
+                f"Structure {structures.ids[row]} has the target NaN, which has no class. "
                 "Give it a label, or leave it out.",
-                index=int(unlabelled[0, 0]),
+                index=row,
             )
         if self.classification and self.classification_threshold is None:
             exact = replace(self, classification=False).scale(values)
-            if len(broken := (exact != scaled).nonzero()):
+            is_fraction = exact != scaled
+            if is_fraction.any():
+                row = int(is_fraction.nonzero()[0, 0])
                 raise StructureError(
-                    f"Structure {structures.ids[int(broken[0, 0])]} has the target "
-                    f"{exact[exact != scaled][0]:g}, which is no class. Give whole numbers, or pass "
-                    "classification_threshold.",
-                    index=int(broken[0, 0]),
+                    f"Structure {structures.ids[row]} has the target {exact[is_fraction][0]:g}, which is no "
+                    "class. Give whole numbers, or pass classification_threshold.",
+                    index=row,
                 )
         return scaled
 
     def scale(self, values: Tensor) -> Tensor:
+        """Apply the factor, and turn a classifier's targets into int64 classes."""
         factor, threshold = self.target_multiplication_factor, self.classification_threshold
         if values.dim() > 1 and (factor is not None or threshold is not None):
             raise ValueError(
@@ -102,6 +105,7 @@ class Labels:
         return values.long() if self.classification else values
 
     def raw_targets(self, structures: Structures) -> Tensor | None:
+        """Return the float64 targets as the structures have them, or None if they have none."""
         properties = structures.properties
         if isinstance(self.target, tuple):
             columns = [_required(properties, name).double() for name in self.target]
@@ -148,7 +152,7 @@ class Labels:
 
 
 def _find(structures: Structures, properties: Mapping[str, Tensor], name: str, usual: str) -> Tensor | None:
-    """A label that is asked for as "stress" keeps whatever unit it has, so no virial can stand in."""
+    """Look a label up by its usual name. One asked for as "stress" keeps its unit, so no virial will do."""
     kind = "forces" if properties is structures.atom_properties else "stress"
     return find_label(structures, kind) if usual == kind and name != "stress" else properties.get(usual)
 

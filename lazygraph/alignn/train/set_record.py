@@ -9,17 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from lazygraph.alignn.runs import groups
-from lazygraph.alignn.runs.folder import SET_RECORD, SETS, writing
-from lazygraph.alignn.side_files import SPLIT_NAME
+from lazygraph.alignn.run_folder import SET_RECORD, SETS, writing
+from lazygraph.alignn.splits import SPLIT_NAME
+from lazygraph.alignn.train import groups
 from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.structures.ids import Ids
 from lazygraph.structures.ragged import Integers
 
 Sets = dict[str, Integers]  # The rows of "train", "val" and "test".
 
-# A structure's place is the number of its set in `SETS`, or NOWHERE. Of two places, the lower one prevails.
-TRAIN, VAL, TEST, NOWHERE = range(4)
+# A set's number is its index in `SETS`. Of a structure's two sets, the one with the lower number prevails.
+TRAIN, VAL, TEST, NO_SET = range(4)
 
 
 @dataclass(frozen=True)
@@ -32,45 +32,47 @@ class SetRecord:
     """
 
     rows: Integers
-    places: Integers
+    set_numbers: Integers
     ids: Ids
     fingerprints: groups.Fingerprints
 
     @staticmethod
     def of(sets: Sets, ids: Ids, fingerprints: groups.Fingerprints, earlier: SetRecord | None) -> SetRecord:
-        """`ids` are those of all the data, and `fingerprints` those of the sets, one after the other."""
+        """Record the sets. `ids` cover all the data, and `fingerprints` one set after another."""
         rows = np.concatenate(list(sets.values()))
-        own = SetRecord(rows, _places(list(map(len, sets.values()))), ids.take(rows), fingerprints)
+        own = SetRecord(rows, _set_numbers(list(map(len, sets.values()))), ids.take(rows), fingerprints)
         if earlier is None:
             return own
         return SetRecord(
             rows,
-            np.concatenate([own.places, earlier.places]),
+            np.concatenate([own.set_numbers, earlier.set_numbers]),
             Ids.concatenate([own.ids, earlier.ids]),
             np.concatenate([own.fingerprints, earlier.fingerprints]),
         )
 
     @property
     def sets(self) -> Sets:
-        return {name: self.rows[self.places[: len(self.rows)] == place] for place, name in enumerate(SETS)}
+        return {
+            name: self.rows[self.set_numbers[: len(self.rows)] == number] for number, name in enumerate(SETS)
+        }
 
-    def places_of(self, ids: Ids, fingerprints: groups.Fingerprints) -> Integers:
-        """Return where each structure was: itself, or one with its id and its composition."""
+    def set_numbers_of(self, ids: Ids, fingerprints: groups.Fingerprints) -> Integers:
+        """Return the set that held each structure, or one with its id and its composition."""
         is_known = ~np.isnan(self.fingerprints[:, 0])
-        together = groups.group_identical(np.concatenate([fingerprints, self.fingerprints[is_known]]))
-        places = np.concatenate([np.full(len(ids), NOWHERE), self.places[is_known]])
-        places = groups.least_in_group(places, together)[: len(ids)]
+        grouping = groups.group_identical(np.concatenate([fingerprints, self.fingerprints[is_known]]))
+        set_numbers = np.concatenate([np.full(len(ids), NO_SET), self.set_numbers[is_known]])
+        set_numbers = groups.least_in_group(set_numbers, grouping)[: len(ids)]
 
-        by_place = self.places.argsort(kind="stable")
-        namesakes = groups.group_by_name([*self.ids.take(by_place), *ids])[len(by_place) :]
-        named = np.flatnonzero(namesakes < len(by_place))
-        earlier = by_place[namesakes[named]]
+        by_set = self.set_numbers.argsort(kind="stable")
+        namesakes = groups.group_by_name([*self.ids.take(by_set), *ids])[len(by_set) :]
+        named = np.flatnonzero(namesakes < len(by_set))
+        earlier = by_set[namesakes[named]]
         is_same = groups.have_same_composition(fingerprints[named], self.fingerprints[earlier])
-        np.minimum.at(places, named[is_same], self.places[earlier[is_same]])
-        return places
+        np.minimum.at(set_numbers, named[is_same], self.set_numbers[earlier[is_same]])
+        return set_numbers
 
     def write(self, folder: Path) -> None:
-        arrays = {"rows": self.rows, "places": self.places, "fingerprints": self.fingerprints}
+        arrays = {"rows": self.rows, "set_numbers": self.set_numbers, "fingerprints": self.fingerprints}
         with writing(folder / SET_RECORD, "wb") as file:
             np.savez(file, ids=self.ids.data, ids_ptr=self.ids.ptr, **arrays)  # type: ignore[arg-type]
 
@@ -90,7 +92,7 @@ def _read_folder(folder: Path | zipfile.Path) -> SetRecord | None:
         try:
             with path.open("rb") as file, np.load(file) as saved:
                 ids = Ids(saved["ids"], saved["ids_ptr"])
-                return SetRecord(saved["rows"], saved["places"], ids, saved["fingerprints"])
+                return SetRecord(saved["rows"], saved["set_numbers"], ids, saved["fingerprints"])
         except (EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise LazygraphError(f"{path} is damaged ({error!r}). Restore it, or delete it.") from error
     if not (folder / SPLIT_NAME).exists():
@@ -98,10 +100,10 @@ def _read_folder(folder: Path | zipfile.Path) -> SetRecord | None:
     listed = read_listed_ids(folder / SPLIT_NAME).values()
     ids = Ids.from_texts(name for part in listed for name in part)
     unknown = np.full((len(ids), groups.WIDTH), np.nan, np.float32)
-    return SetRecord(np.empty(0, np.int64), _places(list(map(len, listed))), ids, unknown)
+    return SetRecord(np.empty(0, np.int64), _set_numbers(list(map(len, listed))), ids, unknown)
 
 
-def _places(sizes: list[int]) -> Integers:
+def _set_numbers(sizes: list[int]) -> Integers:
     return np.repeat(np.arange(len(SETS)), sizes)
 
 

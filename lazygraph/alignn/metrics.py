@@ -10,12 +10,44 @@ import torch
 from torch import Tensor
 
 from lazygraph.alignn.config import Config
-from lazygraph.alignn.runs.losses import TERMS, UNITS, Pairs
+from lazygraph.alignn.label_options import TRAINER_NAMES
+from lazygraph.labels import TARGET
 
 Metrics = dict[str, Any]
 
 _SET_NAMES = {"test": "the test set", "val": "the validation set", "train": "the training set"}
 _TARGETS_NAMED = 3
+
+
+class Term(NamedTuple):
+    """An output of the network that has a label, and so a term in the loss."""
+
+    output: str  # The network's name for it.
+    label: str  # The structures' name for it.
+    weight: str  # The setting of the model.
+    title: str
+    is_of_atoms: bool = False
+
+
+# In the order of the columns of history_train.json, after the total.
+TERMS = (
+    Term("out", TARGET, "graphwise_weight", "target"),
+    Term("atomwise", TRAINER_NAMES["target_atomwise"], "atomwise_weight", "atomwise", is_of_atoms=True),
+    Term("forces", TRAINER_NAMES["target_grad"], "gradwise_weight", "force", is_of_atoms=True),
+    Term("stress", TRAINER_NAMES["target_stress"], "stresswise_weight", "stress"),
+    Term("additional", TRAINER_NAMES["target_additional_output"], "additional_output_weight", "additional"),
+)
+UNITS = {"force": "eV/Å", "stress": "GPa"}
+
+Pairs = dict[str, tuple[Tensor, Tensor]]  # For each output in the loss, its label and its prediction.
+
+
+def terms_of(config: Config) -> list[Term]:
+    """Return the terms of the config's loss. The first is the target's."""
+    labels = {TARGET, *config.label_options().values()}
+    if not config.model.atomwise_output_features:
+        labels.discard(TRAINER_NAMES["target_atomwise"])
+    return [term for term in TERMS if term.label in labels]
 
 
 class Results(NamedTuple):
@@ -87,7 +119,7 @@ def _constants(config: Config, results: Results, known: Results) -> Tensor:
 
 
 def _median(values: Tensor) -> Tensor:
-    """Leave out NaN. Torch's own gives the lower of the two in the middle."""
+    """Return each column's median without NaN. Torch's own gives the lower of the two in the middle."""
     return (values.nanmedian(0).values - (-values).nanmedian(0).values) / 2
 
 
@@ -109,35 +141,36 @@ def as_line(metrics: Metrics) -> str:
     return "  ".join(f"{kind} {value:#.4g}" for kind, value in metrics.items() if isinstance(value, float))
 
 
-def judge_run(metrics: Mapping[str, Metrics], names: Sequence[str]) -> str:
+def summarize_run(metrics: Mapping[str, Metrics], names: Sequence[str]) -> str:
     """Say whether a model beats its baselines, on the test set or else the best that there is."""
     name = next(name for name in _SET_NAMES if metrics[name]["count"])
     caveat = "No structure was held out, so nothing is known of new ones. " if name == "train" else ""
-    return caveat + judge(metrics[name], names, _SET_NAMES[name])
+    return caveat + compare_with_baselines(metrics[name], names, _SET_NAMES[name])
 
 
-def judge(metrics: Metrics, names: Sequence[str], where: str) -> str:
+def compare_with_baselines(metrics: Metrics, names: Sequence[str], where: str) -> str:
     """Say in one line whether the model beats each baseline. If it loses to any, name only those."""
-    contests: list[tuple[bool, str]] = []
+    beaten: list[str] = []
+    unbeaten: list[str] = []
     if "accuracy" in metrics:
         ours, theirs = metrics["accuracy"], metrics["baseline_accuracy"]
         text = f"the baseline of the most common class (accuracy {ours:.1%} against {theirs:.1%})"
-        contests.append((ours > theirs, text))
+        (beaten if ours > theirs else unbeaten).append(text)
     else:
-        for name, errors in (metrics.get("targets") or {names[0]: metrics}).items():
-            contests += _contest(errors["mae"], errors["baseline_mae"], f"a constant {name}")
-        contests += _contest(metrics.get("force_mae"), metrics.get("baseline_force_mae"), "zero forces")
-        contests += _contest(metrics.get("stress_mae"), metrics.get("baseline_stress_mae"), "zero stress")
-    lost = [text for is_won, text in contests if not is_won]
-    texts = lost or [text for _, text in contests]
+        of_targets = metrics.get("targets") or {names[0]: metrics}
+        errors = {
+            f"a constant {name}": (each["mae"], each["baseline_mae"]) for name, each in of_targets.items()
+        }
+        errors["zero forces"] = metrics.get("force_mae"), metrics.get("baseline_force_mae")
+        errors["zero stress"] = metrics.get("stress_mae"), metrics.get("baseline_stress_mae")
+        for name, (error, baseline) in errors.items():
+            if baseline is None:  # There are no such labels.
+                continue
+            error = math.inf if error is None else error
+            text = f"the baseline of {name} (MAE {error:#.4g} against {baseline:#.4g})"
+            (beaten if error < baseline else unbeaten).append(text)
+    verb, conjunction, texts = (
+        ("does not beat", ", nor ", unbeaten) if unbeaten else ("beats", " and ", beaten)
+    )
     more = f" and {len(texts) - _TARGETS_NAMED:,} more" if len(texts) > _TARGETS_NAMED else ""
-    listed = (", nor " if lost else " and ").join(texts[:_TARGETS_NAMED]) + more
-    return f"On {where}, the model {'does not beat' if lost else 'beats'} {listed}."
-
-
-def _contest(error: float | None, baseline: float | None, name: str) -> list[tuple[bool, str]]:
-    """Without labels there is none. With them, an error of None is one that is not finite."""
-    if baseline is None:
-        return []
-    error = math.inf if error is None else error
-    return [(error < baseline, f"the baseline of {name} (MAE {error:#.4g} against {baseline:#.4g})")]
+    return f"On {where}, the model {verb} {conjunction.join(texts[:_TARGETS_NAMED])}{more}."

@@ -13,21 +13,21 @@ import torch
 from torch import Tensor
 
 from lazygraph import potential
-from lazygraph.alignn import backends
+from lazygraph.alignn.atom_features import elements_of, skip_unknown_elements
+from lazygraph.alignn.batches import default_device
+from lazygraph.alignn.checkpoint import Checkpoint, Network, load_weights, make_network
 from lazygraph.alignn.config import DTYPES, LAZYGRAPH, Config
-from lazygraph.alignn.elements import elements_of, skip_unknown_elements
-from lazygraph.alignn.graphs import NetworkGraphs
-from lazygraph.alignn.labels import EXTRA_FEATURES
-from lazygraph.alignn.model import Outputs
-from lazygraph.alignn.runs.checkpoints import Checkpoint, Network, load_weights, make_network
-from lazygraph.alignn.runs.folds import members_of
-from lazygraph.alignn.runs.inference import (
+from lazygraph.alignn.inference import (
+    explaining_lack_of_memory,
     inputs_of,
     join,
-    naming_what_does_not_fit,
     run_batch,
     run_in_batches,
 )
+from lazygraph.alignn.label_options import EXTRA_FEATURES
+from lazygraph.alignn.model import Outputs
+from lazygraph.alignn.model_inputs import NetworkGraphs
+from lazygraph.alignn.run_folder import members_of
 from lazygraph.engine.dispatch import CPU, default_gpu, parse_device
 from lazygraph.errors import LazygraphError
 from lazygraph.io.options import InUse
@@ -79,7 +79,7 @@ class Predictor:
         seen = [each.record.get("elements") for each in checkpoints]
         self._elements = None if None in seen else {symbol for symbols in seen for symbol in symbols or ()}
         if device is None and self._config.model.moves_atoms:
-            device = backends.default_device("dgl")
+            device = default_device("dgl")
         device = default_gpu() or CPU if device is None else parse_device(device)
         self._members = [_open_member(each, device, fuse, symmetry) for each in checkpoints]
         self._network, self._graphs = self._members[0]
@@ -161,7 +161,7 @@ class Predictor:
         if len(structures):
             self._warn_of_unseen_elements(structures)
             return join(self._batches(structures), name)[name]
-        width = max(model.num_outputs, 2 * model.classification)
+        width = max(model.num_outputs, 2) if model.classification else model.num_outputs
         if name == "embeddings":
             width = model.hidden_features * len(self._members)
         return torch.empty(0, width, dtype=DTYPES[self._config.dtype])
@@ -242,7 +242,7 @@ class Predictor:
 
 
 def _open_member(checkpoint: Checkpoint, device: torch.device, fuse: bool, symmetry: bool) -> _Member:
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), naming_what_does_not_fit(None):
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), explaining_lack_of_memory(None):
         network = make_network(checkpoint.config, fuse)
         load_weights(network, checkpoint.weights, checkpoint.path)
         network.eval().requires_grad_(False).to(device)

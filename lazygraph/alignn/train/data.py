@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from lazygraph.alignn.config import LAZYGRAPH, Config, ModelConfig
-from lazygraph.alignn.labels import EXTRA_FEATURES, TRAINER_NAMES, Labels
+from lazygraph.alignn.label_options import EXTRA_FEATURES, TRAINER_NAMES, LabelOptions
+from lazygraph.alignn.metrics import TERMS
+from lazygraph.alignn.reading import Reading, is_store, preview
 from lazygraph.alignn.records import labelled_rows
-from lazygraph.alignn.runs.losses import TERMS
-from lazygraph.alignn.runs.reading import Reading, is_store, preview
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.parsing import is_number
 from lazygraph.io.load import load
@@ -44,9 +44,12 @@ _STRESSES = (_ASE_STRESS, *OTHER_NAMES["stress"])
 _FORCES = ("forces", *OTHER_NAMES["forces"])
 _USUAL_TARGETS = ("total_energy", TARGET)
 
+# The source's key for each label in the loss besides the target, under the name of its option in `LabelKeys`.
+FurtherKeys = dict[str, str]
+
 
 @dataclass(frozen=True)
-class Keys:
+class LabelKeys:
     """Where the files keep each label. The defaults are those of train_alignn.py."""
 
     id: str = "jid"
@@ -80,7 +83,7 @@ def read_training_data(
     source: str,
     config: Config,
     reading: Reading,
-    keys: Keys,
+    keys: LabelKeys,
     is_settled: bool = False,
     **options: Any,
 ) -> TrainingData:
@@ -89,10 +92,10 @@ def read_training_data(
     With `is_settled`, the user or the run to resume has chosen `reading.primitive`. Else it is a default.
     The model `lazygraph` loses the forces and the stress that neither the config names nor the source has.
     """
-    wanted = {option: getattr(keys, option) for option in config.label_options()}
+    further = {option: getattr(keys, option) for option in config.label_options()}
     selection = preview(source, options.get("targets"), options.get("format"))
     table, has_records = selection.table, selection.has_records
-    options = _checking_only_what_is_used(table, keys, wanted, options)
+    options = _checking_only_what_is_used(table, keys, further, options)
     # Whether cells may be reduced depends on the target, which may show only once the files are read.
     if is_store(source):
         structures = load(source, primitive=reading.primitive if is_settled else None, **options)
@@ -100,46 +103,43 @@ def read_training_data(
     else:
         structures = replace(reading, primitive=False).read(source, **options)
     if has_records:
-        structures = _as_records_keys_say(structures, keys, wanted)
-    elif keys.id != Keys.id:
+        structures = _as_records_keys_say(structures, keys, further)
+    elif keys.id != LabelKeys.id:
         warnings.warn("--id_key is used only with id_prop.json, and without --targets.", stacklevel=1)
-
-    if keys.group in structures.properties and keys.group not in keys.targets:
-        properties = dict(structures.properties)
-        tags = structures.tags | {keys.group: _as_names(properties.pop(keys.group))}
-        structures = structures.replace(properties=properties, tags=tags)
+    structures = _with_group_as_tag(structures, keys)
 
     choice = LabelChoice.of(options.get("labels"))
-    _find_under_usual_names(structures, wanted)
+    _find_under_usual_names(structures, further)
     of_table = set(choice.pick(dict.fromkeys(table.offered if table else ())))
-    targets = _find_targets(structures, keys, wanted, of_table)
+    targets = _find_targets(structures, keys, further, of_table)
     structures, classes = _with_classes(structures, targets, is_named=bool(keys.targets))
     config.model.classification |= bool(classes)
     if config.model.name == LAZYGRAPH:
-        _keep_outputs_with_labels(config.model, structures, targets, wanted)
-        wanted = {option: wanted[option] for option in config.label_options()}
-    # ALIGNN's own files are in its units already, whatever their keys.
-    of_alignn = set(structures.properties) - of_table if has_records else set()
-    if table and Path(table.location).name.lower().startswith("id_prop."):
-        of_alignn |= of_table
-    of_alignn -= {name for name, how in structures.report.converted if TIMES_ATOMS in how}
+        _keep_outputs_with_labels(config.model, structures, targets, further)
+        further = {option: further[option] for option in config.label_options()}
+
+    of_alignn = _in_alignns_units(structures, table, of_table, has_records)
     is_decided = (is_settled and reading.primitive) or keys.extensive is not None
-    learnt = [*targets, *filter(None, [wanted.get("target_additional_output")])]
-    grows = _kinds_of(learnt, keys, Options(choice, is_decided or None), config, of_alignn, is_store(source))
+    learnt = list(targets)
+    if further.get("target_additional_output"):
+        learnt.append(further["target_additional_output"])
+    grows = _which_grow(
+        learnt, keys, Options(choice, is_decided or None), config, of_alignn, is_store(source)
+    )
     if classes:
         grows[targets[0]] = False
-    is_safe = reading.primitive and all(each is False for each in grows.values())
-    is_safe = is_safe and all(map(is_occupant, structures.atom_properties))
+    may_reduce = reading.primitive and all(each is False for each in grows.values())
+    may_reduce = may_reduce and all(map(is_occupant, structures.atom_properties))
     columns = _columns_of(structures, targets)
     converted = {remark.id for remark in structures.report.converted} | set(options.get("units") or ())
-    structures = _settle_stress(structures, wanted, of_alignn, converted)
-    structures = _rename_for_trainer(structures, targets, wanted)
+    structures = _settle_stress(structures, further, of_alignn, converted)
+    structures = _rename_for_trainer(structures, targets, further)
 
     provenance = provenance_of(structures)
-    if is_safe and not provenance.primitive:
+    if may_reduce and not provenance.primitive:
         reduced = load(structures, extensive=(), tolerance=reading.tolerance)
         structures = reduced.replace(report=replace(structures.report, reduced=reduced.report.reduced))
-    reading = replace(reading, primitive=is_safe or provenance.reduced)
+    reading = replace(reading, primitive=may_reduce or provenance.reduced)
     is_total = tuple(grows[label] for label in columns.values())
     return TrainingData(structures, reading, tuple(columns), is_total, classes)
 
@@ -150,8 +150,8 @@ def rows_with_targets(data: TrainingData) -> Integers:
     name = data.targets[0] if len(data.targets) == 1 else "target"
     inputs = {key: values for key, values in structures.properties.items() if key == EXTRA_FEATURES}
     labelled = structures.replace(properties=inputs | {name: structures.properties[TARGET]})
-    rows = labelled_rows(labelled, Labels(name))
-    owners = torch.arange(len(structures)).repeat_interleave(structures.num_atoms)
+    rows = labelled_rows(labelled, LabelOptions(name))
+    owners = torch.repeat_interleave(structures.num_atoms)
     for term in TERMS[1:]:
         values = (structures.atom_properties if term.is_of_atoms else structures.properties).get(term.label)
         if values is None:
@@ -178,7 +178,7 @@ def _reading_of_store(structures: Structures, asked: Reading, is_settled: bool) 
     return Reading("lazygraph", primitive, packed.tolerance or TOLERANCE)
 
 
-def _as_records_keys_say(structures: Structures, keys: Keys, wanted: dict[str, Any]) -> Structures:
+def _as_records_keys_say(structures: Structures, keys: LabelKeys, further: FurtherKeys) -> Structures:
     """Take the ids and the labels of the atoms from the keys that the flags name. `load` has guessed them."""
     properties, atom_properties = dict(structures.properties), dict(structures.atom_properties)
     ids = structures.ids
@@ -188,7 +188,7 @@ def _as_records_keys_say(structures: Structures, keys: Keys, wanted: dict[str, A
         ids = structures.tags[keys.id]
     elif keys.id not in ID_KEYS:
         raise StructureError(f"Not every record has a {keys.id!r}. Name the key of their ids with --id_key.")
-    for key in Labels(**wanted).atom_names:
+    for key in LabelOptions(**further).atom_names:
         if (
             key in properties
             and properties[key].dim() > 1
@@ -198,13 +198,24 @@ def _as_records_keys_say(structures: Structures, keys: Keys, wanted: dict[str, A
     return structures.replace(ids=ids, properties=properties, atom_properties=atom_properties)
 
 
+def _with_group_as_tag(structures: Structures, keys: LabelKeys) -> Structures:
+    """Turn a column of numbers that names the groups into text."""
+    if keys.group not in structures.properties or keys.group in keys.targets:
+        return structures
+    properties = dict(structures.properties)
+    tags = structures.tags | {keys.group: _as_names(properties.pop(keys.group))}
+    return structures.replace(properties=properties, tags=tags)
+
+
 def _as_names(numbers: Tensor) -> Ids:
     """Return numbers as the text that a table would hold. NaN is an empty cell."""
-    return Ids.from_texts("" if each != each else str(each).removesuffix(".0") for each in numbers.tolist())
+    return Ids.from_texts(
+        "" if math.isnan(each) else str(each).removesuffix(".0") for each in numbers.tolist()
+    )
 
 
 def _find_targets(
-    structures: Structures, keys: Keys, wanted: dict[str, Any], of_table: set[str]
+    structures: Structures, keys: LabelKeys, further: FurtherKeys, of_table: set[str]
 ) -> tuple[str, ...]:
     """Return the labels to learn. A table's come before those in the files."""
     labels = set(structures.properties)
@@ -215,8 +226,8 @@ def _find_targets(
         return keys.targets
     texts = [name for name in of_table & structures.tags.keys() if name not in (keys.split, keys.group)]
     texts = [name for name in texts if name.lower() != "split"]
-    names = likely_targets((labels & of_table or labels) - {*wanted.values(), EXTRA_FEATURES})
-    names = [name for name in names if usual_name(name) not in (*_STRESSES, Keys.target_stress)] or texts
+    names = likely_targets((labels & of_table or labels) - {*further.values(), EXTRA_FEATURES})
+    names = [name for name in names if usual_name(name) not in (*_STRESSES, LabelKeys.target_stress)] or texts
     if usual := [name for name in _USUAL_TARGETS if name in names]:
         return (usual[0],)
     if not names:
@@ -230,15 +241,15 @@ def _find_targets(
     return (names[0],)
 
 
-def _find_under_usual_names(structures: Structures, wanted: dict[str, Any]) -> None:
+def _find_under_usual_names(structures: Structures, further: FurtherKeys) -> None:
     """Where the default key of the forces or the stress finds nothing, take one such as `REF_forces`."""
     for option, usual, labels in (
         ("target_grad", _FORCES, structures.atom_properties),
         ("target_stress", _STRESSES, structures.properties),
     ):
-        default = getattr(Keys, option)
-        if wanted.get(option) == default and labels.keys().isdisjoint([default, *usual]):
-            wanted[option] = next((name for name in labels if usual_name(name) in usual), default)
+        default = getattr(LabelKeys, option)
+        if further.get(option) == default and labels.keys().isdisjoint([default, *usual]):
+            further[option] = next((name for name in labels if usual_name(name) in usual), default)
 
 
 def _with_classes(
@@ -270,7 +281,7 @@ def _with_classes(
 
 
 def _keep_outputs_with_labels(
-    model: ModelConfig, structures: Structures, targets: tuple[str, ...], wanted: dict[str, Any]
+    model: ModelConfig, structures: Structures, targets: tuple[str, ...], further: FurtherKeys
 ) -> None:
     """Make the model a force field only for an energy with forces, unless the config has decided."""
 
@@ -282,21 +293,33 @@ def _keep_outputs_with_labels(
         is_energy = "energy" in name.lower() and (is_per_atom(name) or not is_intensive(name))
         is_energy = is_energy and len(targets) == 1 and not model.classification
         # A flag that names the forces asks for them.
-        has_forces = wanted["target_grad"] != Keys.target_grad or has(structures.atom_properties, *_FORCES)
+        has_forces = further["target_grad"] != LabelKeys.target_grad or has(
+            structures.atom_properties, *_FORCES
+        )
         model.calculate_gradient = is_energy and has_forces
         lookalikes = [key for key in structures.atom_properties if "force" in key.lower()]
         if lookalikes and not model.calculate_gradient and (is_energy or name == TARGET):
             remedy = f"pass --force_key {lookalikes[0]}" if is_energy else "call the target energy"
             warnings.warn(f"{lookalikes[0]!r} is not learnt. For a force field, {remedy}.", stacklevel=1)
     if "stresswise_weight" not in model.given:
-        key = wanted.get("target_stress", Keys.target_stress)
-        has_stress = key != Keys.target_stress or has(structures.properties, key, *_STRESSES)
+        key = further.get("target_stress", LabelKeys.target_stress)
+        has_stress = key != LabelKeys.target_stress or has(structures.properties, key, *_STRESSES)
         if not (model.fits_forces and has_stress):
             model.stresswise_weight = 0.0
 
 
-def _kinds_of(
-    names: list[str], keys: Keys, options: Options, config: Config, of_alignn: set[str], is_stored: bool
+def _in_alignns_units(
+    structures: Structures, table: LabelTable | None, of_table: set[str], has_records: bool
+) -> set[str]:
+    """Return the labels that come from ALIGNN's own files, which have its units whatever their keys."""
+    names = set(structures.properties) - of_table if has_records else set()
+    if table and Path(table.location).name.lower().startswith("id_prop."):
+        names |= of_table
+    return names - {name for name, how in structures.report.converted if TIMES_ATOMS in how}
+
+
+def _which_grow(
+    names: list[str], keys: LabelKeys, options: Options, config: Config, of_alignn: set[str], is_stored: bool
 ) -> dict[str, bool | None]:
     """Tell whether each label grows with the cell. The first is the target, which a force field must know."""
     if strays := sorted(set(keys.extensive or ()) - set(names)):
@@ -328,9 +351,9 @@ def _columns_of(structures: Structures, targets: tuple[str, ...]) -> dict[str, s
 
 
 def _checking_only_what_is_used(
-    table: LabelTable | None, keys: Keys, wanted: dict[str, Any], options: dict[str, Any]
+    table: LabelTable | None, keys: LabelKeys, further: FurtherKeys, options: dict[str, Any]
 ) -> dict[str, Any]:
-    """Return `load`'s options. One of several targets may be missing."""
+    """Return options with which `load` checks only the labels in use, of which some may be missing."""
     targets = keys.targets or (_USUAL_TARGETS if table and set(_USUAL_TARGETS) & set(table.offered) else ())
     has_several = table and TARGET in targets and TARGET in table.labels and table.labels[TARGET].ndim > 1
     if has_several or len(keys.targets) > 1:
@@ -342,41 +365,46 @@ def _checking_only_what_is_used(
         return options | {"labels": options["labels"] | {name: name for name in names}}
     if not targets:
         return options
-    of_structures, of_atoms = Labels(tuple(targets), **wanted).keys_read()
-    usual = [*(_STRESSES if "target_stress" in wanted else ()), *(_FORCES if "target_grad" in wanted else ())]
+    of_structures, of_atoms = LabelOptions(tuple(targets), **further).keys_read()
+    usual: list[str] = []
+    if "target_stress" in further:
+        usual += _STRESSES
+    if "target_grad" in further:
+        usual += _FORCES
     usual += [REFERENCE_PREFIX + name for name in usual]
     return options | {"labels": InUse([*of_structures, *of_atoms, *usual, *names])}
 
 
 def _settle_stress(
-    structures: Structures, wanted: dict[str, Any], of_alignn: set[str], converted: set[str]
+    structures: Structures, further: FurtherKeys, of_alignn: set[str], converted: set[str]
 ) -> Structures:
-    """Set the key of the stress in `wanted`, so that `Labels` brings one in eV/Å³ to GPa, and no other."""
-    key, properties = wanted.get("target_stress", ""), dict(structures.properties)
-    if key == Keys.target_stress and key not in properties and _ASE_STRESS in properties:
-        key = wanted["target_stress"] = _ASE_STRESS
-    if key not in properties or (key not in converted and (key in of_alignn or key == Keys.target_stress)):
+    """Set the key of the stress in `further`, so that one in eV/Å³ is later brought to GPa, and no other."""
+    key, properties = further.get("target_stress", ""), dict(structures.properties)
+    if key == LabelKeys.target_stress and key not in properties and _ASE_STRESS in properties:
+        key = further["target_stress"] = _ASE_STRESS
+    if key not in properties or (
+        key not in converted and (key in of_alignn or key == LabelKeys.target_stress)
+    ):
         return structures
     if key not in converted and usual_name(key) not in _STRESSES:
         raise StructureError(
             f"The unit of {key!r} is unknown. Give it, as in --units {key}=eV/Ang^3 or --units {key}=GPa."
         )
-    # `Labels` converts a stress or a virial where it finds nothing under the trainer's name.
-    wanted["target_stress"] = TRAINER_NAMES["target_stress"]
+    # `LabelOptions` converts a stress or a virial where it finds nothing under the trainer's name.
+    further["target_stress"] = TRAINER_NAMES["target_stress"]
     chosen = properties[key]
-    for name in (_ASE_STRESS, wanted["target_stress"]):
+    for name in (_ASE_STRESS, further["target_stress"]):
         properties.pop(name, None)
     properties[usual_name(key) if usual_name(key) in _STRESSES else _ASE_STRESS] = chosen
     return structures.replace(properties=properties)
 
 
-def _rename_for_trainer(
-    structures: Structures, targets: tuple[str, ...], wanted: dict[str, Any]
-) -> Structures:
-    labels = Labels(targets if len(targets) > 1 else targets[0], **wanted)
+def _rename_for_trainer(structures: Structures, targets: tuple[str, ...], further: FurtherKeys) -> Structures:
+    """Keep only the labels that the run uses, under the names of ALIGNN's trainer."""
+    labels = LabelOptions(targets if len(targets) > 1 else targets[0], **further)
 
     def renamed(found: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {TRAINER_NAMES[option]: found[key] for option, key in wanted.items() if key in found}
+        return {TRAINER_NAMES[option]: found[key] for option, key in further.items() if key in found}
 
     found = labels.of_structures(structures)
     values = labels.targets(structures).reshape(len(structures), -1)

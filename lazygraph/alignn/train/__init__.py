@@ -1,0 +1,1 @@
+"""What `lazygraph train` does. `command.py` shows the steps in order."""
