@@ -172,7 +172,7 @@ class GraphBuilder:
         structures = self._transform(gather_objects(items))
         job = self._job()
         try:
-            return self._finish(dispatch.build, structures, job)
+            return self._build_with(dispatch.build, structures, job)
         except GraphTooLargeError:
             raise
         except _OUT_OF_MEMORY:
@@ -203,7 +203,7 @@ class GraphBuilder:
         if max_triplets is not None:
             check_whole_number("max_triplets", max_triplets, lowest=0, highest=_MAX_CAPACITY)
         job = self._job(Capacity(int(max_edges), int(max_triplets or 0)))
-        return self._finish(build_padded, self._transform(gather_objects(structures)), job)
+        return self._build_with(build_padded, self._transform(gather_objects(structures)), job)
 
     def from_edges(
         self, structures: Any, edge_index: Tensor | ArrayLike, shifts: Tensor | ArrayLike
@@ -219,7 +219,7 @@ class GraphBuilder:
             shifts: (E, 3) whole numbers of cell vectors, for the positions as given.
         """
         build = partial(build_on_edges, edge_index, shifts)
-        return self._finish(build, gather_objects(structures), self._job())
+        return self._build_with(build, gather_objects(structures), self._job())
 
     def without_transforms(self) -> GraphBuilder:
         """Return a builder of the same graphs and features that leaves the atoms alone, for evaluation."""
@@ -228,6 +228,7 @@ class GraphBuilder:
         return builder
 
     def _transform(self, structures: Structures) -> Structures:
+        """Apply the transforms, to a copy."""
         if self.transforms:
             # These may be the dataset itself, and a transform may work in place.
             structures = structures._map_tensors(torch.clone)
@@ -239,7 +240,9 @@ class GraphBuilder:
                 )
         return structures
 
-    def _finish(self, build: Callable[[Structures, Job], Graph], structures: Structures, job: Job) -> Graph:
+    def _build_with(
+        self, build: Callable[[Structures, Job], Graph], structures: Structures, job: Job
+    ) -> Graph:
         """Build the bare graph, and then add its gradients and features, reduce it, and round it."""
         has_gradients = requires_gradients(structures)
         if self._featurizer is None and self.label_dtype is None and not has_gradients and not self.symmetry:
@@ -258,23 +261,25 @@ class GraphBuilder:
             remember_on_host(graph.numbers, structures.numbers)
         if self.symmetry:
             graph = self._reduce(graph, job)
+        elif self._featurizer is not None and self.defer_features:
+            self._featurizer.defer(graph)
         elif self._featurizer is not None:
-            if self.defer_features:
-                self._featurizer.defer(graph)
-            else:
-                self._featurizer.fill(graph)
+            self._featurizer.fill(graph)
         return graph._round_floats(job.dtype)
 
     def _reduce(self, graph: Graph, job: Job) -> Graph:
         """Return the reduced graph with its features."""
-        # Bases of distances and cosines cannot split a class, so they need only a row for each.
         featurizer = self._featurizer
-        late = ("edge", "triplet") if featurizer is not None and featurizer.reads_only_classes() else ()
-        if featurizer is not None:
-            featurizer.fill(graph, skipped=late)
-        reduced = dispatch.reduce_symmetry(graph, self.symmetry_tolerance, job.threads)
-        if featurizer is not None and late:
-            featurizer.fill(reduced, skipped=("atom",))
+        reduce = partial(dispatch.reduce_symmetry, tolerance=self.symmetry_tolerance, threads=job.threads)
+        if featurizer is None:
+            return reduce(graph)
+        if not featurizer.reads_only_classes():
+            featurizer.fill(graph)
+            return reduce(graph)
+        # Bases of distances and cosines cannot split a class, so they need only a row for each.
+        featurizer.fill(graph, skipped=("edge", "triplet"))
+        reduced = reduce(graph)
+        featurizer.fill(reduced, skipped=("atom",))
         return reduced
 
     def count(self, structures: Any) -> Counts:
@@ -315,6 +320,7 @@ class GraphBuilder:
         return counts
 
     def _job(self, capacity: Capacity | None = None) -> Job:
+        """Return the options for a build that starts now."""
         if capacity is not None and is_compiling():  # The operator places the work when it runs.
             device = self.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
             threads = self.threads or 0

@@ -23,7 +23,7 @@ from lazygraph.structures import Structures
 
 __all__ = ["Rattle", "Rotate", "Strain", "generator_for"]
 
-_SHAPES_THAT_TURN = ((3,), (3, 3), (6,), (9,))
+_CARTESIAN_SHAPES = ((3,), (3, 3), (6,), (9,))
 
 
 def generator_for(structures: Structures) -> torch.Generator:
@@ -92,29 +92,32 @@ class Rotate:
     def __call__(self, structures: Structures) -> Structures:
         rotations = _random_rotations(len(structures), generator_for(structures)).to(structures.device)
         return _deform(structures, rotations).replace(
-            properties=self._turn_all(structures.properties, rotations),
-            atom_properties=self._turn_all(structures.atom_properties, _for_atoms(rotations, structures)),
+            properties=self._rotate_properties(structures.properties, rotations),
+            atom_properties=self._rotate_properties(
+                structures.atom_properties, _for_atoms(rotations, structures)
+            ),
         )
 
-    def _turn_all(self, properties: dict[str, Tensor], rotations: Tensor) -> dict[str, Tensor]:
+    def _rotate_properties(self, properties: dict[str, Tensor], rotations: Tensor) -> dict[str, Tensor]:
         return {
-            name: _turn(values, rotations) if self._turns(name, values) else values
+            name: _rotate(values, rotations) if self._is_cartesian(name, values) else values
             for name, values in properties.items()
         }
 
-    def _turns(self, name: str, values: Tensor) -> bool:
+    def _is_cartesian(self, name: str, values: Tensor) -> bool:
+        """Whether the property turns with its structure. Raise if that cannot be told."""
         shape = tuple(values.shape[1:])
-        could_turn = shape in _SHAPES_THAT_TURN
+        has_cartesian_shape = shape in _CARTESIAN_SHAPES
         if name in self.keep:
             return False
         if name in self.turn or name in CARTESIAN:
-            if not could_turn and (name in self.turn or shape not in ((), (1,))):
+            if not has_cartesian_shape and (name in self.turn or shape not in ((), (1,))):
                 raise StructureError(
                     f"Property {name!r} has rows of shape {shape}, but Rotate turns only "
-                    f"{_SHAPES_THAT_TURN}. Reshape it, or pass keep=[{name!r}]."
+                    f"{_CARTESIAN_SHAPES}. Reshape it, or pass keep=[{name!r}]."
                 )
-            return could_turn
-        if could_turn and values.is_floating_point():
+            return has_cartesian_shape
+        if has_cartesian_shape and values.is_floating_point():
             raise StructureError(
                 f"Property {name!r} has rows of shape {shape}, so it may be a vector or a tensor. "
                 f"Pass Rotate(turn=[{name!r}]) if it is Cartesian, or else Rotate(keep=[{name!r}])."
@@ -127,10 +130,12 @@ def _empty(*shape: int) -> Tensor:
 
 
 def _for_atoms(matrices: Tensor, structures: Structures) -> Tensor:
+    """Return (N, 3, 3): each structure's matrix, once for each of its atoms."""
     return matrices.repeat_interleave(structures.num_atoms, dim=0, output_size=len(structures.numbers))
 
 
 def _deform(structures: Structures, matrices: Tensor) -> Structures:
+    """Multiply positions and cell by the (B, 3, 3) matrices, from the right."""
     return structures.replace(
         positions=times_matrix(structures.positions, _for_atoms(matrices, structures)),
         cell=times_matrix(structures.cell, matrices.unsqueeze(1)),
@@ -145,7 +150,7 @@ def _random_rotations(count: int, generator: torch.Generator) -> Tensor:
     return torch.nn.functional.normalize(frames, dim=2)
 
 
-def _turn(values: Tensor, rotations: Tensor) -> Tensor:
+def _rotate(values: Tensor, rotations: Tensor) -> Tensor:
     """Return `v @ R` for vectors, and `R.T @ t @ R` for tensors."""
     if values.shape[1:] == (3,):
         turned = times_matrix(values, rotations)

@@ -49,6 +49,16 @@ class BuilderCollate:
         """Return each structure's atoms, edges and triplets, as `GraphBuilder.count` does."""
         return self.builder.count(structures)
 
+    def _build(
+        self, structures: Structures, of_structures: dict[str, Tensor], of_atoms: dict[str, Tensor]
+    ) -> Graph:
+        """Build with these as the only properties, so that they are cast and moved in one upload."""
+        inputs = copy.copy(structures)
+        inputs.properties, inputs.atom_properties = of_structures, of_atoms
+        # The models set `requires_grad` themselves, which they can do only to leaves.
+        with torch.no_grad():
+            return self.builder(inputs)
+
 
 class PotentialCollate(BuilderCollate):
     """A collate function for a model of some `elements` that takes every edge within `cutoff`.
@@ -77,29 +87,16 @@ class PotentialCollate(BuilderCollate):
         """Return the structures, and in float64 those of "energy", "forces" and "stress" that they have."""
         structures = read_structures(items, self._elements, "the model")
         reshaped = with_matrix_property(structures, self._label_names["stress"])
-        labels = {kind: read_label(reshaped, kind, name) for kind, name in self._label_names.items()}
+        labels = read_labels(reshaped, self._label_names)
         # CHGNet and matgl would learn another property. These models would learn no energy, in silence.
-        if labels["energy"] is None and self._label_names["energy"] is not None:
+        if "energy" not in labels and self._label_names["energy"] is not None:
             warn_of_lookalikes(structures, "energy", "Pass energy=NAME for a total in eV, or energy=None.")
-        return structures, {kind: values for kind, values in labels.items() if values is not None}
-
-    def _build(
-        self, structures: Structures, of_structures: dict[str, Tensor], of_atoms: dict[str, Tensor]
-    ) -> Graph:
-        """Build with these as the only properties, so that they are cast and moved in one upload."""
-        inputs = copy.copy(structures)
-        inputs.properties, inputs.atom_properties = of_structures, of_atoms
-        # The models set `requires_grad` themselves, which they can do only to leaves.
-        with torch.no_grad():
-            return self.builder(inputs)
-
-    def _types(self, graph: Graph) -> Tensor:
-        return type_table(self._elements, graph.device).index_select(0, graph.numbers)
+        return structures, labels
 
 
 def read_elements(option: str, given: Iterable[Any]) -> tuple[int, ...]:
     """Return the atomic numbers of distinct elements, given by number or by symbol."""
-    listed = []
+    listed = []  # for what is no list of elements, which is refused below
     if isinstance(given, Tensor):
         listed = given.tolist()
     elif isinstance(given, Iterable) and not isinstance(given, str):
@@ -110,8 +107,13 @@ def read_elements(option: str, given: Iterable[Any]) -> tuple[int, ...]:
     return tuple(map(int, numbers))  # type: ignore[arg-type]
 
 
+def atom_types(graph: Graph, elements: tuple[int, ...]) -> Tensor:
+    """Return (N,): the place of each atom's element in `elements`."""
+    return _type_table(elements, graph.device).index_select(0, graph.numbers)
+
+
 @cache
-def type_table(elements: tuple[int, ...], device: torch.device) -> Tensor:
+def _type_table(elements: tuple[int, ...], device: torch.device) -> Tensor:
     """Return the place in `elements` of each atomic number, or -1."""
     places = {number: place for place, number in enumerate(elements)}
     return torch.tensor([places.get(number, -1) for number in range(len(SYMBOLS))], device=device)
@@ -119,7 +121,7 @@ def type_table(elements: tuple[int, ...], device: torch.device) -> Tensor:
 
 def read_structures(items: Any, elements: tuple[int, ...] | range, model: str) -> Structures:
     """Gather `items`, and refuse those that a model with the given atomic numbers cannot take."""
-    structures = items if isinstance(items, Structures) else Structures.from_objects(items)
+    structures = Structures.from_objects(items)
     refuse_mixed(structures, "this model")
     sizes, numbers = structures.num_atoms.numpy(force=True), structures.numbers.numpy(force=True)
     if not sizes.all():
@@ -148,11 +150,12 @@ def _known_elements(elements: tuple[int, ...] | range) -> np.ndarray:
 
 
 def structure_of_atom(structures: Structures, atom: int) -> int:
+    """Return the index of the structure that holds the atom."""
     return int((structures.ptr <= atom).sum()) - 1
 
 
-def builder_inputs(
-    structures: Structures, labels: dict[str, Tensor | None], right_handed: bool = False
+def with_fractions(
+    structures: Structures, labels: dict[str, Tensor], right_handed: bool = False
 ) -> Structures:
     """Return the structures in whole cells, with "fractions" and `labels` as their only properties.
 
@@ -164,12 +167,19 @@ def builder_inputs(
         inputs.cell = torch.where(torch.linalg.det(inputs.cell).view(-1, 1, 1) < 0, -inputs.cell, inputs.cell)
     inputs.properties, inputs.atom_properties = {}, {"fractions": fractions_in(structures, inputs.cell)}
     for kind, values in labels.items():
-        if values is not None:
-            table = LAYOUTS[kind].table if kind in LAYOUTS else "properties"
-            getattr(inputs, table)[kind] = values
+        table = LAYOUTS[kind].table if kind in LAYOUTS else "properties"
+        getattr(inputs, table)[kind] = values
     if "stress" in inputs.properties:
         inputs.properties["stress"] = inputs.properties["stress"] * GPA_PER_EV_PER_CUBIC_ANGSTROM
     return inputs
+
+
+def read_labels(
+    structures: Structures, names: Mapping[str, str | None], optional: bool = True
+) -> dict[str, Tensor]:
+    """Return by kind what `read_label` finds under each of the `names`, leaving out what is missing."""
+    labels = {kind: read_label(structures, kind, name, optional) for kind, name in names.items()}
+    return {kind: values for kind, values in labels.items() if values is not None}
 
 
 def read_label(structures: Structures, kind: str, name: str | None, optional: bool = True) -> Tensor | None:
@@ -218,6 +228,7 @@ def read_target(structures: Structures, name: str | None) -> Tensor:
 
 
 def read_property(structures: Structures, option: str, name: str, table: str = "properties") -> Tensor:
+    """Return the property `name`, or raise an error that names the `option` which asked for it."""
     available: dict[str, Tensor] = getattr(structures, table)
     if name not in available:
         raise StructureError(

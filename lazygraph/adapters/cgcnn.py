@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import json
 import math
 import os
@@ -20,6 +19,7 @@ from lazygraph.errors import check_length
 from lazygraph.features import ElementTable
 from lazygraph.features.radial import LARGEST_EXPONENT
 from lazygraph.graph import Graph
+from lazygraph.graph.edges import tally
 from lazygraph.rules import Nearest
 from lazygraph.structures.elements import SYMBOLS
 
@@ -79,12 +79,11 @@ class Collate(BuilderCollate):
         return f"Collate(max_num_nbr={self._width}, radius={self._radius}, device={self.device})"
 
     def __call__(self, items: Any) -> tuple[tuple[Tensor, Tensor, Tensor, list[Tensor]], Tensor, list[str]]:
-        structures = copy.copy(read_structures(items, range(len(SYMBOLS)), "CGCNN"))
+        structures = read_structures(items, range(len(SYMBOLS)), "CGCNN")
         targets = read_target(structures, self._target)
-        structures.properties = {"target": targets.unsqueeze(1) if targets.dim() == 1 else targets}
-        structures.atom_properties = {}
-        with torch.no_grad():
-            graph = self.builder(structures)
+        if targets.dim() == 1:
+            targets = targets.unsqueeze(1)
+        graph = self._build(structures, {"target": targets}, {})
         neighbors, distances = self._padded_neighbors(graph)
         atoms = torch.arange(len(graph.numbers), device=graph.device).split(structures.num_atoms.tolist())
         inputs = graph.atom_features["rows"].float(), self._expand(distances), neighbors, list(atoms)
@@ -107,7 +106,7 @@ class Collate(BuilderCollate):
         """Return the (N, max_num_nbr) ids and distances, nearest first."""
         # No atom has more edges than slots, so sorting each row beats `neighbor_table`'s sort of all edges.
         centres, others = graph.edge_index
-        degrees = torch.zeros_like(graph.batch).index_add_(0, centres, torch.ones_like(centres))
+        degrees = tally(centres, len(graph.numbers))
         is_real = torch.arange(self._width, device=graph.device) < degrees.unsqueeze(1)
         first_atoms = graph.ptr[graph.batch]
         neighbors = first_atoms.unsqueeze(1).repeat(1, self._width).masked_scatter_(is_real, others)

@@ -15,12 +15,13 @@ from torch import Tensor
 
 from lazygraph.adapters.base import (
     BuilderCollate,
-    builder_inputs,
     pinnable,
     read_label,
+    read_labels,
     read_structures,
     read_target,
     structure_of_atom,
+    with_fractions,
 )
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import StructureError, check_choice, check_length, needs_extra
@@ -94,22 +95,23 @@ class Collate(BuilderCollate):
         )
 
     def __repr__(self) -> str:
-        options = self._cutoffs | {"device": self.device}
-        return f"Collate({', '.join(f'{name}={value}' for name, value in options.items())})"
+        cutoffs = ", ".join(f"{name}={value}" for name, value in self._cutoffs.items())
+        return f"Collate({cutoffs}, device={self.device})"
 
     def __call__(self, items: Any) -> tuple[list[CrystalGraph], dict[str, Any]]:
         structures = read_structures(items, _ELEMENTS, "CHGNet")
-        labels = {kind: read_label(structures, kind, name) for kind, name in self._label_names.items()}
+        labels = read_labels(structures, self._label_names)
         labels["energy"] = self._energies_per_atom(structures)
         graphs, graph = self._convert(structures, labels, self._on_isolated_atoms)
         return pinnable((graphs, _targets(graph, structures.num_atoms.tolist())), graph.device)
 
     def _convert(
-        self, structures: Structures, labels: dict[str, Tensor | None], on_isolated_atoms: str
+        self, structures: Structures, labels: dict[str, Tensor], on_isolated_atoms: str
     ) -> tuple[list[CrystalGraph], Graph]:
+        """Return each structure's `CrystalGraph`, and the graph of the batch, which holds the labels."""
         with torch.no_grad():  # The Trainer sets `requires_grad`, which it can do only to leaves.
             # CHGNet divides by a signed volume, so a left-handed cell would negate its stress.
-            graph = self.builder(builder_inputs(structures, labels, right_handed=True))
+            graph = self.builder(with_fractions(structures, labels, right_handed=True))
         if on_isolated_atoms != "ignore":
             self._check_isolated_atoms(structures, graph, on_isolated_atoms)
         parts = zip(structures.ids, _formulas(structures), _split_fields(graph), strict=True)
@@ -120,6 +122,7 @@ class Collate(BuilderCollate):
         return graphs, graph
 
     def _energies_per_atom(self, structures: Structures) -> Tensor:
+        """Return (B,): the total energies over the numbers of atoms, or else the targets as they are."""
         total = read_label(structures, "energy", self._energy) if self._target is None else None
         if total is not None:
             return total / structures.num_atoms
@@ -196,6 +199,7 @@ def _split_fields(graph: Graph) -> Iterator[dict[str, Any]]:
 
 
 def _targets(graph: Graph, num_atoms: list[int]) -> dict[str, Any]:
+    """Return the labels under CHGNet's keys, with a tensor for each structure."""
     targets: dict[str, Any] = {"e": graph.properties["energy"]}
     if "forces" in graph.atom_properties:
         targets["f"] = list(graph.atom_properties["forces"].split(num_atoms))

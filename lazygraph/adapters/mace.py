@@ -15,7 +15,13 @@ import torch
 from torch import Tensor
 
 from lazygraph import _cpu
-from lazygraph.adapters.base import PotentialCollate, pinnable, read_elements, with_matrix_property
+from lazygraph.adapters.base import (
+    PotentialCollate,
+    atom_types,
+    pinnable,
+    read_elements,
+    with_matrix_property,
+)
 from lazygraph.errors import StructureError, needs_extra
 from lazygraph.graph import Graph
 from lazygraph.labels import LAYOUTS, REFERENCE_PREFIX
@@ -45,8 +51,8 @@ class _Field(NamedTuple):
 # Each has a weight, which is zero where the label is missing. An option names each of the first three.
 _LABELS = {
     "energy": _Field(),
-    "forces": _Field((), (3,), per_atom=True),
-    "stress": _Field((), (3, 3)),
+    "forces": _Field(shape=(3,), per_atom=True),
+    "stress": _Field(shape=(3, 3)),
     "virials": _Field(("REF_virials", "virials", "virial"), (3, 3)),
     "dipole": _Field(("REF_dipole", "dipole"), (3,)),
     "polarizability": _Field(("REF_polarizability", "polarizability"), (3, 3)),
@@ -54,7 +60,7 @@ _LABELS = {
     "magforces": _Field(("REF_magforces",), (3,), per_atom=True),
 }
 _WEIGHTS = {
-    f"{kind}_weight": _Field((), label.shape if kind in ("dipole", "polarizability") else ())
+    f"{kind}_weight": _Field(shape=label.shape if kind in ("dipole", "polarizability") else ())
     for kind, label in _LABELS.items()
 }
 _OTHERS = {
@@ -65,7 +71,7 @@ _OTHERS = {
     "fermi_level": _Field(("fermi_level",)),
     "external_field": _Field(("external_field",), (3,)),
     "magmom": _Field(("REF_magmom",), (3,), per_atom=True),
-    "density_coefficients": _Field((), (1,), per_atom=True),
+    "density_coefficients": _Field(shape=(1,), per_atom=True),
 }
 _FIELDS = _LABELS | _WEIGHTS | _OTHERS
 
@@ -134,12 +140,14 @@ class Collate(PotentialCollate):
         padded.cell = _padded_cells(structures, self._cutoff)
         normals = torch.linalg.cross(padded.cell.roll(-1, 1), padded.cell.roll(1, 1))
         fields["volume"] = (padded.cell[:, 0] * normals[:, 0]).sum(1)
-        fields["rcell"] = (normals * (2 * torch.pi / fields["volume"]).view(-1, 1, 1)).nan_to_num(0, 0, 0)
+        reciprocal = normals * (2 * torch.pi / fields["volume"]).view(-1, 1, 1)
+        fields["rcell"] = reciprocal.nan_to_num(0, posinf=0, neginf=0)
         graph = self._build(padded, fields, of_atoms)
         _add_defaults(graph)
-        return pinnable(_as_batch(graph, self._types(graph), len(self._elements)), graph.device)
+        return pinnable(_as_batch(graph, self._elements), graph.device)
 
     def _head_indices(self, structures: Structures) -> list[int]:
+        """Return the place of each structure's head among the model's heads."""
         if self._head is not None:
             return [self._heads.index(self._head)] * len(structures)
         names = list(structures.tags.get("head", [""] * len(structures)))
@@ -227,16 +235,17 @@ def _shifts_natively(graph: Graph) -> tuple[Tensor, Tensor]:
     return units, graph.vectors
 
 
-def _as_batch(graph: Graph, types: Tensor, num_types: int) -> Any:
+def _as_batch(graph: Graph, elements: tuple[int, ...]) -> Any:
     """Return what `Batch.from_data_list` would, without making the single graphs."""
     count = graph.num_structures
     num_atoms, num_edges = torch.stack([graph.num_atoms, graph.num_edges]).tolist()
     is_native = graph.shifts.is_cpu and graph.vectors.dtype in (torch.float32, torch.float64)
     unit_shifts, shifts = _shifts_natively(graph) if is_native else _shifts(graph)
+    types = atom_types(graph, elements)
     of_atoms = graph.atom_properties | {
         "positions": graph.positions,
         "atomic_numbers": graph.numbers,
-        "node_attrs": graph.cell.new_zeros(len(types), num_types).scatter_(1, types.unsqueeze(1), 1),
+        "node_attrs": graph.cell.new_zeros(len(types), len(elements)).scatter_(1, types.unsqueeze(1), 1),
     }
     of_structures = graph.properties | {"pbc": graph.pbc}
     of_axes = {"cell": graph.cell.flatten(0, 1), "rcell": of_structures.pop("rcell").flatten(0, 1)}
@@ -279,12 +288,14 @@ def _batch_class() -> Any:
 
 def _with_reference_labels(items: Any) -> Structures:
     """Return the structures with MACE's REF_energy, REF_forces and REF_stress where the usual are missing."""
-    structures = items if isinstance(items, Structures) else Structures.from_objects(items)
+    structures = Structures.from_objects(items)
     for kind in ("energy", "forces", "stress"):
         name = REFERENCE_PREFIX + kind
         table, shape = LAYOUTS[kind]
         if name in getattr(structures, table):
-            structures = copy.copy(with_matrix_property(structures, name) if kind == "stress" else structures)
+            if kind == "stress":
+                structures = with_matrix_property(structures, name)
+            structures = copy.copy(structures)
             values = _read_field(structures, _Field((kind, name), shape, per_atom=table == "atom_properties"))
             setattr(structures, table, getattr(structures, table) | {kind: values})
     return structures
@@ -296,15 +307,15 @@ def _read_fields(
     """Return the fields that the structures give, `labels` among them: those of structures, and of atoms."""
     structures = with_matrix_property(structures, "REF_virials")
     found = {name: _read_field(structures, field) for name, field in (_LABELS | _OTHERS).items()} | labels
-    fields = {name: values for name, values in found.items() if values is not None}
-    for kind in [kind for kind in _LABELS if kind in fields]:
-        fields[f"{kind}_weight"] = _weights(structures, kind, fields[kind])
-    fields = {
-        name: values.nan_to_num(_FIELDS[name].default, torch.inf, -torch.inf)
-        for name, values in fields.items()
-    }
-    of_atoms = {name: fields.pop(name) for name in list(fields) if _FIELDS[name].per_atom}
-    return fields, of_atoms
+    given = {name: values for name, values in found.items() if values is not None}
+    weights = {f"{kind}_weight": _weights(structures, kind, given[kind]) for kind in _LABELS if kind in given}
+    of_structures: dict[str, Tensor] = {}
+    of_atoms: dict[str, Tensor] = {}
+    for name, values in (given | weights).items():
+        field = _FIELDS[name]
+        table = of_atoms if field.per_atom else of_structures
+        table[name] = values.nan_to_num(field.default, posinf=torch.inf, neginf=-torch.inf)
+    return of_structures, of_atoms
 
 
 def _add_defaults(graph: Graph) -> None:
@@ -373,6 +384,7 @@ def _padded_cells(structures: Structures, cutoff: float) -> Tensor:
         free -= directions[:, :, None] * directions[:, None]
         heights = np.einsum("ni,ni->n", positions, directions.repeat(np.diff(ptr), 0))
         extents = np.maximum.reduceat(heights, ptr[:-1]) - np.minimum.reduceat(heights, ptr[:-1])
-        is_padded = ~pbc[:, axis] & ~(pbc.any(1) & cell[:, axis].any(1))
+        keeps_vector = pbc[:, axis] | (pbc.any(1) & cell[:, axis].any(1))
+        is_padded = ~keeps_vector
         padded[is_padded, axis] = ((extents + 2 * cutoff + 1)[:, None] * directions)[is_padded]
     return torch.from_numpy(padded).to(structures.device)

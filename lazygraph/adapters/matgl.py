@@ -12,13 +12,14 @@ from torch import Tensor
 
 from lazygraph.adapters.base import (
     BuilderCollate,
-    builder_inputs,
+    atom_types,
     pinnable,
     read_label,
+    read_labels,
     read_property,
     read_structures,
     read_target,
-    type_table,
+    with_fractions,
 )
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import needs_extra
@@ -101,7 +102,7 @@ class Collate(BuilderCollate):
 
     def __call__(self, items: Any) -> tuple[Any, ...]:
         structures = read_structures(items, self._elements, "element_types")
-        graph = self.builder(builder_inputs(structures, self._labels(structures)))
+        graph = self.builder(with_fractions(structures, self._labels(structures)))
         has_state = self._state_attr is not None
         state = graph.properties["state_attr"] if has_state else _usual_state(structures, graph)
         if "forces" in graph.atom_properties:
@@ -110,22 +111,21 @@ class Collate(BuilderCollate):
             cell, labels = graph.cell, [graph.properties["target"]]
         return pinnable((self._pyg_batch(graph), cell, state, *labels), graph.device)
 
-    def _labels(self, structures: Structures) -> dict[str, Tensor | None]:
-        labels: dict[str, Tensor | None]
+    def _labels(self, structures: Structures) -> dict[str, Tensor]:
+        """Return the labels of a potential if there are forces, and otherwise the target."""
         forces = read_label(structures, "forces", self._forces) if self._target is None else None
-        if forces is not None:
-            labels = {kind: read_label(structures, kind, name) for kind, name in self._label_names.items()}
-            labels["forces"] = forces
-            for kind, name in self._appended.items():
-                labels[kind] = read_label(structures, kind, name, optional=False)
-        else:
+        if forces is None:
             labels = {"target": read_target(structures, self._target)}
+        else:
+            labels = read_labels(structures, self._label_names)
+            labels["forces"] = forces
+            labels |= read_labels(structures, self._appended, optional=False)
         if self._state_attr is not None:
             labels["state_attr"] = read_property(structures, "state_attr", self._state_attr)
         return labels
 
     def _pyg_batch(self, graph: Graph) -> Batch:
-        node_types = type_table(self._elements, graph.device).index_select(0, graph.numbers)
+        node_types = atom_types(graph, self._elements)
         atoms = {"node_type": node_types, "frac_coords": graph.atom_properties["fractions"]}
         edges = {"edge_index": graph.edge_index, "pbc_offset": graph.shifts.to(graph.cell.dtype)}
         return make_batch(Data, graph, {"atom": atoms, "edge": edges})

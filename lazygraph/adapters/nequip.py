@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lazygraph.adapters.base import PotentialCollate, pinnable, read_elements
+from lazygraph.adapters.base import PotentialCollate, atom_types, pinnable, read_elements
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import needs_extra
 from lazygraph.rules import Radius
@@ -99,7 +99,7 @@ class Collate(PotentialCollate):
             "cell": graph.cell,
             "pbc": graph.pbc,
             "atomic_numbers": graph.numbers,
-            "atom_types": self._types(graph),
+            "atom_types": atom_types(graph, self._elements),
             "batch": graph.batch,
             "num_atoms": graph.num_atoms,
             "edge_index": graph.edge_index,

@@ -90,6 +90,7 @@ class Collate(PotentialCollate):
         return pinnable(make_batch(_data_class(), graph, fields), graph.device)
 
     def _modalities(self, structures: Structures) -> dict[str, list[str]]:
+        """Return the batch's field of modalities, or nothing if no structure has one."""
         if self._modal is not None:
             return {_MODALITY: [self._modal] * len(structures)}
         names = list(structures.tags.get(_MODALITY, ()))

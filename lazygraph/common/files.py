@@ -47,8 +47,9 @@ def replacing(path: Path, mode: str = "w", partial: Path | None = None) -> Itera
 
 
 def raise_if_of_machine(error: BaseException, earlier: BaseException | None = None) -> None:
-    """Raise the lack of memory, space, open files, a device or a library that lies behind `error`.
+    """Raise the cause of `error` if the machine is at fault, and not the file that was being read.
 
+    That is a lack of memory, disk space, open files, a device or a library.
     `earlier` is an error that the caller was already handling, and that is no cause of this one.
     """
     if isinstance(error, ImportError):

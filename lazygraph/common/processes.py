@@ -60,20 +60,13 @@ def send_in_one_segment(*kinds: type) -> None:
 
 
 def _pack_tensor(tensor: Tensor) -> Any:
+    """Return how to pickle a tensor: as its bytes if it is small, and otherwise as torch does."""
+    is_small = _is_dense_on_cpu(tensor) and tensor.nbytes < _SHARED_FROM_BYTES
     # A tensor that is already shared may be meant to stay so. Torch refuses one that has a history.
-    if (
-        not _is_dense_on_cpu(tensor)
-        or tensor.nbytes >= _SHARED_FROM_BYTES
-        or tensor.is_shared()
-        or not tensor.is_leaf
-    ):
+    if not is_small or tensor.is_shared() or not tensor.is_leaf:
         return reduce_tensor(tensor)
-    return _unpack_tensor, (
-        _bytes_of(tensor.detach()),
-        tensor.dtype,
-        tuple(tensor.shape),
-        tensor.requires_grad,
-    )
+    content = _bytes_of(tensor.detach())
+    return _unpack_tensor, (content, tensor.dtype, tuple(tensor.shape), tensor.requires_grad)
 
 
 def _unpack_tensor(
@@ -91,6 +84,7 @@ class _Packed(NamedTuple):
 
 
 def _pack_batch(batch: Any) -> Any:
+    """Return how to pickle a batch: its small tensors as bytes, and its large ones in one segment."""
     if get_spawning_popen() is not None:
         # This is the dataset of a new process. Torch shares it in place, once for all workers.
         return batch.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
@@ -126,7 +120,7 @@ def _unpack_batch(kind: type, fields: dict[str, Any], segment: Any) -> Any:
         content = segment.numpy()[value.place] if isinstance(value.place, slice) else value.place
         return _view_of(content, value.dtype, value.shape)
 
-    batch = object.__new__(kind)
+    batch: Any = object.__new__(kind)
     vars(batch).update(_map_values(unpack, fields))
     return batch
 

@@ -34,8 +34,8 @@ def is_recording() -> bool:
     return any(torch._C._get_dispatch_mode(mode) is not None for mode in _RECORDING_MODES)
 
 
-def is_stand_in(tensor: Tensor) -> bool:
-    """Whether it is of a subclass, such as the fake tensors that `torch.export` runs Python on."""
+def may_be_fake(tensor: Tensor) -> bool:
+    """Whether the tensor is of a subclass, as the fake tensors are that `torch.export` runs Python on."""
     return not is_dynamo() and type(tensor) is not Tensor
 
 
@@ -43,7 +43,7 @@ def is_traced(tensor: Tensor) -> bool:
     """Whether the operations are being recorded, to run later on other values."""
     return (
         is_dynamo()
-        or is_stand_in(tensor)
+        or may_be_fake(tensor)
         or torch.jit.is_tracing()
         # The two ways of make_fx.
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None

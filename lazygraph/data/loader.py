@@ -90,7 +90,7 @@ class Loader(DataLoader[Any]):
         self._persistent: DataLoader[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._saved or _setting_of(self.batch_sampler, "epoch") is not None:
+        if self._saved or _sampler_attribute(self.batch_sampler, "epoch") is not None:
             return self._deliver_from_first_request()
         return self._deliver(*self._start())  # It draws its seed now, as a DataLoader does.
 
@@ -102,7 +102,7 @@ class Loader(DataLoader[Any]):
         """
         if not getattr(self, "in_order", True):
             raise ValueError("With in_order=False no count says which batches were delivered. Leave it out.")
-        if self._progress is None or self._progress.epoch != _setting_of(self.batch_sampler, "epoch"):
+        if self._progress is None or self._progress.epoch != _sampler_attribute(self.batch_sampler, "epoch"):
             return asdict(_Iteration(self.batch_sampler).progress)
         return asdict(self._progress)
 
@@ -124,7 +124,7 @@ class Loader(DataLoader[Any]):
         if saved.finished:
             # The first is torch's global generator, which is left to the user.
             _set_random_states(_generators_of(self.batch_sampler)[1:], saved.random_states[1:])
-        if saved.is_under_way and saved.epoch == _setting_of(self.batch_sampler, "epoch"):
+        if saved.is_under_way and saved.epoch == _sampler_attribute(self.batch_sampler, "epoch"):
             with torch.random.fork_rng(devices=[]):  # The run that was interrupted has made these draws.
                 started = self._start(saved)
         else:
@@ -132,6 +132,7 @@ class Loader(DataLoader[Any]):
         yield from self._deliver(*started)
 
     def _start(self, resumed: _Progress | None = None) -> tuple[_Iteration, Iterator[Structures]]:
+        """Begin a pass, and return it with the batches of structures that the workers gather for it."""
         if resumed is None:
             self._count_epoch()
         current = _Iteration(self.batch_sampler, resumed)
@@ -152,7 +153,7 @@ class Loader(DataLoader[Any]):
         return current, iter(gatherer)
 
     def _count_epoch(self) -> None:
-        """Shuffle anew for a loop that never calls `set_epoch`, as `shuffle=True` does."""
+        """Advance the epoch for a loop that never calls `set_epoch`, so that it shuffles anew."""
         samplers = [sampler for sampler in _samplers_in(self.batch_sampler) if _needs_epochs_counted(sampler)]
         last = self._progress
         if not samplers or last is None:
@@ -163,6 +164,7 @@ class Loader(DataLoader[Any]):
             sampler.epoch += 1
 
     def _deliver(self, current: _Iteration, gathered: Iterator[Structures]) -> Iterator[Any]:
+        """Yield the built batches of a pass, and count each one as the loop receives it."""
         try:
             with closing(prefetch(gathered, self.collate_fn, self.pin_memory)) as batches:  # type: ignore[arg-type]
                 for batch in batches:
@@ -246,8 +248,10 @@ class _Iteration:
         self._batch_sampler = batch_sampler
         # Of the batches drawn but not yet delivered, and then None at the end.
         self._checksums: deque[int | None] = deque()
-        self.progress = _Progress(_setting_of(batch_sampler, "epoch"), _setting_of(batch_sampler, "rank"))
-        self.indices = _draw(batch_sampler, self.progress, self._checksums)
+        self.progress = _Progress(
+            _sampler_attribute(batch_sampler, "epoch"), _sampler_attribute(batch_sampler, "rank")
+        )
+        self.indices = _recorded_batches(batch_sampler, self.progress, self._checksums)
         if resumed:
             self._replay(resumed)
 
@@ -263,11 +267,12 @@ class _Iteration:
         self.progress.random_states = _random_states(self._batch_sampler)
 
     def _replay(self, saved: _Progress) -> None:
+        """Skip the batches that were delivered before `saved`, and raise if they are not the same ones."""
         with torch.random.fork_rng(devices=[]):
             _set_random_states(_generators_of(self._batch_sampler), saved.random_states)
             for _ in islice(self.indices, saved.batches):
                 self.count_delivery()
-            # With nothing to skip, the order has yet to be drawn.
+            # Taking one more draws the order from the saved random states, even if nothing was skipped.
             self.indices = chain(list(islice(self.indices, 1)), self.indices)
         is_same = saved.rank != self.progress.rank or saved.checksum == self.progress.checksum
         if self.progress.batches < saved.batches or not is_same:
@@ -287,7 +292,7 @@ def _samplers_in(batch_sampler: Batches) -> list[Any]:
     return samplers
 
 
-def _setting_of(batch_sampler: Batches, name: str) -> int | None:
+def _sampler_attribute(batch_sampler: Batches, name: str) -> int | None:
     """Return the "epoch" or "rank" of the outermost sampler that has one."""
     for sampler in _samplers_in(batch_sampler):
         value = getattr(sampler, name, None)
@@ -311,7 +316,7 @@ def _random_states(batch_sampler: Batches) -> list[Tensor]:
     return [generator.get_state() for generator in _generators_of(batch_sampler)]
 
 
-def _draw(
+def _recorded_batches(
     batch_sampler: Batches, progress: _Progress, checksums: deque[int | None]
 ) -> Iterator[Sequence[int]]:
     """Yield the sampler's batches, and note the random states before them and the checksum after each."""

@@ -27,8 +27,10 @@ Build = Callable[[Structures], Any]
 # Torch cannot record a stream on a sparse tensor, but only on these.
 _SPARSE_PARTS = {
     torch.sparse_coo: ("_indices", "_values"),
-    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
-    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+    torch.sparse_csr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_bsr: ("crow_indices", "col_indices", "values"),
+    torch.sparse_csc: ("ccol_indices", "row_indices", "values"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", "values"),
 }
 
 
@@ -52,22 +54,23 @@ def prefetch(batches: Iterator[Structures], build: Build, pin_memory: bool) -> G
     they draw random numbers in a fixed order, and closing never waits for more than one build.
     """
     if isinstance(build, GraphBuilder) and build.transforms:
-        batches = map(partial(_build_naming_batch, build._transform), batches)
+        batches = map(partial(_build_with_ids_in_errors, build._transform), batches)
         build = build.without_transforms()
-    detector = _DrawDetector(build)
+    detector = _RandomnessDetector(build)
     uses_gpu = _gpu_of(build) or (pin_memory and default_gpu())
-    with ThreadPoolExecutor(1, "lazygraph-loader", ignore_captures if uses_gpu else None) as thread:
+    initializer = ignore_captures if uses_gpu else None
+    with ThreadPoolExecutor(1, thread_name_prefix="lazygraph-loader", initializer=initializer) as thread:
         request = _request_next(batches, detector, pin_memory, thread)
         while request:
             # The last batch lives until here, so no build reuses memory of it that `tensors_in` misses.
             batch = request.result()
             request = _request_next(batches, detector, pin_memory, thread)
-            if request and detector.draws:
+            if request and detector.is_random:
                 wait([request.future])
             yield batch
 
 
-class _DrawDetector:
+class _RandomnessDetector:
     """Notes whether `build` draws from torch's generator, as one that calls a builder's transforms does.
 
     Beside the loop's dropout it would draw in no fixed order, and a seeded run would not repeat, with no sign
@@ -76,20 +79,21 @@ class _DrawDetector:
 
     def __init__(self, build: Build) -> None:
         self._build, self.device = build, getattr(build, "device", None)
-        self.draws: bool | None = None
+        self.is_random: bool | None = None
 
     def __call__(self, structures: Structures) -> Any:
-        if self.draws is not None:
+        if self.is_random is not None:
             return self._build(structures)
         before = torch.get_rng_state()
         batch = self._build(structures)
-        self.draws = not torch.equal(before, torch.get_rng_state())
+        self.is_random = not torch.equal(before, torch.get_rng_state())
         return batch
 
 
 def _request_next(
     batches: Iterator[Structures], build: Build, pin_memory: bool, thread: ThreadPoolExecutor
 ) -> _Request | None:
+    """Gather the next batch and start its build on the thread. Return None after the last."""
     try:
         # The thread is outside inference mode, and could not edit tensors that were made inside it.
         with torch.inference_mode(False):
@@ -101,7 +105,7 @@ def _request_next(
         failed: Future[Any] = Future()
         failed.set_exception(error)
         return _Request(failed)
-    work = partial(_build_naming_batch, build)
+    work = partial(_build_with_ids_in_errors, build)
     pinning_gpu = default_gpu() if pin_memory else None
     if pinning_gpu is not None:
         work = partial(_build_and_pin, work, pinning_gpu)
@@ -122,7 +126,7 @@ def _gpu_of(build: Build) -> torch.device | None:
     return current if device.index is None else device
 
 
-def _build_naming_batch(build: Build, structures: Structures) -> Any:
+def _build_with_ids_in_errors(build: Build, structures: Structures) -> Any:
     """Call `build`, and add the structures' ids to any error that is not ours."""
     try:
         return build(structures)
@@ -138,6 +142,8 @@ def _build_naming_batch(build: Build, structures: Structures) -> Any:
 
 
 def _build_and_pin(build: Build, gpu: torch.device, structures: Structures) -> Any:
+    """Call `build`, and pin the parts of its batch that are on the CPU."""
+
     def pin(part: Any) -> Any:
         can_pin = hasattr(part, "pin_memory") and all(tensor.is_cpu for tensor in tensors_in(part))
         return part.pin_memory() if can_pin else part
@@ -148,7 +154,7 @@ def _build_and_pin(build: Build, gpu: torch.device, structures: Structures) -> A
 
 
 class _SideStreamBuild:
-    """One batch's way through the side stream. `run` is for the building thread, the rest for the loop's."""
+    """Builds one batch on the side stream. The building thread calls `run`, and the loop's `hand_over`."""
 
     def __init__(self, build: Callable[[Structures], Any], device: torch.device) -> None:
         self._build, self._device = build, device

@@ -78,10 +78,10 @@ class BudgetSampler(Sampler[list[int]]):
         self.seed, self.epoch = operator.index(seed), 0
         self._is_epoch_set = False
         self._ranks = rank, world_size
-        find_rank(*self._ranks)
+        find_rank(rank, world_size)  # refuses a bad pair before the slow count
 
         self._budgets = np.array(list(budgets.values()))
-        self._sizes = _measure(structures, build, list(budgets))
+        self._sizes = _sizes_of(structures, build, list(budgets))
         self._kept: Integers | None = None
         fits = ~_is_over_budget(self._sizes, self._budgets)
         if not fits.all() and oversize != "alone":
@@ -92,7 +92,7 @@ class BudgetSampler(Sampler[list[int]]):
                 )
             warnings.warn(f"{cause} Such structures are left out of every epoch.", stacklevel=2)
             self._kept, self._sizes = np.flatnonzero(fits), self._sizes.compress(fits, axis=1)
-        self._packing_class = ShuffledPacking if shuffle else OrderedPacking
+        self._packing_class = _ShuffledPacking if shuffle else _OrderedPacking
         self._packing = self._make_packing()
 
     @property
@@ -125,13 +125,13 @@ class BudgetSampler(Sampler[list[int]]):
         for start, end in zip(ptr[mine].tolist(), ptr[mine + 1].tolist(), strict=True):
             yield members[start:end].tolist()
 
-    def _current_packing(self) -> ShuffledPacking | OrderedPacking:
+    def _current_packing(self) -> _ShuffledPacking | _OrderedPacking:
         # Lightning starts the process group only after the script has made its loaders.
         if self._packing.world_size != self.world_size:
             self._packing = self._make_packing()
         return self._packing
 
-    def _make_packing(self) -> ShuffledPacking | OrderedPacking:
+    def _make_packing(self) -> _ShuffledPacking | _OrderedPacking:
         packing = self._packing_class(self._sizes, self._budgets, self.world_size)
         repeats = packing.num_steps * packing.world_size - packing.num_batches
         if repeats:
@@ -145,6 +145,7 @@ class BudgetSampler(Sampler[list[int]]):
 
 
 def _check_budgets(**limits: float | None) -> dict[str, int]:
+    """Return the limits that are given, as whole numbers by kind."""
     budgets: dict[str, int] = {}
     for kind, limit in limits.items():
         if limit is None:
@@ -157,7 +158,7 @@ def _check_budgets(**limits: float | None) -> dict[str, int]:
     return budgets
 
 
-def _measure(dataset: Any, build: Collate, kinds: list[str]) -> Integers:
+def _sizes_of(dataset: Any, build: Collate, kinds: list[str]) -> Integers:
     """Return the (kinds, structures) sizes, searching for neighbors only if a budget needs it."""
     needs_search = "edges" in kinds or "triplets" in kinds
     if needs_search and not hasattr(build, "count"):
@@ -187,6 +188,7 @@ def _measure(dataset: Any, build: Collate, kinds: list[str]) -> Integers:
 
 
 def _describe_oversize(dataset: Any, build: Collate, sizes: Integers, budgets: dict[str, int]) -> str:
+    """Name the largest structures that are over each budget by themselves."""
     sentences = []
     for row, (kind, budget) in zip(sizes, budgets.items(), strict=True):
         over = np.flatnonzero(row > budget)
@@ -202,15 +204,18 @@ def _describe_oversize(dataset: Any, build: Collate, sizes: Integers, budgets: d
     return " ".join(sentences)
 
 
-class Epoch(NamedTuple):
-    """Batch `b` is `members[ptr[b]:ptr[b + 1]]`, and `order` is the (steps, ranks) batches to take."""
+class _Epoch(NamedTuple):
+    """The batches of one epoch.
+
+    Batch `b` is `members[ptr[b]:ptr[b + 1]]`, and `order` is the (steps, ranks) batches to take.
+    """
 
     members: Integers
     ptr: Integers
     order: Integers
 
 
-class OrderedPacking:
+class _OrderedPacking:
     """Packs consecutive structures, and gives the batches to the ranks in turn."""
 
     def __init__(self, sizes: Integers, budgets: Integers, world_size: int) -> None:
@@ -219,12 +224,12 @@ class OrderedPacking:
         self.num_batches = len(self._ptr) - 1
         self.num_steps = _divide_up(self.num_batches, world_size)
 
-    def epoch(self, seed: int, epoch: int) -> Epoch:
+    def epoch(self, seed: int, epoch: int) -> _Epoch:
         order = np.resize(np.arange(self.num_batches), (self.num_steps, self.world_size))
-        return Epoch(np.arange(self._ptr[-1]), self._ptr, order)
+        return _Epoch(np.arange(self._ptr[-1]), self._ptr, order)
 
 
-class ShuffledPacking:
+class _ShuffledPacking:
     """Packs the structures anew in each epoch. The batches of one step are of similar weight."""
 
     def __init__(self, sizes: Integers, budgets: Integers, world_size: int) -> None:
@@ -239,7 +244,8 @@ class ShuffledPacking:
 
         fewest_batches = self._num_alone
         if self._num_alone < num_structures:
-            fewest_batches += max(1, *map(_divide_up, self._fitting.sum(axis=1).tolist(), budgets.tolist()))
+            totals = self._fitting.sum(axis=1).tolist()
+            fewest_batches += max(1, *map(_divide_up, totals, budgets.tolist()))
         self.num_steps = _search_fewest(
             self._passes_trials,
             lowest=_divide_up(fewest_batches, world_size),
@@ -247,23 +253,24 @@ class ShuffledPacking:
         )
         self.num_batches = min(self.num_steps * world_size, num_structures)
 
-    def epoch(self, seed: int, epoch: int) -> Epoch:
+    def epoch(self, seed: int, epoch: int) -> _Epoch:
         rng = np.random.default_rng([seed % 2**64, epoch])
         batch_of = np.empty(len(self._is_alone), dtype=np.int64)
-        batch_of[~self._is_alone] = self._pack_surely(rng)
+        batch_of[~self._is_alone] = self._pack_or_fall_back(rng)
         batch_of[self._is_alone] = np.arange(self.num_batches - self._num_alone, self.num_batches)
 
         weights = np.bincount(batch_of, _weigh(self._sizes, self._budgets)).astype(np.float32)
         batches = np.resize(rng.permutation(self.num_batches), self.num_steps * self.world_size)
         steps = batches[_argsort(weights[batches])].reshape(self.num_steps, self.world_size)
         order = rng.permuted(rng.permutation(steps), axis=1)
-        return Epoch(_argsort(batch_of), ptr_from_sizes(np.bincount(batch_of)), order)
+        return _Epoch(_argsort(batch_of), ptr_from_sizes(np.bincount(batch_of)), order)
 
     def _passes_trials(self, num_steps: int) -> bool:
+        """Whether every trial packing fits in so many steps."""
         rngs = map(np.random.default_rng, range(self._num_trials))
         return all(self._pack(num_steps, rng) is not None for rng in rngs)
 
-    def _pack_surely(self, rng: np.random.Generator) -> Integers:
+    def _pack_or_fall_back(self, rng: np.random.Generator) -> Integers:
         """Return a new packing, or after several failures that of a trial, which is known to work."""
         for _ in range(_TRIES_IN_AN_EPOCH):
             batch_of = self._pack(self.num_steps, rng)
@@ -299,7 +306,8 @@ def pack(sizes: Integers, budgets: Integers, num_batches: int, rng: np.random.Ge
         return np.zeros(num_structures, dtype=np.int64) if fits else None
     total_weight = _weigh(sizes.sum(axis=1, keepdims=True), budgets)[0]
     weights = _weigh(sizes, budgets)
-    weights += total_weight * _LEAST_WEIGHT / num_structures if total_weight else 1
+    least_weight = total_weight * _LEAST_WEIGHT / num_structures if total_weight else 1
+    weights += least_weight
     jittered = weights * (1 + rng.random(num_structures, np.float32))
     heaviest_first = _argsort(1 / jittered)
     batch_of = np.empty(num_structures, dtype=np.int64)

@@ -24,13 +24,13 @@ class CpuEngine:
         self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
     ) -> tuple[Fields, list[Tensor]]:
         rule, device, capacity = job.rule, job.device, job.capacity
-        is_moved = device != CPU
-        if is_moved:
+        is_for_other_device = device != CPU
+        if is_for_other_device:
             geometry = [tensor.cpu() for tensor in geometry]
         numbers, _, cell, _, _ = geometry
         is_count = stage is Stage.COUNT
         limits = counting_limits(job) if is_count else output_limits(job)
-        leaves_links = self.triton and stage is Stage.EXPAND and rule.has_line_graph and not capacity
+        triton_expands = self.triton and stage is Stage.EXPAND and rule.has_line_graph and not capacity
         fields = _cpu.build(
             addresses=addresses_of(geometry),
             num_structures=cell.shape[0],
@@ -38,7 +38,7 @@ class CpuEngine:
             rule=rule,
             pair_cutoffs=rule.pair_cutoffs(CPU),
             limits=limits,
-            stage=Stage.FILL if leaves_links else stage,
+            stage=Stage.FILL if triton_expands else stage,
             capacity=capacity,
             float64=job.dtype is torch.float64,
             int64=job.index_dtype is torch.int64,
@@ -47,10 +47,10 @@ class CpuEngine:
         )
         if not isinstance(fields, dict):
             raise RefusedError(Status(*fields), limits)
-        num_triplets = int(fields["num_triplets"].sum()) if leaves_links else 0
-        if is_moved and not is_count:
+        num_triplets = int(fields["num_triplets"].sum()) if triton_expands else 0
+        if is_for_other_device and not is_count:
             fields = {name: tensor.to(device) for name, tensor in fields.items()}
-        if leaves_links:
+        if triton_expands:
             add_triplets(fields, num_triplets, job.working_dtype(), job.index_dtype, device)
             expand_links(fields, device)
         return fields, list(map(job.copy, labels))

@@ -30,7 +30,8 @@ class CudaEngine:
     def run(
         self, geometry: list[Tensor], labels: list[Tensor], job: Job, stage: Stage
     ) -> tuple[Fields, list[Tensor]]:
-        rule, device, _, index, _, _, capacity, label_dtype = job
+        rule, device, capacity = job.rule, job.device, job.capacity
+        index, label_dtype = job.index_dtype, job.label_dtype
         real, int64 = job.working_dtype(), torch.int64
         limits = NO_LIMITS if stage is Stage.COUNT else output_limits(job)
         label_sources = [_copyable(label, label_dtype, device) for label in labels]
@@ -113,6 +114,5 @@ def _wait(steps: _cuda.Steps, counts: Fields, limits: Limits) -> tuple[int, int]
     if not fault:
         if limits.admit(edges, triplets):
             return edges, triplets
-        sizes = list(map(limits.bytes, counts["num_edges"].tolist(), counts["num_triplets"].tolist()))
-        fault, structure = Fault.TOO_MANY_BYTES, sizes.index(max(sizes))
+        fault, structure = Fault.TOO_MANY_BYTES, limits.largest(counts["num_edges"], counts["num_triplets"])
     raise RefusedError(Status(fault, structure, edges, triplets), limits)

@@ -37,6 +37,7 @@ class Route(NamedTuple):
 
 
 def parse_device(device: torch.device | str | int) -> torch.device:
+    """Return the device that a user named, or raise a `ValueError`."""
     try:
         return torch.device(device)
     except (RuntimeError, TypeError) as error:
@@ -74,16 +75,18 @@ def default_gpu() -> torch.device | None:
     """Return the current GPU, or None if there is none or it cannot start, as in a forked process."""
     if get_worker_info() is not None or torch.cuda._is_in_bad_fork():
         return None
-    # The first is known, where the second asks the driver again.
+    # `is_available` asks the driver each time, which is slow.
     has_gpu = torch.cuda.is_initialized() or torch.cuda.is_available()
     return torch.device("cuda", torch.cuda.current_device()) if has_gpu else None
 
 
 def choose_engine(job: Job) -> Engine:
+    """Return the engine for the job's device and rule."""
     return engine_for(job.device, job.rule.has_line_graph)
 
 
 def find_route(device: torch.device, has_line_graph: bool) -> Route:
+    """Return the fastest engine that works on the device. The first call for a GPU checks its kernels."""
     simd = simd_level()
     on_cpu = f"C++ ({simd})"
     if device.type == "cpu":
@@ -108,6 +111,7 @@ def simd_level() -> str:
 
 @cache
 def cuda_engine(device: torch.device) -> CudaEngine:
+    """Return the CUDA engine of a GPU, compiling its kernels if they are not on disk."""
     major, minor = torch.cuda.get_device_capability(device)
     return CudaEngine(_cuda.Gpu(DRIVER, device.index, Cubin(10 * major + minor).load()))
 
@@ -206,6 +210,7 @@ def reduce_symmetry(graph: Graph, tolerance: float, threads: int | None = None) 
 
 
 def _run(structures: Structures, labels: list[Tensor], job: Job, stage: Stage) -> tuple[Fields, list[Tensor]]:
+    """Run the engine as far as `stage`, and turn its refusal into an error that names the structure."""
     geometry = search_inputs(geometry_of(structures), job.device)
     check_elements(structures, job.rule)
     try:

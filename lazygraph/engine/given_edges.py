@@ -10,7 +10,7 @@ from lazygraph.engine.job import CPU, CUTOFF_SLACK, EXCLUDE, FlatRule, Job
 from lazygraph.engine.limits import explain_size, output_limits
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
-from lazygraph.graph.edges import number_edges, tally
+from lazygraph.graph.edges import edge_keys, tally
 from lazygraph.graph.geometry import cosines_of, vectors_of
 from lazygraph.rules import Radius
 from lazygraph.structures import Structures
@@ -27,14 +27,15 @@ def build_on_edges(edge_index: Any, shifts: Any, structures: Structures, job: Jo
     device = job.device if job.device.type == "cuda" else CPU  # Others may lack float64.
     edge_index = as_field("edge_index", edge_index, torch.int64, (2, None)).to(device)
     shifts = as_field("shifts", shifts, torch.int64, (edge_index.shape[1], 3)).to(device)
-    batch, positions, cell = graph.batch.to(device, torch.int64), structures.positions, structures.cell
+    batch = graph.batch.to(device, torch.int64)
     _check_edges(graph, edge_index, shifts, batch)
-    positions, cell = positions.detach().to(device, torch.float64), cell.detach().to(device, torch.float64)
+    positions = structures.positions.detach().to(device, torch.float64)
+    cell = structures.cell.detach().to(device, torch.float64)
     vectors = vectors_of(positions, cell, batch, edge_index, shifts)
     x, y, z = vectors.unbind(1)
     distances = ((x * x + y * y) + z * z).sqrt()  # summed as in the search, to decide alike at a cutoff
     cause = "has no length, and so no direction. Leave it out"
-    _refuse(distances <= min(job.rule.min_distance, CUTOFF_SLACK), cause, graph, edge_index, shifts)
+    _refuse_edges(distances <= min(job.rule.min_distance, CUTOFF_SLACK), cause, graph, edge_index, shifts)
 
     order = edge_index[0].argsort(stable=True)
     edge_index = edge_index.index_select(1, order)
@@ -42,10 +43,10 @@ def build_on_edges(edge_index: Any, shifts: Any, structures: Structures, job: Jo
     owners = batch[edge_index[0]]
     links = _Links(edge_index, shifts, distances, len(batch), job.rule)
     num_edges, num_triplets = tally(owners, len(structures)), tally(owners, len(structures), links.counts)
-    limits, totals = output_limits(job), (len(owners), int(num_triplets.sum()))
-    if not limits.admit(*totals):
-        sizes = list(map(limits.bytes, num_edges.tolist(), num_triplets.tolist()))
-        raise explain_size(structures, sizes.index(max(sizes)), *totals, limits)
+    limits, total_edges, total_triplets = output_limits(job), len(owners), int(num_triplets.sum())
+    if not limits.admit(total_edges, total_triplets):
+        largest = limits.largest(num_edges, num_triplets)
+        raise explain_size(structures, largest, total_edges, total_triplets, limits)
 
     real, index = job.working_dtype(), job.index_dtype
     graph.num_edges, graph.num_triplets = num_edges.to(job.device), num_triplets.to(job.device)
@@ -58,7 +59,11 @@ def build_on_edges(edge_index: Any, shifts: Any, structures: Structures, job: Jo
 
 
 class _Links:
-    """For edges grouped by centre, the run of short edges that can follow each. `counts` is its triplets."""
+    """The run of short edges that can follow each edge, for edges that are grouped by centre.
+
+    Attributes:
+        counts: (E,) the triplets that start with each edge.
+    """
 
     def __init__(
         self, edge_index: Tensor, shifts: Tensor, distances: Tensor, atoms: int, rule: FlatRule
@@ -69,40 +74,42 @@ class _Links:
         degrees = tally(centres[self._short], atoms)
         self._starts = (degrees.cumsum(0) - degrees)[neighbors]
         self._lengths = degrees[neighbors] * is_short
-        # Each edge has a number, and cannot be followed by edges of the number that it excludes.
-        self._numbers = self._excluded = torch.arange(len(centres), device=centres.device)
+        # An edge cannot be followed by one whose key is the key that it excludes.
+        self._keys = self._excluded = torch.arange(len(centres), device=centres.device)
         if rule.exclude == EXCLUDE["reverse"]:
-            self._numbers, self._excluded = number_edges(edge_index, shifts)
-            lost = tally(self._numbers, 2 * len(centres))[self._excluded]
+            self._keys, self._excluded = edge_keys(edge_index, shifts)
+            num_excluded = tally(self._keys, 2 * len(centres))[self._excluded]
         elif rule.exclude == EXCLUDE["same"]:
-            lost = (centres == neighbors).long()
+            num_excluded = (centres == neighbors).long()
         else:
-            self._excluded, lost = torch.full_like(centres, -1), torch.zeros_like(centres)
-        self.counts = self._lengths - lost * is_short
+            self._excluded, num_excluded = torch.full_like(centres, -1), torch.zeros_like(centres)
+        self.counts = self._lengths - num_excluded * is_short
 
     def expand(self) -> Tensor:
         """Return the (2, T) triplets."""
         first = torch.repeat_interleave(self._lengths)
         places = (self._starts - (self._lengths.cumsum(0) - self._lengths))[first]
         second = self._short[places.add_(torch.arange(len(first), device=first.device))]
-        kept = self._numbers[second] != self._excluded[first]
+        kept = self._keys[second] != self._excluded[first]
         return torch.stack([first[kept], second[kept]])
 
 
 def _check_edges(graph: Graph, edge_index: Tensor, shifts: Tensor, batch: Tensor) -> None:
+    """Refuse edges between atoms of no one structure, and shifts that their cell does not allow."""
     edges = graph, edge_index, shifts
     cause = f"names an atom that is not among the {len(batch):,}. Number the atoms from 0, through the batch"
-    _refuse(((edge_index < 0) | (edge_index >= len(batch))).any(0), cause, *edges)
+    _refuse_edges(((edge_index < 0) | (edge_index >= len(batch))).any(0), cause, *edges)
     owners, others = batch[edge_index]
     cause = "leads to another structure. Add each structure's `ptr` to the numbers of its atoms"
-    _refuse(owners != others, cause, *edges)
+    _refuse_edges(owners != others, cause, *edges)
     cause = "has a shift along an axis that is not periodic. Make it zero, or set pbc on that axis"
-    _refuse(((shifts != 0) & ~graph.pbc.to(batch.device)[owners]).any(1), cause, *edges)
+    _refuse_edges(((shifts != 0) & ~graph.pbc.to(batch.device)[owners]).any(1), cause, *edges)
     cause = "has a shift that does not fit in 32 bits. Wrap the atoms into the cell"
-    _refuse(((shifts > _MAX_SHIFT) | (shifts < -_MAX_SHIFT)).any(1), cause, *edges)
+    _refuse_edges(((shifts > _MAX_SHIFT) | (shifts < -_MAX_SHIFT)).any(1), cause, *edges)
 
 
-def _refuse(is_bad: Tensor, cause: str, graph: Graph, edge_index: Tensor, shifts: Tensor) -> None:
+def _refuse_edges(is_bad: Tensor, cause: str, graph: Graph, edge_index: Tensor, shifts: Tensor) -> None:
+    """Raise for the first edge where the (E,) `is_bad` is true, if there is one."""
     if not is_bad.any():
         return
     edge = int(is_bad.nonzero()[0])

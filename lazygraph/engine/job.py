@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from functools import cache
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -56,18 +56,18 @@ class FlatRule:
 
     cutoff: float  # the largest of any pair, with its slack; infinite if there is none
     min_distance: float
-    tie_tolerance: float
-    line_cutoff: float  # likewise; negative without a line graph
-    min_area: float  # with its slack; zero except for Voronoi
-    k: int  # zero except for Nearest
-    exclude: int
-    repeats: int
-    cut_ties: bool
-    symmetric: bool  # every edge has its reverse
-    shift_first: bool
-    skip_own_images: bool
+    tie_tolerance: float = 0.0
+    line_cutoff: float = -1.0  # like `cutoff`; negative without a line graph
+    min_area: float = 0.0  # with its slack; zero except for Voronoi
+    k: int = 0  # zero except for Nearest
+    exclude: int = 0
+    repeats: int = 0
+    cut_ties: bool = False
+    symmetric: bool = True  # every edge has its reverse
+    shift_first: bool = False
+    skip_own_images: bool = False
     # Empty, or as JSON the cutoff of unlisted pairs and the listed ones. Text is hashed only once.
-    pairs: str
+    pairs: str = ""
     # The fields above, for an operator. A compiler would turn numbers into symbols, and leaves text alone.
     text: str = field(init=False, repr=False, compare=False)
 
@@ -99,34 +99,46 @@ class FlatRule:
             )
         if not isinstance(line_graph, LineGraph | None):
             raise ValueError(f"line_graph is {line_graph!r}, but must be LineGraph() or None.")
-        nearest = neighbors if isinstance(neighbors, Nearest) else None
-        repeating = neighbors if isinstance(neighbors, RepeatingNearest) else None
-        # Triplets are counted from degrees, which needs both directions of an edge to be equally short,
-        # and a reverse to be one edge.
-        if repeating and not (
-            repeating.symmetric and line_graph in (None, LineGraph(exclude="same"), LineGraph(exclude=None))
-        ):
-            raise ValueError(
-                f"{repeating} must be symmetric, and its line graph must keep every reverse and length."
-            )
-        pairs = neighbors.pairs if isinstance(neighbors, Radius) else None
-        listed = [(NUMBERS[a], NUMBERS[b], _with_slack(cutoff)) for (a, b), cutoff in (pairs or {}).items()]
-        unlisted = math.inf if isinstance(neighbors, Voronoi) else _with_slack(neighbors.cutoff)
+        if isinstance(neighbors, RepeatingNearest):
+            _check_repeating(neighbors, line_graph)
         return FlatRule(
-            cutoff=max([unlisted, *(cutoff for _, _, cutoff in listed)]),
-            min_distance=CUTOFF_SLACK if isinstance(neighbors, Voronoi) else float(neighbors.min_distance),
-            tie_tolerance=float(nearest.tie_tolerance) if nearest and nearest.ties == "keep" else 0.0,
+            **_flatten_neighbors(neighbors),
             line_cutoff=_with_slack(line_graph.cutoff) if line_graph else -1.0,
-            min_area=float(neighbors.min_area) + AREA_SLACK if isinstance(neighbors, Voronoi) else 0.0,
-            k=int(nearest.k) if nearest else 0,
             exclude=EXCLUDE[line_graph.exclude if line_graph else None],
-            repeats=_REPEATS[repeating.repeats if repeating else "never"],
-            cut_ties=nearest is not None and nearest.ties == "cut",
-            symmetric=nearest is None or bool(nearest.symmetric),
-            shift_first=repeating is not None and repeating.shift_first,
-            skip_own_images=isinstance(neighbors, RadiusBetweenAtoms),
-            pairs=json.dumps([unlisted, listed]) if listed else "",
         )
+
+
+def _flatten_neighbors(rule: Radius | Nearest | Voronoi) -> dict[str, Any]:
+    """Return the fields of a `FlatRule` that a rule for edges sets."""
+    if isinstance(rule, Voronoi):
+        return {
+            "cutoff": math.inf,
+            "min_distance": CUTOFF_SLACK,
+            "min_area": float(rule.min_area) + AREA_SLACK,
+        }
+    cutoff = _with_slack(rule.cutoff)
+    flat: dict[str, Any] = {"cutoff": cutoff, "min_distance": float(rule.min_distance)}
+    if isinstance(rule, Nearest):
+        flat.update(k=int(rule.k), symmetric=bool(rule.symmetric), cut_ties=rule.ties == "cut")
+        if rule.ties == "keep":
+            flat["tie_tolerance"] = float(rule.tie_tolerance)
+        if isinstance(rule, RepeatingNearest):
+            flat.update(repeats=_REPEATS[rule.repeats], shift_first=rule.shift_first)
+        return flat
+    flat["skip_own_images"] = isinstance(rule, RadiusBetweenAtoms)
+    if rule.pairs:
+        listed = [(NUMBERS[a], NUMBERS[b], _with_slack(own)) for (a, b), own in rule.pairs.items()]
+        flat["cutoff"] = max(cutoff, _with_slack(max(rule.pairs.values())))
+        flat["pairs"] = json.dumps([cutoff, listed])
+    return flat
+
+
+def _check_repeating(rule: RepeatingNearest, line_graph: LineGraph | None) -> None:
+    # Triplets are counted from degrees, which needs both directions of an edge to be equally short,
+    # and a reverse to be one edge.
+    keeps_all = line_graph in (None, LineGraph(exclude="same"), LineGraph(exclude=None))
+    if not (rule.symmetric and keeps_all):
+        raise ValueError(f"{rule} must be symmetric, and its line graph must keep every reverse and length.")
 
 
 @cache

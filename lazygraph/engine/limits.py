@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 
 from lazygraph.common.printable import format_bytes
-from lazygraph.engine.job import CPU, Job
+from lazygraph.engine.job import CPU, FlatRule, Job
 from lazygraph.errors import GraphTooLargeError, LazygraphError, StructureError
 from lazygraph.structures import Structures
 
 _INT32_MAX = 2**31 - 1
+_SHIFT_BYTES = 3 * 4
 # What the CPU's search keeps of an edge: its far end, and under the other rules also its distance, perhaps
 # its area and, where its centre gains reverse edges, a second copy.
 _RADIUS_BYTES_PER_EDGE, _OTHER_BYTES_PER_EDGE = 16, 48
@@ -37,7 +38,7 @@ _SHARE_OF_FREE_MEMORY = 1 / 5
 
 
 class Limits(NamedTuple):
-    """The most that a graph may take, and what its parts do. Read as `Limits` in csrc/cpu/size_guard.hpp."""
+    """The most that a graph may take, and the bytes of its parts. Mirrors csrc/cpu/size_guard.hpp."""
 
     max_bytes: float
     max_edges: float
@@ -54,6 +55,11 @@ class Limits(NamedTuple):
     def admit(self, edges: float, triplets: float) -> bool:
         return self.bytes(edges, triplets) <= self.max_bytes and edges <= self.max_edges
 
+    def largest(self, num_edges: Tensor, num_triplets: Tensor) -> int:
+        """Return the index of the structure whose graph takes the most bytes."""
+        sizes = list(map(self.bytes, num_edges.tolist(), num_triplets.tolist()))
+        return sizes.index(max(sizes))
+
 
 # Counting on a GPU stores no edge.
 NO_LIMITS = Limits(math.inf, math.inf, 1, 1)
@@ -61,11 +67,13 @@ NO_LIMITS = Limits(math.inf, math.inf, 1, 1)
 
 @lru_cache(maxsize=64)
 def output_limits(job: Job) -> Limits:
+    """Return the limits of a job's graph."""
     real, index = job.dtype.itemsize, job.index_dtype.itemsize
+    floats_per_edge = 5 if job.rule.is_voronoi else 4  # the vector, the distance and any area
     return Limits(
         max_bytes=float(job.max_bytes or memory_of(job.device) / 2),
         max_edges=_INT32_MAX if job.index_dtype is torch.int32 else math.inf,
-        edge_bytes=2 * index + 3 * 4 + (5 if job.rule.is_voronoi else 4) * real,
+        edge_bytes=2 * index + _SHIFT_BYTES + floats_per_edge * real,
         triplet_bytes=2 * index + real,
     )
 
@@ -93,11 +101,11 @@ def free_memory(device: torch.device) -> int:
     import psutil
 
     process = psutil.Process().memory_info()
-    rooms = [psutil.virtual_memory().available, memory_of(device) - process.rss]
+    available = [psutil.virtual_memory().available, memory_of(device) - process.rss]
     address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
     if address_space != resource.RLIM_INFINITY:
-        rooms.append(address_space - process.vms)
-    return max(0, min(rooms))
+        available.append(address_space - process.vms)
+    return max(0, min(available))
 
 
 def cgroup_limits(membership: Path, mount: Path) -> list[int]:
@@ -148,17 +156,19 @@ class RefusedError(Exception):
 
 
 def explain(status: Status, limits: Limits, structures: Structures, job: Job) -> LazygraphError:
-    error = _describe(status, limits, structures, job)
-    error.index = status.structure
-    return error
-
-
-def _describe(status: Status, limits: Limits, structures: Structures, job: Job) -> LazygraphError:
+    """Return the error for a refusal of the native code. It names the structure, the cause and the remedy."""
     fault, index, edges, triplets = status
     if fault == Fault.OVER_CAPACITY and limits.admit(edges, triplets):
         return _explain_capacity(structures, index, edges, triplets, job)
     if fault in (Fault.TOO_MANY_BYTES, Fault.OVER_CAPACITY):
         return explain_size(structures, index, edges, triplets, limits)
+    error = _explain_structure(fault, structures, index, job.rule)
+    error.index = index
+    return error
+
+
+def _explain_structure(fault: int, structures: Structures, index: int, rule: FlatRule) -> LazygraphError:
+    """Return the error for a structure that is refused whatever its batch."""
     name = f"Structure {structures.ids[index]!r}"
     begin, end = structures.ptr[index : index + 2].tolist()
     if fault == Fault.BAD_PTR:
@@ -193,35 +203,37 @@ def _describe(status: Status, limits: Limits, structures: Structures, job: Job) 
         )
     lengths = ", ".join(f"{length:.4g}" for length in np.linalg.norm(periodic, axis=1))
     shape = f"{len(positions):,} atoms spanning {np.ptp(positions, axis=0).max():.4g} Å"
-    shape += f", with periodic vectors of {lengths} Å" if lengths else ""
+    if lengths:
+        shape += f", with periodic vectors of {lengths} Å"
     if fault == Fault.SHIFT_OVERFLOW:
         return StructureError(
             f"{name} ({shape}): its shifts would not fit in 32 bits. "
             "Wrap the atoms into the cell, reduce the cell, and check that both are in Å."
         )
-    if job.rule.is_voronoi and fault == Fault.COINCIDENT_ATOMS:
+    if rule.is_voronoi and fault == Fault.COINCIDENT_ATOMS:
         return StructureError(
             f"{name} ({shape}): two atoms, or their images, are in one place, so no Voronoi face lies "
             "between them. Remove one of them, and check that all lengths are in Å."
         )
-    if job.rule.is_voronoi:
+    if rule.is_voronoi:
         return GraphTooLargeError(
             f"{name} ({shape}): an atom's Voronoi cell needs more than {MAX_FACES:,} faces. "
             "Check for a lone atom in a wide void, or use Radius or Nearest."
         )
     if fault == Fault.COINCIDENT_ATOMS:
         return GraphTooLargeError(
-            f"{name} ({shape}): more than {MAX_COINCIDENT:,} atoms lie within {job.rule.min_distance:g} Å of "
+            f"{name} ({shape}): more than {MAX_COINCIDENT:,} atoms lie within {rule.min_distance:g} Å of "
             "one. Check that the positions are filled in, and are in Å."
         )
-    reach = f"tied with the {job.rule.k} nearest" if job.rule.k else f"within {job.rule.cutoff:g} Å"
+    reach = f"tied with the {rule.k} nearest" if rule.k else f"within {rule.cutoff:g} Å"
     return GraphTooLargeError(
         f"{name} ({shape}): an atom has more than {MAX_NEIGHBORS:,} neighbors {reach}. "
-        f"Check that all lengths are in Å, or lower the {'tie_tolerance' if job.rule.k else 'cutoff'}."
+        f"Check that all lengths are in Å, or lower the {'tie_tolerance' if rule.k else 'cutoff'}."
     )
 
 
 def _worst_row(positions: np.ndarray, cell: np.ndarray) -> str:
+    """Name the atom or the cell vector with the largest coordinate, and give its value."""
     rows = np.concatenate([cell, positions])
     row = int(np.abs(rows).max(axis=1).argmax())  # NaN counts as the largest
     if row < 3:
@@ -243,7 +255,7 @@ def explain_size(
     advice = _advice(share, edges, triplets, len(structures))
     return GraphTooLargeError(
         f"Structure {structures.ids[largest]!r} weighs most in a batch of {len(structures):,} with some "
-        f"{_sizes(edges, triplets)} or more, {excess}. {advice}, or {remedy}.",
+        f"{_describe_sizes(edges, triplets)} or more, {excess}. {advice}, or {remedy}.",
         index=largest,
     )
 
@@ -253,36 +265,40 @@ def _explain_capacity(
 ) -> GraphTooLargeError:
     """Return the error for a batch that does not fit the tensors of its padded graph."""
     assert job.capacity is not None
-    sizes = f"max_edges={edges + 1}" + (f", max_triplets={triplets}" if job.rule.has_line_graph else "")
+    sizes = f"max_edges={edges + 1}"
+    if job.rule.has_line_graph:
+        sizes += f", max_triplets={triplets}"
     return GraphTooLargeError(
         f"Structure {structures.ids[largest]!r} weighs most in a batch of {len(structures):,} with "
-        f"{_sizes(edges, triplets)}, which with one edge of padding does not fit in {_sizes(*job.capacity)}. "
-        f"Pass {sizes}, or more."
+        f"{_describe_sizes(edges, triplets)}, which with one edge of padding does not fit in "
+        f"{_describe_sizes(*job.capacity)}. Pass {sizes}, or more.",
+        index=largest,
     )
 
 
 def explain_out_of_memory(structures: Structures, counts: Tensor | None, job: Job) -> GraphTooLargeError:
     """Return the error for a failed allocation. `counts` is (3, B), or None if counting failed as well."""
     limits, free = output_limits(job), free_memory(job.device)
-    room = f"the free memory of {job.device} ({format_bytes(free)})"
-    failure = f"A batch of {len(structures):,} did not fit in {room}."
+    memory = f"the free memory of {job.device} ({format_bytes(free)})"
+    failure = f"A batch of {len(structures):,} did not fit in {memory}."
     if counts is None:
         atoms = structures.num_atoms.tolist()
-        named = [f"{structures.ids[index]!r} ({atoms[index]:,} atoms)" for index in _largest(atoms)]
+        named = [f"{structures.ids[index]!r} ({atoms[index]:,} atoms)" for index in _largest_few(atoms)]
         return GraphTooLargeError(
             f"{failure} Its largest are {', '.join(named)}. Free some memory, or use smaller batches.",
-            index=next(iter(_largest(atoms)), None),
+            index=next(iter(_largest_few(atoms)), None),
         )
     _, edges, triplets = counts.tolist()
     sizes = list(map(limits.bytes, edges, triplets))
     named = [
-        f"{structures.ids[index]!r} ({_sizes(edges[index], triplets[index])})" for index in _largest(sizes)
+        f"{structures.ids[index]!r} ({_describe_sizes(edges[index], triplets[index])})"
+        for index in _largest_few(sizes)
     ]
     share = min(1 / 2, _SHARE_OF_FREE_MEMORY * free / max(sum(sizes), 1))
     advice = _advice(share, sum(edges), sum(triplets), len(structures))
     return GraphTooLargeError(
         f"{failure} It needs {format_bytes(sum(sizes))}, and its largest are {', '.join(named)}. {advice}.",
-        index=next(iter(_largest(sizes)), None),
+        index=next(iter(_largest_few(sizes)), None),
     )
 
 
@@ -299,9 +315,10 @@ def _advice(share: float, edges: float, triplets: float, num_structures: int) ->
     return f"Batch with BudgetSampler({arguments}), which would fit"
 
 
-def _largest(sizes: list[float]) -> list[int]:
+def _largest_few(sizes: list[float]) -> list[int]:
+    """Return the indices of the largest sizes, as many as a message names."""
     return sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)[:_MOST_NAMED]
 
 
-def _sizes(edges: float, triplets: float) -> str:
+def _describe_sizes(edges: float, triplets: float) -> str:
     return f"{edges:,.0f} edges" + (f" and {triplets:,.0f} triplets" if triplets else "")

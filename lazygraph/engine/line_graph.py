@@ -1,4 +1,8 @@
-"""From the links that a search writes to triplets. Triton is imported when it is first needed."""
+"""Launches the Triton kernel of triplets.py, which is imported when it is first needed.
+
+A search gives each edge three numbers, its `links`: the first edge that can follow it, the one to skip, and
+where its triplets end. The kernel expands those into triplets.
+"""
 
 from typing import Any
 
@@ -21,7 +25,7 @@ def add_triplets(
 
 
 def expand_links(fields: Fields, device: torch.device) -> None:
-    """Write the triplets of the `links`, and take those from the fields."""
+    """Write the triplets of the `links`, and remove the links from the fields."""
     links, distances = fields.pop("links"), fields["distances"]
     triplet_index, cosines = fields["triplet_index"], fields["cosines"]
     num_edges, num_triplets = distances.numel(), cosines.numel()

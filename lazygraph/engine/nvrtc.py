@@ -48,6 +48,7 @@ class Nvrtc:
 
     @staticmethod
     def find() -> Nvrtc:
+        """Load the first copy that works, or raise an error that names its package."""
         for library in candidates():
             with suppress(OSError):
                 return Nvrtc(library)
@@ -119,6 +120,7 @@ def _texts(texts: Collection[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 
 def cache_folder() -> Path:
+    """Return the folder in which compiled kernels are kept."""
     # Unlike Path.home, this does not raise for a user without a home, as in some containers.
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lazygraph")  # noqa: PTH111
 

@@ -39,7 +39,7 @@ def build_padded(structures: Structures, job: Job) -> Graph:
     """Return a graph without features. Its floats may be in the job's `working_dtype`."""
     check_elements(structures, job.rule)
     geometry = geometry_of(structures)
-    fields = _trace(geometry, job) if is_compiling() else _search(geometry, job)
+    fields = _search_by_operator(geometry, job) if is_compiling() else _search(geometry, job)
     if has_derivatives(structures.positions) or has_derivatives(structures.cell):
         for name in ("positions", "cell"):
             real = nan_if_refused(job.copy(getattr(structures, name), job.working_dtype()), fields["_status"])
@@ -55,12 +55,14 @@ def build_padded(structures: Structures, job: Job) -> Graph:
 
 
 def _pad(label: Tensor, job: Job) -> Tensor:
+    """Return a copy of the label with a row of zeros for the padding."""
     padded = torch.zeros(label.shape[0] + 1, *label.shape[1:], dtype=job.dtype_of(label), device=job.device)
     padded[:-1].copy_(label)
     return padded
 
 
 def _search(geometry: list[Tensor], job: Job) -> Fields:
+    """Run the engine for a padded graph, whose capacity must be within the limits."""
     assert job.capacity is not None
     limits = output_limits(job)
     edges, triplets = job.capacity
@@ -76,7 +78,7 @@ def _search(geometry: list[Tensor], job: Job) -> Fields:
     return dispatch.choose_engine(job).run(search_inputs(geometry, job.device), [], job, Stage.EXPAND)[0]
 
 
-def _layout(atoms: int, structures: int, job: Job) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+def _result_layout(atoms: int, structures: int, job: Job) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """Return the shape and the dtype of each of the operator's results, given the sizes with the padding."""
     assert job.capacity is not None
     edges, triplets = job.capacity
@@ -105,29 +107,32 @@ def _layout(atoms: int, structures: int, job: Job) -> dict[str, tuple[tuple[int,
     return layout
 
 
-def _trace(geometry: list[Tensor], job: Job) -> Fields:
+def _search_by_operator(geometry: list[Tensor], job: Job) -> Fields:
+    """Return what `_search` does, through the operator that a compiler can record."""
     assert job.capacity is not None
     options = job.rule.text, job.device, job.dtype, job.index_dtype, job.threads, job.max_bytes
     results = torch.ops.lazygraph.padded([tensor.detach() for tensor in geometry], *options, *job.capacity)
-    return dict(zip(_layout(0, 0, job), results, strict=True))
+    return dict(zip(_result_layout(0, 0, job), results, strict=True))
 
 
-def _unpack(rule: str, *options: Any) -> Job:
+def _job_from(rule: str, *options: Any) -> Job:
+    """Return the job that the operator's plain arguments describe."""
     device, dtype, index_dtype, threads, max_bytes, *capacity = options
     return Job(FlatRule.from_text(rule), device, dtype, index_dtype, threads, max_bytes, Capacity(*capacity))
 
 
 def _run_operator(geometry: list[Tensor], *options: Any) -> list[Tensor]:
-    job = _unpack(*options)
+    job = _job_from(*options)
     device, threads = dispatch.place_work(job.device, job.threads)
     fields = _search(geometry, job._replace(device=device, threads=threads))
-    return [fields[name] for name in _layout(0, 0, job)]
+    return [fields[name] for name in _result_layout(0, 0, job)]
 
 
 def _shape_operator(geometry: list[Tensor], *options: Any) -> list[Tensor]:
-    job = _unpack(*options)
+    """Return empty tensors like the operator's results, for a compiler."""
+    job = _job_from(*options)
     numbers, _, cell, _, _ = geometry
-    layout = _layout(numbers.shape[0] + 1, cell.shape[0] + 1, job)
+    layout = _result_layout(numbers.shape[0] + 1, cell.shape[0] + 1, job)
     return [torch.empty(shape, dtype=dtype, device=job.device) for shape, dtype in layout.values()]
 
 

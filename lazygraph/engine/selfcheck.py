@@ -1,4 +1,4 @@
-"""Small builds that hold the kernels to the CPU's results on the GPU at hand, which nobody may have tried."""
+"""Small builds that compare the kernels with the CPU, since nobody may have tried them on this GPU."""
 
 from subprocess import CalledProcessError
 
@@ -51,6 +51,7 @@ def raise_if_out_of_memory(error: Exception) -> None:
 
 
 def describe_failure(error: Exception) -> str:
+    """Return an error as a clause of a warning."""
     return str(error).rstrip(".") if isinstance(error, LazygraphError) else f"{type(error).__name__}: {error}"
 
 
@@ -77,7 +78,7 @@ def _job(neighbors: Radius | Nearest | Voronoi, line_graph: LineGraph | None) ->
 
 
 def _sample(side: int) -> list[torch.Tensor]:
-    """A skewed crystal of side³ displaced atoms, a sheet with one atom in its cell, and a molecule."""
+    """Return a skewed crystal of side³ displaced atoms, a sheet with one atom in its cell, and a molecule."""
     skew = np.array([[2.5, 0, 0], [0.4, 2.4, 0], [-0.3, 0.5, 2.6]])
     sites = np.indices((side,) * 3).reshape(3, -1).T
     positions = np.concatenate([(sites[:, :, None] * skew).sum(1), skew[:1], skew])
@@ -89,7 +90,7 @@ def _sample(side: int) -> list[torch.Tensor]:
 
 
 def _symmetric_sample() -> list[torch.Tensor]:
-    """A cubic crystal with one foreign atom and errors of rounding, and a straight molecule."""
+    """Return a cubic crystal with one foreign atom and errors of rounding, and a straight molecule."""
     sites = np.indices((5, 5, 5)).reshape(3, -1).T
     positions = 2.5 * np.concatenate([sites, sites[:3]])
     positions += 1e-6 * np.sin(np.arange(positions.size) ** 2.0).reshape(-1, 3)
@@ -101,6 +102,7 @@ def _symmetric_sample() -> list[torch.Tensor]:
 
 
 def _classes(engine: Engine, graph: Fields, device: torch.device) -> Arrays:
+    """Return the arrays of the classes that the engine finds, under names for a message."""
     graph = {name: tensor.to(device) for name, tensor in graph.items()}
     columns = {"atom": graph["positions"][:, :1] < 1}
     return {
@@ -112,9 +114,8 @@ def _classes(engine: Engine, graph: Fields, device: torch.device) -> Arrays:
 
 def _build(engine: Engine, geometry: list[torch.Tensor], job: Job, stage: Stage) -> Arrays:
     """Return the arrays with the edges sorted, since the order within a centre is each engine's own."""
-    arrays = {
-        name: tensor.numpy(force=True) for name, tensor in engine.run(geometry, [], job, stage)[0].items()
-    }
+    fields, _ = engine.run(geometry, [], job, stage)
+    arrays = {name: tensor.numpy(force=True) for name, tensor in fields.items()}
     arrays["edge_index"] = arrays["edge_index"].T
     order = np.lexsort([*arrays["shifts"].T, *arrays["edge_index"].T])
     if "links" in arrays:

@@ -19,7 +19,8 @@ from lazygraph.engine.job import CPU, Engine, Fields
 from lazygraph.engine.tensors import allocate, current_stream, has_derivatives, materialized
 from lazygraph.errors import GraphTooLargeError, StructureError, taken_from
 from lazygraph.graph import Graph, ReducedGraph
-from lazygraph.graph.edges import tally
+from lazygraph.graph.core import is_inexact
+from lazygraph.graph.edges import as_column, tally
 from lazygraph.graph.featurizer import FeatureError
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import occupant_columns
@@ -31,6 +32,7 @@ KINDS = ("atom", "edge", "triplet")
 MAX_TOLERANCE = 0.1
 # About 100 MB of graph and classes.
 _MEMBERS_COUNTED_AT_ONCE = 2**21
+# The fields of a graph that its reduced graph does not have.
 _DROPPED = ("positions", "vectors", "shifts", "ptr", "_added", "_featurizer")
 
 
@@ -46,7 +48,7 @@ class Classes(NamedTuple):
 
 @dataclass
 class Members:
-    """Mirrors `Members` in csrc/geometry/reduction.hpp, which describes the fields."""
+    """The tensors of one kind of member. Mirrors `Members` in csrc/geometry/reduction.hpp."""
 
     count: int
     stops: Tensor
@@ -66,7 +68,7 @@ class Members:
 
 @dataclass
 class Reduction:
-    """Mirrors `Reduction` in csrc/geometry/reduction.hpp."""
+    """What the native code reads and writes. Mirrors `Reduction` in csrc/geometry/reduction.hpp."""
 
     num_structures: int
     tolerance: float
@@ -81,6 +83,7 @@ class Reduction:
 
 
 def check_tolerance(name: str, tolerance: object) -> None:
+    """Raise a `ValueError` unless the argument is a tolerance that a reduction can use."""
     if (
         not isinstance(tolerance, Real)
         or isinstance(tolerance, bool)
@@ -147,10 +150,10 @@ def find_classes(
     counts = native(torch.stack([fields[f"num_{kind}s"] for kind in KINDS]), torch.int64)
     # The rows count the classes of each kind, and the refused structures.
     class_counts = torch.zeros(len(KINDS) + 1, counts.shape[1], dtype=torch.int64, device=device)
-    sizes = len(fields["numbers"]), len(fields["distances"]), len(fields["cosines"]) if has_triplets else 0
     stops = counts.cumsum(1)
     if not has_triplets:
-        stops[2] = 0
+        stops[KINDS.index("triplet")] = 0
+    sizes = len(fields["numbers"]), len(fields["distances"]), len(fields["cosines"]) if has_triplets else 0
     members = {}
     for kind, size, own_stops, own_counts in zip(KINDS, sizes, stops, class_counts, strict=False):
         classes = allocate(size, dtype=index, device=device)
@@ -182,8 +185,10 @@ def find_classes(
 
     steps.find_classes(reduction, threads_or_stream)
     class_stops = class_counts.cumsum(1)
-    # All totals come in one download. A batch without structures has none.
-    totals = torch.cat([stops[:, -1:], class_stops[:, -1:]]).flatten().tolist() or [0] * 7
+    if reduction.num_structures:  # All totals come in one download.
+        totals = torch.cat([stops[:, -1], class_stops[:, -1]]).tolist()
+    else:
+        totals = [0] * (len(stops) + len(class_stops))
     num_atoms, num_edges, num_triplets, *num_classes, num_refused = totals
     if (num_atoms, num_edges, num_triplets) != sizes or num_refused:
         raise StructureError(
@@ -201,7 +206,8 @@ def find_classes(
 
 def _allocate_rows(members: Members, count: int, stops: Tensor, real: torch.dtype) -> Classes:
     """Give the members the tensors that the second step writes, and return those."""
-    device, rows = stops.device, 0 if members.ends is None else count
+    device = stops.device
+    rows = 0 if members.ends is None else count  # Atoms have no ends and no means.
     members.num_classes, members.class_stops = count, stops
     members.first_members = first = allocate(count, dtype=torch.int64, device=device)
     members.multiplicity = multiplicity = allocate(count, dtype=torch.int64, device=device)
@@ -229,29 +235,28 @@ def _graph_of_classes(graph: Graph, classes: dict[str, Classes]) -> ReducedGraph
         own = classes[kind]
         fields[f"{kind}_class"], fields[f"{kind}_multiplicity"] = own.of, own.multiplicity
         features = fields[f"{kind}_features"]
-        fields[f"{kind}_features"] = {name: class_means(values, own) for name, values in features.items()}
+        fields[f"{kind}_features"] = {name: _class_means(values, own) for name, values in features.items()}
         if kind in FIELDS_OF:
             ends, name = FIELDS_OF[kind]
             means = own.means.to(fields[name].dtype)
             fields[ends], fields[name] = own.ends, tie_means(means, fields[name], own.of, own.multiplicity)
     if graph.face_areas is not None:
-        fields["face_areas"] = class_means(graph.face_areas, classes["edge"])
+        fields["face_areas"] = _class_means(graph.face_areas, classes["edge"])
     # The occupants describe the sites, as the numbers do. Labels may have a direction, and stay whole.
     occupants = occupant_columns(graph.atom_properties)
     fields["atom_properties"] = graph.atom_properties | {
-        name: class_means(values, atoms) for name, values in occupants.items()
+        name: _class_means(values, atoms) for name, values in occupants.items()
     }
     reduced = ReducedGraph()
-    vars(reduced).update(
-        {name: value.copy() if type(value) is dict else value for name, value in fields.items()}
-    )
+    for name, value in fields.items():
+        setattr(reduced, name, value.copy() if type(value) is dict else value)
     return reduced
 
 
-def class_means(values: Tensor, classes: Classes) -> Tensor:
+def _class_means(values: Tensor, classes: Classes) -> Tensor:
     """Return a row for each class. A mean, unlike one member's row, gives each its share of the gradient."""
     first = values.detach().index_select(0, classes.first)
-    if not _is_inexact(values):
+    if not is_inexact(values):
         return first
     # Offsets from the first member are small, so equal rows give that very row.
     offsets = values - first.index_select(0, classes.of)
@@ -264,10 +269,10 @@ def tie_means(means: Tensor, values: Tensor, of: Tensor, multiplicity: Tensor) -
 
 
 def _average(values: Tensor, of: Tensor, multiplicity: Tensor) -> Tensor:
-    sizes = multiplicity.view(-1, *[1] * (values.dim() - 1))
+    """Return the mean of each class's rows, summed in float32 at least."""
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
-    sums = wide.new_zeros(len(sizes), *values.shape[1:]).index_add(0, of, wide)
-    return (sums / sizes).to(values.dtype)
+    sums = wide.new_zeros(len(multiplicity), *values.shape[1:]).index_add(0, of, wide)
+    return (sums / as_column(multiplicity, values)).to(values.dtype)
 
 
 def _columns_of(graph: Graph, kind: str, tolerance: float) -> list[Tensor]:
@@ -290,7 +295,7 @@ def _columns_of(graph: Graph, kind: str, tolerance: float) -> list[Tensor]:
         rows = None if basis is None else basis(members.detach())
         if rows is not None and rows.shape == values.shape and values.is_floating_point():
             columns.append(_mark_changed_rows(values, rows, tolerance))
-        elif _is_inexact(values):
+        elif is_inexact(values):
             columns.append(_scale_up(values, _structure_of(graph, kind), graph.num_structures))
         else:  # In two halves, which float64 holds exactly.
             values = values.reshape(size, -1).long()
@@ -299,14 +304,20 @@ def _columns_of(graph: Graph, kind: str, tolerance: float) -> list[Tensor]:
 
 
 def _mark_changed_rows(values: Tensor, expected: Tensor, tolerance: float) -> Tensor:
-    """A basis of equal distances or cosines is equal, so only a row that was changed must stay apart."""
+    """Return (M, 1): a number of its own for each row that is not the expected one, and zero for the rest.
+
+    A basis of equal distances or cosines is equal, so only a row that was changed must stay apart.
+    """
     errors = (values - expected).reshape(len(values), -1).abs_().amax(1)
     is_changed = ~(errors <= tolerance)
     return (is_changed * torch.arange(1, len(values) + 1, device=values.device)).double().unsqueeze(1)
 
 
 def _scale_up(values: Tensor, structures: Tensor, num_structures: int) -> Tensor:
-    """Where a feature is small throughout a structure, make the tolerance relative to its largest value."""
+    """Return the feature as (M, K) in float64, over its largest value in a structure if that is below 1.
+
+    For such a feature the tolerance is then relative.
+    """
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     values = values.reshape(len(values), -1).double()
     peaks = values.abs().nan_to_num_(0, 0).amax(1)
@@ -319,13 +330,10 @@ def _kinds_of(graph: Graph) -> tuple[str, ...]:
 
 
 def _structure_of(graph: Graph, kind: str) -> Tensor:
+    """Return the structure of each atom, edge or triplet."""
     structures = graph.batch
     if kind != "atom":
         structures = structures.index_select(0, graph.edge_index[0])
     if kind == "triplet" and graph.triplet_index is not None:
         structures = structures.index_select(0, graph.triplet_index[0])
     return structures
-
-
-def _is_inexact(values: Tensor) -> bool:
-    return values.is_floating_point() or values.is_complex()

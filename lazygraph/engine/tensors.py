@@ -67,16 +67,18 @@ def check_elements(structures: Structures, rule: FlatRule) -> None:
 
 
 def geometry_of(structures: Structures) -> list[Tensor]:
+    """Return numbers, positions, cell, pbc and ptr, unchecked."""
     return [structures.numbers, structures.positions, structures.cell, structures.pbc, structures.ptr]
 
 
 def addresses_of(inputs: list[Tensor]) -> tuple[int, ...]:
+    """Return the addresses of what `search_inputs` returned."""
     numbers, positions, cell, pbc, ptr = inputs
     return numbers.data_ptr(), positions.data_ptr(), cell.data_ptr(), pbc.data_ptr(), ptr.data_ptr()
 
 
 def requires_gradients(structures: Structures) -> bool:
-    """Whether the positions or the cell do. They need not have passed `search_inputs` yet."""
+    """Whether the positions or the cell require gradients. They need not have passed `search_inputs` yet."""
     positions, cell = structures.positions, structures.cell
     return (
         isinstance(positions, Tensor)
@@ -86,7 +88,7 @@ def requires_gradients(structures: Structures) -> bool:
 
 
 def has_derivatives(tensor: Tensor) -> bool:
-    """Whether a copy must be torch's, as one of the bytes alone would lose a gradient or a tangent."""
+    """Whether the tensor carries a gradient or a tangent, which a copy of its bytes would lose."""
     may_have_tangent = forward_ad._current_level >= 0  # which is much faster to ask
     return tensor.requires_grad or (may_have_tangent and forward_ad.unpack_dual(tensor).tangent is not None)
 
@@ -108,7 +110,7 @@ def current_device(device: torch.device) -> AbstractContextManager[object]:
 
 
 def allocate(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Like `torch.empty`, but asks the allocator for one of a few regular sizes."""
+    """Return what `torch.empty` does, but ask the allocator for one of a few regular sizes."""
     count = math.prod(shape)
     if count * dtype.itemsize < _SMALLEST_ROUNDED_BYTES:
         return torch.empty(*shape, dtype=dtype, device=device)

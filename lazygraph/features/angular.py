@@ -88,7 +88,7 @@ def _cosine_waves(x: Tensor, frequencies: Tensor) -> Tensor:
     """Return 1 and `cos(f θ)`, for `x = cos θ`.
 
     At φ from a straight angle θ₀ that is `cos(f θ₀) cos(f φ) ± sin(f θ₀) sin(f φ)`. Where `angles` gives θ₀
-    and no slope, the series of `cos(f φ)` in `1 - cos φ` restores two derivatives of the first term. The
+    and no derivative, the series of `cos(f φ)` in `1 - cos φ` restores two derivatives of the first term. The
     second is a kink, or zero.
     """
     gap = torch.where(is_straight(x), 1 - x.abs(), 0.0).unsqueeze(-1)
@@ -99,6 +99,7 @@ def _cosine_waves(x: Tensor, frequencies: Tensor) -> Tensor:
 
 
 def _polynomials(x: Tensor, recurrence: Recurrence) -> Tensor:
+    """Return (..., len(recurrence) + 1): the polynomials of `x` that the recurrence defines."""
     terms = [torch.zeros_like(x), torch.ones_like(x)]
     for a, b in recurrence:
         terms.append(torch.addcmul(-b * terms[-2], x, terms[-1], value=a))
@@ -130,7 +131,7 @@ class SphericalHarmonics(Expansion):
         check_choice("normalization", normalization, ("integral", "component", "norm"))
         self.degree, self.normalization, self.size = degree, normalization, int(degree + 1) ** 2
         self._steps = [
-            [(*_step(n, m), _scale(n, normalization)) for n in range(m, degree + 1)]
+            [(*_legendre_step(n, m), _normalization_factor(n, normalization)) for n in range(m, degree + 1)]
             for m in range(degree + 1)
         ]
 
@@ -139,7 +140,8 @@ class SphericalHarmonics(Expansion):
 
     @property
     def _kernel(self) -> Kernel:
-        return Kernel("harmonics", len(self._steps) ** 2, tuple(chain(*chain(*self._steps))))
+        constants = tuple(chain.from_iterable(chain.from_iterable(self._steps)))
+        return Kernel("harmonics", len(self._steps) ** 2, constants)
 
     def _expand(self, values: Tensor) -> Tensor:
         x, y, z = torch.nn.functional.normalize(values, dim=-1).movedim(-1, 0).contiguous().unbind()
@@ -162,14 +164,14 @@ class SphericalHarmonics(Expansion):
         return torch.stack([columns[index] for index in range(self.size)], dim=-1)
 
 
-def _step(n: int, m: int) -> tuple[float, float]:
+def _legendre_step(n: int, m: int) -> tuple[float, float]:
     """Return the (a, b) of `Q[n, m] = a y Q[n - 1, m] - b Q[n - 2, m]`. For n = m, a is Q itself."""
     if n == m:
         return math.sqrt(math.prod(1 - 1 / (2 * k) for k in range(2, m + 1))), 0.0
     return (2 * n - 1) / math.sqrt(n * n - m * m), math.sqrt(((n - 1) ** 2 - m * m) / (n * n - m * m))
 
 
-def _scale(n: int, normalization: str) -> float:
+def _normalization_factor(n: int, normalization: str) -> float:
     squares = {"norm": 1, "component": 2 * n + 1, "integral": (2 * n + 1) / (4 * math.pi)}
     return math.sqrt(squares[normalization])
 
@@ -189,7 +191,7 @@ def angles(source: Source) -> Tensor:
     given = source if isinstance(source, Tensor) else field_of(source, "cosines")
     cosines = given.to(torch.promote_types(given.dtype, torch.float32))
     straight = is_straight(cosines)
-    # The arccosine must never see ±1: autograd would multiply its infinite slope by zero.
+    # The arccosine must never see ±1: autograd would multiply its infinite derivative by zero.
     bent = torch.acos(cosines.masked_fill(straight, 0))
     return torch.where(straight, torch.acos(cosines.detach().sign()), bent).to(given.dtype)
 

@@ -13,14 +13,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lazygraph.common.torch_versions import is_stand_in, is_traced
+from lazygraph.common.torch_versions import is_traced, may_be_fake
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph
 from lazygraph.graph.featurizer import on_host
 from lazygraph.structures.elements import MAIN_OCCUPANT, SYMBOLS, atomic_numbers, occupants, weighted_rows
 
 _CGCNN_SIZE = 92
-_ORIGINAL = torch.device("cpu"), torch.float64
+_ORIGINAL_KEY = torch.device("cpu"), torch.float64
 
 
 class ElementTable:
@@ -47,20 +47,20 @@ class ElementTable:
 
     @classmethod
     def one_hot(cls, elements: Iterable[str | int] = range(1, len(SYMBOLS))) -> ElementTable:
-        """A column for each of `elements`, in their order."""
+        """Return the table with a column for each of `elements`, in their order."""
         numbers = _numbers_of(elements)
         return cls(dict(zip(numbers, np.eye(len(numbers)), strict=True)))
 
     @classmethod
     def cgcnn(cls) -> ElementTable:
-        """The 92 binary features of Xie and Grossman's CGCNN, from hydrogen to fermium."""
+        """Return the 92 binary features of Xie and Grossman's CGCNN, from hydrogen to fermium."""
         text = files(__package__).joinpath("cgcnn.txt").read_text(encoding="utf-8")
         lines = [line.split() for line in text.splitlines() if not line.startswith("#")]
         return cls({symbol: np.isin(range(_CGCNN_SIZE), list(map(int, ones))) for symbol, *ones in lines})
 
     @classmethod
     def from_properties(cls, *names: str) -> ElementTable:
-        """A column for each named attribute of pymatgen's `Element`, such as "X" or "atomic_mass"."""
+        """Return a column for each named attribute of pymatgen's `Element`, such as "X" or "atomic_mass"."""
         from pymatgen.core import Element
 
         def read(symbol: str, name: str) -> float:
@@ -89,7 +89,7 @@ class ElementTable:
 
     def _start_copies(self) -> None:
         # The others are made from this one, because a strict export loses the values of an array.
-        self._copies = {_ORIGINAL: torch.from_numpy(self._table)}
+        self._copies = {_ORIGINAL_KEY: torch.from_numpy(self._table)}
 
     def __call__(self, graph: Graph) -> Tensor:
         table = self._table_for(graph)
@@ -106,14 +106,16 @@ class ElementTable:
         return table.index_select(0, self._rows_of(graph.numbers))
 
     def _table_for(self, graph: Graph) -> Tensor:
+        """Return the table on the graph's device and in its dtype."""
         key = graph.device, graph.distances.dtype
-        if is_stand_in(graph.numbers):  # Real and fake tensors do not mix, so this copy is not kept.
+        if may_be_fake(graph.numbers):  # Real and fake tensors do not mix, so this copy is not kept.
             return torch.tensor(self._table).to(*key)
-        if key not in self._copies or is_stand_in(self._copies[key]):  # which torch 2.4's export leaves here
-            self._copies[key] = self._copies[_ORIGINAL].to(*key)
+        if key not in self._copies or may_be_fake(self._copies[key]):  # which torch 2.4's export leaves here
+            self._copies[key] = self._copies[_ORIGINAL_KEY].to(*key)
         return self._copies[key]
 
     def _rows_of(self, numbers: Tensor) -> Tensor:
+        """Return the table's row for each atomic number: the last for one that is no element's."""
         return numbers.clamp(-1, len(SYMBOLS)) % (len(SYMBOLS) + 1)
 
     def _check_elements(self, graph: Graph, elements: Tensor) -> None:
@@ -131,11 +133,17 @@ class ElementTable:
             )
 
 
+def _number_of(element: object) -> int:
+    if isinstance(element, Integral):
+        return int(element)
+    return int(atomic_numbers([str(element)])[0])
+
+
 def _numbers_of(elements: Iterable[Any]) -> list[int]:
     if isinstance(elements, str):
         raise TypeError(f"The elements are the text {elements!r}, but must be a list, such as ['C', 'O'].")
     given = elements.tolist() if isinstance(elements, Tensor) else list(elements)
-    numbers = [int(each if isinstance(each, Integral) else atomic_numbers([str(each)])[0]) for each in given]
+    numbers = list(map(_number_of, given))
     if not numbers or len(set(numbers)) < len(numbers) or not all(0 <= z < len(SYMBOLS) for z in numbers):
         raise ValueError(f"The elements are {given}, but must be symbols or atomic numbers, each given once.")
     return numbers

@@ -73,6 +73,7 @@ class Expansion(nn.Module):
 
 
 def _run_on_cpu(kernel: Kernel, values: Tensor) -> Tensor | None:
+    """Run the kernel in C++. Return None for values that it cannot take."""
     values, shape = values.resolve_neg().contiguous(), values.shape
     if kernel.name == "harmonics":
         if shape[-1:] != (3,):
@@ -92,6 +93,7 @@ def runs_triton(device: torch.device) -> bool:
 
 
 def field_of(graph: Graph, name: str) -> Tensor:
+    """Return a graph's distances, vectors or cosines. Raise if it has no triplets for the last."""
     values = getattr(graph, name)
     if values is None:
         raise FeatureError("A feature of angles needs triplets. Give the GraphBuilder a LineGraph().")

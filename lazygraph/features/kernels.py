@@ -128,6 +128,7 @@ KERNELS = {"gaussians": gaussians, "bessels": bessels, "polynomials": polynomial
 
 
 def tile_for(size: int) -> dict[str, int]:
+    """Return the kernels' constant arguments for rows of `size` values."""
     columns = 2 ** math.ceil(math.log2(size))
     return {"SIZE": size, "ROWS": _TILE // columns, "COLUMNS": columns}
 

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from lazygraph.common.torch_versions import HAS_PYTREE_KEYS, is_compiling, is_recording
 from lazygraph.errors import check_choice, check_whole_number
 from lazygraph.graph import dgl
-from lazygraph.graph.edges import find_reverses, select, sum_rows, tabulate
+from lazygraph.graph.edges import neighbor_table, reverse_index, select_edges, sum_rows
 from lazygraph.graph.featurizer import FeaturizerHandle
 from lazygraph.graph.geometry import recompute
 from lazygraph.structures.elements import has_mixed_site, refuse_mixed
@@ -98,8 +98,9 @@ class Graph:
     _is_recomputed: bool = False
     # (E,) bool, under a rule that repeats edges: true for the copy that the other end added.
     _added: Tensor | None = None
-    # Of a padded graph: the search's `Status`, which starts with zero if all is well, and what raises if not.
+    # Of a padded graph: the search's `Status`, whose first number is zero if all is well.
     _status: Tensor | None = None
+    # Of a padded graph: raises the error that a status stands for.
     _check_status: Callable[[Tensor], None] | None = None
 
     _is_reduced = False
@@ -160,7 +161,7 @@ class Graph:
         depend on the set of edges. Other edge and triplet features keep their rows. Gradients pass through.
         """
         fields = _copy_dicts(self._fields())
-        graph = _assemble(fields | select(fields, mask))
+        graph = _assemble(fields | select_edges(fields, mask))
         if self._featurizer is None or self._is_deferred:
             return graph
         graph = graph._round_floats(torch.promote_types(self.vectors.dtype, torch.float32))
@@ -191,7 +192,7 @@ class Graph:
 
     def reverse_index(self) -> Tensor:
         """Return (E,): for each edge `i -> j`, the id of `j -> i` with the opposite shift, or -1."""
-        return find_reverses(self.edge_index, self.shifts)
+        return reverse_index(self.edge_index, self.shifts)
 
     def neighbor_table(self, width: int | None = None) -> tuple[Tensor, Tensor]:
         """Return the (N, width) ids of each atom's edges, nearest first, and a mask of the slots in use.
@@ -200,7 +201,7 @@ class Graph:
         """
         if width is not None:
             check_whole_number("width", width, lowest=0, highest=2**31 - 1)
-        return tabulate(self.edge_index[0], self.distances, self.batch.shape[0], width)
+        return neighbor_table(self.edge_index[0], self.distances, self.batch.shape[0], width)
 
     def check(self) -> None:
         """Wait for a padded graph, and raise the error that building it would have. Other graphs pass.
@@ -278,9 +279,10 @@ class Graph:
         return {name: self.numbers}
 
     def _drop_stale_features(self) -> None:
+        """Drop the floating-point features of edges and triplets that the featurizer will not recompute."""
         for kind, features in (("edge", self.edge_features), ("triplet", self.triplet_features)):
             renewed = () if self._featurizer is None else self._featurizer.names(kind)
-            stale = [name for name, values in features.items() if name not in renewed and _is_inexact(values)]
+            stale = [name for name, values in features.items() if name not in renewed and is_inexact(values)]
             for name in stale:
                 del features[name]
             if stale and not is_compiling():  # A warning would break the compiled graph.
@@ -292,10 +294,11 @@ class Graph:
                 )
 
     def _set(self, fields: dict[str, Any]) -> None:
+        """Set the fields, in the fastest way that a compiler can still follow."""
         if not is_compiling():
             vars(self).update(fields)
             return
-        for name, value in fields.items():  # which is slower, but all that older compilers follow
+        for name, value in fields.items():
             setattr(self, name, value)
 
     def _round_floats(self, dtype: torch.dtype) -> Self:
@@ -303,6 +306,7 @@ class Graph:
         return self if self.distances.dtype is dtype else self._convert(dtype, None)
 
     def _convert(self, dtype: torch.dtype, label_dtype: torch.dtype | None) -> Self:
+        """Return the graph with its floats in `dtype` and its labels in `label_dtype`. None leaves those."""
         fields = {
             name: _floats_as(label_dtype if name in _LABELS else dtype, value)
             for name, value in self._fields().items()
@@ -313,6 +317,7 @@ class Graph:
         return _assemble(_map_values(change, self._fields()), self._is_reduced)
 
     def _fields(self) -> dict[str, Any]:
+        """Return all attributes by name."""
         # Older releases of the compiler cannot list the attributes of a graph that it saw being made.
         if self._status is not None and is_compiling():
             return {name: getattr(self, name) for name in _DECLARED}
@@ -320,7 +325,7 @@ class Graph:
 
 
 class _Absent:
-    """Something that a `Graph` has and a `ReducedGraph` cannot. Asking for it says why."""
+    """A descriptor for what a `Graph` has and a `ReducedGraph` cannot have. Reading it raises the reason."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -390,7 +395,7 @@ def _assemble(fields: dict[str, Any], is_reduced: bool = False) -> Any:
 
 def _warn_of_misspellings(fields: dict[str, Any]) -> None:
     for name in sorted(fields.keys() - _DECLARED):
-        public = [declared for declared in _DECLARED if not declared.startswith("_")]
+        public = [known for known in _DECLARED if not known.startswith("_")]
         meant = get_close_matches(name.lower(), public, 1, cutoff=0.8)
         if meant:
             warnings.warn(
@@ -400,7 +405,8 @@ def _warn_of_misspellings(fields: dict[str, Any]) -> None:
             )
 
 
-def _is_inexact(values: object) -> bool:
+def is_inexact(values: object) -> bool:
+    """Whether it is a tensor of real or complex floats."""
     return isinstance(values, Tensor) and (values.is_floating_point() or values.is_complex())
 
 
@@ -410,7 +416,10 @@ def _copy_dicts(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _floats_as(dtype: torch.dtype | None, value: Any) -> Any:
-    return _map_values(lambda each: each.to(dtype) if dtype and each.is_floating_point() else each, value)
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
+
+    return _map_values(convert, value)
 
 
 def _map_values(change: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -434,7 +443,10 @@ _NOT_LEAVES = (
 
 @dataclass(frozen=True)
 class _PytreeContext:
-    """All of a graph but its tensors. Equal contexts fit one traced program, so ids and tags do not count."""
+    """What a pytree keeps of a graph besides its tensors.
+
+    Graphs with equal contexts fit one traced program, so ids and tags are not compared.
+    """
 
     names: tuple[str, ...]  # of the tensors, and of the dicts of them
     constants: str  # a user's other fields, which a trace takes for fixed
@@ -475,9 +487,8 @@ def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Any]], _PytreeCont
 
 
 def _unflatten(values: Iterable[Any], context: _PytreeContext, is_reduced: bool) -> Graph:
-    graph = _assemble(
-        {"ids": (), **context.rest, **dict(zip(context.names, values, strict=True))}, is_reduced
-    )
+    leaves = dict(zip(context.names, values, strict=True))
+    graph = _assemble({"ids": (), **context.rest, **leaves}, is_reduced)
     graph.tags = dict(graph.tags)
     return graph
 

@@ -29,6 +29,7 @@ class DGLImportError(LazygraphError, ImportError):
 
 
 def import_dgl() -> ModuleType:
+    """Return the module `dgl`, or raise an error that says which release to install."""
     try:
         return importlib.import_module("dgl")
     except Exception as error:  # A DGL made for another torch fails with OSError, RuntimeError and others.
@@ -55,9 +56,10 @@ def runs_on(device: torch.device) -> bool:
 
 
 def atom_graph(graph: Graph) -> DGLGraph:
-    """Nodes carry `numbers`, `positions` and the atom properties; edges `shifts`, `vectors`, `distances`.
+    """Return the DGL batch whose nodes are the atoms.
 
-    Both carry their features too, and the edges any `face_areas`.
+    Nodes carry `numbers`, `positions` and the atom properties. Edges carry `shifts`, `vectors`, `distances`
+    and any `face_areas`. Both carry their features too.
     """
     fields = {**graph._numbers_as("numbers", "to_dgl"), "positions": graph.positions}
     atoms = _merge("atom", fields, graph.atom_properties, graph.atom_features)
@@ -65,7 +67,7 @@ def atom_graph(graph: Graph) -> DGLGraph:
 
 
 def line_graph(graph: Graph) -> DGLGraph:
-    """Nodes carry what the atom graph's edges do, and edges carry `cosines` and the triplet features."""
+    """Return the DGL batch whose nodes are the edges, with `cosines` and the triplet features on its own."""
     if graph.triplet_index is None or graph.cosines is None:
         raise ValueError("This graph has no line graph. Give its GraphBuilder a LineGraph().")
     triplets = _merge("triplet", {"cosines": graph.cosines}, graph.triplet_features)
@@ -123,6 +125,7 @@ def _edge_fields(graph: Graph) -> dict[str, Tensor]:
 
 
 def _merge(kind: str, *tables: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Join tables of named tensors, and refuse a name that is used twice."""
     merged: dict[str, Tensor] = {}
     for table in tables:
         taken = merged.keys() & table.keys()

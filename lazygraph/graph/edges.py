@@ -10,9 +10,14 @@ _OF_EDGES = ("shifts", "vectors", "distances", "face_areas", "_added")
 
 
 def tally(owners: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
-    """Return (size,) int64: how often each owner occurs, or the sum of its `weights`."""
+    """Return (size,) int64: how often each index occurs in `owners`, or the sum of its `weights`."""
     weights = torch.ones_like(owners) if weights is None else weights
     return owners.new_zeros(size, dtype=torch.int64).index_add(0, owners, weights.long())
+
+
+def as_column(factors: Tensor, values: Tensor) -> Tensor:
+    """Return the (M,) factors in a shape that broadcasts over the rows of the (M, ...) values."""
+    return factors.view((-1,) + (1,) * (values.dim() - 1))
 
 
 def sum_rows(values: Tensor, owners: Tensor, size: int, weights: Tensor | None = None) -> Tensor:
@@ -20,17 +25,16 @@ def sum_rows(values: Tensor, owners: Tensor, size: int, weights: Tensor | None =
     if values.shape[:1] != owners.shape:
         raise ValueError(f"values has shape {tuple(values.shape)}, but needs {owners.shape[0]:,} rows.")
     # In half precision a sum stops growing after a few hundred.
-    terms = values.to(
-        torch.promote_types(values.dtype, torch.float32 if values.is_floating_point() else torch.int64)
-    )
+    least_dtype = torch.float32 if values.is_floating_point() else torch.int64
+    terms = values.to(torch.promote_types(values.dtype, least_dtype))
     if weights is not None:
-        terms = terms * weights.view(-1, *[1] * (values.dim() - 1))
+        terms = terms * as_column(weights, values)
     sums = terms.new_zeros(size, *values.shape[1:]).index_add(0, owners, terms)
     return sums.to(values.dtype) if values.is_floating_point() else sums
 
 
-def number_edges(edge_index: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a number under 2 E for each edge, and that of its reverse. Only copies of an edge share one."""
+def edge_keys(edge_index: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return two (E,) keys below 2 E: of each edge, and of its reverse. Only equal edges share a key."""
     centres, neighbors = edge_index.long()
     shifts = shifts.long()
     if centres.numel() == 0:
@@ -43,15 +47,17 @@ def number_edges(edge_index: Tensor, shifts: Tensor) -> tuple[Tensor, Tensor]:
     keys, bound = torch.zeros_like(columns[0]), 1
     for column, span in zip(columns, (columns.amax(1) + 1).tolist(), strict=True):
         if bound * span >= 2**63:
-            keys, bound = keys.unique(return_inverse=True)[1], keys.numel()
+            _, keys = keys.unique(return_inverse=True)
+            bound = keys.numel()
         keys, bound = keys * span + column, bound * span
-    own, reverse = keys.unique(return_inverse=True)[1].view(2, -1)
+    _, ranks = keys.unique(return_inverse=True)
+    own, reverse = ranks.view(2, -1)
     return own, reverse
 
 
-def find_reverses(edge_index: Tensor, shifts: Tensor) -> Tensor:
+def reverse_index(edge_index: Tensor, shifts: Tensor) -> Tensor:
     """Return (E,): the id of each edge's reverse, or -1."""
-    own, reverse = number_edges(edge_index, shifts)
+    own, reverse = edge_keys(edge_index, shifts)
     order, copies = own.argsort(stable=True), tally(own, 2 * own.numel())
     starts = copies.cumsum(0) - copies
     # The n-th copy of an edge gets the n-th copy of its reverse, so that the two point at each other.
@@ -60,7 +66,9 @@ def find_reverses(edge_index: Tensor, shifts: Tensor) -> Tensor:
     return order[places].masked_fill(copies[reverse] == 0, -1).to(edge_index.dtype)
 
 
-def tabulate(centres: Tensor, distances: Tensor, num_atoms: int, width: int | None) -> tuple[Tensor, Tensor]:
+def neighbor_table(
+    centres: Tensor, distances: Tensor, num_atoms: int, width: int | None
+) -> tuple[Tensor, Tensor]:
     """Return the (N, width) ids of each atom's edges, nearest first, and a mask of the slots in use."""
     degrees = tally(centres, num_atoms)
     if width is None:
@@ -74,7 +82,7 @@ def tabulate(centres: Tensor, distances: Tensor, num_atoms: int, width: int | No
     return torch.cat([order.new_zeros(1), order])[places].to(centres.dtype), mask
 
 
-def select(graph: Mapping[str, Any], mask: Any) -> dict[str, Any]:
+def select_edges(graph: Mapping[str, Any], mask: Any) -> dict[str, Any]:
     """Return those of a graph's fields that change when only the edges of `mask` are left."""
     batch, edge_index = graph["batch"], graph["edge_index"]
     mask = _as_mask(mask, edge_index)
@@ -98,7 +106,8 @@ def select(graph: Mapping[str, Any], mask: Any) -> dict[str, Any]:
 
 def _as_mask(mask: Any, edge_index: Tensor) -> Tensor:
     if not isinstance(mask, Tensor):
-        mask = torch.tensor(mask.copy() if hasattr(mask, "copy") else mask)  # It takes no negative strides.
+        # Torch takes no array with negative strides, and a copy has none.
+        mask = torch.tensor(mask.copy() if hasattr(mask, "copy") else mask)
     # An empty list has become floats.
     if mask.shape != edge_index.shape[1:] or (mask.dtype is not torch.bool and mask.numel()):
         raise ValueError(

@@ -26,7 +26,8 @@ Features = Mapping[str, Feature]
 # Each kind of feature, and the field of a graph that has as many rows.
 _ROWS_OF = {"atom": "numbers", "edge": "distances", "triplet": "cosines", "structure": "cell"}
 _INPUTS = ("positions", "cell", "vectors")
-# By token. Without it `with_geometry` would fail on a graph that a forked worker built with a lambda.
+# The featurizers of this process, by token.
+# Without it `with_geometry` would fail on a graph that a forked worker built with a lambda.
 _FEATURIZERS: WeakValueDictionary[str, Featurizer] = WeakValueDictionary()
 
 # For each `numbers` on a device: its count of edits, and a copy from then.
@@ -54,6 +55,7 @@ class Featurizer:
         return Featurizer, (self.features,)
 
     def defer(self, graph: Graph) -> None:
+        """Leave the features of the graph to its `with_geometry`."""
         graph._featurizer, graph._is_deferred = FeaturizerHandle(self), True
 
     def fill(self, graph: Graph, *, same_geometry: bool = False, skipped: Container[str] = ()) -> None:
@@ -70,7 +72,8 @@ class Featurizer:
                     continue
                 filled = getattr(graph, f"{kind}_features")
                 for name, feature in named.items():
-                    if not (same_geometry and name in filled and _is_rowwise(feature)):
+                    is_current = same_geometry and name in filled and _is_rowwise(feature)
+                    if not is_current:
                         filled[name] = _checked(feature(graph), kind, name, graph)
 
     def reads_only_classes(self) -> bool:
@@ -85,8 +88,9 @@ class Featurizer:
         """Warn of an envelope, as a feature or in its `partial`, that reaches past the shortest `cutoff`."""
         for kind, named in self.features.items():
             for name, feature in named.items():
-                bound = [*feature.args, *feature.keywords.values()] if isinstance(feature, partial) else []
-                parts: list[Any] = [feature, *bound]
+                parts: list[Any] = [feature]
+                if isinstance(feature, partial):
+                    parts += [*feature.args, *feature.keywords.values()]
                 reach = max([part.cutoff for part in parts if hasattr(part, "_is_envelope")], default=0)
                 if reach > cutoff:
                     warnings.warn(
@@ -118,11 +122,14 @@ class FeaturizerHandle:
         self._find().fill(graph, same_geometry=same_geometry)
 
     def names(self, kind: str) -> Container[str]:
+        """Return the names of the features of one kind."""
         return self._find().features.get(kind, {})
 
     def basis(self, kind: str, name: str) -> Callable[[Tensor], Tensor] | None:
-        """Return the feature, if it is a built-in function of an edge's distance or a triplet's cosine."""
-        feature: Any = self._featurizer and self._featurizer.features.get(kind, {}).get(name)
+        """Return the feature of that name if it is a built-in basis or envelope, and otherwise None."""
+        if self._featurizer is None:
+            return None
+        feature: Any = self._featurizer.features.get(kind, {}).get(name)
         return feature if _is_basis(kind, feature) else None
 
     def _find(self) -> Featurizer:
@@ -141,11 +148,14 @@ def check_callable(title: str, function: Any) -> None:
     function = getattr(function, "func", function)
     owner = getattr(function, "__self__", function)
     if isinstance(owner, nn.Module) and any(parameter.requires_grad for parameter in owner.parameters()):
-        raise _trainable(title)
+        raise _trainable_error(title)
 
 
 def _restore_handle(token: str, pickled: bytes | None) -> FeaturizerHandle:
-    return FeaturizerHandle(_FEATURIZERS.get(token) or (pickle.loads(pickled) if pickled else None))
+    featurizer = _FEATURIZERS.get(token)
+    if featurizer is None and pickled is not None:
+        featurizer = pickle.loads(pickled)
+    return FeaturizerHandle(featurizer)
 
 
 def _is_rowwise(feature: Feature) -> bool:
@@ -154,10 +164,12 @@ def _is_rowwise(feature: Feature) -> bool:
 
 
 def _is_basis(kind: str, feature: Feature) -> bool:
+    """Whether it is a built-in function of an edge's distance or a triplet's cosine."""
     return _is_rowwise(feature) and getattr(feature, "field", None) == _ROWS_OF[kind]
 
 
 def _checked(values: object, kind: str, name: str, graph: Graph) -> Tensor:
+    """Return a feature's result on the graph's device and in its dtype, or raise if it breaks the rules."""
     title, rows = f"The {kind} feature {name!r}", getattr(graph, _ROWS_OF[kind]).shape[0]
     if not isinstance(values, Tensor):
         raise FeatureError(f"{title} returned a {type(values).__name__}. Return a torch tensor.")
@@ -166,17 +178,18 @@ def _checked(values: object, kind: str, name: str, graph: Graph) -> Tensor:
             f"{title} has shape {tuple(values.shape)}, but needs {rows} rows: one for each {kind}."
         )
     if values.requires_grad and not _follows_gradients(graph):
-        raise _trainable(title)
+        raise _trainable_error(title)
     return values.to(graph.device, graph.distances.dtype if values.is_floating_point() else None)
 
 
 def _follows_gradients(graph: Graph) -> bool:
+    """Whether any input of the graph's features requires gradients."""
     geometry = [getattr(graph, name) for name in (["distances"] if graph._is_reduced else _INPUTS)]
     inputs = [*geometry, *graph.properties.values(), *graph.atom_properties.values()]
     return any(tensor.requires_grad for tensor in inputs)
 
 
-def _trainable(title: str) -> FeatureError:
+def _trainable_error(title: str) -> FeatureError:
     return FeatureError(
         f"{title} has trainable parameters, but a builder runs ahead of the optimizer. "
         "Move it into the model, or freeze it with requires_grad_(False)."
@@ -190,6 +203,7 @@ def remember_on_host(numbers: Tensor, original: Tensor) -> None:
 
 
 def on_host(numbers: Tensor) -> Tensor:
+    """Return the atomic numbers on the host, without a wait if an unedited copy was kept."""
     edits, copy = _host_numbers.get(numbers, (None, None))
     return copy if edits == _edit_count(numbers) else numbers.cpu()
 

@@ -28,8 +28,8 @@ def recompute(
     graph: Mapping[str, Any], positions: Tensor, cell: Tensor, strain: Tensor | None
 ) -> dict[str, Tensor]:
     """Return the geometry of edges and triplets, given a graph's fields, in the finest input's precision."""
-    _check("positions", positions, graph["positions"].shape)
-    _check("cell", cell, graph["cell"].shape)
+    _check_input("positions", positions, graph["positions"].shape)
+    _check_input("cell", cell, graph["cell"].shape)
     batch = graph["batch"]
     dtype = torch.promote_types(graph["vectors"].dtype, torch.promote_types(positions.dtype, cell.dtype))
     positions, cell = positions.to(batch.device, dtype), cell.to(batch.device, dtype)
@@ -37,7 +37,7 @@ def recompute(
     if status is not None:
         positions, cell = nan_if_refused(positions, status), nan_if_refused(cell, status)
     if strain is not None:
-        _check("strain", strain, cell.shape, (3, 3))
+        _check_input("strain", strain, cell.shape, (3, 3))
         strain = strain.to(batch.device, dtype).expand_as(cell)
         positions = positions + times_matrix(positions, strain.index_select(0, batch))
         cell = cell + times_matrix(cell, strain.unsqueeze(1))
@@ -52,12 +52,14 @@ def recompute(
 
 
 def vectors_of(positions: Tensor, cell: Tensor, batch: Tensor, edge_index: Tensor, shifts: Tensor) -> Tensor:
+    """Return the (E, 3) vectors `positions[j] + shifts @ cell - positions[i]`."""
     centres, neighbors = edge_index
     offsets = times_matrix(shifts.to(cell.dtype), cell.index_select(0, batch.index_select(0, centres)))
     return (positions.index_select(0, neighbors) - positions.index_select(0, centres)) + offsets
 
 
 def cosines_of(vectors: Tensor, distances: Tensor, triplet_index: Tensor) -> Tensor:
+    """Return the (T,) cosines of the angles at the middle atoms."""
     first, second = triplet_index
     # By component, as torch gathers single numbers much faster than rows of three.
     directions = (vectors / distances.unsqueeze(1)).T.contiguous()
@@ -67,7 +69,7 @@ def cosines_of(vectors: Tensor, distances: Tensor, triplet_index: Tensor) -> Ten
     return cosines + (cosines.clamp(-1, 1) - cosines).detach()
 
 
-def _check(name: str, values: object, *shapes: tuple[int, ...]) -> None:
+def _check_input(name: str, values: object, *shapes: tuple[int, ...]) -> None:
     # Comparing (3, 3) with (B, 3, 3) would make a tracer assume that B is not 3.
     if not isinstance(values, Tensor) or values.shape not in [s for s in shapes if len(s) == values.dim()]:
         wanted = " or ".join(str(tuple(shape)) for shape in shapes)

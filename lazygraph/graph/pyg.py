@@ -32,12 +32,12 @@ class StructureData(Data):
     """
 
     def __cat_dim__(self, key: str, value: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().__cat_dim__(key, value, *args, **kwargs) if _holds_ids(key) else 0
+        return super().__cat_dim__(key, value, *args, **kwargs) if _holds_indices(key) else 0
 
     def __inc__(self, key: str, value: Any, *args: Any, **kwargs: Any) -> Any:
         if key == "triplet_index":
             return self.num_edges
-        return super().__inc__(key, value, *args, **kwargs) if _holds_ids(key) else 0
+        return super().__inc__(key, value, *args, **kwargs) if _holds_indices(key) else 0
 
     def stores_as(self, data: Data) -> Any:
         """Take over the levels of `data`. PyG calls this when it splits a batch and when it joins one."""
@@ -72,6 +72,7 @@ class StructureData(Data):
         return part
 
     def _level_of(self, key: str) -> str | None:
+        """Return what the field has a row for: "atom", "edge", "triplet", "structure" or None."""
         levels = getattr(self, "_levels", {})
         if key in levels:
             return levels[key]
@@ -90,7 +91,8 @@ class StructureData(Data):
         return self.apply(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, *keys)
 
 
-def _holds_ids(key: str) -> bool:
+def _holds_indices(key: str) -> bool:
+    """Whether a field of this name numbers atoms or edges, and so needs an offset in a batch."""
     return key == "triplet_index" or (key.startswith("edge_") and key.endswith("_index"))
 
 
@@ -121,7 +123,7 @@ def to_batch(graph: Graph) -> Batch:
     ]
     for level, kind, named in additions:
         for name, values in named.items():
-            if name in _RESERVED or _holds_ids(name) or any(name in taken for taken in fields.values()):
+            if name in _RESERVED or _holds_indices(name) or any(name in taken for taken in fields.values()):
                 raise LazygraphError(
                     f"The {kind} {name!r} has a name that is already taken in a PyG batch, where fields, "
                     "properties and features share one set of names. Rename it."

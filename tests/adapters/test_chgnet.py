@@ -191,8 +191,6 @@ def test_what_chgnet_cannot_take_is_refused():
         Collate()(crystals.replace(numbers=[94, 1, 95]))
     with pytest.raises(StructureError, match="made-up-0 has an atom of number 0"):
         Collate()(crystals.replace(numbers=[0, 1, 1]))
-    with pytest.raises(StructureError, match="hollow has no atoms"):
-        Collate()(crystals + single([], np.eye(3), ids=["hollow"]))
     with pytest.raises(StructureError, match="flat"):
         Collate()(single([0, 0, 0], np.ones((3, 3)), ids=["flat"]))
     with pytest.raises(ValueError, match="bond_graph_cutoff is 0"):

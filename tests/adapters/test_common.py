@@ -21,7 +21,7 @@ from tests.samples import mixed_sites
 ELEMENTS = elements_of(varied_atoms())
 SLOW = pytest.mark.slow
 POTENTIALS = ["nequip", pytest.param("mace", marks=SLOW), pytest.param("sevennet", marks=SLOW)]
-NEWER = [*POTENTIALS, "cgcnn"]
+ADAPTERS = [*POTENTIALS, "cgcnn"]
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def assert_same(ours, expected):
     assert [each.requires_grad for each in tensors_in(ours)] == [each.requires_grad for each in tensors]
 
 
-@pytest.mark.parametrize("collate", NEWER, indirect=True)
+@pytest.mark.parametrize("collate", ADAPTERS, indirect=True)
 def test_it_serves_a_loader_and_a_budget(collate):
     structures = Structures.from_objects(varied_atoms())
     sampler = BudgetSampler(structures, collate, max_edges=400, shuffle=False)
@@ -65,7 +65,7 @@ def test_it_serves_a_loader_and_a_budget(collate):
 
 
 @SLOW
-@pytest.mark.parametrize("collate", NEWER, indirect=True)
+@pytest.mark.parametrize("collate", ADAPTERS, indirect=True)
 def test_it_works_in_a_spawned_worker(collate):
     structures = made_up_crystals()
     [batch] = DataLoader(structures, 4, collate_fn=collate, num_workers=1, multiprocessing_context="spawn")
@@ -74,7 +74,7 @@ def test_it_works_in_a_spawned_worker(collate):
 
 @pytest.mark.parametrize(
     "collate",
-    [*NEWER, "own", *(pytest.param(name, marks=SLOW) for name in ("alignn", "chgnet", "matgl"))],
+    [*ADAPTERS, "own", *(pytest.param(name, marks=SLOW) for name in ("alignn", "chgnet", "matgl"))],
     indirect=True,
 )
 def test_small_tensors_from_a_worker_hold_no_descriptors(collate):
@@ -88,7 +88,7 @@ def test_small_tensors_from_a_worker_hold_no_descriptors(collate):
         assert_same(batches[2], collate(structures[2]))
 
 
-@pytest.mark.parametrize("collate", NEWER, indirect=True)
+@pytest.mark.parametrize("collate", ADAPTERS, indirect=True)
 def test_the_batch_is_no_view_of_the_structures(collate):
     structures = made_up_crystals()
     structures.positions.requires_grad_()
@@ -98,7 +98,7 @@ def test_the_batch_is_no_view_of_the_structures(collate):
         assert not tensor.requires_grad
 
 
-@pytest.mark.parametrize("collate", NEWER, indirect=True)
+@pytest.mark.parametrize("collate", ADAPTERS, indirect=True)
 def test_what_the_model_cannot_take_is_refused_by_name(collate):
     structures = made_up_crystals((2, 2))
     with pytest.raises(StructureError, match=r"made-up-1 has (an atom of )?Og"):
@@ -113,7 +113,7 @@ def test_what_the_model_cannot_take_is_refused_by_name(collate):
             collate(structures.replace(pbc=[periodic] * 2))
 
 
-@pytest.mark.parametrize("collate", NEWER, indirect=True)
+@pytest.mark.parametrize("collate", ADAPTERS, indirect=True)
 def test_a_refusal_has_the_index_of_its_structure(collate):
     structures = made_up_crystals((1, 2, 1))
     unknown = [structures.replace(numbers=[8, 8, number, 8]) for number in (118, 500, -1)]
@@ -130,7 +130,7 @@ def test_labels_under_other_names_are_not_left_out_in_silence(collate):
         collate(structures.replace(properties={"dft_energy": structures.properties["energy"]}))
 
 
-@pytest.mark.parametrize("collate", NEWER, indirect=True)
+@pytest.mark.parametrize("collate", ADAPTERS, indirect=True)
 @pytest.mark.parametrize("asks_the_tuple", [True, False])
 def test_a_batch_on_the_device_is_not_pinned(collate, asks_the_tuple, monkeypatch):
     if not asks_the_tuple:

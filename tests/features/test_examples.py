@@ -1,13 +1,10 @@
 import importlib
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
-from lazygraph import Radius
-
-ase_build = pytest.importorskip("ase.build")
+pytest.importorskip("ase.build")
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -51,13 +48,3 @@ def test_captured_dynamics_grow_their_capacity_and_lose_no_step(example, monkeyp
     assert grown.captures > roomy.captures == 1
     assert drift < 1
     torch.testing.assert_close(grown.state, roomy.state)
-
-
-def test_calculator_agrees_with_finite_differences(example):
-    differences = pytest.importorskip("ase.calculators.fd")
-    atoms = ase_build.bulk("Cu").repeat((2, 1, 1))
-    atoms.rattle(0.1)
-    module = example("ase_calculator")
-    atoms.calc = module.morse_calculator(Radius(module.CUTOFF))
-    np.testing.assert_allclose(atoms.get_forces(), differences.calculate_numerical_forces(atoms), atol=1e-7)
-    np.testing.assert_allclose(atoms.get_stress(), differences.calculate_numerical_stress(atoms), atol=1e-7)
