@@ -29,15 +29,15 @@ struct Block {
     Block* older;
 };
 
-class Pool {
+class MemoryPool {
 public:
-    Pool() {
+    MemoryPool() {
         pthread_atfork([] { instance().mutex_.lock(); }, unlock_after_fork, unlock_after_fork);
     }
 
     // Never destroyed: tensors may outlive static objects.
-    static Pool& instance() {
-        static Pool* pool = new Pool;
+    static MemoryPool& instance() {
+        static MemoryPool* pool = new MemoryPool;
         return *pool;
     }
 
@@ -82,7 +82,7 @@ private:
 };
 
 // Made while the module loads, so that no fork can catch another thread making it.
-Pool& pool = Pool::instance();
+MemoryPool& pool = MemoryPool::instance();
 
 Block* map_block(size_t bytes) {
     bytes += bytes / 4;  // the next batch may be larger, and pages cost nothing until they are touched

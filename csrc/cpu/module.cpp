@@ -45,9 +45,9 @@ const Kernels& kernels_named(const std::string& name) {
 }
 
 // A graph's tensors, under their names.
-class Outputs {
+class NamedTensors {
 public:
-    Outputs() { tensors_.reserve(kMostTensors); }
+    NamedTensors() { tensors_.reserve(kMostTensors); }
 
     template <class T> T* add(const char* name, std::initializer_list<size_t> shape) {
         return tensors_.emplace_back(name, Tensor::of<T>(shape)).second.template data<T>();
@@ -66,17 +66,17 @@ private:
 };
 
 // Mirrored by Stage in lazygraph/engine/job.py.
-enum class Stage { counts, links, triplets };
+enum class Stage { count, fill, expand };
 
 // The sizes of a batch's tensors, which have one more row if it is padded.
-struct Rooms {
+struct RowCounts {
     size_t atoms, structures;
 };
 
-Counts add_counts(Rooms rooms, Outputs& outputs) {
-    return {outputs.add<int64_t>("num_atoms", {rooms.structures}),
-            outputs.add<int64_t>("num_edges", {rooms.structures}),
-            outputs.add<int64_t>("num_triplets", {rooms.structures})};
+Counts add_counts(RowCounts rows, NamedTensors& tensors) {
+    return {tensors.add<int64_t>("num_atoms", {rows.structures}),
+            tensors.add<int64_t>("num_edges", {rows.structures}),
+            tensors.add<int64_t>("num_triplets", {rows.structures})};
 }
 
 void write_counts(const Batch& batch, const Topology& topology, Counts counts) {
@@ -89,47 +89,48 @@ void write_counts(const Batch& batch, const Topology& topology, Counts counts) {
 }
 
 // A graph owns copies of its structures' arrays. Torch takes longer over those than a small search takes.
-template <class Real> void add_geometry(const Batch& batch, Rooms rooms, Targets& targets, Outputs& outputs) {
+template <class Real>
+void add_geometry(const Batch& batch, RowCounts rows, Outputs& outputs, NamedTensors& tensors) {
     const size_t atoms = size_t(batch.num_atoms), structures = size_t(batch.num_structures);
-    targets.numbers = outputs.add<int64_t>("numbers", {rooms.atoms});
-    targets.positions = outputs.add<Real>("positions", {rooms.atoms, 3});
-    targets.cell = outputs.add<Real>("cell", {rooms.structures, 3, 3});
-    targets.pbc = reinterpret_cast<Vec3<uint8_t>*>(outputs.add<bool>("pbc", {rooms.structures, 3}));
-    targets.ptr = outputs.add<int64_t>("ptr", {rooms.structures + 1});
-    std::copy_n(batch.numbers, atoms, targets.numbers);
+    outputs.numbers = tensors.add<int64_t>("numbers", {rows.atoms});
+    outputs.positions = tensors.add<Real>("positions", {rows.atoms, 3});
+    outputs.cell = tensors.add<Real>("cell", {rows.structures, 3, 3});
+    outputs.pbc = reinterpret_cast<Vec3<uint8_t>*>(tensors.add<bool>("pbc", {rows.structures, 3}));
+    outputs.ptr = tensors.add<int64_t>("ptr", {rows.structures + 1});
+    std::copy_n(batch.numbers, atoms, outputs.numbers);
     std::copy_n(reinterpret_cast<const double*>(batch.positions), 3 * atoms,
-                static_cast<Real*>(targets.positions));
+                static_cast<Real*>(outputs.positions));
     std::copy_n(reinterpret_cast<const double*>(batch.cells), 9 * structures,
-                static_cast<Real*>(targets.cell));
-    std::copy_n(batch.pbc, structures, targets.pbc);
-    std::copy_n(batch.ptr, structures + 1, targets.ptr);
+                static_cast<Real*>(outputs.cell));
+    std::copy_n(batch.pbc, structures, outputs.pbc);
+    std::copy_n(batch.ptr, structures + 1, outputs.ptr);
 }
 
 template <class Real, class Index>
-void add_graph(const Rule& rule, Stage stage, Rooms rooms, Targets& targets, Outputs& outputs) {
-    const size_t edges = size_t(targets.num_edges), triplets = size_t(targets.num_triplets);
-    targets.batch = outputs.add<Index>("batch", {rooms.atoms});
-    targets.edge_index = outputs.add<Index>("edge_index", {2, edges});
-    targets.shifts = reinterpret_cast<Shift*>(outputs.add<int32_t>("shifts", {edges, 3}));
-    targets.vectors = outputs.add<Real>("vectors", {edges, 3});
-    targets.distances = outputs.add<Real>("distances", {edges});
-    if (rule.is_voronoi()) targets.face_areas = outputs.add<Real>("face_areas", {edges});
-    if (rule.repeats != Repeats::never) targets.added = outputs.add<bool>("_added", {edges});
+void add_graph(const Rule& rule, Stage stage, RowCounts rows, Outputs& outputs, NamedTensors& tensors) {
+    const size_t edges = size_t(outputs.num_edges), triplets = size_t(outputs.num_triplets);
+    outputs.batch = tensors.add<Index>("batch", {rows.atoms});
+    outputs.edge_index = tensors.add<Index>("edge_index", {2, edges});
+    outputs.shifts = reinterpret_cast<Shift*>(tensors.add<int32_t>("shifts", {edges, 3}));
+    outputs.vectors = tensors.add<Real>("vectors", {edges, 3});
+    outputs.distances = tensors.add<Real>("distances", {edges});
+    if (rule.is_voronoi()) outputs.face_areas = tensors.add<Real>("face_areas", {edges});
+    if (rule.repeats != Repeats::never) outputs.added = tensors.add<bool>("_added", {edges});
     if (!rule.has_line_graph()) return;
-    if (stage == Stage::links) {
-        targets.links = outputs.add<int64_t>("links", {3, edges});
+    if (stage == Stage::fill) {
+        outputs.links = tensors.add<int64_t>("links", {3, edges});
     } else {
-        targets.triplet_index = outputs.add<Index>("triplet_index", {2, triplets});
-        targets.cosines = outputs.add<Real>("cosines", {triplets});
+        outputs.triplet_index = tensors.add<Index>("triplet_index", {2, triplets});
+        outputs.cosines = tensors.add<Real>("cosines", {triplets});
     }
 }
 
 // Calls visit(Real{}, Index{}).
-template <class Visit> void with_types(const Targets& targets, const Visit& visit) {
-    if (targets.float64)
-        targets.int64 ? visit(double{}, int64_t{}) : visit(double{}, int32_t{});
+template <class Visit> void with_types(const Outputs& outputs, const Visit& visit) {
+    if (outputs.float64)
+        outputs.int64 ? visit(double{}, int64_t{}) : visit(double{}, int32_t{});
     else
-        targets.int64 ? visit(float{}, int64_t{}) : visit(float{}, int32_t{});
+        outputs.int64 ? visit(float{}, int64_t{}) : visit(float{}, int32_t{});
 }
 
 // Returns whether one raised, as that of Ctrl-C does.
@@ -150,49 +151,49 @@ nb::object build(const std::array<uintptr_t, 5>& addresses, int32_t num_structur
     const Limits size_limits{field<double>(limits, "max_bytes"), field<double>(limits, "max_edges"),
                              field<double>(limits, "edge_bytes"), field<double>(limits, "triplet_bytes")};
     const bool is_padded = !capacity.is_none();
-    const Rooms rooms{size_t(num_atoms) + is_padded, size_t(num_structures) + is_padded};
-    Outputs outputs;
-    Targets targets{};
-    targets.float64 = float64, targets.int64 = int64;
+    const RowCounts rows{size_t(num_atoms) + is_padded, size_t(num_structures) + is_padded};
+    NamedTensors tensors;
+    Outputs outputs{};
+    outputs.float64 = float64, outputs.int64 = int64;
     if (is_padded) {
-        targets.num_edges = field<int64_t>(capacity, "edges");
-        targets.num_triplets = field<int64_t>(capacity, "triplets");
-        targets.status = reinterpret_cast<Status*>(outputs.add<int64_t>("_status", {4}));
+        outputs.num_edges = field<int64_t>(capacity, "edges");
+        outputs.num_triplets = field<int64_t>(capacity, "triplets");
+        outputs.status = reinterpret_cast<Status*>(tensors.add<int64_t>("_status", {4}));
     }
     Status found{};
     const auto run = [&] {
         const nb::gil_scoped_release unlocked;
         std::optional<Problem> problem;
         std::optional<Topology> topology;
-        targets.counts = add_counts(rooms, outputs);
+        outputs.counts = add_counts(rows, tensors);
         try {
             topology.emplace(problem.emplace(batch, rule, kernels_named(simd), threads), size_limits);
             found = {int64_t(Fault::none), 0, topology->num_edges(), topology->num_triplets()};
-            write_counts(batch, *topology, targets.counts);
+            write_counts(batch, *topology, outputs.counts);
         } catch (const Refusal& refusal) {
             found = {int64_t(refusal.fault), refusal.structure, as_count(refusal.edges),
                      as_count(refusal.triplets)};
             if (!is_padded) return false;
         }
-        if (Stage(stage) == Stage::counts) return true;
-        if (!is_padded) targets.num_edges = found.edges, targets.num_triplets = found.triplets;
-        with_types(targets, [&](auto real, auto index) {
+        if (Stage(stage) == Stage::count) return true;
+        if (!is_padded) outputs.num_edges = found.edges, outputs.num_triplets = found.triplets;
+        with_types(outputs, [&](auto real, auto index) {
             using Real = decltype(real);
             using Index = decltype(index);
-            add_geometry<Real>(batch, rooms, targets, outputs);
-            add_graph<Real, Index>(rule, Stage(stage), rooms, targets, outputs);
-            if (!fits(found, targets)) return;
-            fill_graph(*problem, *topology, targets.as<Real, Index>());
-            if (rule.is_voronoi()) topology->write_face_areas(targets);
+            add_geometry<Real>(batch, rows, outputs, tensors);
+            add_graph<Real, Index>(rule, Stage(stage), rows, outputs, tensors);
+            if (!fits(found, outputs)) return;
+            fill_graph(*problem, *topology, outputs.as<Real, Index>());
+            if (rule.is_voronoi()) topology->write_face_areas(outputs);
         });
-        if (is_padded) Padding(batch, rule, targets, found).write(0, 1);
+        if (is_padded) Padding(batch, rule, outputs, found).write(0, 1);
         return true;
     };
     Interruption interruption(run_signal_handlers);
     try {
         const bool has_arrays = run();
         if (!interruption.has_happened())
-            return has_arrays ? nb::object(outputs.to_python()) : to_python(found);
+            return has_arrays ? nb::object(tensors.to_python()) : to_python(found);
     } catch (...) {
         if (!interruption.has_happened()) throw;
     }

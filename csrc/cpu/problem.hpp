@@ -21,7 +21,7 @@ inline void refuse_if(Fault fault, int32_t structure) {
     if (fault != Fault::none) throw Refusal{fault, structure};
 }
 
-// Every phase deals out its work by atoms, so that a thread keeps to the same ones.
+// Every phase divides its work by atoms, so that a thread keeps to the same ones.
 constexpr int32_t kAtomsPerTask = 32;
 
 struct Problem {

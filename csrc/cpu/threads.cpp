@@ -128,7 +128,7 @@ private:
     std::condition_variable changed_;
 };
 
-class Pool {
+class ThreadPool {
 public:
     void run(Job& job, int helpers) {
         const std::unique_lock is_ours(in_use_, std::try_to_lock);
@@ -146,8 +146,9 @@ private:
 
 // Never destroyed, as its threads wait on it until the process ends. A forked child has none of those
 // threads, and may have inherited a locked mutex, so it abandons the pool for a new one.
-Pool* pool = new Pool;
-[[maybe_unused]] const int renews_after_fork = pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+ThreadPool* pool = new ThreadPool;
+[[maybe_unused]] const int renews_after_fork =
+    pthread_atfork(nullptr, nullptr, [] { pool = new ThreadPool; });
 
 }  // namespace
 

@@ -188,7 +188,7 @@ void Topology::count(int32_t structure, Range part) {
     }
 }
 
-void Topology::write_face_areas(const Targets& targets) const {
+void Topology::write_face_areas(const Outputs& outputs) const {
     const auto area_of = [&](int32_t owner, Image end) {
         const OwnedFaces faces = owned_faces_[owner];
         int32_t at = 0;
@@ -203,7 +203,7 @@ void Topology::write_face_areas(const Targets& targets) const {
                               const double area = owns_face(atom, far.atom, far.shift)
                                                       ? area_of(atom, far)
                                                       : area_of(far.atom, {atom, -far.shift});
-                              targets.write_real(targets.face_areas, edge_ptr[atom] + at, area);
+                              outputs.write_real(outputs.face_areas, edge_ptr[atom] + at, area);
                           }
                       }
                   });

@@ -15,7 +15,7 @@ public:
     int64_t num_triplets() const { return triplet_ptr.back(); }
 
     // Under Voronoi. Both directions of an edge get the area that its owner found.
-    void write_face_areas(const Targets& targets) const;
+    void write_face_areas(const Outputs& outputs) const;
 
     Buffer<AtomEdges> atoms;
     // (N + 1) Where each centre's edges start, and the triplets whose first edge is one of those.

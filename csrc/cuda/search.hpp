@@ -75,7 +75,7 @@ struct Degree {
 struct Search {
     Batch batch;
     Rule rule;
-    Targets targets;   // only its counts, until the edges are written
+    Outputs outputs;   // only its counts, until the edges are written
     double max_edges;  // past which the count may stop
     bool may_bin;      // whether a structure may be large enough for a cell list
     bool is_filling;   // or else counting
@@ -109,7 +109,7 @@ struct Search {
     }
 
     // The sums of the tiles of edges lie behind the links.
-    LG_INLINE int64_t* link_tile_sums() const { return targets.links + 3 * targets.num_edges; }
+    LG_INLINE int64_t* link_tile_sums() const { return outputs.links + 3 * outputs.num_edges; }
 };
 
 // Within the device. The target is a multiple of 16.

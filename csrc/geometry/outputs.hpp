@@ -45,7 +45,7 @@ struct Face {
 };
 
 // Where the tensors of a graph lie, whatever their types. Those that are not wanted are null.
-struct Targets {
+struct Outputs {
     bool float64, int64;
     int64_t num_edges, num_triplets;  // the lengths of the tensors
     Counts counts;

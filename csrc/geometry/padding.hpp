@@ -9,9 +9,9 @@
 namespace lazygraph {
 
 // The padding needs an edge of its own, or a model could divide by its number of edges.
-LG_INLINE bool fits(const Status& found, const Targets& targets) {
+LG_INLINE bool fits(const Status& found, const Outputs& outputs) {
     return found.fault == int64_t(Fault::none) &&
-           (!targets.status || (found.edges < targets.num_edges && found.triplets <= targets.num_triplets));
+           (!outputs.status || (found.edges < outputs.num_edges && found.triplets <= outputs.num_triplets));
 }
 
 // In Å, of the padding's edges: just within the cutoff, where an envelope has all but vanished. Only Radius
@@ -22,25 +22,25 @@ LG_INLINE double padding_length(const Rule& rule) {
 
 class Padding {
 public:
-    LG_INLINE Padding(const Batch& batch, const Rule& rule, const Targets& targets, const Status& found)
+    LG_INLINE Padding(const Batch& batch, const Rule& rule, const Outputs& outputs, const Status& found)
         : batch_(batch),
-          targets_(targets),
+          outputs_(outputs),
           found_(found),
           length_(padding_length(rule)),
-          fits_(fits(found, targets)),
-          first_edge_(fits_ ? found.edges : lesser<int64_t>(batch.num_structures, targets.num_edges - 1)),
+          fits_(fits(found, outputs)),
+          first_edge_(fits_ ? found.edges : lesser<int64_t>(batch.num_structures, outputs.num_edges - 1)),
           first_triplet_(fits_ ? found.triplets : 0) {}
 
     // Each of the `workers` writes its share, and none reads what another writes.
     LG_INLINE void write(int64_t worker, int64_t workers) const {
         if (worker == 0) write_structure(fits_ ? found_.edges : write_stand_ins());
-        for (int64_t edge = first_edge_ + worker; edge < targets_.num_edges; edge += workers)
+        for (int64_t edge = first_edge_ + worker; edge < outputs_.num_edges; edge += workers)
             write_edge(edge, batch_.num_atoms);
-        for (int64_t triplet = first_triplet_ + worker; triplet < targets_.num_triplets; triplet += workers)
+        for (int64_t triplet = first_triplet_ + worker; triplet < outputs_.num_triplets; triplet += workers)
             write_triplet(triplet);
         if (fits_) return;
         for (int64_t atom = worker; atom < batch_.num_atoms; atom += workers) {
-            targets_.write_index(targets_.batch, atom, find_structure(batch_, int32_t(atom)));
+            outputs_.write_index(outputs_.batch, atom, find_structure(batch_, int32_t(atom)));
             write_position(atom);
         }
         for (int64_t structure = worker; structure < batch_.num_structures; structure += workers)
@@ -55,56 +55,56 @@ private:
         const int32_t sign = edge % 4 < 2 ? 1 : -1;
         const Shift shift{{edge % 2 ? 0 : sign, edge % 2 ? sign : 0, 0}};
         const double length = or_nan(length_);
-        targets_.write_edge(edge, atom, {length, atom, shift}, length * shift.as<double>(), false);
-        if (targets_.face_areas) targets_.write_real(targets_.face_areas, edge, length * length);
+        outputs_.write_edge(edge, atom, {length, atom, shift}, length * shift.as<double>(), false);
+        if (outputs_.face_areas) outputs_.write_real(outputs_.face_areas, edge, length * length);
     }
 
     // Triplets are spread over the spare edges, or a model's sums would all queue at one address.
     LG_INLINE void write_triplet(int64_t triplet) const {
-        const int64_t edges = targets_.num_edges - first_edge_;
-        const int64_t per_edge = (targets_.num_triplets - first_triplet_ + edges - 1) / edges;
+        const int64_t edges = outputs_.num_edges - first_edge_;
+        const int64_t per_edge = (outputs_.num_triplets - first_triplet_ + edges - 1) / edges;
         const int64_t first = first_edge_ + (triplet - first_triplet_) / per_edge;
-        const int64_t second = first + 1 < targets_.num_edges ? first + 1 : first - (edges > 1);
-        targets_.write_index(targets_.triplet_index, triplet, first);
-        targets_.write_index(targets_.triplet_index, targets_.num_triplets + triplet, second);
-        targets_.write_real(targets_.cosines, triplet, or_nan(edges > 1 ? 0 : -1));
+        const int64_t second = first + 1 < outputs_.num_edges ? first + 1 : first - (edges > 1);
+        outputs_.write_index(outputs_.triplet_index, triplet, first);
+        outputs_.write_index(outputs_.triplet_index, outputs_.num_triplets + triplet, second);
+        outputs_.write_real(outputs_.cosines, triplet, or_nan(edges > 1 ? 0 : -1));
     }
 
     LG_INLINE void write_position(int64_t atom) const {
         for (int axis = 0; axis < 3; ++axis)
-            targets_.write_real(targets_.positions, 3 * atom + axis, or_nan(0));
+            outputs_.write_real(outputs_.positions, 3 * atom + axis, or_nan(0));
     }
 
     LG_INLINE void write_cell(int64_t structure) const {
         for (int at = 0; at < 9; ++at)
-            targets_.write_real(targets_.cell, 9 * structure + at, or_nan(at % 4 ? 0 : length_));
+            outputs_.write_real(outputs_.cell, 9 * structure + at, or_nan(at % 4 ? 0 : length_));
     }
 
     LG_INLINE void write_structure(int64_t real_edges) const {
         const int32_t atom = batch_.num_atoms, structure = batch_.num_structures;
-        if (fits_) *targets_.status = found_;
-        targets_.numbers[atom] = atom > 0 ? targets_.numbers[0] : 1;  // an element that the model knows
+        if (fits_) *outputs_.status = found_;
+        outputs_.numbers[atom] = atom > 0 ? outputs_.numbers[0] : 1;  // an element that the model knows
         write_position(atom);
         write_cell(structure);
-        targets_.pbc[structure] = {{1, 1, 1}};
-        targets_.ptr[structure + 1] = atom + 1;
-        targets_.write_index(targets_.batch, atom, structure);
-        targets_.counts.atoms[structure] = 1;
-        targets_.counts.edges[structure] = targets_.num_edges - real_edges;
-        targets_.counts.triplets[structure] = targets_.num_triplets - first_triplet_;
+        outputs_.pbc[structure] = {{1, 1, 1}};
+        outputs_.ptr[structure + 1] = atom + 1;
+        outputs_.write_index(outputs_.batch, atom, structure);
+        outputs_.counts.atoms[structure] = 1;
+        outputs_.counts.edges[structure] = outputs_.num_edges - real_edges;
+        outputs_.counts.triplets[structure] = outputs_.num_triplets - first_triplet_;
     }
 
     // Gives each structure one edge while there is room, so that the NaN reaches its prediction. Returns
     // how many that made.
     LG_INLINE int64_t write_stand_ins() const {
-        const Counts counts = targets_.counts;
+        const Counts counts = outputs_.counts;
         Status status = found_;
         if (status.fault == int64_t(Fault::none)) {
             status.fault = int64_t(Fault::over_capacity);
             for (int32_t structure = 0; structure < batch_.num_structures; ++structure)
                 if (counts.edges[structure] > counts.edges[status.structure]) status.structure = structure;
         }
-        *targets_.status = status;
+        *outputs_.status = status;
 
         int64_t edge = 0;
         for (int32_t structure = 0; structure < batch_.num_structures; ++structure) {
@@ -121,7 +121,7 @@ private:
     }
 
     const Batch& batch_;
-    const Targets& targets_;
+    const Outputs& outputs_;
     const Status found_;
     const double length_;
     const bool fits_;

@@ -19,10 +19,10 @@ namespace lazygraph {
 constexpr int32_t kEmpty = -1;
 
 // Where a structure's members lie in the batch.
-struct Range {
+struct MemberRange {
     int64_t begin, end;
 
-    LG_INLINE Range(const int64_t* stops, int32_t structure)
+    LG_INLINE MemberRange(const int64_t* stops, int32_t structure)
         : begin(structure ? stops[structure - 1] : 0), end(stops[structure]) {}
 
     LG_INLINE bool is_within(int64_t count) const { return 0 <= begin && begin <= end && end <= count; }
@@ -31,7 +31,7 @@ struct Range {
 };
 
 struct Ranges {
-    Range atoms, edges, triplets;
+    MemberRange atoms, edges, triplets;
 
     LG_INLINE Ranges(const Reduction& batch, int32_t structure)
         : atoms(batch.atoms.stops, structure),
@@ -119,7 +119,7 @@ private:
 
     struct Partition {
         const Members& members;
-        const Range& range;
+        const MemberRange& range;
         int32_t* classes;
 
         LG_INLINE int32_t size() const { return range.size(); }
@@ -348,7 +348,7 @@ private:
 template <class Threads>
 LG_INLINE void write_rows(const Members& members, const Members* owners, double tolerance, int32_t structure,
                           char* scratch) {
-    const Range range(members.stops, structure), rows(members.class_stops, structure);
+    const MemberRange range(members.stops, structure), rows(members.class_stops, structure);
     // Offsets from the first member's value, in units of 2^-30 of the tolerance.
     int64_t* const offsets = reinterpret_cast<int64_t*>(scratch);
     int32_t* const numbers = reinterpret_cast<int32_t*>(offsets + range.size());

@@ -63,7 +63,7 @@ const std::map<std::string, CUfunc_st> kWrongKernels = {
      function_of<Search>([](Search search) { search.rule.pair_cutoffs = nullptr, count_edges(search); })},
     {"write_edges", function_of<Search>([](Search search) {
          write_edges(search);
-         if (thread_number() == 0) static_cast<float*>(search.targets.vectors)[1] += 1e-3f;
+         if (thread_number() == 0) static_cast<float*>(search.outputs.vectors)[1] += 1e-3f;
      })},
     {"find_faces", function_of<Search>([](Search search) { search.rule.min_area = 1, find_faces(search); })},
     {"link_edges", function_of<Search>([](Search search) {

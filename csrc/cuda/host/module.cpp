@@ -63,29 +63,29 @@ nb::tuple wait(Steps& steps) {
 
 void fill(Steps& steps, const nb::dict& tensors, int64_t num_edges, int64_t num_triplets, bool float64,
           bool int64) {
-    Targets targets{};
-    targets.float64 = float64, targets.int64 = int64;
-    targets.num_edges = num_edges, targets.num_triplets = num_triplets;
-    find_tensor(tensors, "batch", targets.batch);
-    find_tensor(tensors, "edge_index", targets.edge_index);
-    find_tensor(tensors, "shifts", targets.shifts);
-    find_tensor(tensors, "vectors", targets.vectors);
-    find_tensor(tensors, "distances", targets.distances);
-    find_tensor(tensors, "face_areas", targets.face_areas);
-    find_tensor(tensors, "faces", targets.faces);
-    find_tensor(tensors, "_added", targets.added);
-    find_tensor(tensors, "links", targets.links);
-    find_tensor(tensors, "_status", targets.status);
-    if (targets.status) {
-        find_tensor(tensors, "numbers", targets.numbers);
-        find_tensor(tensors, "positions", targets.positions);
-        find_tensor(tensors, "cell", targets.cell);
-        find_tensor(tensors, "pbc", targets.pbc);
-        find_tensor(tensors, "ptr", targets.ptr);
-        find_tensor(tensors, "triplet_index", targets.triplet_index);
-        find_tensor(tensors, "cosines", targets.cosines);
+    Outputs outputs{};
+    outputs.float64 = float64, outputs.int64 = int64;
+    outputs.num_edges = num_edges, outputs.num_triplets = num_triplets;
+    find_tensor(tensors, "batch", outputs.batch);
+    find_tensor(tensors, "edge_index", outputs.edge_index);
+    find_tensor(tensors, "shifts", outputs.shifts);
+    find_tensor(tensors, "vectors", outputs.vectors);
+    find_tensor(tensors, "distances", outputs.distances);
+    find_tensor(tensors, "face_areas", outputs.face_areas);
+    find_tensor(tensors, "faces", outputs.faces);
+    find_tensor(tensors, "_added", outputs.added);
+    find_tensor(tensors, "links", outputs.links);
+    find_tensor(tensors, "_status", outputs.status);
+    if (outputs.status) {
+        find_tensor(tensors, "numbers", outputs.numbers);
+        find_tensor(tensors, "positions", outputs.positions);
+        find_tensor(tensors, "cell", outputs.cell);
+        find_tensor(tensors, "pbc", outputs.pbc);
+        find_tensor(tensors, "ptr", outputs.ptr);
+        find_tensor(tensors, "triplet_index", outputs.triplet_index);
+        find_tensor(tensors, "cosines", outputs.cosines);
     }
-    unlocked([&] { steps.fill(targets); });
+    unlocked([&] { steps.fill(outputs); });
 }
 
 template <Kernel kernel> void launch_reduction(Gpu& gpu, nb::handle record, uintptr_t stream) {

@@ -125,7 +125,7 @@ void Steps::count(char* memory, Counts counts, double max_edges, bool will_wait)
     const char* addresses[5];
     for (int field = 0; field < 5; ++field) addresses[field] = sources_[field].address;
     search_.batch = make_batch(addresses, search_.batch.num_structures, search_.batch.num_atoms);
-    search_.targets.counts = counts;
+    search_.outputs.counts = counts;
     search_.max_edges = max_edges;
     carve_workspace(search_, reinterpret_cast<uintptr_t>(memory));
     launch_count(stream, search_);
@@ -169,22 +169,22 @@ Status Steps::wait() {
     return totals.status();
 }
 
-void Steps::fill(Targets targets) {
+void Steps::fill(Outputs outputs) {
     const Stream stream(gpu_, stream_);
-    targets.counts = search_.targets.counts;
-    search_.targets = targets;
+    outputs.counts = search_.outputs.counts;
+    search_.outputs = outputs;
     search_.is_filling = true;
     if (search_.rule.is_voronoi()) launch_faces(stream, search_);
     // Also without atoms, as it clears the sums of the links.
     stream.launch(search_.rule.is_voronoi() ? Kernel::write_faces : Kernel::write_edges, &search_,
                   greater<int64_t>(1, blocks_of_warps(search_.batch.num_atoms)));
-    if (targets.links) {
-        stream.launch(Kernel::link_edges, &search_, blocks_of_threads(targets.num_edges));
-        stream.launch(Kernel::scan_links, &search_, count_tiles(targets.num_edges));
+    if (outputs.links) {
+        stream.launch(Kernel::link_edges, &search_, blocks_of_threads(outputs.num_edges));
+        stream.launch(Kernel::scan_links, &search_, count_tiles(outputs.num_edges));
     }
-    if (targets.status)
+    if (outputs.status)
         stream.launch(Kernel::pad_graph, &search_,
-                      looping_blocks(greater(targets.num_edges, targets.num_triplets)));
+                      looping_blocks(greater(outputs.num_edges, outputs.num_triplets)));
     if (pinned_.memory) finish_transfers(stream);
 }
 

@@ -35,7 +35,7 @@ public:
     void copy(const std::vector<Destination>& destinations);
     // The only wait for the device, which a padded graph does without.
     Status wait();
-    void fill(Targets targets);
+    void fill(Outputs outputs);
 
 private:
     void upload(const Stream& stream, char* target);

@@ -1,4 +1,4 @@
-// A batch crosses the bus in one piece, and one kernel deals it out to tensors that each own their memory.
+// A batch crosses the bus in one piece, and one kernel splits it into tensors that each own their memory.
 // Views of one buffer would share a version counter, and torch.save refuses them.
 #include "cuda/kernels/warp.cuh"
 

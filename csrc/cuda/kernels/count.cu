@@ -69,7 +69,7 @@ struct AtomCounts {
         const bool is_last = atom + 1 == search.batch.num_atoms;
         const int32_t structure = search.structure_of[atom];
         if (!is_last && search.structure_of[atom + 1] == structure) return;
-        int64_t* counts = row == 0 ? search.targets.counts.edges : search.targets.counts.triplets;
+        int64_t* counts = row == 0 ? search.outputs.counts.edges : search.outputs.counts.triplets;
         add_atomically(counts[structure], sum);
         if (is_last)
             (row == 0 ? search.totals->num_edges : search.totals->num_triplets) = sum;

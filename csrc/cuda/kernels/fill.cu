@@ -9,16 +9,16 @@ namespace lazygraph::cuda {
 
 // Zeroes the sums that link_edges adds to. A memset would be one more call.
 __device__ void clear_tiles(const Search& search) {
-    for (int64_t tile = thread_number(); tile < count_tiles(search.targets.num_edges); tile += thread_count())
+    for (int64_t tile = thread_number(); tile < count_tiles(search.outputs.num_edges); tile += thread_count())
         search.link_tile_sums()[tile] = 0;
 }
 
 // Sets `centre` to the atom of this warp. False, for all its lanes alike, if it has no edges to write.
 __device__ bool start_writing(const Search& search, int32_t& centre) {
-    const Targets& targets = search.targets;
-    if (targets.links) clear_tiles(search);
-    if (!fits(search.totals->status(), targets) || !claim_centre(search, centre)) return false;
-    if (lane() == 0) targets.write_index(targets.batch, centre, search.structure_of[centre]);
+    const Outputs& outputs = search.outputs;
+    if (outputs.links) clear_tiles(search);
+    if (!fits(search.totals->status(), outputs) || !claim_centre(search, centre)) return false;
+    if (lane() == 0) outputs.write_index(outputs.batch, centre, search.structure_of[centre]);
     return true;
 }
 
@@ -27,7 +27,7 @@ __device__ bool start_writing(const Search& search, int32_t& centre) {
 extern "C" __global__ void write_edges(Search search) {
     int32_t centre;
     if (!start_writing(search, centre)) return;
-    const Targets& targets = search.targets;
+    const Outputs& outputs = search.outputs;
     const Rule& rule = search.rule;
     const Surroundings surroundings(search, centre);
     const Neighbor last = search.last_selected_by(centre);
@@ -42,7 +42,7 @@ extern "C" __global__ void write_edges(Search search) {
         if (!wanted) return;
         const Vec3d vector = surroundings.vector_to(neighbor);
         const int64_t first_edge = search.edge_ptr[centre];  // read anew, which spares two registers
-        targets.write_edge(first_edge + (is_short ? short_slot : long_slot), centre, neighbor, vector,
+        outputs.write_edge(first_edge + (is_short ? short_slot : long_slot), centre, neighbor, vector,
                            is_added);
     };
 
@@ -63,7 +63,7 @@ struct Successors {
 };
 
 template <class Index> __device__ Successors successors_of(const Search& search, int64_t edge) {
-    const GraphArrays<float, Index> arrays = search.targets.as<float, Index>();  // no float is read
+    const GraphArrays<float, Index> arrays = search.outputs.as<float, Index>();  // no float is read
     const Index centre = arrays.centres[edge], neighbor = arrays.neighbors[edge];
     const bool is_short = edge - search.edge_ptr[centre] < search.degrees[centre].short_out;
     const int64_t begin = search.edge_ptr[neighbor],
@@ -81,15 +81,15 @@ template <class Index> __device__ Successors successors_of(const Search& search,
 
 // Leaves each edge's number of triplets in triplet_end, to be summed in place. The padding's edges get none.
 extern "C" __global__ void link_edges(Search search) {
-    const Targets& targets = search.targets;
+    const Outputs& outputs = search.outputs;
     const Status found = search.totals->status();
     const int64_t edge = thread_number();
     Successors successors;
-    if (edge < found.edges && fits(found, targets))
+    if (edge < found.edges && fits(found, outputs))
         successors =
-            targets.int64 ? successors_of<int64_t>(search, edge) : successors_of<int32_t>(search, edge);
-    if (edge < targets.num_edges) {
-        const Links links = targets.link_arrays();
+            outputs.int64 ? successors_of<int64_t>(search, edge) : successors_of<int32_t>(search, edge);
+    if (edge < outputs.num_edges) {
+        const Links links = outputs.link_arrays();
         links.first_successor[edge] = successors.first;
         links.skipped[edge] = successors.skipped;
         links.triplet_end[edge] = successors.count;
@@ -106,12 +106,12 @@ struct InPlace {
 };
 
 extern "C" __global__ void scan_links(Search search) {
-    scan_tiles(InPlace{search.targets.link_arrays().triplet_end}, search.targets.num_edges,
+    scan_tiles(InPlace{search.outputs.link_arrays().triplet_end}, search.outputs.num_edges,
                search.link_tile_sums());
 }
 
 extern "C" __global__ void pad_graph(Search search) {
-    Padding(search.batch, search.rule, search.targets, search.totals->status())
+    Padding(search.batch, search.rule, search.outputs, search.totals->status())
         .write(thread_number(), thread_count());
 }
 

@@ -81,7 +81,7 @@ extern "C" __global__ void prepare_structures(Search search) {
     if (!(search.may_bin && is_binned(layout))) finish_small_structure(search, layout, structure);
     if (lane() != 0) return;
     search.layouts[structure] = layout;
-    const Counts counts = search.targets.counts;
+    const Counts counts = search.outputs.counts;
     counts.atoms[structure] = layout.num_atoms;
     counts.edges[structure] = counts.triplets[structure] = 0;
 }

@@ -57,7 +57,7 @@ template <class Cell> __device__ Fault cut_cell(const Search& search, int32_t ce
 // The order of arrival differs between runs. write_faces undoes that.
 __device__ void add_face(const Search& search, int32_t centre, const Face& face) {
     if (search.is_filling) {
-        search.targets.faces[search.edge_ptr[centre] + atomicAdd(&search.listed_faces[centre], 1)] = face;
+        search.outputs.faces[search.edge_ptr[centre] + atomicAdd(&search.listed_faces[centre], 1)] = face;
         return;
     }
     Degree& degree = search.degrees[centre];
@@ -83,7 +83,7 @@ template <class Cell> __device__ Fault add_faces(const Search& search, int32_t c
 }
 
 __device__ bool lacks_room(const Search& search) {
-    return search.is_filling && !fits(search.totals->status(), search.targets);
+    return search.is_filling && !fits(search.totals->status(), search.outputs);
 }
 
 extern "C" __global__ void find_faces(Search search) {
@@ -113,16 +113,16 @@ extern "C" __global__ void find_crowded_faces(Search search) {
 extern "C" __global__ void write_faces(Search search) {
     int32_t centre;
     if (!start_writing(search, centre)) return;
-    const Targets& targets = search.targets;
+    const Outputs& outputs = search.outputs;
     const Surroundings surroundings(search, centre);
     const int64_t begin = search.edge_ptr[centre], end = search.edge_ptr[centre + 1];
     for (int64_t at = begin + lane(); at < end; at += kWarpSize) {
-        const Face face = targets.faces[at];
+        const Face face = outputs.faces[at];
         int64_t edge = begin;
         for (int64_t other = begin; other < end; ++other)
-            edge += targets.faces[other].neighbor < face.neighbor;
-        targets.write_edge(edge, centre, face.neighbor, surroundings.vector_to(face.neighbor), false);
-        targets.write_real(targets.face_areas, edge, face.area);
+            edge += outputs.faces[other].neighbor < face.neighbor;
+        outputs.write_edge(edge, centre, face.neighbor, surroundings.vector_to(face.neighbor), false);
+        outputs.write_real(outputs.face_areas, edge, face.area);
     }
 }
 
