@@ -58,7 +58,7 @@ def alignns_loss(structures: Structures, is_fused: bool) -> Callable[[], torch.T
 def count(loss: Callable[[], torch.Tensor], amp: bool = False) -> dict[str, float]:
     """Count a forward and a backward pass. The kernels' self-check is no part of a step."""
     with (
-        mock.patch.object(backends, "checked_backend", return_value=triton_backend),
+        mock.patch.object(backends, "checked_backend", return_value=triton_backend.TRITON),
         stand_in.record(skip_arithmetic=True) as operations,
     ):
         torch.cuda.reset_peak_memory_stats()

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lazygraph.alignn.config import ATOMWISE, CLASSIC, DTYPES, FADING_NEAREST, LAZYGRAPH, PURE, Config
-from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding
+from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding, run_convolutions
 from lazygraph.alignn.label_options import EXTRA_FEATURES
 from lazygraph.alignn.scaling import Scaler
 from lazygraph.engine.symmetry import tie_means
@@ -132,20 +131,15 @@ class Alignn(nn.Module):
         angles = Edges.of_line_graph(graph) if self.alignn_layers else None
         if self.config.name == LAZYGRAPH:
             self._fade(graph, distances, bonds, angles)
-        atoms = self.atom_embedding(graph.atom_features[ELEMENT_FEATURES], bonds.node_multiplicity)
-        edges = self._embed_distances(distances, bonds.multiplicity)
-        if angles is not None:
-            triplets = self.angle_embedding(cosines, angles.multiplicity)
-        layer: Any
-        for layer in self.alignn_layers:
-            is_last = layer is self.alignn_layers[-1]
-            atoms, edges = layer.node_update(bonds, atoms, edges)
-            edges, triplets = layer.edge_update(
-                angles, edges, triplets, update_edges=not is_last, overwrite=True
-            )
-        for layer in self.gcn_layers:
-            atoms, edges = layer(bonds, atoms, edges, update_edges=layer is not self.gcn_layers[-1])
-        return atoms
+        # No variable holds the first features, so that they are freed once a layer has replaced them.
+        return run_convolutions(
+            self,
+            bonds,
+            angles,
+            x=self.atom_embedding(graph.atom_features[ELEMENT_FEATURES], bonds.node_multiplicity),
+            y=self._embed_distances(distances, bonds.multiplicity),
+            z=None if angles is None else self.angle_embedding(cosines, angles.multiplicity),
+        )
 
     def _fade(self, graph: Graph, distances: Tensor, bonds: Edges, angles: Edges | None) -> None:
         """Give the edges and the triplets weights that reach zero where they leave the graph."""

@@ -85,7 +85,7 @@ def launch_convolutions() -> None:
     from lazygraph.alignn.conv import triton_backend
 
     for variant in CONVOLUTIONS:
-        trial(triton_backend, variant)
+        trial(triton_backend.TRITON, variant)
 
 
 def triton_usage(architecture: int, launch: Callable[[], None] = launch_graphs) -> Iterator[Usage]:

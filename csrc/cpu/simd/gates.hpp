@@ -6,7 +6,7 @@
 
 namespace lazygraph::cpu {
 
-// A width is a multiple of this, so a row is whole vectors at every level. WIDTH_STEP in cpu_backend.py.
+// A width is a multiple of this, so a row is whole vectors at every level. Also in conv/backends.py.
 constexpr int kWidthStep = 8;
 // Two rows of values, each with its tangents.
 constexpr int kScratchRows = 4;

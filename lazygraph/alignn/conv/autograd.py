@@ -1,16 +1,19 @@
-"""Joins a fused layer to autograd. Its passes give two orders of derivatives, and its formula the rest."""
+"""Joins a fused layer to autograd.
+
+The layer's own passes give its first and second derivatives. Autograd gets all others from its formula.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import compress
-from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 
+from lazygraph.alignn.conv.gating import Backend
 from lazygraph.common.torch_versions import autocast_dtype, is_graph_retained
 
 # None stands for an output that was skipped, or for a gradient that is absent, which is not one of zeros.
@@ -18,15 +21,15 @@ Tensors = Sequence[Any]
 
 
 class Saved(NamedTuple):
-    """What a backward pass reads. `grads` are those of the outputs, and `wanted` marks its own results."""
+    """What a backward pass reads."""
 
     inputs: Tensors
     sums: Any
-    grads: Tensors
-    wanted: Sequence[bool]
+    grad_outputs: Tensors
+    wanted: Sequence[bool]  # for each result of the pass, whether anything reads it
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Operator(ABC):
     """One call of a layer. It keeps only its inputs and its last output, the sums, for the backward pass.
 
@@ -35,9 +38,9 @@ class Operator(ABC):
     """
 
     num_features: ClassVar[int]
-    backend: ModuleType
+    backend: Backend
     autocast: torch.dtype | None
-    casts: Tensors = field(default=(), init=False)  # of some inputs, for the next pass
+    casts: Tensors = field(default=(), init=False)  # inputs in the products' type, for the next pass
 
     def __call__(self, *inputs: Any) -> Tensors:
         if _is_transformed(inputs):
@@ -61,7 +64,7 @@ class Operator(ABC):
 
     @abstractmethod
     def double_backward(self, saved: Saved, tangents: Tensors) -> Tensors:
-        """Return the gradients of `backward`'s inputs, sums and grads, as a loss on forces needs them.
+        """Return the gradients of all that `backward` read, which a loss on forces needs.
 
         Second derivatives are symmetric. So take the gradients of the features' gradients as a direction
         in which the features move. What is sought is then the tangents of `backward` and of `forward`.
@@ -74,9 +77,12 @@ class Operator(ABC):
 
 
 class _Forward(torch.autograd.Function):
+    """Runs `Operator.forward`. Its derivative is `_Backward`."""
+
     @staticmethod
     def forward(ctx: Any, operator: Operator, *inputs: Any) -> tuple[Any, ...]:
-        ctx.operator, outputs = operator, operator.forward(inputs, is_last_use=False)
+        ctx.operator = operator
+        outputs = operator.forward(inputs, is_last_use=False)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs, outputs[-1])
         return tuple(outputs)
@@ -86,46 +92,61 @@ class _Forward(torch.autograd.Function):
         *inputs, sums = ctx.saved_tensors
         wanted = _find_wanted(ctx, inputs)
         if grads[0] is None or _is_transformed(grads):
-            return None, *_pull_back(ctx.operator.replay, wanted, *inputs, *grads)
+            return None, *_differentiate(ctx.operator.replay, inputs, grads, wanted)
         is_last_use = not (torch.is_grad_enabled() or is_graph_retained())
         with autocast(inputs[0], None):
-            return None, *_Backward.apply(ctx.operator, wanted, is_last_use, *inputs, sums, *_readable(grads))
+            tensors = *inputs, sums, *_make_readable(grads)
+            return None, *_Backward.apply(ctx.operator, wanted, is_last_use, *tensors)
 
 
 class _Backward(torch.autograd.Function):
-    """The sums count as an input. Their gradient goes on to `_Forward`, whose backward pass runs anyway."""
+    """Runs `Operator.backward` on the inputs, the sums and the outputs' gradients, in that order.
+
+    The gradient of the sums goes on to `_Forward`, whose backward pass runs anyway.
+    """
 
     @staticmethod
     def forward(ctx: Any, operator: Operator, wanted: list[bool], is_last_use: bool, *tensors: Any) -> Any:
-        ctx.operator, ctx.wanted, count = operator, wanted, len(wanted)
+        ctx.operator, ctx.wanted = operator, wanted
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
-        saved = Saved(tensors[:count], tensors[count], tensors[count + 1 :], wanted)
-        return _only(operator.backward(saved, is_last_use), wanted)
+        saved = Saved(*_split(tensors, len(wanted)), wanted)
+        return _keep_wanted(operator.backward(saved, is_last_use), wanted)
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
-        operator, tensors, count = ctx.operator, ctx.saved_tensors, len(ctx.wanted)
-        saved = Saved(tensors[:count], tensors[count], tensors[count + 1 :], _find_wanted(ctx, tensors))
-        moves = [tangent is not None for tangent in tangents]
-        is_usual = any(moves) and not any(moves[operator.num_features :]) and not _is_transformed(tangents)
-        if is_usual and not torch.is_grad_enabled():
+        operator, tensors, num_inputs = ctx.operator, ctx.saved_tensors, len(ctx.wanted)
+        saved = Saved(*_split(tensors, num_inputs), _find_wanted(ctx, tensors))
+        is_given = [tangent is not None for tangent in tangents]
+        only_features_move = any(is_given) and not any(is_given[operator.num_features :])
+        if only_features_move and not torch.is_grad_enabled() and not _is_transformed(tangents):
             with autocast(tensors[0], None):
-                found = _only(operator.double_backward(saved, _readable(tangents)), saved.wanted)
-            return None, None, None, *found
+                grads = operator.double_backward(saved, _make_readable(tangents))
+            return None, None, None, *_keep_wanted(grads, saved.wanted)
+
+        def backward(*arguments: Any) -> Tensors:
+            return _differentiate(operator.replay, arguments[:num_inputs], arguments[num_inputs:], ctx.wanted)
+
         # The formula computes the sums from the inputs, so they get no gradient of their own.
-        backward = partial(_pull_back, operator.replay, ctx.wanted)
-        wanted = [*saved.wanted[:count], *saved.wanted[count + 1 :]]
-        rest = _pull_back(backward, wanted, *saved.inputs, *saved.grads, *tangents)
-        return None, None, None, *rest[:count], None, *rest[count:]
+        wanted_inputs, _, wanted_grad_outputs = _split(saved.wanted, num_inputs)
+        arguments, wanted = [*saved.inputs, *saved.grad_outputs], [*wanted_inputs, *wanted_grad_outputs]
+        grads = _differentiate(backward, arguments, tangents, wanted)
+        return None, None, None, *grads[:num_inputs], None, *grads[num_inputs:]
 
 
-def _pull_back(formula: Callable[..., Tensors], wanted: Sequence[bool], *arguments: Any) -> Tensors:
-    """Return the gradients of a formula's inputs. The arguments are those, and its outputs' gradients."""
-    inputs, grads = list(arguments[: len(wanted)]), arguments[len(wanted) :]
+def _split(items: Sequence[Any], num_inputs: int) -> tuple[Sequence[Any], Any, Sequence[Any]]:
+    """Return the items that stand for `_Backward`'s inputs, sums and outputs' gradients."""
+    return items[:num_inputs], items[num_inputs], items[num_inputs + 1 :]
+
+
+def _differentiate(
+    formula: Callable[..., Tensors], inputs: Tensors, grad_outputs: Tensors, wanted: Sequence[bool]
+) -> Tensors:
+    """Return the wanted gradients of a formula's inputs, by running it under autograd."""
     create_graph = torch.is_grad_enabled()
-    if not any(wanted) or all(grad is None for grad in grads):
+    if not any(wanted) or all(grad is None for grad in grad_outputs):
         return [None] * len(inputs)
+    inputs = list(inputs)
     with torch.enable_grad():
         # One input may be computed from another. Aliases keep the derivatives partial.
         for place, tensor in enumerate(inputs):
@@ -133,11 +154,12 @@ def _pull_back(formula: Callable[..., Tensors], wanted: Sequence[bool], *argumen
                 inputs[place] = tensor.view_as(tensor)
             elif tensor is not None:
                 inputs[place] = tensor.detach().requires_grad_(wanted[place])
-        pairs = zip(formula(*inputs), grads, strict=True)
+        pairs = zip(formula(*inputs), grad_outputs, strict=True)
     used = [(out, grad) for out, grad in pairs if grad is not None and out is not None and out.requires_grad]
     if not used:
         return [None] * len(inputs)
-    (outputs, grads), sources = zip(*used, strict=True), list(compress(inputs, wanted))
+    outputs, grads = zip(*used, strict=True)
+    sources = list(compress(inputs, wanted))
     found = iter(torch.autograd.grad(outputs, sources, grads, create_graph=create_graph, allow_unused=True))
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
@@ -155,11 +177,11 @@ def _find_wanted(ctx: Any, tensors: Tensors) -> list[bool]:
     return [tensor is not None and will_run(next(nodes)) for tensor in tensors]
 
 
-def _only(grads: Tensors, wanted: Sequence[bool]) -> tuple[Any, ...]:
+def _keep_wanted(grads: Tensors, wanted: Sequence[bool]) -> tuple[Any, ...]:
     return tuple(grad if is_wanted else None for grad, is_wanted in zip(grads, wanted, strict=True))
 
 
-def _readable(grads: Tensors) -> Tensors:
+def _make_readable(grads: Tensors) -> Tensors:
     """Lay gradients out for a kernel. Autograd's zeros may have no memory at all."""
     grads = [it.new_zeros(it.shape) if it is not None and it._is_zerotensor() else it for it in grads]
     return [None if grad is None else grad.contiguous() for grad in grads]
@@ -172,7 +194,7 @@ def _is_transformed(tensors: Tensors) -> bool:
     )
 
 
-def autocast(like: Any, dtype: torch.dtype | None) -> AbstractContextManager[object]:
+def autocast(like: Tensor, dtype: torch.dtype | None) -> AbstractContextManager[object]:
     """Turn autocast on for this tensor's device, or with None turn it off."""
     if dtype is None and autocast_dtype(like) is None:
         return nullcontext()
@@ -180,6 +202,6 @@ def autocast(like: Any, dtype: torch.dtype | None) -> AbstractContextManager[obj
     return torch.autocast(like.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """Return the type for sums."""
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which numbers of this type are summed: float32 at least."""
     return torch.promote_types(dtype, torch.float32)

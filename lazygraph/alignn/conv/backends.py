@@ -1,26 +1,46 @@
-"""Which back end runs a layer: C++ on the CPU, Triton on a GPU where it agrees with torch, or else torch."""
+"""Chooses a layer's back end: C++ on a CPU, Triton on a GPU where it passes a self-check, or else torch."""
 
 import importlib
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lazygraph.alignn.conv import cpu_backend, torch_backend
+from lazygraph import _cpu
 from lazygraph.alignn.conv.autograd import Operator, Saved
-from lazygraph.alignn.conv.gating import Edges
-from lazygraph.alignn.conv.operators import LINEARS, Convolution, DenseOperator
+from lazygraph.alignn.conv.gating import TORCH, Backend, Edges
+from lazygraph.alignn.conv.operators import LINEARS, NORMS, ConvOperator, DenseOperator
 from lazygraph.common.tf32 import tf32_products
 from lazygraph.common.torch_versions import autocast_dtype, is_addressable
+from lazygraph.engine.dispatch import simd_level
 from lazygraph.engine.selfcheck import describe_triton_failure, raise_if_out_of_memory
 from lazygraph.errors import LazygraphError
 
-# Of the largest value in a tensor. Half precision is off by a few of its own rounding steps.
+# The self-check's tolerance, relative to a tensor's largest value. Half precision gets rounding steps.
 _FLOAT32_TOLERANCE, _ROUNDING_STEPS = 1e-4, 2
+# The size of the self-check's graph.
 _NUM_NODES, _NUM_EDGES = 5, 11
+# In C++ a row must be whole vectors. This is kWidthStep in gates.hpp.
+_CPP_WIDTH_STEP = 8
+
+
+def _on_threads(function: Callable[..., None]) -> Callable[..., None]:
+    return lambda *arguments: function(*arguments, simd_level(), torch.get_num_threads())
+
+
+# For float32 on a CPU. Any number of threads gives the same bits.
+CPP = Backend(
+    name="C++",
+    is_chunked=True,
+    gate_forward=_on_threads(_cpu.gate_forward),
+    gate_backward=_on_threads(_cpu.gate_backward),
+    update_forward=_on_threads(_cpu.update_forward),
+    update_backward=_on_threads(_cpu.update_backward),
+)
 
 
 class Variant(NamedTuple):
@@ -36,23 +56,23 @@ class Variant(NamedTuple):
 
 def backend_name(device: torch.device, width: int, dtype: torch.dtype = torch.float32) -> str:
     """Return "Triton", "C++" or "torch": the back end that runs a fused convolution of this width."""
-    return _choose(Variant(device, width, dtype, dtype)).NAME
+    return _choose(Variant(device, width, dtype, dtype)).name
 
 
-def backend_for(rows: Tensor, width: int, features: torch.dtype, **options: bool) -> ModuleType:
+def backend_for(rows: Tensor, width: int, features: torch.dtype, **options: bool) -> Backend:
     """Return the back end for a layer with this input."""
-    # What watches torch's operations on the CPU must see them all.
+    # A tracer or a dispatch mode would not see the work that C++ does.
     if len(rows) == 0 or (rows.is_cpu and not is_addressable(rows.detach())):
-        return torch_backend
+        return TORCH
     products = autocast_dtype(rows) or rows.dtype
     return _choose(Variant(rows.device, width, features, products, **options))
 
 
-def _choose(variant: Variant) -> ModuleType:
+def _choose(variant: Variant) -> Backend:
     if runs_triton(variant.device) and variant.features != torch.float64:  # the kernels compute in float32
         return checked_backend(variant)
     is_native = variant.device.type == "cpu" and variant.features == variant.products == torch.float32
-    return cpu_backend if is_native and variant.width % cpu_backend.WIDTH_STEP == 0 else torch_backend
+    return CPP if is_native and variant.width % _CPP_WIDTH_STEP == 0 else TORCH
 
 
 def runs_triton(device: torch.device) -> bool:
@@ -60,15 +80,15 @@ def runs_triton(device: torch.device) -> bool:
 
 
 @cache
-def checked_backend(variant: Variant) -> ModuleType:
+def checked_backend(variant: Variant) -> Backend:
     """Return the Triton back end if it passes its self-check. If not, warn and return torch's."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("The first step of a fused model cannot be captured. Run one before the capture.")
     try:
-        kernels = importlib.import_module("lazygraph.alignn.conv.triton_backend")
+        kernels = importlib.import_module("lazygraph.alignn.conv.triton_backend").TRITON
         tolerance = max(_FLOAT32_TOLERANCE, _ROUNDING_STEPS * torch.finfo(variant.products).eps)
         with torch.no_grad(), torch.autocast(variant.device.type, enabled=False), tf32_products(False):
-            results = trial(kernels, variant), trial(torch_backend, variant)
+            results = trial(kernels, variant), trial(TORCH, variant)
         for found, expected in zip(*results, strict=True):
             if not (found - expected).abs().max() <= tolerance * expected.abs().max().clamp(min=1):
                 raise LazygraphError("its results differ from torch's. Please report this GPU")
@@ -79,12 +99,12 @@ def checked_backend(variant: Variant) -> ModuleType:
             f"exactly, because {describe_triton_failure(error)}.",
             stacklevel=1,
         )
-        return torch_backend
+        return TORCH
     return kernels
 
 
-def trial(backend: ModuleType, variant: Variant) -> list[Tensor]:
-    """Return all that the passes of a small layer compute with a back end. Its last node has no edges."""
+def trial(backend: Backend, variant: Variant) -> list[Tensor]:
+    """Run every pass of a small layer with a back end, and return the results. One node has no edges."""
     device, width, features, products, has_edges, has_weights = variant
     generator = torch.Generator().manual_seed(0)  # The user's random numbers must not change.
 
@@ -92,25 +112,43 @@ def trial(backend: ModuleType, variant: Variant) -> list[Tensor]:
         return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
     def draw_features() -> list[Any]:
+        if not has_edges:
+            return [draw(_NUM_NODES, width)]
         weights = draw(_NUM_EDGES).abs() if has_weights else None
-        return [draw(_NUM_NODES, width), draw(_NUM_EDGES, width), weights][: operators[0].num_features]
+        return [draw(_NUM_NODES, width), draw(_NUM_EDGES, width), weights]
 
-    # A large eps keeps the narrowest layers, whose variance can be near zero, well conditioned.
-    operators: list[Operator] = [DenseOperator(backend, products, 0.1, features)]
+    eps = 0.1  # keeps the narrowest layers, whose variance can be near zero, well conditioned
+    operators: list[Operator]
     if has_edges:
         ends = torch.randint(_NUM_NODES - 1, (2, _NUM_EDGES), generator=generator, device="cpu").to(device)
-        edges = Edges(ends[0], ends[1], _NUM_NODES)
-        operators = [Convolution(backend, products, edges, 1.0, 0.1, 0.1, it, False) for it in (True, False)]
+        conv = ConvOperator(
+            backend=backend,
+            autocast=products,
+            edges=Edges(ends[0], ends[1], _NUM_NODES),
+            constant=1.0,
+            edge_eps=eps,
+            node_eps=eps,
+            update_edges=True,
+            overwrite=False,
+        )
+        operators = [conv, replace(conv, update_edges=False)]
+        num_linears, num_norms = len(LINEARS), len(NORMS)
+    else:
+        operators = [DenseOperator(backend=backend, autocast=products, eps=eps, out_dtype=features)]
+        num_linears, num_norms = 1, 1
+
+    # This matrix rounds nothing, so that only the back ends can differ.
+    identity = torch.eye(width, device=device, dtype=features)
     results: list[Any] = []
     for operator in operators:
-        # The matrices round nothing, so that only the back ends can differ.
-        inputs, identity = draw_features(), torch.eye(width, device=device, dtype=features)
-        for _ in range(len(LINEARS) if has_edges else 1):
+        inputs = draw_features()
+        for _ in range(num_linears):
             inputs += [identity, draw(width)]
-        inputs += [draw(width) for _ in range(4 if has_edges else 2)]
-        *outputs, sums = operator.forward(inputs, False)
+        for _ in range(num_norms):
+            inputs += [draw(width), draw(width)]
+        *outputs, sums = operator.forward(inputs, is_last_use=False)
         grads = [None if output is None else draw(*output.shape) for output in outputs]
         saved = Saved(inputs, sums, [*grads, None], [tensor is not None for tensor in inputs])
-        results += [*outputs, *operator.backward(saved, False)]
+        results += [*outputs, *operator.backward(saved, is_last_use=False)]
         results += operator.double_backward(saved, draw_features())
     return [result for result in results if result is not None]

@@ -1,6 +1,6 @@
 """`fuse`, which replaces layers of ALIGNN's own models with fused ones that have the same parts.
 
-Classes are told by name, so that nothing here imports ALIGNN, and through it DGL.
+Classes are recognized by name, so that nothing here imports ALIGNN, and through it DGL.
 """
 
 import copy
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from lazygraph.alignn.conv.gating import Edges
-from lazygraph.alignn.conv.layers import HOOKS, Dense, EdgeGatedConv, is_watched
+from lazygraph.alignn.conv.layers import HOOKS, Dense, EdgeGatedConv, is_customized, run_convolutions
 from lazygraph.common.torch_versions import is_addressable, is_compiling
 from lazygraph.errors import StructureError
 from lazygraph.graph import Graph, ReducedGraph
@@ -42,28 +42,27 @@ def fuse(model: AnyModule, *, symmetry: bool = True) -> AnyModule:
     With `symmetry`, the layers run on the reduced graph of each batch whose inputs need no gradients.
     """
     names = {module: name for name, module in model.named_modules()} if isinstance(model, nn.Module) else {}
-    if not any(name.startswith("alignn.") for module in names for name in _ancestry(module)):
+    if not any(name.startswith("alignn.") for module in names for name in _class_names(module)):
         raise TypeError(
             f"model is a {type(model).__name__}, but must be or hold one of ALIGNN's models. "
             "Pass an ALIGNNAtomWise or an ALIGNNAtomWisePure."
         )
-    networks: list[Any] = [module for module in names if set(_ancestry(module)) & set(_MODELS)]
+    networks: list[Any] = [module for module in names if set(_class_names(module)) & set(_MODELS)]
     if not networks:
         warnings.warn(
             f"fuse leaves this {type(model).__name__} as it is: it knows only the layers of alignn_atomwise "
             "and alignn_atomwise_pure.",
             stacklevel=2,
         )
-    left = defaultdict(list)
+    skipped = defaultdict(list)
     for network in networks:
         for layer, obstacle in _replace_layers(network):
-            left[obstacle].append(names[layer])
-        is_own = "forward" not in vars(network) or getattr(network.forward, "func", None) is _forward
-        if _name(type(network).forward) in _FORWARDS and is_own:
+            skipped[obstacle].append(names[layer])
+        if _has_known_forward(network):
             network.forward = partial(_forward, network, symmetry)
         network.__prepare_scriptable__ = partial(_unfused, network)
-    if left:
-        reasons = "; ".join(f"{', '.join(places)} ({obstacle})" for obstacle, places in left.items())
+    if skipped:
+        reasons = "; ".join(f"{', '.join(places)} ({obstacle})" for obstacle, places in skipped.items())
         warnings.warn(f"fuse leaves these layers as they are, so it saves less: {reasons}.", stacklevel=2)
     return model
 
@@ -104,15 +103,22 @@ class _Inputs(NamedTuple):
     cosines: Tensor
 
 
-def _name(definition: Any) -> str:
+def _full_name(definition: Any) -> str:
     return f"{definition.__module__}.{definition.__qualname__}"
 
 
-def _ancestry(module: nn.Module) -> Iterator[str]:
-    return map(_name, type(module).__mro__)
+def _class_names(module: nn.Module) -> Iterator[str]:
+    return map(_full_name, type(module).__mro__)
+
+
+def _has_known_forward(network: nn.Module) -> bool:
+    """Tell whether a network's `forward` is still ALIGNN's, or the one that `fuse` gave it."""
+    is_replaced = "forward" in vars(network) and getattr(network.forward, "func", None) is not _forward
+    return _full_name(type(network).forward) in _FORWARDS and not is_replaced
 
 
 def _read_edges(graph: Any) -> Edges:
+    """Return the edges of a DGL graph, or of the graph that `alignn_atomwise_pure` takes."""
     if isinstance(graph, Edges):
         return graph
     if hasattr(graph, "src"):
@@ -126,7 +132,7 @@ def _replace_layers(network: Any) -> Iterator[tuple[nn.Module, str]]:
     for embedding in network.edge_embedding, network.angle_embedding:
         yield from _replace(embedding, (_DENSE,), FusedDense)
     for pair in network.alignn_layers:
-        if _name(type(pair)) in _PAIRS:
+        if _full_name(type(pair)) in _PAIRS:
             yield from _replace(pair, _CONVOLUTIONS, FusedConv)
         else:
             yield pair, f"it is a {type(pair).__name__}"
@@ -134,10 +140,11 @@ def _replace_layers(network: Any) -> Iterator[tuple[nn.Module, str]]:
 
 
 def _replace(owner: Any, known: tuple[str, ...], kind: Any) -> Iterator[tuple[nn.Module, str]]:
+    """Replace the children of a `known` class by a `kind`, and yield the others, each with the reason."""
     for name, layer in owner._modules.items():
-        if isinstance(layer, kind) or _name(type(layer)) == _BASIS:
+        if isinstance(layer, kind) or _full_name(type(layer)) == _BASIS:
             continue
-        if _name(type(layer)) not in known:  # A subclass may compute anything.
+        if _full_name(type(layer)) not in known:  # A subclass may compute anything.
             yield layer, f"it is a {type(layer).__name__}"
         elif "forward" in vars(layer) or "forward_tensors" in vars(layer):
             yield layer, "its forward was replaced"
@@ -150,7 +157,11 @@ def _replace(owner: Any, known: tuple[str, ...], kind: Any) -> Iterator[tuple[nn
 
 
 def _forward(model: Any, symmetry: bool, *arguments: Any, **options: Any) -> Any:
-    """Run ALIGNN's `forward`, if possible on a view of the model in which `_run_layers` is the only layer."""
+    """Run ALIGNN's `forward`, and if possible take over its embeddings and convolutions.
+
+    It then runs on a shallow copy of the model, whose embeddings pass their inputs on and whose only layer
+    does all their work. That layer sees the whole batch, and so can reduce it by symmetry.
+    """
     if is_compiling() or not _allows_shortcuts(model):
         return type(model).forward(model, *arguments, **options)
     view, lengths = copy.copy(model), []
@@ -164,9 +175,10 @@ def _forward(model: Any, symmetry: bool, *arguments: Any, **options: Any) -> Any
         inputs = _Inputs(
             _read_edges(g), _read_edges(lg), x, lengths[-1], envelope if is_multiplied else None, cosines
         )
-        return _run_once_a_class(model, g, inputs) if symmetry else _run_layers(model, inputs), None, None
+        reduced = _reduce(g, inputs) if symmetry else None
+        x = _run_layers(model, inputs) if reduced is None else _run_reduced(model, reduced)
+        return x, None, None
 
-    # Edges and angles are embedded later, and only once for each class.
     vars(view).update(
         angle_embedding=lambda cosines: cosines,
         edge_embedding=note_lengths,
@@ -183,30 +195,28 @@ def _allows_shortcuts(model: Any) -> bool:
     modules = [module for stack in stacks for module in stack.modules()]
     return (
         len(model.alignn_layers) > 0
-        and all(type(module) in known or _name(type(module)) in (*_PAIRS, _BASIS) for module in modules)
-        and not any(map(is_watched, modules))
+        and all(type(module) in known or _full_name(type(module)) in (*_PAIRS, _BASIS) for module in modules)
+        and not any(map(is_customized, modules))
         and not any(getattr(torch_module, f"_global{hooks}") for hooks in HOOKS)
     )
 
 
-def _run_once_a_class(model: Any, g: Any, inputs: _Inputs) -> Tensor:
-    """Return what `_run_layers` would, from the reduced graph if the batch allows."""
-    reduced = _reduce(g, inputs)
-    if reduced is None:
-        return _run_layers(model, inputs)
+def _run_reduced(model: Any, reduced: ReducedGraph) -> Tensor:
+    """Run the layers once for each class, and return the last features of all atoms."""
     assert reduced.cosines is not None
     classes = _Inputs(
-        Edges.of_atoms(reduced),
-        Edges.of_line_graph(reduced),
-        reduced.atom_features["embedding"],
-        reduced.distances,
-        reduced.edge_features.get("envelope"),
-        reduced.cosines,
+        edges=Edges.of_atoms(reduced),
+        triplets=Edges.of_line_graph(reduced),
+        x=reduced.atom_features["embedding"],
+        lengths=reduced.distances,
+        envelope=reduced.edge_features.get("envelope"),
+        cosines=reduced.cosines,
     )
     return _run_layers(model, classes).index_select(0, reduced.atom_class)
 
 
 def _reduce(g: Any, inputs: _Inputs) -> ReducedGraph | None:
+    """Return the batch reduced by symmetry, or None if it must stay whole."""
     edges, triplets, x, lengths, envelope, cosines = inputs
     # Second derivatives by the inputs would be wrong. A capture cannot hold the wait for the classes.
     if not all(map(is_addressable, (g.ndata["atom_features"], lengths, cosines))):
@@ -240,20 +250,12 @@ def _reduce(g: Any, inputs: _Inputs) -> ReducedGraph | None:
 
 
 def _run_layers(model: Any, inputs: _Inputs) -> Tensor:
-    """Return the atoms' last features. Those of the last edges and triplets are never read."""
+    """Embed the edges and the triplets, run the convolutions, and return the atoms' last features."""
     edges, triplets, x, lengths, envelope, cosines = inputs
     y, z = model.edge_embedding(lengths), model.angle_embedding(cosines)
     if envelope is not None:
         y = y * envelope
-    x, pairs, others = x.clone(), list(model.alignn_layers), list(model.gcn_layers)
-    for place, pair in enumerate(pairs, 1):
-        is_read = place < len(pairs) or bool(others)
-        x, y = pair.node_update(edges, x, y, update_edges=is_read, overwrite=True)
-        if is_read:
-            y, z = pair.edge_update(triplets, y, z, update_edges=place < len(pairs), overwrite=True)
-    for place, layer in enumerate(others, 1):
-        x, y = layer(edges, x, y, update_edges=place < len(others), overwrite=True)
-    return x
+    return run_convolutions(model, edges, triplets, x.clone(), y, z)
 
 
 def _unfused(model: Any) -> nn.Module:

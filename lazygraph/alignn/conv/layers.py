@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lazygraph.alignn.conv.autograd import Tensors, wide
+from lazygraph.alignn.conv.autograd import Tensors, sum_dtype
 from lazygraph.alignn.conv.backends import backend_for
 from lazygraph.alignn.conv.gating import Edges
-from lazygraph.alignn.conv.operators import LINEARS, NORMS, Convolution, DenseOperator, convolve
+from lazygraph.alignn.conv.operators import LINEARS, NORMS, ConvOperator, DenseOperator, convolve
 from lazygraph.common.torch_versions import autocast_dtype, is_compiling, is_traced
 
 HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -25,12 +25,12 @@ class Fusable(nn.Module):
     fused: bool
 
     def find_obstacle(self) -> str | None:
-        """Say why the parts must be called one by one, if they must. They and their hooks may change."""
+        """Return why the layer cannot be fused, or None. Its parts and their hooks may change at any time."""
         parts: list[tuple[str, Any]] = list(self.named_modules(remove_duplicate=False))[1:]
         for name, part in parts:
             if type(part) is not self.parts.get(name):
                 return f"its {name} is a {type(part).__name__}"
-            if is_watched(part):
+            if is_customized(part):
                 return f"its {name} has a hook or a forward of its own"
             if any(parameter is None for parameter in part._parameters.values()):
                 return f"its {name} lacks a weight or a bias"
@@ -69,24 +69,39 @@ class EdgeGatedConv(Fusable):
         Without `update_edges`, those of the edges are None. Pass `overwrite` if nothing else reads `x` and
         `y`, now or after the backward pass. Their memory is then used again.
         """
-        parts = [getattr(self, name) for name in self.parts]
         if self._runs_fused(y):
             width = self.edge_gate.out_features
             _check_features(edges, x, y, width)
-            parameters = [tensor for part in parts for tensor in (part.weight, part.bias)]
-            if not update_edges:  # DDP looks for unused parameters in the autograd graph.
-                parameters[-4:-2] = self.bn_edges.weight.detach(), self.bn_edges.bias.detach()
-            shapes = [(width, width), (width,)] * len(LINEARS) + [(width,)] * 2 * len(NORMS)
-            if _suit_kernels(y, [x, *parameters], [x.shape, *shapes]):
-                backend = backend_for(y, width, y.dtype, has_weights=edges.weights is not None)
-                settings = self.constant, self.bn_edges.eps, self.bn_nodes.eps, update_edges, overwrite
-                operator = Convolution(backend, autocast_dtype(y), edges, *settings)
+            parameters = self._list_parameters(update_edges)
+            shapes = [(width, width), (width,)] * len(LINEARS) + [(width,), (width,)] * len(NORMS)
+            if _fit_kernels(y, [x, *parameters], [x.shape, *shapes]):
+                operator = ConvOperator(
+                    backend=backend_for(y, width, y.dtype, has_weights=edges.weights is not None),
+                    autocast=autocast_dtype(y),
+                    edges=edges,
+                    constant=self.constant,
+                    edge_eps=self.bn_edges.eps,
+                    node_eps=self.bn_nodes.eps,
+                    update_edges=update_edges,
+                    overwrite=overwrite,
+                )
                 return operator(x, y, edges.weights, *parameters)[:2]
-        norms = (
-            partial(normalize, self.bn_edges, edges.multiplicity),
-            partial(normalize, self.bn_nodes, edges.node_multiplicity),
-        )
-        return convolve([*parts[: len(LINEARS)], *norms], edges, x, y, self.constant, update_edges)[:2]
+        parts = [getattr(self, name) for name in LINEARS]
+        parts.append(partial(normalize, self.bn_edges, edges.multiplicity))
+        parts.append(partial(normalize, self.bn_nodes, edges.node_multiplicity))
+        return convolve(parts, edges, x, y, self.constant, update_edges)[:2]
+
+    def _list_parameters(self, update_edges: bool) -> list[Tensor]:
+        """Return the weight and the bias of each part, in the order of `ConvOperator`'s inputs."""
+        parameters = []
+        for name in self.parts:
+            part = getattr(self, name)
+            if name == "bn_edges" and not update_edges:
+                # DDP finds unused parameters by their absence from the autograd graph.
+                parameters += [part.weight.detach(), part.bias.detach()]
+            else:
+                parameters += [part.weight, part.bias]
+        return parameters
 
 
 class Dense(Fusable):
@@ -105,16 +120,18 @@ class Dense(Fusable):
         self.layer: Any = nn.Sequential(nn.Linear(inputs, outputs), norm(outputs), nn.SiLU())
 
     def forward(self, x: Tensor, multiplicity: Tensor | None = None) -> Tensor:
-        """`multiplicity` says how many rows each one stands for, which a batch norm must know."""
+        """Return the layer's output. A batch norm counts each row `multiplicity` times."""
         if x.ndim == 2 and self._runs_fused(x):
             linear, norm, _ = self.layer
             parameters, width = [linear.weight, linear.bias, norm.weight, norm.bias], linear.out_features
-            if _suit_kernels(x, parameters, [(width, x.shape[1])] + [(width,)] * 3):
-                # Autocast runs a layer norm in float32, except on the CPU.
+            if _fit_kernels(x, parameters, [(width, x.shape[1]), (width,), (width,), (width,)]):
                 autocast = autocast_dtype(x)
-                dtype = torch.float32 if autocast and not x.is_cpu else autocast or x.dtype
+                dtype = autocast or x.dtype
+                if autocast and not x.is_cpu:  # There, autocast runs a layer norm in float32.
+                    dtype = torch.float32
                 backend = backend_for(x, width, dtype, has_edges=False)
-                return DenseOperator(backend, autocast, norm.eps, dtype)(x, *parameters)[0]
+                operator = DenseOperator(backend=backend, autocast=autocast, eps=norm.eps, out_dtype=dtype)
+                return operator(x, *parameters)[0]
         if multiplicity is None:
             return self.layer(x)
         linear, norm, activation = self.layer
@@ -122,7 +139,7 @@ class Dense(Fusable):
 
 
 class Gaussians(nn.Module):
-    """ALIGNN's basis, whose exponent is divided by the spacing of the centres and not by its square."""
+    """Expands values in Gaussians. As in ALIGNN, the exponent is divided by the spacing, not its square."""
 
     centers: Tensor
 
@@ -136,10 +153,12 @@ class Gaussians(nn.Module):
 
 
 class Embedding(nn.Sequential):
-    """Maps distances or cosines, (N,), to features, (N, width), through a basis and two dense layers."""
+    """Maps distances or cosines, (N,), to features, (N, width), through a basis and two dense layers.
+
+    The options are those of `Dense`.
+    """
 
     def __init__(self, start: float, stop: float, size: int, middle: int, width: int, **options: Any) -> None:
-        """The options are those of `Dense`."""
         super().__init__(
             Gaussians(start, stop, size), Dense(size, middle, **options), Dense(middle, width, **options)
         )
@@ -149,13 +168,33 @@ class Embedding(nn.Sequential):
         return second(first(basis(input), multiplicity), multiplicity)
 
 
+def run_convolutions(
+    network: Any, bonds: Edges, angles: Edges | None, x: Tensor, y: Tensor, z: Tensor | None
+) -> Tensor:
+    """Return the atoms' features after a network's `alignn_layers` and `gcn_layers`.
+
+    `x`, `y` and `z` are the features of the atoms, edges and triplets, and may be overwritten. Features that
+    no later layer reads are not computed.
+    """
+    pairs, gcn_layers = network.alignn_layers, network.gcn_layers
+    for number, pair in enumerate(pairs, 1):
+        are_triplets_read = number < len(pairs)
+        are_edges_read = are_triplets_read or len(gcn_layers) > 0
+        x, y = pair.node_update(bonds, x, y, update_edges=are_edges_read, overwrite=True)
+        if are_edges_read:
+            y, z = pair.edge_update(angles, y, z, update_edges=are_triplets_read, overwrite=True)
+    for number, layer in enumerate(gcn_layers, 1):
+        x, y = layer(bonds, x, y, update_edges=number < len(gcn_layers), overwrite=True)
+    return x
+
+
 def normalize(norm: Any, multiplicity: Tensor | None, rows: Tensor) -> Tensor:
     """Apply a norm. In the statistics of a batch norm, each row counts `multiplicity` times."""
     uses_statistics = isinstance(norm, nn.BatchNorm1d) and norm.training and len(rows) > 0
     if multiplicity is None or not uses_statistics:
         return norm(rows)
     with torch.autocast(rows.device.type, enabled=False):
-        values, count = rows.to(wide(rows.dtype)), multiplicity.sum()
+        values, count = rows.to(sum_dtype(rows.dtype)), multiplicity.sum()
         shares = multiplicity.to(values.dtype) / count
         mean = shares @ values
         centred = values - mean
@@ -169,7 +208,7 @@ def normalize(norm: Any, multiplicity: Tensor | None, rows: Tensor) -> Tensor:
     return out.to(rows.dtype)
 
 
-def is_watched(module: nn.Module) -> bool:
+def is_customized(module: nn.Module) -> bool:
     """Tell whether a module has a hook or a `forward` of its own, which a shortcut would pass over."""
     is_replaced = "forward" in vars(module) or "forward_tensors" in vars(module)
     return is_replaced or any(getattr(module, hooks) for hooks in HOOKS)
@@ -187,7 +226,7 @@ def _check_features(edges: Edges, x: Tensor, y: Tensor, width: int) -> None:
         raise ValueError(f"The graph must have one source, target and weight for each edge, on {y.device}.")
 
 
-def _suit_kernels(rows: Tensor, others: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> bool:
+def _fit_kernels(rows: Tensor, others: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> bool:
     """Tell whether kernels may be given these tensors' addresses. If not, torch runs them or says why not."""
     types = {rows.dtype} if autocast_dtype(rows) is None else {torch.float32, torch.float16, torch.bfloat16}
     return rows.dtype in types and all(

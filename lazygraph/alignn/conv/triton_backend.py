@@ -1,4 +1,4 @@
-"""The functions of `gating.py` in Triton, which has the formula and the names.
+"""The functions of `gating.py` in Triton. That file has the formula and explains the names.
 
 A program walks the edges of one node in a fixed order, holding whole rows in float32. So no sum needs an
 atomic, and runs repeat. A tensor that is None leaves its part out of the compiled kernel.
@@ -12,10 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from lazygraph.alignn.conv.gating import Gating, Norm, Update
+from lazygraph.alignn.conv.gating import Backend, Gating, Norm, Update
 from lazygraph.engine.tensors import ROUNDING, current_device
-
-NAME, IS_CHUNKED = "Triton", False
 
 # Each sums the norm's gradients over several nodes. That is a few times as many as an H100 runs at once.
 _BACKWARD_PROGRAMS = 8192
@@ -41,7 +39,7 @@ def _store(rows: tensor, row: tensor, values: tensor, WIDTH: constexpr, BLOCK: c
 
 @triton.jit
 def _normalize(m: tensor, eps: tensor, WIDTH: constexpr) -> tuple[tensor, tensor]:
-    """The columns past the width stay zero, here as in the gain and in all that is loaded."""
+    """Return the normalized row and its scale. Columns past the width stay zero, as in all that is loaded."""
     centred = tl.where(tl.arange(0, m.shape[0]) < WIDTH, m - tl.sum(m, 0) / WIDTH, 0)
     scale = 1 / tl.sqrt(tl.sum(centred * centred, 0) / WIDTH + eps)
     return centred * scale, scale
@@ -97,7 +95,7 @@ def gate_forward_kernel(
     y: tensor, out: tensor, sums: tensor,
     gains: tensor, shifts: tensor, eps: tl.float32, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """By target."""
+    """Sum the messages of one target, and write the new features of its edges."""
     target = tl.program_id(0).to(tl.int64)
     b = _load(nodes, 4 * target + 1, WIDTH, BLOCK)
     gain, shift = _load(gains, 0, WIDTH, BLOCK), _load(shifts, 0, WIDTH, BLOCK)
@@ -135,7 +133,7 @@ def gate_backward_kernel(
     douts: tensor, dsums: tensor, dnorms: tensor, dnodes: tensor, dweights: tensor, tdnodes: tensor,
     gains: tensor, shifts: tensor, eps: tl.float32, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """By source. It leaves the gradient of `b` to `sum_by_target`."""
+    """Compute the gradients for the edges of some sources. That of `b` is left to `sum_by_target`."""
     program = tl.program_id(0).to(tl.int64)
     gain, shift = _load(gains, 0, WIDTH, BLOCK), _load(shifts, 0, WIDTH, BLOCK)
     dgains, dshifts = tl.zeros_like(gain), tl.zeros_like(gain)
@@ -169,12 +167,12 @@ def gate_backward_kernel(
                 tl.store(dweights + edge, tl.sum(dweight, 0))
             if douts is not None:
                 dout = _load(douts, edge, WIDTH, BLOCK)
-                more, tmore, dgain, dshift = _activate_backward(
+                dm_of_out, tdm_of_out, dgain, dshift = _activate_backward(
                     m, tm, dout, gain, shift, eps, tproduct is not None, WIDTH
                 )
-                dm, dgains, dshifts = dm + more, dgains + dgain, dshifts + dshift
+                dm, dgains, dshifts = dm + dm_of_out, dgains + dgain, dshifts + dshift
                 if tproduct is not None:
-                    tdm += tmore
+                    tdm += tdm_of_out
             _store(product, edge, dm, WIDTH, BLOCK)
             da += dm
             if tproduct is not None:
@@ -211,7 +209,10 @@ def update_kernel(
     x: tensor, out: tensor, dnorms: tensor, down: tensor, dsums: tensor, tdown: tensor,
     gains: tensor, shifts: tensor, eps: tl.float32, WIDTH: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """Forward, or with `down` backward: `out` then holds its gradient. `own` is every STEP-th row."""
+    """Update some nodes. Given `down`, run backward instead: `out` then holds the output's gradient.
+
+    `own` is every STEP-th row of its tensor.
+    """
     program = tl.program_id(0).to(tl.int64)
     gain, shift = _load(gains, 0, WIDTH, BLOCK), _load(shifts, 0, WIDTH, BLOCK)
     dgains, dshifts = tl.zeros_like(gain), tl.zeros_like(gain)
@@ -282,7 +283,8 @@ def gate_backward(
 
 def update_forward(update: Update, x: Tensor | None, out: Tensor) -> None:
     norm, *inputs = update
-    arguments = len(out), update.own.stride(0) // out.shape[1], *inputs, x, out, None, None, None, None, *norm
+    step, no_gradients = update.own.stride(0) // out.shape[1], (None, None, None, None)
+    arguments = len(out), step, *inputs, x, out, *no_gradients, *norm
     _launch(update_kernel, len(out), arguments, norm, _FORWARD_COLUMNS)
 
 
@@ -291,20 +293,13 @@ def update_backward(
 ) -> None:
     norm, *inputs = update
     dnorms = dnorm.new_empty(min(len(dout), _BACKWARD_PROGRAMS), *dnorm.shape)
-    arguments = (
-        len(dout),
-        down.stride(0) // dout.shape[1],
-        *inputs,
-        None,
-        dout,
-        dnorms,
-        down,
-        dsums,
-        tdown,
-        *norm,
-    )
+    step = down.stride(0) // dout.shape[1]
+    arguments = len(dout), step, *inputs, None, dout, dnorms, down, dsums, tdown, *norm
     _launch(update_kernel, len(dnorms), arguments, norm, _BACKWARD_COLUMNS)
     torch.sum(dnorms, 0, out=dnorm)
+
+
+TRITON = Backend("Triton", False, gate_forward, gate_backward, update_forward, update_backward)
 
 
 def _launch(kernel: Any, programs: int, arguments: Any, norm: Norm, columns: int) -> None:

@@ -1,12 +1,12 @@
 import pytest
 
-from lazygraph.alignn.conv import backends, products
+from lazygraph.alignn.conv import backends, operators
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
     """37 rows of the tests' width, so that a node's edges lie in several chunks."""
-    monkeypatch.setattr(products, "CPU_CHUNK", 37 * 16)
+    monkeypatch.setattr(operators, "CPU_CHUNK", 37 * 16)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ def main():
     driver, compiled = IdleDriver(ARCHITECTURES[-1]), []
     for num_nodes, num_edges in (5, 11), (16, 32), (2, 1):
         with mock.patch.multiple(backends, _NUM_NODES=num_nodes, _NUM_EDGES=num_edges):
-            backends.trial(triton_backend, CONVOLUTIONS[0])
+            backends.trial(triton_backend.TRITON, CONVOLUTIONS[0])
         compiled.append(len(driver.loaded))
     print(json.dumps({"usages": usages, "compiled": compiled}))
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.functional import layer_norm, linear, silu
 
-from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding, backend_name, backends, products
+from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding, backend_name, backends, operators
 from tests.engine.kernel_usage import ARCHITECTURES, Usage
 from tests.native import ROOT
 
@@ -137,7 +137,7 @@ def test_dense_in_torch(num_rows, precision, small_chunks):
 @pytest.mark.parametrize("update_edges", [True, False])
 @pytest.mark.parametrize("options", [{"fused": False}, {"norm": nn.BatchNorm1d}], ids=["plain", "batch norm"])
 def test_unfused(options, update_edges, weighted, monkeypatch):
-    monkeypatch.setattr("lazygraph.alignn.conv.layers.Convolution", None)
+    monkeypatch.setattr("lazygraph.alignn.conv.layers.ConvOperator", None)
     compare(13, torch.float64, update_edges=update_edges, weighted=weighted, **options)
 
 
@@ -158,8 +158,8 @@ def test_wide_enough_for_either_library(onednn, monkeypatch):
         torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     ):
         pytest.skip("needs oneDNN")
-    monkeypatch.setattr(products, "has_onednn", lambda: onednn)
-    monkeypatch.setattr(products, "CPU_CHUNK", 128 * 128)
+    monkeypatch.setattr(operators, "has_onednn", lambda: onednn)
+    monkeypatch.setattr(operators, "CPU_CHUNK", 128 * 128)
     compare(72, torch.float32, num_nodes=200, num_edges=330)
 
 
@@ -257,9 +257,8 @@ def test_nothing_of_the_edges_is_kept_but_the_input(kind):
 @pytest.mark.parametrize("kind", [Sample, DenseSample])
 def test_forces_compute_no_gradient_of_a_matrix(kind, monkeypatch):
     sample, calls = kind(13), []
-    monkeypatch.setattr(
-        "lazygraph.alignn.conv.operators.add_outer", lambda *it: calls.append(1) or products.add_outer(*it)
-    )
+    add_outer = operators.add_outer
+    monkeypatch.setattr(operators, "add_outer", lambda *it: calls.append(1) or add_outer(*it))
     energy = weighted_sum(sample.run())
     torch.autograd.grad(energy, sample.features, create_graph=True)
     assert not calls
@@ -348,10 +347,10 @@ def test_failed_self_check_warns_once_and_falls_back(fault, interpreter, monkeyp
     if fault:
         from lazygraph.alignn.conv import triton_backend
 
-        def off_by_a_little(first, *others, right=getattr(triton_backend, fault)):  # noqa: B008
+        def off_by_a_little(first, *others, right=getattr(triton_backend.TRITON, fault)):  # noqa: B008
             right(first._replace(norm=first.norm._replace(eps=1.05 * first.norm.eps)), *others)
 
-        monkeypatch.setattr(triton_backend, fault, off_by_a_little)
+        monkeypatch.setattr(triton_backend.TRITON, fault, off_by_a_little)
     else:
         monkeypatch.setitem(sys.modules, "lazygraph.alignn.conv.triton_backend", None)
     state = torch.get_rng_state()

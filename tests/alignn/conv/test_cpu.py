@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lazygraph import _cpu
-from lazygraph.alignn.conv import Edges, cpu_backend
+from lazygraph.alignn.conv import Edges, backends
 from lazygraph.alignn.conv.gating import Gating, Norm
 from tests.alignn.conv.test_convolution import (
     TOLERANCES,
@@ -32,7 +32,7 @@ def calls(request, monkeypatch):
         return lambda *arguments: names.add(name) or function(*arguments)
 
     for name in FUNCTIONS:
-        monkeypatch.setattr(cpu_backend, name, noting(name, getattr(cpu_backend, name)))
+        monkeypatch.setattr(backends.CPP, name, noting(name, getattr(backends.CPP, name)))
     return names
 
 
@@ -66,7 +66,7 @@ def test_any_thread_count_gives_the_same_bits(calls, monkeypatch):
 
 def test_the_pool_is_given_torchs_number_of_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
-    assert cpu_backend._on_threads(lambda simd, threads: threads)() == 7
+    assert backends._on_threads(lambda simd, threads: threads)() == 7
 
 
 def test_no_edges(calls):
@@ -87,7 +87,7 @@ def gates_of(values):
     ends, norm = torch.arange(len(product)), Norm(torch.ones(8), torch.zeros(8), 1e-5)
     sums = torch.zeros(len(ends), 16)
     gating = Gating(Edges(ends, ends, len(ends)), norm, product, torch.zeros(len(ends), 32))
-    cpu_backend.gate_forward(gating, product, None, sums)
+    backends.CPP.gate_forward(gating, product, None, sums)
     return sums[:, 8:].ravel().float()
 
 

@@ -41,8 +41,13 @@ def fused_names(model):
 @pytest.fixture
 def calls(monkeypatch):
     """Whether each fused convolution updates its edges, and whether it may overwrite them."""
-    seen, convolve = [], layers.Convolution
-    monkeypatch.setattr(layers, "Convolution", lambda *it: seen.append(it[-2:]) or convolve(*it))
+    seen, make_operator = [], layers.ConvOperator
+
+    def noting(**settings):
+        seen.append((settings["update_edges"], settings["overwrite"]))
+        return make_operator(**settings)
+
+    monkeypatch.setattr(layers, "ConvOperator", noting)
     return seen
 
 
