@@ -95,10 +95,10 @@ def check_label_names(strategy: Strategy, labels: LabelOptions) -> None:
 
 
 def geometry_inputs(
-    strategy: Strategy, fractions: Tensor, volumes: Tensor
+    neighbor_strategy: str, fractions: Tensor, volumes: Tensor
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Return what the builder must carry, for each structure and for each atom, from float64 tensors."""
-    if strategy.neighbor_strategy == "radius_graph_jarvis":
+    if neighbor_strategy == "radius_graph_jarvis":
         return {}, {"frac_coords": fractions, "home": (fractions.detach() + _WRAP_SLACK).floor()}
     return {"V": volumes}, {"frac_coords": fractions}
 

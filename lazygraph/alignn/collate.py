@@ -227,7 +227,7 @@ class Collate:
         inputs = unchecked(**vars(structures))
         inputs.cell = complete_cells(structures)
         inputs.properties, inputs.atom_properties = geometry_inputs(
-            self._strategy, *fractions_and_volumes(inputs)
+            self._strategy.neighbor_strategy, *fractions_and_volumes(inputs)
         )
         if self._use_lattice_prop:
             inputs.properties[EXTRA_FEATURES] = lengths_and_angles(inputs.cell)

@@ -26,6 +26,14 @@ from lazygraph.structures.elements import refuse_mixed
 _MOST_KEPT_UNDER_BATCH_NORM = 0.85
 
 
+def alignns_strategy(config: Config) -> Strategy:
+    """Return the strategy of a config that names one of ALIGNN's models."""
+    options = config.graph_options()
+    del options["atom_features"]
+    options["line_graph"] |= config.model.alignn_layers > 0
+    return Strategy(**options)
+
+
 class FadingStrategy:
     """The edges and triplets of our own model, behind the methods of `Strategy`."""
 
@@ -62,11 +70,8 @@ class NetworkGraphs:
     def __init__(self, config: Config, device: torch.device, symmetry: bool = True) -> None:
         self.config, self.device = config, device
         self.reduces = symmetry and not config.model.is_wrapped
-        options = config.graph_options()
-        del options["atom_features"]
-        options["line_graph"] |= config.model.alignn_layers > 0
         is_ours = config.model.name == LAZYGRAPH
-        self.strategy = FadingStrategy(config, device) if is_ours else Strategy(**options)
+        self.strategy = FadingStrategy(config, device) if is_ours else alignns_strategy(config)
         self.line_graph = self.strategy.line_graph_rule()
 
     def count(self, structures: Structures) -> Counts:
@@ -80,7 +85,7 @@ class NetworkGraphs:
         inputs = unchecked(**vars(items))
         inputs.cell = complete_cells(items)
         if config.model.is_wrapped:  # ALIGNN's own classes also read volumes and fractional coordinates.
-            of_cells, of_atoms = geometry_inputs(self.strategy, *fractions_and_volumes(inputs))
+            of_cells, of_atoms = geometry_inputs(config.neighbor_strategy, *fractions_and_volumes(inputs))
             inputs.properties = inputs.properties | of_cells
             inputs.atom_properties = inputs.atom_properties | of_atoms
         graph = self.strategy.build(inputs, device=self.device, dtype=DTYPES[config.dtype])

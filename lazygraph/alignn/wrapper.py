@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lazygraph.alignn.batches import batch_maker, fields_of
 from lazygraph.alignn.config import ATOMWISE, DTYPES, EALIGNN, PURE, SMOOTH, Config
 from lazygraph.alignn.model import ELEMENT_FEATURES, Outputs, mean_over_atoms
-from lazygraph.alignn.model_inputs import NetworkGraphs
+from lazygraph.alignn.model_inputs import alignns_strategy
 from lazygraph.alignn.scaling import Scaler
 from lazygraph.errors import LazygraphError, StructureError, needs_extra
 from lazygraph.graph import Graph
@@ -36,7 +36,7 @@ class Wrapper(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = model = config.model
-        self.uses_zbl, self.strategy = config.uses_zbl, NetworkGraphs(config, torch.device("cpu")).strategy
+        self.uses_zbl, self.strategy = config.uses_zbl, alignns_strategy(config)
         if model.moves_atoms and config.dtype != "float32":
             raise LazygraphError(f"This {model.name} computes positions in float32. Set dtype to float32.")
         if model.name == EALIGNN and model.classification:

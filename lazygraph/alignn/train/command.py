@@ -99,7 +99,7 @@ def _options_of_fold(options: TrainOptions, fold: int) -> TrainOptions:
     )
 
 
-def _launch(run: Run, rank: Rank, train: Trainer) -> None:
+def _launch(run: Run, rank: Rank, train: TrainStep) -> None:
     if run.is_finished:
         rank.say(f"The run in {run.folder} has finished its {run.config.epochs} epochs. Nothing is changed.")
         return

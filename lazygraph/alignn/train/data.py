@@ -45,7 +45,7 @@ _FORCES = ("forces", *OTHER_NAMES["forces"])
 _USUAL_TARGETS = ("total_energy", TARGET)
 
 # The source's key for each label in the loss besides the target, under the name of its option in `LabelKeys`.
-FurtherKeys = dict[str, str]
+FurtherKeys = dict[str, Any]
 
 
 @dataclass(frozen=True)
