@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lazygraph.units import ENERGY, FORCE, LENGTH, NUMBER, PRESSURE, Powers, Unit, parse_unit
+from lazygraph.units import DIMENSIONLESS, ENERGY, FORCE, LENGTH, PRESSURE, Powers, Unit, parse_unit
 
 __all__: list[str] = []
 
@@ -161,7 +161,7 @@ def unit_of(name: str, given: object) -> Unit:
     """Return the unit of a label from its text or its factor. Raise `ValueError` if it does not fit."""
     unit = parse_unit(given)
     powers, example = _DIMENSIONS.get(usual_name(name), (None, ""))
-    if powers is not None and (unit.factor is None or unit.powers not in (NUMBER, powers)):
+    if powers is not None and (unit.factor is None or unit.powers not in (DIMENSIONLESS, powers)):
         raise ValueError(f"it measures something else. Give one such as {example!r}")
     if name == POSITIONS and unit.factor is not None and unit.factor < 0:
         raise ValueError(f"it would multiply the lengths by {unit.factor:g}. Give their real unit")

@@ -35,7 +35,7 @@ class Provenance(NamedTuple):
 
 
 class LabelNote(str):
-    """A reader's doubt about a label. However many structures share it, the report has it once."""
+    """A reader's warning about a label. However many structures share it, the report has it once."""
 
     label: str
 
@@ -93,7 +93,7 @@ def without_repeats(warnings: Iterable[Remark]) -> list[Remark]:
     return kept
 
 
-def headlines(report: Report) -> list[str]:
+def warning_lines(report: Report) -> list[str]:
     """Return what a user who never opens the report should still be warned of."""
     lines = []
     if report.skipped:

@@ -11,8 +11,9 @@ __all__: list[str] = []
 
 Powers = tuple[int, ...]  # Of energy, length, charge and time.
 
-NUMBER, ENERGY, LENGTH = (0, 0, 0, 0), (1, 0, 0, 0), (0, 1, 0, 0)
+DIMENSIONLESS, ENERGY, LENGTH = (0, 0, 0, 0), (1, 0, 0, 0), (0, 1, 0, 0)
 FORCE, PRESSURE = (1, -1, 0, 0), (1, -3, 0, 0)
+_CHARGE, _DIPOLE, _TIME = (0, 0, 1, 0), (0, 1, 1, 0), (0, 0, 0, 1)
 
 _SPELLINGS = str.maketrans(
     {"^": "**", "\N{MIDDLE DOT}": "*", "⋅": "*", "×": "*", "\N{MINUS SIGN}": "-", "–": "-"}
@@ -26,9 +27,9 @@ _PER_ATOM = re.compile(r"\s*(?:/|\bper\b)\s*(?:atom|at\b\.?)|\s+atom\^?-1", re.I
 _PER_CELL = re.compile(r"\s*(?:/|\bper\b)\s*(?:(?:unit )?cell|molecule)", re.IGNORECASE)
 _FORMULA_UNIT = re.compile(r"\bf\.u\b\.?|formula unit")
 _NO_UNIT = ("-", "none", "unitless", "dimensionless")
-_LONGEST = 100
+_MAX_LENGTH = 100
 # Units that are recognised, but have no counterpart in eV and Å.
-_FOREIGN = """
+_UNCONVERTED = """
     K kelvin deg degC degree degrees rad percent ppm wt fu Hz kHz MHz GHz THz ns ms min h
     μm um mm cm km L mL cc mg g kg amu u Da mmol V mV μV uV S mS μS uS Ω ohm F W mW mJ mAh Wh pC μC
     T emu μB μ_B muB mu_B uB HV states atoms electrons count
@@ -42,7 +43,7 @@ class Unit(NamedTuple):
 
     spelling: str
     factor: float | None  # Values are multiplied by it. None for a unit such as K.
-    powers: Powers = NUMBER
+    powers: Powers = DIMENSIONLESS
     is_per_atom: bool = False  # Whether it ends in "/atom", which `factor` leaves aside.
     is_atomic: bool = False  # Whether it is made of energies, lengths and charges on the scale of atoms.
 
@@ -52,7 +53,7 @@ def parse_unit(unit: object) -> Unit:
     try:
         if isinstance(unit, Real) and not isinstance(unit, bool):
             parsed = Unit(str(unit), float(unit))
-        elif isinstance(unit, str) and len(unit) <= _LONGEST:
+        elif isinstance(unit, str) and len(unit) <= _MAX_LENGTH:
             parsed = _parse_text(unit.strip())
         else:
             raise SyntaxError
@@ -85,21 +86,21 @@ def _parse_text(spelling: str) -> Unit:
     tree = ast.parse(_BARE_PRODUCT.sub("*", text), mode="eval")
     factor, powers = _measure(tree.body)
     words = {_look_up(node.id) for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    if not words.isdisjoint(_FOREIGN):
+    if not words.isdisjoint(_UNCONVERTED):
         return Unit(spelling, None, is_per_atom=bool(per_atom))
     # A bare J or kJ, without mol, is no energy of atoms.
     is_bulk = "mol" not in words and not words.isdisjoint(("J", "kJ", "cal", "kcal"))
     is_atomic = bool(words) and words.isdisjoint(_MACROSCOPIC) and not is_bulk
-    return Unit(spelling, factor, powers, bool(per_atom), is_atomic)
+    return Unit(spelling, factor, powers, is_per_atom=bool(per_atom), is_atomic=is_atomic)
 
 
 def _measure(node: ast.expr) -> tuple[float, Powers]:
     """Return the size of an expression. All but names, numbers, signs, products and powers is refused."""
     match node:
         case ast.Name(id=word):
-            return _sizes().get(_look_up(word), (1.0, NUMBER))
+            return _sizes().get(_look_up(word), (1.0, DIMENSIONLESS))
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
-            return float(number), NUMBER
+            return float(number), DIMENSIONLESS
         case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign, operand=operand):
             factor, powers = _measure(operand)
             return (-factor if isinstance(sign, ast.USub) else factor), powers
@@ -113,14 +114,14 @@ def _measure(node: ast.expr) -> tuple[float, Powers]:
         case ast.BinOp(left=left, op=ast.Pow(), right=right):
             factor, powers = _measure(left)
             exponent, exponent_powers = _measure(right)
-            if exponent.is_integer() and exponent_powers == NUMBER:
+            if exponent.is_integer() and exponent_powers == DIMENSIONLESS:
                 return factor**exponent, tuple(int(exponent) * power for power in powers)
     raise SyntaxError
 
 
 def _look_up(word: str) -> str:
     """Return the usual spelling of a unit's name, or raise `KeyError`."""
-    if word in _sizes() or word in _FOREIGN:
+    if word in _sizes() or word in _UNCONVERTED:
         return word
     for name in _sizes():
         # Capitals do not matter, except to tell milli from mega. A long name may be in the plural.
@@ -149,7 +150,7 @@ def _sizes() -> dict[str, tuple[float, Powers]]:
             "kcal": units.kcal,
             "invcm": units.invcm,
         },
-        NUMBER: {"mol": units.mol},
+        DIMENSIONLESS: {"mol": units.mol},
         LENGTH: {
             **dict.fromkeys(("Å", "A", "Ang", "angstrom", "ångström"), 1.0),
             **dict.fromkeys(("bohr", "a0"), units.Bohr),
@@ -167,8 +168,8 @@ def _sizes() -> dict[str, tuple[float, Powers]]:
             "kbar": 1e3 * units.bar,
             "atm": 101_325 * units.Pascal,
         },
-        (0, 0, 1, 0): {"e": 1.0, "C": units.C},
-        (0, 1, 1, 0): dict.fromkeys(("debye", "D"), units.Debye),
-        (0, 0, 0, 1): {"fs": units.fs, "ps": 1e3 * units.fs, "s": units.second},
+        _CHARGE: {"e": 1.0, "C": units.C},
+        _DIPOLE: dict.fromkeys(("debye", "D"), units.Debye),
+        _TIME: {"fs": units.fs, "ps": 1e3 * units.fs, "s": units.second},
     }
     return {name: (size, powers) for powers, named in sizes.items() for name, size in named.items()}

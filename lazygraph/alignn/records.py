@@ -24,7 +24,7 @@ from lazygraph.structures import Structures, datasets, owner_of
 from lazygraph.structures.core import from_block, gather_objects, is_structure
 from lazygraph.structures.frames import Block, Columns, as_numeric
 from lazygraph.structures.ids import Ids
-from lazygraph.structures.objects import converter_for, find_id, refuse_fillings
+from lazygraph.structures.objects import converter_for, find_id, refuse_disorder
 from lazygraph.structures.ragged import Integers, ptr_from_sizes
 
 Record = Mapping[str, Any]
@@ -157,7 +157,7 @@ def _size_of(record: Record, place: int) -> int:
 def _fill(block: Block, place: int, record: Record, structure_keys: set[str], atom_keys: set[str]) -> None:
     convert = converter_for(record["atoms"])
     assert convert is not None
-    frame, atoms = refuse_fillings(convert(record["atoms"])), slice(block.ptr[place], block.ptr[place + 1])
+    frame, atoms = refuse_disorder(convert(record["atoms"])), slice(block.ptr[place], block.ptr[place + 1])
     block.numbers[atoms], block.positions[atoms] = frame.numbers, frame.positions
     block.cell[place], block.pbc[place] = frame.cell, frame.pbc
     for key in structure_keys:

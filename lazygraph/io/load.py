@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from lazygraph.errors import StructureError
-from lazygraph.io.cleanup.checks import check
+from lazygraph.io.cleanup.checks import check_frame
 from lazygraph.io.cleanup.primitive import find_reducible, to_primitive
 from lazygraph.io.formats.parsing import as_structure_error
 from lazygraph.io.jobs import (
@@ -27,13 +27,13 @@ from lazygraph.io.jobs import (
     unpack,
 )
 from lazygraph.io.options import TOLERANCE, LabelChoice, Options
-from lazygraph.io.reuse import fingerprint_of, open_if_current, store_that_serves, with_chosen_labels
+from lazygraph.io.reuse import fingerprint_of, open_if_current, usable_source_store, with_chosen_labels
 from lazygraph.io.selection import Selection, open_targets
 from lazygraph.io.sources import list_parts
 from lazygraph.io.store import open_draft
 from lazygraph.io.store.columns import BlockWriter
 from lazygraph.labels import POSITIONS
-from lazygraph.report import Reduction, Remark, Report, headlines, without_repeats
+from lazygraph.report import Reduction, Remark, Report, warning_lines, without_repeats
 from lazygraph.structures.cells import with_periodic_axes
 from lazygraph.structures.core import Structures, from_block
 from lazygraph.structures.elements import is_occupant
@@ -43,7 +43,7 @@ from lazygraph.structures.ragged import Integers
 __all__ = ["load"]
 
 # Each name is a column for all structures, so names that differ from one to the next would exhaust memory.
-_MOST_RARE_NAMES = 1000
+_MAX_RARE_NAMES = 1000
 
 
 def load(
@@ -114,7 +114,7 @@ def load(
     with ExitStack() as resources:
         table = open_targets(targets, choice)
         parts = list_parts(source, resources)
-        opened = store_that_serves(parts, table is not None, options, store)
+        opened = usable_source_store(parts, table is not None, options, store)
         if opened is not None:
             return with_chosen_labels(opened, choice)
         fingerprint = None if store is None else fingerprint_of(parts, table, options)
@@ -131,7 +131,7 @@ def load(
                 return reused
         selection = Selection(parts, table, options)
         structures = _read(selection, options, writer, workers, executor)
-    for message in headlines(selection.report):
+    for message in warning_lines(selection.report):
         warnings.warn(message, stacklevel=2)
     return structures
 
@@ -222,7 +222,7 @@ def _label_and_check(
     per_atom = choice.apply_to_frame(frame, overridden)
     if not entry.is_final:
         choice.check_finite(frame.properties | frame.atom_properties, overridden)
-        frame = check(frame, options.disorder, report, has_known_unit=POSITIONS in choice.units)
+        frame = check_frame(frame, options.disorder, report, has_known_unit=POSITIONS in choice.units)
     frame.properties.update(entry.labels)
     frame.tags.update(entry.tags)
     # Only now that disorder is resolved is the number of atoms known.
@@ -289,14 +289,14 @@ class _Assembly:
     def finish(self) -> Structures:
         """Complete the selection's report, and return the structures in their final order."""
         writer, report = self._writer, self._report
-        # A file that breaks off is left out whole, although its first structures are written already.
         present: Counter[str] = Counter()
         for part in self._written:
+            # A file that breaks off is left out whole, although its first structures are written already.
             if part.large_file in self._broken_files:
                 report.skipped += part.report.skipped
             else:
                 present.update(part.present)
-                _extend(report, part.report)
+                _extend_report(report, part.report)
         report.warnings = [Remark(name, str(reason)) for name, reason in without_repeats(report.warnings)]
         report.converted = list(dict.fromkeys(report.converted))
         report.unknown_labels = list(dict.fromkeys(report.unknown_labels))
@@ -340,11 +340,10 @@ class _Assembly:
         report.reduced += map(
             Reduction, block.ids.take(reduced), atoms_read[reduced].tolist(), atoms_kept[reduced].tolist()
         )
+        copies = atoms_read // atoms_kept
         for name, values in block.properties.items():
             if self._options.grows(name):
-                block.properties[name] = (values.T / (atoms_read // atoms_kept)).T.astype(
-                    nan_dtype(values.dtype)
-                )
+                block.properties[name] = (values.T / copies).T.astype(nan_dtype(values.dtype))
 
     def _check_result(self, report: Report) -> None:
         """Raise if no structure is left, or if the user has named a label that none has."""
@@ -367,12 +366,12 @@ class _Assembly:
 
 def _refuse_rare_names(present: Counter[str], num_structures: int) -> None:
     """Raise if too many labels and tags are each `present` in only a few structures."""
-    if len(present) <= _MOST_RARE_NAMES:
+    if len(present) <= _MAX_RARE_NAMES:
         return
     rare = [name for name, count in present.items() if 2 * count < num_structures]
-    if len(rare) > _MOST_RARE_NAMES:
+    if len(rare) > _MAX_RARE_NAMES:
         raise StructureError(
-            f"More than {_MOST_RARE_NAMES:,} labels and tags, such as {rare[:3]}, are missing from most "
+            f"More than {_MAX_RARE_NAMES:,} labels and tags, such as {rare[:3]}, are missing from most "
             "structures, which is the limit. Give the structures the same keys, or name a few in labels."
         )
 
@@ -383,11 +382,12 @@ def _count_present(block: Block) -> dict[str, int]:
     rows = {name: values[first_rows] for name, values in block.atom_properties.items()} | block.properties
     counts = {name: int(np.count_nonzero(np.diff(texts.ptr))) for name, texts in block.tags.items()}
     for name, values in rows.items():
-        counts[name] = int((~np.isnan(values).all(axis=tuple(range(1, values.ndim)))).sum())
+        is_absent = np.isnan(values).all(axis=tuple(range(1, values.ndim)))
+        counts[name] = int((~is_absent).sum())
     return counts
 
 
-def _extend(report: Report, other: Report) -> None:
+def _extend_report(report: Report, other: Report) -> None:
     for kind, entries in vars(other).items():
         if isinstance(entries, list):
             getattr(report, kind).extend(entries)

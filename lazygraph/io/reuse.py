@@ -28,14 +28,14 @@ class _OverwriteError(StoreError, ValueError):
     """The store to write is a source, and would lose something."""
 
 
-def store_that_serves(
+def usable_source_store(
     parts: Iterable[Part], has_table: bool, options: Options, destination: str | os.PathLike[str] | None
 ) -> StoredStructures | None:
     """Return the source if it is one store that needs no reading. Raise if packing would spoil a source."""
     listed = parts if isinstance(parts, list) else []
     stores = [part for part in listed if isinstance(part, StoredStructures)]
-    is_final = [stays_as_packed(store, options, has_table) for store in stores]
-    is_unchanged = all(is_final) and not has_table
+    are_final = [stays_as_packed(store, options, has_table) for store in stores]
+    is_unchanged = all(are_final) and not has_table
     paths = [store._path for store in stores]
     is_in_place = destination is not None and Path(destination).expanduser().resolve() in paths
     if is_in_place and not (is_unchanged and options.choice.changes_nothing):
@@ -43,7 +43,8 @@ def store_that_serves(
             f"These options would overwrite the source, {destination}. Choose another store."
         )
     is_only_part = len(listed) == len(stores) == 1
-    return stores[0] if is_only_part and is_unchanged and (is_in_place or destination is None) else None
+    needs_no_copy = is_in_place or destination is None
+    return stores[0] if is_only_part and is_unchanged and needs_no_copy else None
 
 
 def open_if_current(path: str | os.PathLike[str] | None, fingerprint: str | None) -> Structures | None:

@@ -32,7 +32,7 @@ _PREFIX = "occupant_"
 MAIN_OCCUPANT = f"{_PREFIX}0"
 # Occupancies are rounded: three thirds may add up to 0.999.
 SHARE_ROUNDING = 1.5e-3
-FULL = 1 - SHARE_ROUNDING
+FULL_SHARE = 1 - SHARE_ROUNDING
 # Rows of a file that come this close, in Å, share a site.
 SAME_SITE = 0.05
 
@@ -87,7 +87,7 @@ def occupants(sites: HasSites) -> tuple[Tensor, Tensor]:
     There must be occupant columns.
     """
     numbers = sites.numbers.unsqueeze(1)
-    elements, shares = _listed(sites).nan_to_num(0).unbind(2)
+    elements, shares = _stacked_columns(sites).nan_to_num(0).unbind(2)
     elements = torch.where(shares > 0, elements.long(), numbers)
     is_whole = (shares == 0).all(1, keepdim=True)
     return elements, torch.cat([shares[:, :1] + is_whole, shares[:, 1:]], 1)
@@ -102,7 +102,7 @@ def weighted_rows(table: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
 
 def is_mixed(sites: HasSites) -> Tensor:
     """Return (N,) bool, true for a mixed site. There must be occupant columns."""
-    return (_listed(sites)[:, :, 1] > 0).any(1)
+    return (_stacked_columns(sites)[:, :, 1] > 0).any(1)
 
 
 def has_mixed_site(sites: HasSites) -> bool:
@@ -115,16 +115,16 @@ def refuse_mixed(sites: HasSites, consumer: str, remedy: str = "leave the struct
         return
     atom = int(is_mixed(sites).nonzero()[0])
     owner = int((sites.ptr <= atom).sum()) - 1
-    listed = _listed(sites)[atom].tolist()
-    filling = describe_shares({symbol_of(int(number)): share for number, share in listed if share > 0})
+    listed = _stacked_columns(sites)[atom].tolist()
+    shares = describe_shares({symbol_of(int(number)): share for number, share in listed if share > 0})
     raise StructureError(
-        f"Structure {sites.ids[owner]}: site {atom - int(sites.ptr[owner])} is {filling}, "
+        f"Structure {sites.ids[owner]}: site {atom - int(sites.ptr[owner])} is {shares}, "
         f'but {consumer} needs one element on each site. Load it with disorder="majority", or {remedy}.',
         index=owner,
     )
 
 
-def _listed(sites: HasSites) -> Tensor:
+def _stacked_columns(sites: HasSites) -> Tensor:
     """Return the (N, K, 2) occupant columns."""
     columns = occupant_columns(sites.atom_properties)
     for name, values in columns.items():

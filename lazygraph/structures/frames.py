@@ -20,7 +20,7 @@ Floats = NDArray[np.float64]
 Columns = dict[str, NDArray[Any]]
 
 PERIODIC = np.ones(3, dtype=bool)
-OPEN = np.zeros(3, dtype=bool)
+NOT_PERIODIC = np.zeros(3, dtype=bool)
 NO_CELL = np.zeros((3, 3))
 
 
@@ -48,9 +48,9 @@ class Frame:
     units: dict[str, str] = field(default_factory=dict)  # Those that its file states, by label.
     converted: tuple[Remark, ...] = ()  # Each label that was brought into lazygraph's units, and how.
     aliases: tuple[tuple[str, str], ...] = ()  # A public set's name and ours, for each renamed label.
-    # Disorder comes in one of two forms: a row for each site, or a row for each occupant of each site.
-    fillings: list[dict[str, float]] | None = None
-    occupancy: Occupancy | None = None
+    # Disorder comes in one of two forms.
+    site_species: list[dict[str, float]] | None = None  # With a row for each site: its elements' shares.
+    occupancy: Occupancy | None = None  # With a row for each occupant of each site.
 
     def copy(self) -> Frame:
         """Return a copy that shares no array with its object, which a generator may go on to change."""

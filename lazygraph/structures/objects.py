@@ -14,8 +14,14 @@ import numpy as np
 from lazygraph.errors import StructureError
 from lazygraph.labels import ATOM_LABELS, as_tensor, as_voigt
 from lazygraph.report import LabelFault
-from lazygraph.structures.elements import FULL, NUMBERS, atomic_numbers, describe_shares, occupant_columns
-from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Columns, Floats, Frame, numeric_items
+from lazygraph.structures.elements import (
+    FULL_SHARE,
+    NUMBERS,
+    atomic_numbers,
+    describe_shares,
+    occupant_columns,
+)
+from lazygraph.structures.frames import NO_CELL, NOT_PERIODIC, PERIODIC, Columns, Floats, Frame, numeric_items
 
 if TYPE_CHECKING:
     import ase
@@ -44,7 +50,7 @@ _STALE = (
 def ordered_frame(converter: Callable[[Any], Frame], item: Any, position: int) -> Frame:
     """Convert an object that must have no mixed sites. If it has no id, its `position` becomes that."""
     try:
-        frame = refuse_fillings(converter(item))
+        frame = refuse_disorder(converter(item))
     except StructureError as error:
         raise StructureError(f"Structure {position}: {error}", index=position) from error
     if frame.id is None:
@@ -91,7 +97,7 @@ def _converter_for_class(kind: type) -> Callable[[Any], Frame] | None:
     if ("pymatgen", "SiteCollection") in bases:
         return from_pymatgen
     if ("jarvis", "Atoms") in bases:
-        return from_jarvis
+        return _from_jarvis
     return None
 
 
@@ -149,7 +155,7 @@ def charge_labels(charge: float | None, multiplicity: float | None = None) -> Co
     return {"charge": np.array(charge)} if charge and abs(charge) > _CHARGE_ROUNDING else {}
 
 
-def ase_fillings(info: Mapping[str, Any], kinds: Any) -> list[dict[str, float]] | None:
+def ase_site_species(info: Mapping[str, Any], kinds: Any) -> list[dict[str, float]] | None:
     """Return the shares on each site of a CIF that ASE read, or None if every site has one whole atom.
 
     ASE puts a whole atom on each site, and keeps the shares in `info` by the atom's `spacegroup_kinds`.
@@ -174,17 +180,17 @@ def ase_fillings(info: Mapping[str, Any], kinds: Any) -> list[dict[str, float]] 
     return [of_kind[str(kind)] for kind in kinds]
 
 
-def _is_whole(filling: Mapping[str, float]) -> bool:
-    shares = [share for share in filling.values() if share != 0]
-    return len(shares) == 1 and shares[0] >= FULL
+def _is_whole(shares: Mapping[str, float]) -> bool:
+    present = [share for share in shares.values() if share != 0]
+    return len(present) == 1 and present[0] >= FULL_SHARE
 
 
-def refuse_fillings(frame: Frame) -> Frame:
+def refuse_disorder(frame: Frame) -> Frame:
     """Return `frame` if each of its sites has one whole atom. Only `load` can treat the others."""
-    for site, filling in enumerate(frame.fillings or ()):
-        if not _is_whole(filling):
+    for site, shares in enumerate(frame.site_species or ()):
+        if not _is_whole(shares):
             raise StructureError(
-                f"site {site} is {describe_shares(filling)}. "
+                f"site {site} is {describe_shares(shares)}. "
                 'Order it, or pass it to lazygraph.load with disorder="majority" or disorder="mix".'
             )
     return frame
@@ -197,7 +203,7 @@ def from_ase(atoms: Any) -> Frame:
     if atoms.info:
         frame.id, frame.properties = find_id(atoms.info), structure_labels(atoms.info)
         frame.tags = _text_items(atoms.info)
-        frame.fillings = ase_fillings(atoms.info, arrays.get("spacegroup_kinds"))
+        frame.site_species = ase_site_species(atoms.info, arrays.get("spacegroup_kinds"))
     # pymatgen's adaptor leaves a molecule's charge and spin in attributes.
     multiplicity = getattr(atoms, "spin_multiplicity", None)
     if multiplicity is not None:
@@ -234,12 +240,12 @@ def _is_unchanged(atoms: Any) -> bool:
 
 def from_pymatgen(structure: Any) -> Frame:
     """Convert a pymatgen `Structure` or `Molecule`, with its properties and those of its sites."""
-    fillings = None
+    site_species = None
     if structure.is_ordered:
         symbols = [species.symbol for species in structure.species]
     else:
-        fillings = [site.species.get_el_amt_dict() for site in structure]
-        symbols = [max(filling, key=filling.__getitem__, default="X") for filling in fillings]
+        site_species = [site.species.get_el_amt_dict() for site in structure]
+        symbols = [max(shares, key=shares.__getitem__, default="X") for shares in site_species]
     lattice = getattr(structure, "lattice", None)
     properties = getattr(structure, "properties", {})
     if lattice is None:
@@ -250,12 +256,12 @@ def from_pymatgen(structure: Any) -> Frame:
         atomic_numbers(symbols),
         structure.cart_coords.reshape(-1, 3),
         NO_CELL if lattice is None else lattice.matrix,
-        OPEN if lattice is None else np.array(lattice.pbc),
+        NOT_PERIODIC if lattice is None else np.array(lattice.pbc),
         id=find_id(properties),
         properties=charges | structure_labels(properties),
         atom_properties=_species_labels(structure) | _site_labels(structure.site_properties),
         tags=_text_items(properties),
-        fillings=fillings,
+        site_species=site_species,
     )
     return _with_nested(frame, properties)
 
@@ -331,7 +337,7 @@ def _site_labels(site_properties: Mapping[str, Any]) -> Columns:
     return numeric_items(columns, without=_PYMATGEN_BOOKKEEPING)
 
 
-def from_jarvis(atoms: Any) -> Frame:
+def _from_jarvis(atoms: Any) -> Frame:
     return _jarvis_frame(atoms.elements, atoms.cart_coords, atoms.lattice_mat)
 
 

@@ -1,57 +1,12 @@
-"""Disorder, broken files, doubtful units and uneven properties."""
+"""Broken files, doubtful units and uneven properties."""
 
 import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import bulk, molecule
-from pymatgen.core import Structure
 
 from lazygraph import StructureError, load
-from tests.io.inputs import assert_same, cif, frame, poscar, warns_if, write
-
-
-def load_sites(tmp_path, sites, **options):
-    return load(write(tmp_path, {"a.cif": cif(["X0 Cs .5 .5 .5 1", *sites])}) / "a.cif", **options)
-
-
-@pytest.mark.parametrize(
-    ("sites", "message", "kept", "is_doubtful"),
-    [
-        (["A Fe 0 0 0 .3", "B Mg 0 0 0 .7"], "site A is 30% Fe and 70% Mg", [12], False),
-        (["A Fe 0 0 0 .3", "B Mg 1 0 0 .4", "C Fe 0 0 .9999 .3"], "60% Fe and 40% Mg", [26], False),
-        (["A O 0 0 0 .9"], "90% O", [8], False),
-        (["A O 0 0 0 .2"], "20% O", [], True),
-        (["A Fe 0 0 0 .5", "B Mg 0 0 0 .5"], "50% Fe and 50% Mg", [26], True),
-        (["A Fe 0 0 0 1", "B Mg 0 0 0 1"], "100% Fe and 100% Mg", [26], True),
-        (["A O .05 0 0 .5", "B O .95 0 0 .5", "C O .5 0 0 .5"], "50% O", [8, 8], True),
-    ],
-)
-def test_disorder(sites, message, kept, is_doubtful, tmp_path):
-    with pytest.raises(StructureError, match=f'{message}. Pass disorder="majority".*\n.*errors="skip"'):
-        load_sites(tmp_path, sites)
-    # Beside the caesium, only a tenth of an atom is little.
-    with warns_if(message != "90% O", "more than half" if is_doubtful else "changes the composition"):
-        structures = load_sites(tmp_path, sites, disorder="majority")
-    assert (structures.numbers.tolist(), structures.report.ordered) == ([55, *kept], ["a.cif"])
-    assert any("more than half" in remark.reason for remark in structures.report.warnings) == is_doubtful
-
-
-@pytest.mark.parametrize(
-    "sites", [["A Fe2+ 0 0 0 .333", "B Fe3+ 0 0 0 .666"], ["A Fe 0 0 0 1.00(2)"], ["A Fe 0 0 0 ."]]
-)
-def test_one_element_that_fills_its_site_is_ordered(sites, tmp_path):
-    structures = load_sites(tmp_path, sites)
-    assert (structures.numbers.tolist(), structures.report.ordered) == ([55, 26], [])
-
-
-def test_disordered_pymatgen_objects_keep_their_site_properties():
-    species = [{"Au": 0.3, "Cu": 0.7}, {"O": 0.1}, "Fe"]
-    alloy = Structure(4 * np.eye(3), species, np.eye(3) / 2, site_properties={"magmom": [1, 2, 3]})
-    with pytest.raises(StructureError, match="Structure 0: site 0 is 30% Au and 70% Cu"):
-        load(alloy)
-    with pytest.warns(UserWarning, match="more than half"):
-        structures = load(alloy, disorder="majority")
-    assert (structures.numbers.tolist(), structures.atom_properties["magmom"].tolist()) == ([29, 26], [1, 3])
+from tests.io.inputs import assert_same, frame, poscar, write
 
 
 def test_one_broken_file_among_many_is_named_and_shifts_no_label(tmp_path):

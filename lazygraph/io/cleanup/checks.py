@@ -13,13 +13,13 @@ from lazygraph.structures.elements import SYMBOLS
 from lazygraph.structures.frames import Frame
 
 # Beyond this, in Å, float64 no longer tells one atom's place from the next.
-_FARTHEST = 1e15
+_MAX_COORDINATE = 1e15
 # Periodic vectors count as dependent when they span less than this share of their lengths' product.
-_FLAT = 1e-9
+_MIN_SPAN = 1e-9
 # In Å³ an atom. Hydrogen at 400 GPa has 1.3. Caesium in nm would seem to have 0.12.
-_DENSEST = 0.25
+_MIN_VOLUME = 0.25
 # Caesium has 117, but any cell above this is worth a look for bonds. A cell in bohr has 6.7 times its due.
-_ROOMY = 35.0
+_SUSPECT_VOLUME = 35.0
 # Bonds stay within 1.3 times the sum of the covalent radii. In bohr they seem 1.9 times as long.
 _LONGEST_BOND = 1.5
 _ATOMS_PROBED = 8
@@ -28,8 +28,8 @@ _NEARBY_SHIFTS = np.array(list(product((-1, 0, 1), repeat=3)))[:, None]
 _NOBLE_GASES = (2, 10, 18, 36, 54, 86)
 
 
-def check(frame: Frame, disorder: str, report: Report, has_known_unit: bool) -> Frame:
-    """Raise if `frame` could have no graph. Return it with a row for each site, and any doubts."""
+def check_frame(frame: Frame, disorder: str, report: Report, has_known_unit: bool) -> Frame:
+    """Raise if `frame` could have no graph. Return it with a row for each site, and any warnings."""
     _check_geometry(frame)
     frame = resolve_disorder(frame, disorder, report)
     if frame.pbc.all() and not has_known_unit:
@@ -44,11 +44,11 @@ def _check_geometry(frame: Frame) -> None:
     for number in (min(numbers), max(numbers)):
         if not 0 <= number < len(SYMBOLS):
             raise StructureError(f"{number} is not an atomic number. Give each atom its element.")
-    if not np.abs(frame.positions).max() < _FARTHEST:
-        atom = int((np.abs(frame.positions) < _FARTHEST).all(axis=1).argmin())
+    if not np.abs(frame.positions).max() < _MAX_COORDINATE:
+        atom = int((np.abs(frame.positions) < _MAX_COORDINATE).all(axis=1).argmin())
         raise StructureError(f"atom {atom} is at {frame.positions[atom].tolist()}. Give finite lengths in Å.")
     lattice = list(compress(frame.cell.tolist(), frame.pbc.tolist()))
-    if not _span(lattice) > _FLAT * prod(hypot(*vector) for vector in lattice):
+    if not _span(lattice) > _MIN_SPAN * prod(hypot(*vector) for vector in lattice):
         raise StructureError(
             f"the periodic cell vectors {lattice} are zero, dependent or not finite. "
             "Give a cell, or make those axes non-periodic."
@@ -67,12 +67,12 @@ def _span(vectors: list[list[float]]) -> float:
 def _check_density(frame: Frame) -> tuple[str, ...]:
     """Refuse a crystal that is too dense to exist. One without bonds gets a note, as it may be a gas."""
     volume = _span(frame.cell.tolist()) / len(frame.numbers)
-    if volume < _DENSEST:
+    if volume < _MIN_VOLUME:
         raise StructureError(
             f"its density, {volume:.3g} Å³ an atom, is too high for lengths in Å. If they are in nm, pass "
             'units={"positions": "nm"}.'
         )
-    if volume > _ROOMY and not _is_lone_atom(frame) and not _has_bond(frame):
+    if volume > _SUSPECT_VOLUME and not _is_lone_atom(frame) and not _has_bond(frame):
         return (
             f"its density, {volume:.3g} Å³ an atom, is too low for bonds. Are its lengths in bohr or pm?",
         )

@@ -12,7 +12,7 @@ from lazygraph.errors import StructureError
 from lazygraph.report import Report
 from lazygraph.structures.core import from_frame
 from lazygraph.structures.elements import (
-    FULL,
+    FULL_SHARE,
     MAIN_OCCUPANT,
     SAME_SITE,
     SHARE_ROUNDING,
@@ -29,35 +29,35 @@ from lazygraph.structures.ragged import Integers
 # Two half-filled sites closer than this, in Å, are two places of one atom.
 _SPLIT_SITE = 0.9
 # Rows of one site that lie farther apart, in Å, are alternate locations.
-_ONE_PLACE = 2 * SAME_SITE
+_SAME_LOCATION = 2 * SAME_SITE
 # A refinement may overfill a site by a few percent.
-_FULLEST = 1.05
-# A composition changes much if the atoms gained and lost come to this share of all atoms.
-_MUCH = 0.1
+_MAX_OCCUPANCY = 1.05
+# A change of composition gets a warning if the atoms gained and lost come to this share of all atoms.
+_NOTABLE_CHANGE = 0.1
 
 
 class _Site(NamedTuple):
     label: str
     rows: list[int]
-    filling: dict[int, float]  # Atomic number -> share.
+    species: dict[int, float]  # Atomic number -> share.
     main: int  # The fullest row of the element with the largest share.
     is_split: bool  # Whether its rows are alternate locations.
 
     @property
-    def share(self) -> float:
-        return max(self.filling.values())
+    def main_share(self) -> float:
+        return max(self.species.values())
 
     @property
     def is_disordered(self) -> bool:
-        return len(self.filling) > 1 or self.share < FULL or self.is_split
+        return len(self.species) > 1 or self.main_share < FULL_SHARE or self.is_split
 
 
 def resolve_disorder(frame: Frame, disorder: str, report: Report) -> Frame:
     """Return a frame with a row for each site, as `load`'s option `disorder` says."""
     if disorder == "majority" and MAIN_OCCUPANT in frame.atom_properties:
         frame = _unmix(frame)
-    if frame.fillings is not None:
-        frame = _with_row_for_each_occupant(frame, frame.fillings)
+    if frame.site_species is not None:
+        frame = _with_row_for_each_occupant(frame, frame.site_species)
     if frame.occupancy is None:
         return frame
     sites = _sites(frame, frame.occupancy)
@@ -89,17 +89,17 @@ def _sites(frame: Frame, occupancy: Occupancy) -> list[_Site]:
 
 def _site(frame: Frame, occupancy: Occupancy, rows: list[int]) -> _Site:
     _, shares, labels = occupancy
-    filling: dict[int, float] = defaultdict(float)
+    species: dict[int, float] = defaultdict(float)
     for row in rows:
-        filling[int(frame.numbers[row])] += shares[row]
-    number = max(filling, key=filling.__getitem__)
+        species[int(frame.numbers[row])] += shares[row]
+    number = max(species, key=species.__getitem__)
     main = max((row for row in rows if frame.numbers[row] == number), key=shares.__getitem__)
-    is_split = len(rows) > 1 and bool(_distances(frame, main, rows).max() > _ONE_PLACE)
-    return _Site(labels[rows[0]], rows, filling, main, is_split)
+    is_split = len(rows) > 1 and bool(_distances(frame, main, rows).max() > _SAME_LOCATION)
+    return _Site(label=labels[rows[0]], rows=rows, species=species, main=main, is_split=is_split)
 
 
 def _describe(site: _Site) -> str:
-    return describe_shares({SYMBOLS[number]: share for number, share in site.filling.items()})
+    return describe_shares({SYMBOLS[number]: share for number, share in site.species.items()})
 
 
 def _keep_majority(frame: Frame, sites: list[_Site], report: Report) -> Frame:
@@ -108,7 +108,7 @@ def _keep_majority(frame: Frame, sites: list[_Site], report: Report) -> Frame:
     half_filled: list[int] = []
     num_undecided = 0
     for site in sites:
-        share, total = site.share, sum(site.filling.values())
+        share, total = site.main_share, sum(site.species.values())
         vacancy = 1 - total
         if share <= 0.5 or share <= total / 2:
             num_undecided += 1
@@ -127,25 +127,27 @@ def _keep_majority(frame: Frame, sites: list[_Site], report: Report) -> Frame:
     if any(site.is_disordered for site in sites):
         report.ordered.append(str(frame.id))
     ordered = _select(frame, np.array(kept, dtype=np.int64))
-    doubts = _doubt_composition(sites, ordered.numbers)
+    causes = _describe_change(sites, ordered.numbers)
     if num_undecided:
-        doubts.append(
+        causes.append(
             f"no element fills more than half of {num_undecided} sites, of which "
             f"{len(sites) - len(kept)} are left empty and the rest go to the largest share"
         )
-    if doubts:
+    if causes:
         # One note, as only a load's first becomes a warning.
-        ordered.notes += (f'{", and ".join(doubts)}. Pass disorder="mix" to keep the occupancies.',)
+        ordered.notes += (f'{", and ".join(causes)}. Pass disorder="mix" to keep the occupancies.',)
     return ordered
 
 
-def _doubt_composition(sites: list[_Site], kept: Integers) -> list[str]:
+def _describe_change(sites: list[_Site], kept: Integers) -> list[str]:
+    """Return a phrase if keeping only these atoms changes the composition much, and else none."""
     read: dict[int, float] = defaultdict(float)
     for site in sites:
-        for number, share in site.filling.items():
+        for number, share in site.species.items():
             read[number] += min(share, 1)
     counts = np.bincount(kept, minlength=len(SYMBOLS))
-    if sum(abs(counts[number] - amount) for number, amount in read.items()) <= _MUCH * sum(read.values()):
+    change = sum(abs(counts[number] - amount) for number, amount in read.items())
+    if change <= _NOTABLE_CHANGE * sum(read.values()):
         return []
     before, after = _formula(read), _formula({number: counts[number] for number in read})
     return [f"keeping the main species changes the composition from {before} to {after}"]
@@ -158,23 +160,23 @@ def _formula(amounts: dict[int, float]) -> str:
 
 def _mix(frame: Frame, occupancy: Occupancy, sites: list[_Site]) -> Frame:
     """Keep each site under its main element, and list the occupants of those that are no whole atom."""
-    places = [place for site in sites for place in _places(frame, occupancy, site) if place.share > 0]
-    if not places:
+    locations = [each for site in sites for each in _locations(frame, occupancy, site) if each.main_share > 0]
+    if not locations:
         raise StructureError("every site has the occupancy 0, so no atom is left. Correct the occupancies.")
-    fillings = [_listed_occupants(place) for place in places]
-    mixed = _select(frame, np.array([place.main for place in places], np.int64))
-    columns = np.full((max(map(len, fillings)), len(places), 2), np.nan)
-    for row, filling in enumerate(fillings):
-        if filling:
-            columns[: len(filling), row] = filling
+    listed = [_listed_occupants(location) for location in locations]
+    mixed = _select(frame, np.array([location.main for location in locations], np.int64))
+    columns = np.full((max(map(len, listed)), len(locations), 2), np.nan)
+    for row, of_site in enumerate(listed):
+        if of_site:
+            columns[: len(of_site), row] = of_site
     mixed.atom_properties |= {occupant_name(rank): column for rank, column in enumerate(columns)}
     return mixed
 
 
-def _places(frame: Frame, occupancy: Occupancy, site: _Site) -> Iterator[_Site]:
+def _locations(frame: Frame, occupancy: Occupancy, site: _Site) -> Iterator[_Site]:
     """Yield a partly filled site for each of the alternate locations, so that no position is lost."""
     while site.is_split:
-        is_near = _distances(frame, site.main, site.rows) <= _ONE_PLACE
+        is_near = _distances(frame, site.main, site.rows) <= _SAME_LOCATION
         yield _site(frame, occupancy, list(compress(site.rows, is_near)))
         site = _site(frame, occupancy, list(compress(site.rows, ~is_near)))
     yield site
@@ -182,32 +184,32 @@ def _places(frame: Frame, occupancy: Occupancy, site: _Site) -> Iterator[_Site]:
 
 def _listed_occupants(site: _Site) -> list[tuple[int, float]]:
     """Return the site's elements and shares, largest first, or nothing for a whole atom."""
-    filling = sorted((item for item in site.filling.items() if item[1] > 0), key=lambda item: -item[1])
-    if len(filling) == 1 and site.share >= FULL:
+    listed = [(number, share) for number, share in site.species.items() if share > 0]
+    if len(listed) == 1 and site.main_share >= FULL_SHARE:
         return []
-    if sum(site.filling.values()) > _FULLEST:
+    if sum(site.species.values()) > _MAX_OCCUPANCY:
         raise StructureError(
             f"site {site.label} is {_describe(site)}, which overfills it. Correct the occupancies."
         )
-    return filling
+    return sorted(listed, key=lambda occupant: -occupant[1])
 
 
 def _unmix(frame: Frame) -> Frame:
-    """Turn the occupant columns of an already mixed frame back into fillings."""
+    """Turn the occupant columns of an already mixed frame back into the species of each site."""
     elements, shares = occupants(from_frame(frame))
-    fillings = [
+    site_species = [
         {SYMBOLS[number]: share for number, share in zip(numbers, amounts, strict=True) if share > 0}
         for numbers, amounts in zip(elements.tolist(), shares.tolist(), strict=True)
     ]
     labels = {name: values for name, values in frame.atom_properties.items() if not is_occupant(name)}
-    return replace(frame, atom_properties=labels, fillings=fillings)
+    return replace(frame, atom_properties=labels, site_species=site_species)
 
 
-def _with_row_for_each_occupant(frame: Frame, fillings: list[dict[str, float]]) -> Frame:
-    sites = np.arange(len(fillings)).repeat([len(filling) for filling in fillings])
+def _with_row_for_each_occupant(frame: Frame, site_species: list[dict[str, float]]) -> Frame:
+    sites = np.arange(len(site_species)).repeat([len(species) for species in site_species])
     rows = _select(frame, sites)
-    rows.numbers = atomic_numbers([symbol for filling in fillings for symbol in filling])
-    shares = np.array([share for filling in fillings for share in filling.values()])
+    rows.numbers = atomic_numbers([symbol for species in site_species for symbol in species])
+    shares = np.array([share for species in site_species for share in species.values()])
     rows.occupancy = Occupancy(sites.searchsorted(sites), shares, list(map(str, sites)))
     return rows
 
@@ -226,6 +228,6 @@ def _select(frame: Frame, rows: Integers) -> Frame:
         numbers=frame.numbers[rows],
         positions=frame.positions[rows],
         atom_properties={name: values[rows] for name, values in frame.atom_properties.items()},
-        fillings=None,
+        site_species=None,
         occupancy=None,
     )

@@ -19,7 +19,7 @@ from lazygraph.structures.frames import Floats, Frame
 from lazygraph.structures.ragged import Integers, ptr_from_sizes
 
 # pymatgen's time grows with the cube of the atoms, to a second here, so larger cells are folded first.
-_MOST_FOR_PYMATGEN = 512
+_MAX_ATOMS_FOR_PYMATGEN = 512
 # Shares that were added up in another order differ only beyond these decimals.
 _SHARE_DECIMALS = 9
 
@@ -32,9 +32,8 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 def find_reducible(frames: Sequence[Frame], tolerance: float) -> NDArray[np.bool_]:
     """Return (B,) flags: true for a crystal without per-atom labels that may have a smaller cell."""
-    flags = np.array(
-        [frame.pbc.all() and all(map(is_occupant, frame.atom_properties)) for frame in frames], bool
-    )
+    are_candidates = [frame.pbc.all() and all(map(is_occupant, frame.atom_properties)) for frame in frames]
+    flags = np.array(are_candidates, dtype=bool)
     crystals = [_with_stand_ins(frame)[0] for frame in compress(frames, flags)]
     flags[flags] = may_reduce(crystals, tolerance)
     return flags
@@ -44,9 +43,9 @@ def to_primitive(frame: Frame, tolerance: float) -> Frame:
     """Return the primitive cell of such a crystal, or `frame` itself if that is no smaller."""
     smaller, examples = _with_stand_ins(frame)
     try:
-        if len(smaller.numbers) > _MOST_FOR_PYMATGEN:
+        if len(smaller.numbers) > _MAX_ATOMS_FOR_PYMATGEN:
             smaller = _fold(smaller, tolerance)
-        if len(smaller.numbers) <= _MOST_FOR_PYMATGEN:
+        if len(smaller.numbers) <= _MAX_ATOMS_FOR_PYMATGEN:
             smaller = _with_pymatgen(smaller, tolerance)
     # Whatever pymatgen fails with, the cell as it was read is still right.
     except Exception as error:
@@ -70,8 +69,8 @@ def _with_stand_ins(frame: Frame) -> tuple[Frame, Integers | None]:
         return frame, None
     elements, shares = (values.numpy() for values in occupants(from_frame(frame)))
     # A half and a half may be listed in either order.
-    fillings = np.sort(np.where(shares > 0, elements + 1j * shares.round(_SHARE_DECIMALS), 0), axis=1)
-    _, examples, kinds = np.unique(fillings, axis=0, return_index=True, return_inverse=True)
+    contents = np.sort(np.where(shares > 0, elements + 1j * shares.round(_SHARE_DECIMALS), 0), axis=1)
+    _, examples, kinds = np.unique(contents, axis=0, return_index=True, return_inverse=True)
     numbers = kinds.reshape(-1) + 1
     if len(examples) >= len(SYMBOLS):
         # There are too few elements. A lone atom of its kind rules out any smaller cell.
@@ -177,9 +176,8 @@ def _fold(crystal: Frame, tolerance: float) -> Frame:
         # Around an orbit the displacements cancel, so their mean is exact.
         translation = steps[0] + _shortest(steps - steps[0]).mean(axis=0)
         smaller = _lattice_with((order * translation).round().astype(np.int64), order) @ cell
-        drift = (
-            _shortest((crystal.positions - crystal.positions[kept[orbit]]) @ np.linalg.inv(smaller)) @ smaller
-        )
+        offsets = crystal.positions - crystal.positions[kept[orbit]]
+        drift = _shortest(offsets @ np.linalg.inv(smaller)) @ smaller
         if order == 1 or (np.bincount(orbit) != order).any() or np.abs(drift).max() > 2 * tolerance:
             return crystal
         crystal = replace(crystal, numbers=numbers[kept], positions=crystal.positions[kept], cell=smaller)

@@ -28,8 +28,8 @@ _XML_OPENING = 200
 _DATABASES = ("db", "json", "aselmdb")
 
 # The mapped pages count as the process's memory until the file is closed. Opening lists every id.
-_FEWEST_ROWS_AN_OPENING = 1024
-_MOST_OPENINGS = 500
+_MIN_ROWS_PER_OPENING = 1024
+_MAX_OPENINGS = 500
 
 
 def split(file: File, format: str) -> Iterator[Parse]:
@@ -153,7 +153,7 @@ def _lmdb_rows(connect: Any, path: str) -> Iterator[Any]:
     while done < count:
         with closing(connect(path, use_lock_file=False, readonly=True)) as database:
             count = len(database.ids)
-            ids = database.ids[done : done + max(_FEWEST_ROWS_AN_OPENING, count // _MOST_OPENINGS)]
+            ids = database.ids[done : done + max(_MIN_ROWS_PER_OPENING, count // _MAX_OPENINGS)]
             yield from map(database.get, ids)
         done += len(ids)
 

@@ -39,47 +39,38 @@ KeyPath = tuple[Key, ...]
 # A file may begin with so many records whose structure is missing.
 _RECORDS_TRIED = 1024
 # A dict in which more members hold structures is neither one record nor a table, and its keys are ids.
-_MOST_COLUMNS = 8
-_DEEPEST = 64
-_HEAD = 2**18
+_MAX_COLUMNS = 8
+_MAX_DEPTH = 64
+_HEAD_LENGTH = 2**18
 _NAMES_STRUCTURES = re.compile(r"(\w+_)?(structures?|atoms|molecules?|cifs?)", re.IGNORECASE)
 # These keys are no ids: the first hold records, and the others describe them.
 _GROUPS = (*CONTAINER_KEYS, "train", "val", "valid", "validation", "test")
-_METADATA = (
-    *(
-        *ID_KEYS,
-        *TAG_NAMES,
-        "about",
-        "author",
-        "citation",
-        "comment",
-        "description",
-        "info",
-        "license",
-        "meta",
-    ),
-    *("metadata", "name", "note", "notes", "reference", "source", "status", "title", "url", "version"),
-)
+_DESCRIPTIONS = """
+    about author citation comment description info license meta metadata name note notes reference source
+    status title url version
+""".split()
+_METADATA = (*ID_KEYS, *TAG_NAMES, *_DESCRIPTIONS)
 
 
 def split(file: File) -> Iterator[Parse]:
-    walk = _Walk(file)
+    finder = _RecordFinder(file)
     with file.text() as stream:
-        head = stream.read(_HEAD)
+        head = stream.read(_HEAD_LENGTH)
         if _has_lines(file.name, head):
             lines = chain(io.StringIO(head + stream.readline()), stream)
-            yield from split_records(walk.with_notes(walk.sequence(read_lines(lines))))
-            return
-        reader = JsonStream(stream, head)
-        if not reader.peek():
-            return
-        first = reader.value()
-        if _is_ase_database(outline(first)):
-            from lazygraph.io.formats import ase
+            records = finder.in_sequence(read_lines(lines))
+        else:
+            reader = JsonStream(stream, head)
+            if not reader.peek():
+                return
+            first = reader.value()
+            if _is_ase_database(outline(first)):
+                from lazygraph.io.formats import ase
 
-            yield from ase.split(file, "json")
-            return
-        yield from split_records(walk.with_notes(walk.document(first, reader)))
+                yield from ase.split(file, "json")
+                return
+            records = finder.in_document(first, reader)
+        yield from split_records(finder.with_notes(records))
 
 
 def _has_lines(name: str, head: str) -> bool:
@@ -98,7 +89,7 @@ def _is_ase_database(value: Any) -> bool:
     return has_row or ("ids" in value and "nextid" in value)
 
 
-class _Walk:
+class _RecordFinder:
     """Finds the records of one file, of which it holds only a few at a time."""
 
     def __init__(self, file: File) -> None:
@@ -122,32 +113,37 @@ class _Walk:
         ]
         yield last._replace(notes=tuple(notes))
 
-    def document(self, value: Any, reader: JsonStream) -> Iterator[RawRecord]:
+    def in_document(self, value: Any, reader: JsonStream) -> Iterator[RawRecord]:
         """Yield the records in a file's first value, and in any that follow it."""
-        later = (read_whole(reader.value()) for _ in iter(reader.peek, ""))
+        later = reader.remaining_values()
         parts = outline(value)
         if isinstance(value, Unread) and isinstance(parts, dict) and not _shows_layout(parts):
-            parts = self._survey()
+            parts = self._look_ahead()
         if isinstance(parts, list):
-            yield from self.sequence(read_whole(item) for _, item in members(value))
+            yield from self.in_sequence(read_whole(item) for _, item in members(value))
         elif isinstance(parts, dict) and _holds_structure(parts):
-            yield from self._dict(value, parts)
+            yield from self._in_dict(value, parts)
         else:
-            yield from self.sequence(chain([read_whole(value)], later))
-        yield from self._items(enumerate(later, 1), ())
+            yield from self.in_sequence(chain([read_whole(value)], later))
+        yield from self._in_list(enumerate(later, 1), ())
 
-    def sequence(self, items: Iterator[Any]) -> Iterator[RawRecord]:
+    def in_sequence(self, items: Iterator[Any]) -> Iterator[RawRecord]:
         """Yield the records among `items`, or raise if none of the first holds a structure."""
         head = []
         for item in islice(items, _RECORDS_TRIED):
             head.append(item)
             if _holds_structure(item):
-                yield from self._items(enumerate(chain(head, items)), ())
+                yield from self._in_list(enumerate(chain(head, items)), ())
                 return
+        for item in head:
+            if isinstance(item, StructureError):
+                raise item
         if head:
-            raise next((item for item in head if isinstance(item, StructureError)), _no_structure())
+            raise NoStructureError(
+                "this JSON holds no structure of pymatgen, JARVIS or ASE. Save one as they do."
+            )
 
-    def _survey(self) -> dict[str, Any]:
+    def _look_ahead(self) -> dict[str, Any]:
         """Read ahead for labels that follow the structures, and return the members of the file's dict."""
         parts: dict[str, Any] = {}
         with self._file.text() as stream:
@@ -155,10 +151,10 @@ class _Walk:
                 seen = outline(member)
                 if _holds_structure(seen) and _shows_layout(parts | {key: seen}):
                     return parts | {key: seen}
-                parts[key] = self._skim(member)
+                parts[key] = self._read_past(member)
         return parts
 
-    def _skim(self, value: Any) -> Any:
+    def _read_past(self, value: Any) -> Any:
         """Read a value to its end, and return it with None for each structure beyond its outline."""
         seen = outline(value)
         if not isinstance(value, Unread) or not _holds_structure(seen) or is_structure_field(seen):
@@ -167,29 +163,29 @@ class _Walk:
             return value
         blanks: dict[Key, Any] = {}
         for key, member in members(value):
-            self._skim(member)
+            self._read_past(member)
             blanks[key] = None
         blanks |= members(seen)
         return blanks if isinstance(seen, dict) else list(blanks.values())
 
-    def _dict(self, value: Any, parts: dict[str, Any]) -> Iterator[RawRecord]:
+    def _in_dict(self, value: Any, parts: dict[str, Any]) -> Iterator[RawRecord]:
         """Yield the records in a dict. `parts` show whether it is one record, a table or a dict of ids."""
         if _is_record("", parts):
             yield RawRecord(read_whole(value))
             return
         main = _main_column(parts)
         if main is None:
-            yield from self._members(value, parts, ())
+            yield from self._under_keys(value, parts, ())
             return
         for key, member in members(value):
             if key != main:
-                self._skim(member)
-            elif _is_headed(parts):
-                yield from _headed_rows(member, parts)
+                self._read_past(member)
+            elif _has_headings(parts):
+                yield from _rows_under_headings(member, parts)
             else:
-                yield from self._rows(member, main, parts)
+                yield from self._in_columns(member, main, parts)
 
-    def _rows(self, cells: Any, main: str, parts: dict[str, Any]) -> Iterator[RawRecord]:
+    def _in_columns(self, cells: Any, main: str, parts: dict[str, Any]) -> Iterator[RawRecord]:
         """Yield the rows of pandas' orient="columns", or of lists side by side."""
         columns, keys = {}, dict(members(parts[main]))
         for path, column in _columns_beside(parts, parts[main]):
@@ -212,18 +208,18 @@ class _Walk:
             record |= {f"column_{name}" if name in record else name: part for name, part in beside.items()}
             yield RawRecord(record, (key,), has_index=True)
 
-    def _members(self, value: Any, parts: dict[str, Any], above: KeyPath) -> Iterator[RawRecord]:
+    def _under_keys(self, value: Any, parts: dict[str, Any], above: KeyPath) -> Iterator[RawRecord]:
         """Yield the records under a dict's keys. If those are ids, a member without a structure is broken."""
-        holders = [key for key, part in parts.items() if _holds_structure(part)]
-        has_ids = not holders or any(key not in _GROUPS for key in holders)
+        with_structures = [key for key, part in parts.items() if _holds_structure(part)]
+        has_ids = not with_structures or any(key not in _GROUPS for key in with_structures)
         for key, member in _opened_members(value, above):
             path, seen = (*above, key), outline(member)
             if is_structure_field(seen) or _is_record(key, seen):
                 yield RawRecord(member, path)
             elif isinstance(seen, list) and _holds_structure(seen):
-                yield from self._items(_opened_members(member, path), path)
+                yield from self._in_list(_opened_members(member, path), path)
             elif isinstance(seen, dict) and (_holds_structure(seen) or _holds_broken_records(seen)):
-                yield from self._members(member, seen, path)
+                yield from self._under_keys(member, seen, path)
             elif key in _METADATA or key.startswith("@"):
                 continue
             elif has_ids and (isinstance(member, dict) or not has_number(member)):
@@ -231,7 +227,7 @@ class _Walk:
             elif has_number(member) and (has_ids or isinstance(member, list)):
                 self._left_out[key] = None
 
-    def _items(self, items: Iterable[tuple[int, Any]], above: KeyPath) -> Iterator[RawRecord]:
+    def _in_list(self, items: Iterable[tuple[int, Any]], above: KeyPath) -> Iterator[RawRecord]:
         """Yield the records in a list. Each item is one, whole or broken, unless it holds several."""
         for position, item in items:
             path, seen = (*above, position), outline(item)
@@ -240,27 +236,25 @@ class _Walk:
             elif as_record(seen) or not _holds_structure(seen):
                 yield RawRecord(read_whole(item), path)
             elif isinstance(seen, list):
-                yield from self._items(_opened_members(item, path), path)
+                yield from self._in_list(_opened_members(item, path), path)
             else:
-                yield from self._within(read_whole(item), path)
+                yield from self._within_item(read_whole(item), path)
 
-    def _within(self, item: dict[str, Any], path: KeyPath) -> Iterator[RawRecord]:
+    def _within_item(self, item: dict[str, Any], path: KeyPath) -> Iterator[RawRecord]:
         """Yield the records in an item, such as the steps of a relaxation, which share its other fields."""
-        holders = {key: value for key, value in item.items() if _holds_structure(value)}
-        shared = {key: value for key, value in item.items() if key not in holders}
-        if shared and all(map(as_record, holders.values())):
+        with_structures = {key: value for key, value in item.items() if _holds_structure(value)}
+        shared = {key: value for key, value in item.items() if key not in with_structures}
+        if shared and all(map(as_record, with_structures.values())):
             yield RawRecord(item, path)
             return
-        for record in self._members(holders, holders, path):
+        for record in self._under_keys(with_structures, with_structures, path):
             yield record._replace(value=shared | (as_record(record.value) or {}))
 
 
-def _no_structure() -> NoStructureError:
-    return NoStructureError("this JSON holds no structure of pymatgen, JARVIS or ASE. Save one as they do.")
-
-
 def _values_of(value: Any) -> Collection[Any]:
-    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def _holds_structure(value: Any) -> bool:
@@ -279,7 +273,7 @@ def _is_record(key: Key, value: Any) -> bool:
     if not isinstance(value, dict) or as_record(value) is None:
         return False
     names = [name for name, member in value.items() if is_structure_field(member)]
-    if len(names) > _MOST_COLUMNS:
+    if len(names) > _MAX_COLUMNS:
         return False
     has_labels = any(isinstance(member, int | float | list) and member != [] for member in value.values())
     if not names or has_labels or any(map(_NAMES_STRUCTURES.fullmatch, names)):
@@ -297,7 +291,7 @@ def _is_row(value: Any) -> bool:
 
 def _opened_members(value: Any, path: KeyPath) -> Iterator[tuple[Any, Any]]:
     """Yield the members of `value`, of which only those with many structures may stay `Unread`."""
-    if len(path) > _DEEPEST:
+    if len(path) > _MAX_DEPTH:
         raise too_deep()
     for key, member in members(value):
         stays = (
@@ -309,7 +303,7 @@ def _opened_members(value: Any, path: KeyPath) -> Iterator[tuple[Any, Any]]:
         yield key, member if stays else read_whole(member)
 
 
-def _is_headed(parts: dict[str, Any]) -> bool:
+def _has_headings(parts: dict[str, Any]) -> bool:
     """Tell whether it has pandas' orient="split", which is Matbench's, or orient="table"."""
     has_headings = isinstance(parts.get("columns"), list) or isinstance(parts.get("schema"), dict)
     return has_headings and isinstance(parts.get("data"), list)
@@ -317,20 +311,20 @@ def _is_headed(parts: dict[str, Any]) -> bool:
 
 def _shows_layout(parts: dict[str, Any]) -> bool:
     """Tell whether the first members of a dict rule out that labels follow apart from their structures."""
-    holders = {key: part for key, part in parts.items() if _holds_structure(part)}
-    if _is_headed(parts):
+    with_structures = {key: part for key, part in parts.items() if _holds_structure(part)}
+    if _has_headings(parts):
         return "index" in parts or "schema" in parts
-    for key, part in holders.items():
+    for key, part in with_structures.items():
         records = [cell for cell in _values_of(part) if as_record(cell) is cell and cell is not None]
         # A list under another name may be a record's ionic steps, and a dict pandas' column of entries.
         if records and (key in _GROUPS if isinstance(part, list) else "@class" not in records[0]):
             return True
-    return len(holders) > _MOST_COLUMNS or is_structure_field(parts)
+    return len(with_structures) > _MAX_COLUMNS or is_structure_field(parts)
 
 
 def _main_column(parts: dict[str, Any]) -> str | None:
     """Return the key of the structures to which the other members belong, if there is one."""
-    if _is_headed(parts):
+    if _has_headings(parts):
         return "data"
     keys = [key for key, part in parts.items() if _holds_structure(part)]
     if any(_is_record(key, parts[key]) or not any(map(as_record, _values_of(parts[key]))) for key in keys):
@@ -341,7 +335,7 @@ def _main_column(parts: dict[str, Any]) -> str | None:
     is_keyed = any(isinstance(column, dict) for column in beside)
     if len(keys) == 1 or len(usual) == 1:
         return main if is_keyed or (beside and isinstance(parts[main], list)) else None
-    if is_keyed and len(keys) <= _MOST_COLUMNS:
+    if is_keyed and len(keys) <= _MAX_COLUMNS:
         raise StructureError(
             f'it has several columns of structures, {keys}. Name the one to load "structure".'
         )
@@ -350,18 +344,17 @@ def _main_column(parts: dict[str, Any]) -> str | None:
 
 def _columns_beside(parts: dict[str, Any], structures: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Yield the path to each list of labels, and to each dict that has some of the keys of `structures`."""
+    keys = structures if isinstance(structures, dict) else ()
     for name, part in parts.items():
         if not isinstance(part, list | dict) or _holds_structure(part):
             continue
-        if isinstance(part, list) or (
-            isinstance(structures, dict) and not part.keys().isdisjoint(structures)
-        ):
+        if isinstance(part, list) or not part.keys().isdisjoint(keys):
             yield (name,), part
         else:
             yield from (((name, *path), column) for path, column in _columns_beside(part, structures))
 
 
-def _headed_rows(rows: Any, parts: dict[str, Any]) -> Iterator[RawRecord]:
+def _rows_under_headings(rows: Any, parts: dict[str, Any]) -> Iterator[RawRecord]:
     if "columns" not in parts:
         key = next(iter(parts["schema"].get("primaryKey") or ()), None)
         for _, row in members(rows):

@@ -89,6 +89,11 @@ class JsonStream:
         pieces.clear()
         return self._decode(may_be_cut=False)
 
+    def remaining_values(self) -> Iterator[Any]:
+        """Yield each value up to the end of the file, whole."""
+        while self.peek():
+            yield read_whole(self.value())
+
     def members(self) -> Iterator[tuple[Key, Any]]:
         """Enter a dict or a list, and yield its keys or positions with their values."""
         closer = "}" if self.peek() == "{" else "]"
@@ -96,7 +101,7 @@ class JsonStream:
         position, keys = 0, set()
         while self.peek() != closer:
             if position:
-                self._pass(",")
+                self._expect(",")
             key = position
             if closer == "}":
                 if self.peek() != '"':
@@ -105,7 +110,7 @@ class JsonStream:
                 if key in keys:
                     raise _repeated(str(key))
                 keys.add(key)
-                self._pass(":")
+                self._expect(":")
             yield key, self.value()
             position += 1
         self._at += 1
@@ -155,7 +160,7 @@ class JsonStream:
             return self._line, self._column + at
         return self._line + self._text.count("\n", 0, at), at - newline
 
-    def _pass(self, mark: str) -> None:
+    def _expect(self, mark: str) -> None:
         if self.peek() != mark:
             raise self._invalid(f"Expecting {mark!r}", self._at)
         self._at += 1

@@ -32,7 +32,7 @@ _PREAMBLE = re.compile(r"\s*(?:ITEM: (?:UNITS|TIME)\s+\S+\s*)*")
 _DEUTERIUM = 2.014
 
 
-class _Kind(NamedTuple):
+class _AtomType(NamedTuple):
     """What a file says of some of its atoms. Any of these may be empty."""
 
     type: str
@@ -78,10 +78,10 @@ def _parse_data(text: str, elements: Mapping[int, int]) -> Frame:
     column = _TYPE_COLUMNS[style]
     for words in atoms:
         words[column] = type_of.get(words[column], words[column])
-    units = _units(title)
+    units = _unit_style(title)
     types = sorted({words[column] for words in atoms})
-    kinds = [_Kind(kind, labels.get(kind) or names.get(kind, ""), masses.get(kind, "")) for kind in types]
-    by_type = {int(kind.type): number for kind, number in _elements(kinds, elements, units).items()}
+    kinds = [_AtomType(kind, labels.get(kind) or names.get(kind, ""), masses.get(kind, "")) for kind in types]
+    by_type = {int(kind.type): number for kind, number in _find_elements(kinds, elements, units).items()}
 
     # ASE mixes up the atoms' labels when it sorts them, so it gets only numbers.
     bodies["Atoms"] = "".join(" ".join(words) + "\n" for words in atoms)
@@ -91,7 +91,7 @@ def _parse_data(text: str, elements: Mapping[int, int]) -> Frame:
     )
     read = read_lammps_data(io.StringIO(f"\n{header}{sections}"), by_type, units=units, atom_style=style)
     read.info.clear()
-    return _frame(read, units)
+    return _to_frame(read, units)
 
 
 def _rows(body: str) -> list[tuple[list[str], str]]:
@@ -126,7 +126,7 @@ def split_dump(file: File, elements: Mapping[int, int]) -> Iterator[Parse]:
     sections = file.sections(_STEP, lambda line: line.startswith(_STEP))
     preamble, _ = next(sections)
     _check_preamble(preamble)
-    units = _units(preamble)  # Only the first step states them.
+    units = _unit_style(preamble)  # Only the first step states them.
     for text, _ in sections:
         step, count, columns = excerpt(text.partition("ITEM")[0]), _COUNT.search(text), _ATOMS.search(text)
         if not count or not columns:
@@ -162,8 +162,8 @@ def _parse_dump(header: str, columns: list[str], rows: str, units: str, elements
     # Unless `dump_modify element` names them, LAMMPS writes C for every type.
     if "element" in cells and set(names) == {"C"}:
         names = labels
-    kinds = list(map(_Kind, types, names, cells.get("mass", blanks)))
-    numbers = _elements(sorted(set(kinds)), elements, units)
+    kinds = list(map(_AtomType, types, names, cells.get("mass", blanks)))
+    numbers = _find_elements(sorted(set(kinds)), elements, units)
     if not all(map(str.isdecimal, types)):
         cells.pop("type", None)
     cells["element"] = tuple(SYMBOLS[numbers[kind]] for kind in kinds)
@@ -171,10 +171,10 @@ def _parse_dump(header: str, columns: list[str], rows: str, units: str, elements
     text = f"{_STEP}\n{header}ITEM: ATOMS {' '.join(cells)}\n{body}\n"
     atoms = read_lammps_dump_text(io.StringIO(text), units=units)
     atoms.info["timestep"] = int(header.split()[0])  # ASE 3.23 drops it.
-    return _frame(atoms, units)
+    return _to_frame(atoms, units)
 
 
-def _units(text: str) -> str:
+def _unit_style(text: str) -> str:
     found = _UNITS.search(text)
     units = found[1] if found else "metal"
     if units == "lj":
@@ -182,7 +182,7 @@ def _units(text: str) -> str:
     return units
 
 
-def _frame(atoms: Any, units: str) -> Frame:
+def _to_frame(atoms: Any, units: str) -> Frame:
     frame = from_ase(atoms)
     # Beside forces ASE puts an energy of 0, which no dump holds.
     frame.properties.pop("energy", None)
@@ -191,7 +191,7 @@ def _frame(atoms: Any, units: str) -> Frame:
     return frame
 
 
-def _elements(kinds: list[_Kind], elements: Mapping[int, int], units: str) -> dict[_Kind, int]:
+def _find_elements(kinds: list[_AtomType], elements: Mapping[int, int], units: str) -> dict[_AtomType, int]:
     """Return the atomic number of each kind, on which its name, its mass and `elements` must agree."""
     # Potentials that ignore the masses are often given 1 for all.
     has_masses = units not in ("si", "cgs", "micro", "nano") and any(

@@ -126,15 +126,15 @@ def parse_now(parse: Callable[..., Frame], *arguments: Any) -> Parsed:
 
 
 def in_groups(
-    items: Iterable[Item], size_of: Callable[[Item], int], most_items: int, full_size: int
+    items: Iterable[Item], size_of: Callable[[Item], int], max_items: int, full_size: int
 ) -> Iterator[list[Item]]:
-    """Yield the items in lists, each of which ends once it has `most_items` or reaches `full_size`."""
+    """Yield the items in lists, each of which ends once it has `max_items` or reaches `full_size`."""
     group: list[Item] = []
     size = 0
     for item in items:
         group.append(item)
         size += size_of(item)
-        if len(group) == most_items or size >= full_size:
+        if len(group) == max_items or size >= full_size:
             yield group
             group, size = [], 0
     if group:
@@ -245,7 +245,8 @@ class File:
         """
         above: list[str] = []
         for piece in self.pieces():
-            for text in io.StringIO(piece) if mark in piece else [piece]:
+            parts = io.StringIO(piece) if mark in piece else [piece]
+            for text in parts:
                 if mark in text and is_end(text):
                     yield "".join(above), text
                     above = []

@@ -14,8 +14,8 @@ import numpy as np
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.asymmetric_unit import MAX_STRETCH, CellAtoms, expand, first_within, stretch
 from lazygraph.io.formats.parsing import File, Parse, check_size, excerpt, is_number, parse_now, truncated
-from lazygraph.structures.elements import FULL, SYMBOLS, atomic_numbers
-from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame, Occupancy
+from lazygraph.structures.elements import FULL_SHARE, SYMBOLS, atomic_numbers
+from lazygraph.structures.frames import NO_CELL, NOT_PERIODIC, PERIODIC, Floats, Frame, Occupancy
 from lazygraph.structures.objects import from_ase
 
 # Until 1996 columns 73 to 80 held the entry's code and a line number, where the element now stands.
@@ -153,7 +153,7 @@ def _from_model(structure: Any, model: Any) -> Frame:
     if not shares.any():  # Simulation codes write 0 for every atom.
         shares += 1
 
-    frame = Frame(numbers, positions, NO_CELL, OPEN)
+    frame = Frame(numbers, positions, NO_CELL, NOT_PERIODIC)
     rows = sites = np.arange(len(numbers))
     if structure.cell.is_crystal() and structure.cell.volume > 0:
         frame.cell, frame.pbc = np.array(structure.cell.orth.mat.tolist()).T, PERIODIC
@@ -165,7 +165,7 @@ def _from_model(structure: Any, model: Any) -> Frame:
                 "the crystal has further copies of its atoms, which MTRIX records describe. "
                 "List them too, as `gemmi convert --expand-ncs=new` does."
             )
-    if (shares >= FULL).all() and (sites == np.arange(len(sites))).all():
+    if (shares >= FULL_SHARE).all() and (sites == np.arange(len(sites))).all():
         return frame
     # The alternate locations of an atom compete for one site, in each of its images.
     first_at: dict[Any, int] = {}
@@ -188,7 +188,7 @@ def _fill_cell(structure: Any, frame: Frame, shares: Floats) -> tuple[CellAtoms,
     if stretch(matrices[:, :3, :3], frame.cell) > MAX_STRETCH:
         raise StructureError(f"the cell does not fit space group {name}. Correct it. {_USE_P1}")
     fractions = (frame.positions - structure.cell.orth.vec.tolist()) @ np.linalg.inv(frame.cell)
-    is_whole = shares >= FULL
+    is_whole = shares >= FULL_SHARE
     atoms = expand(fractions, frame.numbers, is_whole, matrices[:, :3, :3], matrices[:, :3, 3], frame.cell)
     whole = atoms.fractions[is_whole[atoms.rows]]
     if (first_within(whole, frame.cell, _OVERLAP) != np.arange(len(whole))).any():

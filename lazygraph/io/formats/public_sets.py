@@ -190,10 +190,10 @@ def from_flat_row(layout: FlatLayout, row: dict[str, Any]) -> Frame:
     if symbols is None or positions is None or (cell is None and periodic.any()):
         empty = next(name for name in layout if row.get(name) is None)
         raise StructureError(f"its {empty!r} is empty. Fill it, or remove the row.")
-    kinds = row.get("species") if layout == _OPTIMADE_COLUMNS else None
-    for kind in kinds if isinstance(kinds, list) else ():
-        if isinstance(kind, dict) and kind.get("concentration") not in (None, [1]):
-            raise StructureError(f"species {kind.get('name')!r} is partly occupied. Load it from a CIF.")
+    if layout == _OPTIMADE_COLUMNS and isinstance(row.get("species"), list):
+        for kind in row["species"]:
+            if isinstance(kind, dict) and kind.get("concentration") not in (None, [1]):
+                raise StructureError(f"species {kind.get('name')!r} is partly occupied. Load it from a CIF.")
     are_numbers = np.asarray(symbols).dtype.kind in "iu"
     numbers = np.array(symbols, np.int64) if are_numbers else atomic_numbers(symbols)
     positions = np.array(positions, np.float64)

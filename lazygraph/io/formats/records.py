@@ -61,7 +61,7 @@ _NO_LABELS = ("composition", "composition_reduced", "parameters", "energy_adjust
 _OF_THE_STRUCTURE = re.compile(rf"stress|virial|dipole|^{TARGET}$", re.IGNORECASE)
 _OF_THE_ATOMS = re.compile(r"force|atomwise|magmom|charges|spins", re.IGNORECASE)
 # More are the keys of a mapping, such as one from temperatures to values, and might never end.
-_MOST_NESTED = 64
+_MAX_NESTED = 64
 
 
 class RawRecord(NamedTuple):
@@ -128,7 +128,9 @@ def _lift_structure(record: dict[str, Any]) -> dict[str, Any] | None:
         return None
     [(key, name)] = places
     nested = dict(record[key])
-    return record | {key: nested, "atoms" if key == "structure" else "structure": nested.pop(name)}
+    structure = nested.pop(name)
+    free_key = "atoms" if key == "structure" else "structure"
+    return record | {key: nested, free_key: structure}
 
 
 def to_frame(structure: Any) -> Frame:
@@ -329,13 +331,13 @@ class _Schema:
     def _limit_nested(self, record: _Record) -> None:
         """Drop the nested fields beyond the limit, with a note."""
         for name, holder in record.nested.items():
-            if len(self._nested) < _MOST_NESTED:
+            if len(self._nested) < _MAX_NESTED:
                 self._nested.add(name)
             elif name not in self._nested:
                 record.labels.pop(name, None)
                 record.texts.pop(name, None)
                 note = (
-                    f"only {_MOST_NESTED} nested fields are kept, so some under {holder!r} are left out. "
+                    f"only {_MAX_NESTED} nested fields are kept, so some under {holder!r} are left out. "
                     "Move those that you need to the top of each record."
                 )
                 if note not in record.notes[-1:]:

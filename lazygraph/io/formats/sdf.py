@@ -19,7 +19,7 @@ from lazygraph.io.formats.parsing import (
     truncated,
 )
 from lazygraph.structures.elements import atomic_numbers
-from lazygraph.structures.frames import NO_CELL, OPEN, Floats, Frame
+from lazygraph.structures.frames import NO_CELL, NOT_PERIODIC, Floats, Frame
 from lazygraph.structures.objects import ID_KEYS, charge_labels, find_id, structure_labels
 
 _COUNTS_LINE = 3
@@ -41,13 +41,13 @@ def split(file: File) -> Iterator[Parse]:
     first = list(islice(records, 2))
     for record in chain(first, records):
         # Titles tell the molecules of one file apart. A lone molecule goes by its file's name.
-        yield partial(parse_record, record, title_is_id=len(first) > 1)
+        yield partial(_parse_record, record, title_is_id=len(first) > 1)
 
 
 def _records(file: File) -> Iterator[str]:
     for index, (record, end) in enumerate(file.sections(_END, lambda line: line.startswith(_END))):
         # After other molecules, a missing end shows that more may be lost.
-        if end or "\nM  END" in record or (not index and _is_complete(record)):
+        if end or "\nM  END" in record or (index == 0 and _is_complete(record)):
             yield record
         elif record.strip():
             raise truncated('the last molecule lacks its "M  END"')
@@ -69,7 +69,7 @@ def _is_complete(record: str) -> bool:
     )
 
 
-def parse_record(record: str, title_is_id: bool) -> Frame:
+def _parse_record(record: str, title_is_id: bool) -> Frame:
     lines = record.split("\n")
     counts = lines[_COUNTS_LINE] if len(lines) > _COUNTS_LINE else ""
     stated = _V3000_COUNT.search(record) if "V3000" in counts else None
@@ -103,9 +103,9 @@ def parse_record(record: str, title_is_id: bool) -> Frame:
         atomic_numbers(atom[0] for atom in atoms),
         positions,
         NO_CELL,
-        OPEN,
-        find_id(fields) or title or None,
-        charge_labels(sum(map(int, charges))) | structure_labels(numbers),
+        NOT_PERIODIC,
+        id=find_id(fields) or title or None,
+        properties=charge_labels(sum(map(int, charges))) | structure_labels(numbers),
         notes=tuple(garbled(name, text) for name, text in fields.items() if is_garbled(text)),
         tags={
             name: text

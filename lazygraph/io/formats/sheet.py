@@ -227,7 +227,8 @@ def from_dataframe(location: str, data: Any) -> Sheet:
         raise StructureError(f"{location} has columns of the same name. Give each its own.")
     columns = {str(name): column for name, column in data.items()}
     if data.index.name is not None or data.index.dtype.kind not in "iu":
-        columns = {str(data.index.name) if is_id_heading(str(data.index.name)) else "": data.index} | columns
+        heading = str(data.index.name) if is_id_heading(str(data.index.name)) else ""
+        columns = {heading: data.index} | columns
     # pandas numbers the columns of a file without a header.
     has_header = not all(isinstance(name, int | np.integer) for name in data.columns)
     sheet = Sheet(location, range(len(data)), list(columns), has_header=has_header)
@@ -247,7 +248,9 @@ def from_grid(location: str, grid: Any, lines: list[int], names_file: NamesFile)
     is_filled = rows.astype(bool).any(axis=1)
     rows, lines = rows[is_filled], list(compress(lines, is_filled))
     # Only a title may stand in the empty columns to the left.
-    margin = min((np.flatnonzero(row)[0] for row in rows[:TOP_ROWS] if np.count_nonzero(row) > 1), default=0)
+    # Empty columns may stand to the left of the table.
+    first_cells = [np.flatnonzero(row)[0] for row in rows[:TOP_ROWS] if np.count_nonzero(row) > 1]
+    margin = min(first_cells, default=0)
     top = rows[:TOP_ROWS, margin:].tolist()
     header, start = _find_header(top, names_file)
     units = []
@@ -311,7 +314,7 @@ def _find_header(rows: list[list[str]], names_file: NamesFile) -> tuple[list[str
         spans_it = all(heading for heading, cell in zip(header, last, strict=True) if cell)
         if spans_it and _is_units(header, last, rows[start], names_file):
             return header, above[-1]
-    return rows[above[-1]] if above else [], start
+    return (rows[above[-1]] if above else []), start
 
 
 def _is_data(row: list[str], below: list[list[str]]) -> bool:
@@ -363,14 +366,14 @@ def find_id_column(sheet: Sheet, names_file: NamesFile) -> str:
     candidates = [name for name in with_files if name == first or is_id_heading(name) or name not in numeric]
     candidates = candidates or list(top)
 
-    def rank(name: str) -> tuple[bool, ...]:
+    def evidence(name: str) -> tuple[bool, ...]:
         """Return the signs that a column holds the ids, the strongest first."""
         is_first, is_usual = name == candidates[0], name.lower() in _USUAL_ID_HEADINGS
         holds_names = name in distinct and name not in numeric
         is_headed = is_id_heading(name) and (is_first or name in distinct)
         return holds_names and (is_first or is_usual), is_usual, is_headed, holds_names
 
-    chosen = max(candidates, key=rank)
+    chosen = max(candidates, key=evidence)
     if is_index_heading(chosen) and chosen in numeric:
         for name in with_files:
             if name in distinct and not is_index_heading(name) and all(map(names_file, top[name])):

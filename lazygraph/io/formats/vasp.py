@@ -58,6 +58,8 @@ _POTENTIAL = re.compile(r"\s*(?:(?:PAW|US|NC)\S*\s+)?([A-Z][a-z]?)(?![A-Za-z])")
 _ENERGY = "energy  without entropy"
 _FORCES = "TOTAL-FORCE"
 _CELL = "direct lattice vectors"
+_MOMENTS = ("magnetization (x)", "magnetization (y)", "magnetization (z)")
+_LAST_COLUMN = slice(-1, None)
 _PREDICTION = re.compile(r"ML FORCE on cell|TOTAL-FORCE \(eV/Angst\) \(ML\)|ML FREE ENERGIE")
 # An OUTCAR lists xx, yy, zz, xy, yz, zx.
 _TO_VOIGT = [0, 1, 2, 4, 5, 3]
@@ -126,9 +128,9 @@ def _parse_poscar(text: str) -> Frame:
     lattice = _triples(rows, 2, 3)
     scale = _scale(rows[1], lattice)
     species, counts, start = _species_and_counts(rows)
-    if _initial(rows, start) == "s":  # Selective dynamics
+    if _first_character(rows, start) == "s":  # Selective dynamics
         start += 1
-    is_cartesian = _initial(rows, start) in ("c", "k")
+    is_cartesian = _first_character(rows, start) in ("c", "k")
     start, end = start + 1, start + 1 + sum(counts)
     if len(rows) < end:
         raise truncated(f"{sum(counts)} atoms are declared, but {max(0, len(rows) - start)} are listed")
@@ -189,10 +191,10 @@ def _species_and_counts(rows: list[list[str]]) -> tuple[list[str], list[int], in
     species: list[str] = []
     counts: list[int] = []
     index = _SPECIES_LINE
-    while _initial(rows, index).isalpha():
+    while _first_character(rows, index).isalpha():
         species += rows[index]
         index += 1
-    while _initial(rows, index).isdigit() and rows[index][0].isdecimal():
+    while _first_character(rows, index).isdigit() and rows[index][0].isdecimal():
         counts += map(int, takewhile(str.isdecimal, rows[index]))
         index += 1
     if not counts or (species and len(species) != len(counts)):
@@ -203,7 +205,7 @@ def _species_and_counts(rows: list[list[str]]) -> tuple[list[str], list[int], in
     return species, counts, index
 
 
-def _initial(rows: list[list[str]], index: int) -> str:
+def _first_character(rows: list[list[str]], index: int) -> str:
     return rows[index][0][0].lower() if index < len(rows) and rows[index] else ""
 
 
@@ -227,7 +229,7 @@ def _numbers_from_title(title: str, counts: list[int]) -> Integers:
     )
 
 
-class RunSettings(NamedTuple):
+class _RunSettings(NamedTuple):
     """What holds for every step."""
 
     numbers: Integers
@@ -263,8 +265,9 @@ def split_outcar(file: File) -> Iterator[Parse]:
             waiting = step
         else:
             yield partial(_parse_step, _outcar_frame, computed, run, step)
+    breaks_off = "Iteration" in text and "General timing" not in text
     # While it learns, VASP also predicts each step that it computes.
-    yield from _left_out(computed, predicted - computed, "Iteration" in text and "General timing" not in text)
+    yield from _left_out(computed, predicted - computed, breaks_off)
 
 
 def split_vasprun(file: File) -> Iterator[Parse]:
@@ -278,7 +281,7 @@ def split_vasprun(file: File) -> Iterator[Parse]:
             run = run or _vasprun_run(above)
             computed += 1
             yield partial(_parse_step, _vasprun_frame, computed, run, opening + calculation)
-    yield from _left_out(computed, predicted, not is_whole)
+    yield from _left_out(computed, predicted, breaks_off=not is_whole)
 
 
 def _left_out(computed: int, predicted: int, breaks_off: bool) -> Iterator[Parse]:
@@ -300,7 +303,9 @@ def _left_out(computed: int, predicted: int, breaks_off: bool) -> Iterator[Parse
         yield Parsed(LeftOutError(f"the run breaks off after step {computed:,}."))
 
 
-def _parse_step(parse: Callable[[RunSettings, str], Frame], index: int, run: RunSettings, text: str) -> Frame:
+def _parse_step(
+    parse: Callable[[_RunSettings, str], Frame], index: int, run: _RunSettings, text: str
+) -> Frame:
     """Parse one step. If it is unusable, it is left out, and its run still loads."""
     try:
         frame = parse(run, text)
@@ -313,7 +318,7 @@ def _parse_step(parse: Callable[[RunSettings, str], Frame], index: int, run: Run
     return frame
 
 
-def _check_convergence(run: RunSettings, iterations: int, change: float) -> None:
+def _check_convergence(run: _RunSettings, iterations: int, change: float) -> None:
     """Raise unless the step converged. VASP 5 reports EDIFF as reached also when it gave up."""
     if iterations >= run.max_iterations and not change <= (run.tolerance or _DEFAULT_EDIFF):
         last = f" (its last change is {change:.2g} eV)" if change < inf else ""
@@ -336,24 +341,25 @@ def _setting(pattern: str, text: str, default: float) -> float:
     return to_float(found[1]) if found else default
 
 
-def _outcar_run(text: str) -> RunSettings:
+def _outcar_run(text: str) -> _RunSettings:
     # A run that broke off before its first step may stand above this one.
-    *earlier, header, rest = ["", *text.split("ions per type")]
-    counts = [int(word) for word in rest.partition("\n")[0].split()[1:]] if earlier else []
+    above, mark, rest = text.rpartition("ions per type")
+    header = above.rpartition("ions per type")[2]
+    counts = [int(word) for word in rest.partition("\n")[0].split()[1:]] if mark else []
     # The header lists all potentials, and then names each again.
     potentials = re.findall(r"POTCAR:(.*)", header)[: len(counts)]
     if not counts or len(potentials) < len(counts):
         raise StructureError("its header lacks the potentials or the ions per type. Check that it is whole.")
     if sum(counts) > len(text):
         raise StructureError(f"its header counts {sum(counts):,} atoms, which it does not list. Correct it.")
-    return RunSettings(
+    return _RunSettings(
         np.repeat([_element(name) for name in potentials], counts),
-        _setting(r"NELM += *(\d+);", rest, inf),
-        _setting(r"EDIFF += *(\S+) +stopping", rest, _DEFAULT_EDIFF),
+        max_iterations=_setting(r"NELM += *(\d+);", rest, inf),
+        tolerance=_setting(r"EDIFF += *(\S+) +stopping", rest, _DEFAULT_EDIFF),
     )
 
 
-def _outcar_frame(run: RunSettings, text: str) -> Frame:
+def _outcar_frame(run: _RunSettings, text: str) -> Frame:
     """Parse a step from the line of its last electronic iteration."""
     iterations = int(_setting(r"^Iteration[\s\d*]+\( *(\d+)\)", text, 0))
     changes = re.search(r"energy-change.*: *(\S+) +\( *(\S+)\)", text)
@@ -364,8 +370,8 @@ def _outcar_frame(run: RunSettings, text: str) -> Frame:
     if _CELL not in above_forces:
         raise LeftOutError("lacks its positions or its cell. VASP prints them for every step if NWRITE is 2.")
 
-    atoms = _rows_below(text, _FORCES, 1, len(run.numbers), slice(6))
-    cell = _rows_below(above_forces, _CELL, 0, 3, slice(3))
+    atoms = _rows_below(text, _FORCES, count=len(run.numbers), columns=slice(6), skipped=1)
+    cell = _rows_below(above_forces, _CELL, count=3, columns=slice(3))
     frame = Frame(run.numbers, atoms[:, :3], cell, PERIODIC, atom_properties={"forces": atoms[:, 3:]})
     energies = text.rpartition("FREE ENERGIE")[2]
     for name, mark in (("energy", "energy(sigma->0) ="), ("free_energy", "TOTEN")):
@@ -376,14 +382,14 @@ def _outcar_frame(run: RunSettings, text: str) -> Frame:
     moment = re.search(r"number of electron.*magnetization *(\S.*)", text)
     if moment:
         frame.properties["magmom"] = to_floats(_split_words(moment[1])).squeeze()
-    marks = [mark for mark in map("magnetization ({})".format, "xyz") if mark in text]
+    marks = [mark for mark in _MOMENTS if mark in text]
     if marks:
-        moments = np.hstack([_rows_below(text, mark, 3, len(atoms), slice(-1, None)) for mark in marks])
+        moments = np.hstack([_rows_below(text, mark, len(atoms), _LAST_COLUMN, skipped=3) for mark in marks])
         frame.atom_properties["magmoms"] = moments if len(marks) == 3 else moments[:, 0]
     return frame
 
 
-def _rows_below(text: str, mark: str, skipped: int, count: int, columns: slice) -> Floats:
+def _rows_below(text: str, mark: str, count: int, columns: slice, skipped: int = 0) -> Floats:
     """Return `columns` of the `count` rows that follow the last `mark` and `skipped` more lines."""
     lines = text.rpartition(mark)[2].split("\n", 1 + skipped + count)[1 + skipped : 1 + skipped + count]
     words = [word for line in lines for word in _split_words(line)[columns]]
@@ -405,7 +411,7 @@ def _vasprun_sections(file: File) -> Iterator[str]:
     yield "".join(kept)
 
 
-def _vasprun_run(header: str) -> RunSettings:
+def _vasprun_run(header: str) -> _RunSettings:
     # Only this part is parsed as XML, because VASP copies the user's text into others without escaping it.
     listing = header.partition("<atominfo>")[2].partition("</atominfo>")[0]
     arrays = ElementTree.fromstring(f"<atominfo>{listing}</atominfo>")
@@ -414,15 +420,15 @@ def _vasprun_run(header: str) -> RunSettings:
     potentials = {kind: row[-1].text or "" for kind, row in enumerate(types, 1)}
     numbers = [_element(potentials.get(int(kind.text or 0), ""), symbol.text or "") for symbol, kind in atoms]
     parameters = header.partition("<parameters>")[2]
-    return RunSettings(
+    return _RunSettings(
         np.array(numbers, np.int64),
-        _setting(r'name="NELM">([^<]*)', parameters, inf),
-        _setting(r'name="EDIFF">([^<]*)', parameters, _DEFAULT_EDIFF),
-        _setting(r'name="PSTRESS">([^<]*)', parameters, 0),
+        max_iterations=_setting(r'name="NELM">([^<]*)', parameters, inf),
+        tolerance=_setting(r'name="EDIFF">([^<]*)', parameters, _DEFAULT_EDIFF),
+        pressure=_setting(r'name="PSTRESS">([^<]*)', parameters, 0),
     )
 
 
-def _vasprun_frame(run: RunSettings, text: str) -> Frame:
+def _vasprun_frame(run: _RunSettings, text: str) -> Frame:
     step, count = ElementTree.fromstring(text), len(run.numbers)
     iterations = step.findall("scstep/energy")
     if not iterations or step.find("energy") is None or step.find("structure") is None:

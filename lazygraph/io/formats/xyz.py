@@ -32,8 +32,8 @@ from lazygraph.io.formats.parsing import (
 from lazygraph.labels import CHARGE_AND_SPIN, POSITIONS, is_total, usual_name
 from lazygraph.report import LabelFault, LabelNote
 from lazygraph.structures.elements import NUMBERS, atomic_numbers
-from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Columns, Frame
-from lazygraph.structures.objects import ID_KEYS, ase_fillings, charge_labels, find_id, structure_labels
+from lazygraph.structures.frames import NO_CELL, NOT_PERIODIC, PERIODIC, Columns, Frame
+from lazygraph.structures.objects import ID_KEYS, ase_site_species, charge_labels, find_id, structure_labels
 from lazygraph.structures.ragged import Integers
 from lazygraph.units import is_unit
 
@@ -81,7 +81,7 @@ _ATOMIC_UNITS = ("au", "a.u.", "a.u")
 
 
 @dataclass(slots=True)
-class Comment:
+class _Comment:
     """What the second line of a frame says."""
 
     values: dict[str, Any] = field(default_factory=dict)
@@ -115,7 +115,7 @@ def split(file: File, elements: Mapping[int, int]) -> Iterator[Parse]:
                 vectors.append(line)
                 line = next(stream, "")
             line_number += len(vectors)
-            yield partial(parse_frame, comment, "".join(lines), vectors, first_line, elements)
+            yield partial(_parse_frame, comment, "".join(lines), vectors, first_line, elements)
 
 
 def _atom_count(line: str, line_number: int) -> int:
@@ -136,12 +136,12 @@ def _skip_qm9_trailer(stream: Iterator[str]) -> int:
     return len(trailer)
 
 
-def parse_frame(
+def _parse_frame(
     line: str, body: str, vectors: list[str], first_line: int, elements: Mapping[int, int]
 ) -> Frame:
     comment = _parse_comment(line)
     with naming_errors(find_id(comment.values)):
-        frame = _parse_atoms(comment, body, first_line, elements, "Timestep" in line)
+        frame = _parse_atoms(comment, body, first_line, elements, is_lammps="Timestep" in line)
         _take_units(frame)
         if vectors:
             frame.cell, frame.pbc = _parse_vectors(vectors)
@@ -150,7 +150,7 @@ def parse_frame(
 
 
 def _parse_atoms(
-    comment: Comment, body: str, first_line: int, elements: Mapping[int, int], is_lammps: bool
+    comment: _Comment, body: str, first_line: int, elements: Mapping[int, int], is_lammps: bool
 ) -> Frame:
     rows = [line.split() for line in body.removesuffix("\n").split("\n")] if body else []
     layout = comment.layout.get("properties")
@@ -173,17 +173,19 @@ def _parse_atoms(
                 "Name the columns, as in Properties=species:S:1:index:R:1:pos:R:3."
             )
         notes += ("columns after x, y and z are left out. Name them in Properties= to keep them.",)
-    fillings = ase_fillings(comment.values, columns.pop("spacegroup_kinds", None))
+    site_species = ase_site_species(comment.values, columns.pop("spacegroup_kinds", None))
+    cell, pbc = _parse_cell(comment.layout.get("lattice"), comment.layout.get("pbc"))
     return Frame(
         numbers,
         positions,
-        *_parse_cell(comment.layout.get("lattice"), comment.layout.get("pbc")),
+        cell,
+        pbc,
         id=find_id(comment.values),
         properties=structure_labels(comment.values),
         atom_properties={name: values for name, values in columns.items() if values.dtype != object},
         notes=notes,
         tags=comment.tags,
-        fillings=fillings,
+        site_species=site_species,
         units=comment.units,
     )
 
@@ -262,7 +264,7 @@ def _parse_cell(lattice: Any, pbc: Any) -> tuple[Any, Any]:
         raise StructureError(f'pbc is {excerpt(str(pbc))}. Give three flags, as in pbc="T T F".')
     cell = NO_CELL if lattice is None else np.array(lattice, dtype=np.float64).reshape(3, 3)
     if pbc is None:
-        return cell, PERIODIC if cell.any() else OPEN
+        return cell, PERIODIC if cell.any() else NOT_PERIODIC
     return cell, np.full(3, pbc, dtype=bool)
 
 
@@ -315,13 +317,13 @@ def _convert(cells: Any, kind: str) -> Any:
     return to_floats(cells) if kind == "R" else cells
 
 
-def _parse_comment(line: str) -> Comment:
+def _parse_comment(line: str) -> _Comment:
     """Parse the pairs of extended XYZ, a plain comment that may look like them, or QM9's row of labels."""
     qm9 = _QM9_COMMENT.fullmatch(line)
     if qm9:
         labels = dict(zip(_QM9_LABELS, to_floats(qm9[1].split()), strict=True))
-        return Comment(labels, {"properties": _QM9_LAYOUT})
-    comment = Comment()
+        return _Comment(labels, {"properties": _QM9_LAYOUT})
+    comment = _Comment()
     pairs = _pairs(line) if "=" in line else []
     keys = [key.lower() for key, text, _ in pairs if key.lower() != "properties" or ":" in text.rstrip(":")]
     is_extended = "properties" in keys
@@ -369,7 +371,7 @@ def _is_layout(key: str, written: str, rest: list[str], keys: list[str]) -> bool
     return any(map(is_number, rest[:1])) or "properties" in keys or not _ONE_WORD.fullmatch(written)
 
 
-def _add_pair(comment: Comment, key: str, written: str, rest: list[str], is_extended: bool) -> None:
+def _add_pair(comment: _Comment, key: str, written: str, rest: list[str], is_extended: bool) -> None:
     """Add a label or a tag. `rest` are the bare words after its value, which may be its unit."""
     is_quoted = _unquote(written) != written
     text = _unquote(written) if is_quoted else written.rstrip(";,")
@@ -392,7 +394,7 @@ def _add_pair(comment: Comment, key: str, written: str, rest: list[str], is_exte
         comment.tags[key] = text
     elif isinstance(value, dict) and key != "occupancy":
         comment.tags[key] = json.dumps(value)
-        _lift(value, comment.values)
+        _add_nested(value, comment.values)
     elif rest:
         following = rest[0].strip("()[],;")
         if is_number(following) and (is_label or is_extended):
@@ -402,11 +404,11 @@ def _add_pair(comment: Comment, key: str, written: str, rest: list[str], is_exte
             comment.units[key] = following
 
 
-def _lift(nested: dict[str, Any], values: dict[str, Any]) -> None:
+def _add_nested(nested: dict[str, Any], values: dict[str, Any]) -> None:
     """Keep nested labels under their innermost key, unless it is taken."""
     for key, value in nested.items():
         if isinstance(value, dict):
-            _lift(value, values)
+            _add_nested(value, values)
         elif key not in ID_KEYS:
             values.setdefault(key, value)
 
@@ -441,4 +443,6 @@ def _parse_value(text: str) -> Any:
     num_rows = text.count("[") - 1
     if num_rows > 0:
         return np.reshape(values, (num_rows, -1))
-    return values[0] if len(values) == 1 else values or text
+    if not values:
+        return text
+    return values[0] if len(values) == 1 else values

@@ -51,7 +51,7 @@ class Column:
     def pad(self, rows: int) -> None:
         """Append NaN until there are `rows`."""
         while self.rows < rows:
-            count = min(rows - self.rows, self._rows_a_piece())
+            count = min(rows - self.rows, self._rows_per_piece())
             self.append(np.full((count, *self.row_shape), np.nan, nan_dtype(self.dtype)))
 
     def finish(self, rows: int = 0) -> NDArray[Any]:
@@ -75,10 +75,10 @@ class Column:
         if dtype != self.dtype:
             narrow = self.finish()
             self._start(dtype)
-            for start in range(0, len(narrow), self._rows_a_piece()):
-                self.append(narrow[start : start + self._rows_a_piece()])
+            for start in range(0, len(narrow), self._rows_per_piece()):
+                self.append(narrow[start : start + self._rows_per_piece()])
 
-    def _rows_a_piece(self) -> int:
+    def _rows_per_piece(self) -> int:
         return 1 + _PIECE_BYTES // max(1, self.dtype.itemsize * prod(self.row_shape))
 
 
@@ -106,9 +106,9 @@ class TextColumn:
 class BlockWriter:
     """Joins blocks. A property that only some have is NaN for the rest, and an uneven one is left out."""
 
-    def __init__(self, new_file: NewFile = io.BytesIO, most_properties: int | None = None) -> None:
+    def __init__(self, new_file: NewFile = io.BytesIO, max_properties: int | None = None) -> None:
         self._new_file = new_file
-        self._most_properties = most_properties
+        self._max_properties = max_properties
         self.uneven: dict[str, Remark] = {}
         self.extra_tags: dict[str, None] = {}  # Those for which there was no room.
         self.reading: dict[str, Any] | None = None  # As in `Structures`.
@@ -183,13 +183,13 @@ class BlockWriter:
 
     def no_room_for(self, name: str) -> str:
         return (
-            f"A store holds at most {self._most_properties} properties, where a tag counts as two, and "
+            f"A store holds at most {self._max_properties} properties, where a tag counts as two, and "
             f"{name!r} is extra."
         )
 
     def _has_room(self, arrays: int) -> bool:
         used = len(self.properties) + len(self.atom_properties) + 2 * len(self.tags)
-        return self._most_properties is None or used + arrays <= self._most_properties
+        return self._max_properties is None or used + arrays <= self._max_properties
 
     def _make_room(self, name: str) -> None:
         """Make room for a property by dropping a tag, since tags come unasked, or else raise."""

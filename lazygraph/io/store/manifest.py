@@ -14,12 +14,12 @@ from lazygraph.errors import StoreError
 from lazygraph.report import Provenance
 from lazygraph.structures.elements import MAIN_OCCUPANT
 
-NAME = "manifest.json"
+MANIFEST_FILE = "manifest.json"
 FORMAT = "lazygraph-store"
 VERSION = 2
 
 _ARRAY_NAME = re.compile(r"[a-z0-9_]+")
-_MOST_BYTES = 2**24
+_MAX_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,17 @@ class Manifest:
 
 def is_store(path: Path) -> bool:
     """Tell a store, even a damaged one, from a folder of structure files."""
-    return bool(_declaration(path)) or all((path / f"{name}.npy").is_file() for name in ("ptr", "ids_ptr"))
+    if _unchecked_manifest(path):
+        return True
+    return (path / "ptr.npy").is_file() and (path / "ids_ptr.npy").is_file()
 
 
 def is_newer(path: Path) -> bool:
-    version = _declaration(path).get("version")
+    version = _unchecked_manifest(path).get("version")
     return isinstance(version, int) and version > VERSION
 
 
-def _declaration(path: Path) -> dict[str, Any]:
+def _unchecked_manifest(path: Path) -> dict[str, Any]:
     """Return the manifest unchecked, or nothing if it is not a store's."""
     with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         data = _read_json(path)
@@ -117,7 +119,7 @@ def read_manifest(path: Path) -> Manifest:
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise_if_of_machine(error)
-        raise damaged(path, f"{NAME} cannot be read ({type(error).__name__}: {error})") from error
+        raise damaged(path, f"{MANIFEST_FILE} cannot be read ({type(error).__name__}: {error})") from error
 
 
 def damaged(path: Path, cause: str) -> StoreError:
@@ -135,5 +137,5 @@ def checksum(file: IO[bytes]) -> str:
 
 
 def _read_json(path: Path) -> Any:
-    with (path / NAME).open("rb") as file:
-        return json.loads(file.read(_MOST_BYTES))
+    with (path / MANIFEST_FILE).open("rb") as file:
+        return json.loads(file.read(_MAX_BYTES))

@@ -67,7 +67,8 @@ class StoredStructures(Structures):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # The store may be gone, and a new tensor from inference mode has no version.
         with suppress(StoreError, RuntimeError):
-            is_same = self._state() == self._as_opened and not any(map(_is_written, self._arrays.values()))
+            arrays = self._arrays.values()
+            is_same = self._state() == self._as_opened and not any(map(_was_written_to, arrays))
             if is_same and read_manifest(self._path).digest == self._manifest.digest:
                 return _reopen, (str(self._path), self._manifest.digest)
         # The path no longer stands for these structures, so their values must travel.
@@ -77,8 +78,8 @@ class StoredStructures(Structures):
     def _state(self) -> list[tuple[str, int, int, Any]]:
         """Return what changes if a field is replaced or written to. Holding the values keeps ids unique."""
         fields = [(name, getattr(self, name)) for name in FIELDS if name != "report"]
-        for named in (self.properties, self.atom_properties, self.tags):
-            fields += [("", None), *named.items()]
+        for kind in ("properties", "atom_properties", "tags"):
+            fields += [(f"{kind}/{name}", value) for name, value in getattr(self, kind).items()]
         return [(name, id(value), getattr(value, "_version", 0), value) for name, value in fields]
 
 
@@ -91,12 +92,13 @@ def _was_reduced(manifest: Manifest, report: NDArray[np.uint8]) -> bool:
     return is_primitive and manifest.source is None and all(map(is_occupant, manifest.atom_properties))
 
 
-def _is_written(array: NDArray[Any]) -> bool:
+def _was_written_to(array: NDArray[Any]) -> bool:
     """Ask Linux whether a map was written to, since torch does not see writes through NumPy.
 
     Otherwise spawned workers would get the old labels in silence. Comparing would read the whole store.
     """
-    first, last = array.ctypes.data // mmap.PAGESIZE, (array.ctypes.data + array.nbytes - 1) // mmap.PAGESIZE
+    first = array.ctypes.data // mmap.PAGESIZE
+    last = (array.ctypes.data + array.nbytes - 1) // mmap.PAGESIZE
     try:
         with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
             pages = np.frombuffer(os.pread(pagemap.fileno(), 8 * (last - first + 1), 8 * first), np.uint64)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lazygraph.common.files import raise_if_of_machine
 from lazygraph.errors import StoreError
-from lazygraph.io.store.manifest import NAME, checksum, damaged, read_manifest
+from lazygraph.io.store.manifest import MANIFEST_FILE, checksum, damaged, read_manifest
 
 
 def verify(path: Path) -> None:
@@ -21,7 +21,7 @@ def verify(path: Path) -> None:
         if found != entry.sha256:
             raise damaged(path, f"{name}.npy does not match its checksum")
     if manifest.sha256 not in (None, manifest.digest):
-        raise damaged(path, f"{NAME} does not match its checksum")
+        raise damaged(path, f"{MANIFEST_FILE} does not match its checksum")
 
 
 @dataclass(unsafe_hash=True)

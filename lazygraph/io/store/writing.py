@@ -19,7 +19,7 @@ from lazygraph.common.files import replacing
 from lazygraph.errors import StoreError
 from lazygraph.io.store.columns import BlockWriter, Column
 from lazygraph.io.store.manifest import (
-    NAME,
+    MANIFEST_FILE,
     ArrayEntry,
     Manifest,
     checksum,
@@ -29,14 +29,14 @@ from lazygraph.io.store.manifest import (
 )
 from lazygraph.io.store.reading import open_store
 from lazygraph.io.store.verifying import verify
-from lazygraph.report import Report, headlines
+from lazygraph.report import Report, warning_lines
 from lazygraph.structures import Structures
 from lazygraph.structures.core import to_block
 from lazygraph.structures.frames import Block
 from lazygraph.structures.ragged import Integers
 
 # Each mapped array holds a file open, two while it is written, and the usual limit is 1,024.
-MOST_PROPERTIES = 256
+_MAX_PROPERTIES = 256
 _OWN_FILES = (
     r"manifest\.json|(numbers|positions|cell|pbc|ptr|(ids|tag_\d+)(_ptr)?|report|(atom_)?property_\d+)\.npy"
 )
@@ -70,7 +70,7 @@ def retire_if_damaged(path: Path, source: str) -> str | None:
         if is_newer(path) or Path(os.path.expanduser(source)).resolve() == path:  # noqa: PTH111
             raise
         with open_draft(path, fingerprint=None) as draft:
-            draft.forget_source()
+            draft.remove_fingerprint()
         return f"The store {path} is damaged, so it is packed again."
     return None
 
@@ -81,26 +81,26 @@ def open_draft(path: str | os.PathLike[str], fingerprint: str | None) -> Iterato
     from filelock import FileLock
 
     path = Path(path).expanduser().resolve()
-    with ExitStack() as stack:
+    with ExitStack() as resources:
         with _failing_as_store_error(path):
             _check_replaceable(path)
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_name(f".{path.name}.lock")))
+            resources.enter_context(FileLock(path.with_name(f".{path.name}.lock")))
             folder = path.with_name(f".{path.name}.partial")
             shutil.rmtree(folder, ignore_errors=True)  # What a killed writer left.
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            resources.callback(shutil.rmtree, folder, ignore_errors=True)
             folder.mkdir()
-            draft = Draft(path, folder, fingerprint, stack)
+            draft = Draft(path, folder, fingerprint, resources)
         yield draft
 
 
 class Draft(BlockWriter):
     """Writes its arrays into `folder`, and publishes them as the store at `path`."""
 
-    def __init__(self, path: Path, folder: Path, fingerprint: str | None, closing: ExitStack) -> None:
-        self._path, self._folder, self._fingerprint, self._closing = path, folder, fingerprint, closing
+    def __init__(self, path: Path, folder: Path, fingerprint: str | None, resources: ExitStack) -> None:
+        self._path, self._folder, self._fingerprint, self._resources = path, folder, fingerprint, resources
         self._numbers = count()
-        super().__init__(self._open_file, MOST_PROPERTIES)
+        super().__init__(self._open_file, _MAX_PROPERTIES)
 
     def append(self, block: Block) -> None:
         with _failing_as_store_error(self._path):
@@ -114,7 +114,7 @@ class Draft(BlockWriter):
         with _failing_as_store_error(self._path):
             self._move_into_place(self._complete(report))
 
-    def forget_source(self) -> None:
+    def remove_fingerprint(self) -> None:
         """Take the fingerprint from the store that this draft would replace."""
         try:
             manifest = replace(read_manifest(self._path), source=None)
@@ -122,7 +122,7 @@ class Draft(BlockWriter):
             return  # Nor will it open.
         with (
             _failing_as_store_error(self._path),
-            replacing(self._path / NAME, partial=self._folder / NAME) as file,
+            replacing(self._path / MANIFEST_FILE, partial=self._folder / MANIFEST_FILE) as file,
         ):
             file.write(manifest.to_json())
 
@@ -154,12 +154,12 @@ class Draft(BlockWriter):
             source=self._fingerprint,
             properties=properties,
             atom_properties=atom_properties,
-            arrays={name: _seal(column, folder / f"{name}.npy") for name, column in columns.items()},
+            arrays={name: _finish_file(column, folder / f"{name}.npy") for name, column in columns.items()},
             tags=tags,
-            warnings=[line[:_LONGEST_WARNING] for line in headlines(report)],
+            warnings=[line[:_LONGEST_WARNING] for line in warning_lines(report)],
             reading=self.reading,
         )
-        with replacing(folder / NAME) as file:
+        with replacing(folder / MANIFEST_FILE) as file:
             file.write(manifest.to_json())
         for hidden in self._path.glob(".*"):
             if not hidden.is_dir() and not re.fullmatch(_DELETED_ON_NFS, hidden.name):
@@ -169,7 +169,7 @@ class Draft(BlockWriter):
 
     def _open_file(self) -> IO[bytes]:
         file = (self._folder / str(next(self._numbers))).open("w+b")
-        self._closing.callback(_close, file)
+        self._resources.callback(_close, file)
         return file
 
     def _move_into_place(self, folder: Path) -> None:
@@ -192,7 +192,7 @@ def _close(file: IO[bytes]) -> None:
         file.close()
 
 
-def _seal(column: Column, path: Path) -> ArrayEntry:
+def _finish_file(column: Column, path: Path) -> ArrayEntry:
     """Flush a finished column, move its file to `path`, and return its entry in the manifest."""
     os.fsync(column.file.fileno())
     Path(column.file.name).rename(path)

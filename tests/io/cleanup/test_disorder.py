@@ -1,4 +1,4 @@
-"""Mixed sites as `load` keeps them, and what "majority" says of the composition."""
+"""Disordered sites: refused, given to their main element, or kept as mixed sites."""
 
 import warnings
 from collections import Counter
@@ -13,12 +13,12 @@ from lazygraph.features import ElementTable
 from lazygraph.io.store.summary import summarize
 from lazygraph.report import Report
 from lazygraph.structures.elements import SYMBOLS
-from tests.io.inputs import assert_same, cif, load_checking_warnings, poscar, write
+from tests.io.inputs import assert_same, cif, load_checking_warnings, poscar, warns_if, write
 from tests.samples import copper, mixed_sites
 from tests.shared import shared_path
 
 
-def fillings(structures):
+def site_species(structures):
     """Return element -> share for each site, as a model sees them."""
     build = GraphBuilder(Radius(0.5), atom_features={"x": ElementTable.one_hot()}, dtype=torch.float64)
     rows = build(structures).atom_features["x"].tolist()
@@ -45,7 +45,7 @@ def load_sites(tmp_path, sites, disorder="mix"):
 )
 def test_each_site_keeps_its_elements_and_shares(sites, expected, numbers, tmp_path):
     structures = load_sites(tmp_path, sites)
-    assert (fillings(structures), structures.numbers.tolist()) == ([{"Cs": 1}, *expected], [55, *numbers])
+    assert (site_species(structures), structures.numbers.tolist()) == ([{"Cs": 1}, *expected], [55, *numbers])
     assert bool(structures.atom_properties) == (expected != [{"Fe": 1}])
     assert structures.report == Report()
 
@@ -60,7 +60,6 @@ def test_each_site_keeps_its_elements_and_shares(sites, expected, numbers, tmp_p
         ),
         (["A Fe 0 0 0 -.2"], "mix", "site A has the occupancy -0.2"),
         (["A Fe 0 0 0 -.2"], "majority", "site A has the occupancy -0.2"),
-        (["A Fe 0 0 0 .2"], "raise", 'disorder="mix" to keep them all'),
     ],
 )
 def test_refusals(sites, disorder, message, tmp_path):
@@ -68,11 +67,43 @@ def test_refusals(sites, disorder, message, tmp_path):
         load_sites(tmp_path, sites, disorder)
 
 
+@pytest.mark.parametrize(
+    ("sites", "message", "kept", "is_doubtful"),
+    [
+        (["A Fe 0 0 0 .3", "B Mg 0 0 0 .7"], "site A is 30% Fe and 70% Mg", [12], False),
+        (["A Fe 0 0 0 .3", "B Mg 1 0 0 .4", "C Fe 0 0 .9999 .3"], "60% Fe and 40% Mg", [26], False),
+        (["A O 0 0 0 .9"], "90% O", [8], False),
+        (["A O 0 0 0 .2"], "20% O", [], True),
+        (["A Fe 0 0 0 .5", "B Mg 0 0 0 .5"], "50% Fe and 50% Mg", [26], True),
+        (["A Fe 0 0 0 1", "B Mg 0 0 0 1"], "100% Fe and 100% Mg", [26], True),
+        (["A O .05 0 0 .5", "B O .95 0 0 .5", "C O .5 0 0 .5"], "50% O", [8, 8], True),
+    ],
+)
+def test_a_disordered_site_is_refused_or_goes_to_its_majority(sites, message, kept, is_doubtful, tmp_path):
+    with pytest.raises(
+        StructureError, match=f'{message}. Pass disorder="majority".*"mix".*\n.*errors="skip"'
+    ):
+        load_sites(tmp_path, sites, disorder="raise")
+    # Beside the caesium, only a tenth of an atom is little.
+    with warns_if(message != "90% O", "more than half" if is_doubtful else "changes the composition"):
+        structures = load_sites(tmp_path, sites, disorder="majority")
+    assert (structures.numbers.tolist(), structures.report.ordered) == ([55, *kept], ["a.cif"])
+    assert any("more than half" in remark.reason for remark in structures.report.warnings) == is_doubtful
+
+
+@pytest.mark.parametrize(
+    "sites", [["A Fe2+ 0 0 0 .333", "B Fe3+ 0 0 0 .666"], ["A Fe 0 0 0 1.00(2)"], ["A Fe 0 0 0 ."]]
+)
+def test_one_element_that_fills_its_site_is_ordered(sites, tmp_path):
+    structures = load_sites(tmp_path, sites, disorder="raise")
+    assert (structures.numbers.tolist(), structures.report.ordered) == ([55, 26], [])
+
+
 def test_alternate_locations_keep_their_places(tmp_path):
     line = "ATOM  {:5d}  O  {}HOH A   1    {:8.3f}   0.000   0.000{:6.2f}  0.00           O\n"
     write(tmp_path, {"a.pdb": line.format(1, "A", 0, 0.25) + line.format(2, "B", 1.5, 0.75) + "END\n"})
     structures = load(tmp_path / "a.pdb", disorder="mix")
-    found = zip(structures.positions[:, 0].tolist(), fillings(structures), strict=True)
+    found = zip(structures.positions[:, 0].tolist(), site_species(structures), strict=True)
     assert dict(found) == {0: {"O": 0.25}, 1.5: {"O": 0.75}}
 
 
@@ -80,8 +111,13 @@ def test_site_properties_stay_with_their_sites():
     species = [{"Au": 0.3, "Cu": 0.7}, {"O": 0.1}, "Fe"]
     alloy = Structure(4 * np.eye(3), species, np.eye(3) / 2, site_properties={"magmom": [1, 2, 3]})
     structures = load(alloy, disorder="mix")
-    assert fillings(structures) == [{"Au": 0.3, "Cu": 0.7}, {"O": 0.1}, {"Fe": 1}]
+    assert site_species(structures) == [{"Au": 0.3, "Cu": 0.7}, {"O": 0.1}, {"Fe": 1}]
     assert structures.atom_properties["magmom"].tolist() == [1, 2, 3]
+    with pytest.raises(StructureError, match="Structure 0: site 0 is 30% Au and 70% Cu"):
+        load(alloy)
+    with pytest.warns(UserWarning, match="more than half"):
+        structures = load(alloy, disorder="majority")
+    assert (structures.numbers.tolist(), structures.atom_properties["magmom"].tolist()) == ([29, 26], [1, 3])
 
 
 def test_sites_of_any_number_of_elements_go_through_workers_a_table_and_the_store(tmp_path):
@@ -95,7 +131,7 @@ def test_sites_of_any_number_of_elements_go_through_workers_a_table_and_the_stor
     write(tmp_path / "files", files | {"id_prop.csv": table})
     load(tmp_path / "files", disorder="mix", workers=2, store=tmp_path / "store")
     stored = load(tmp_path / "store", store=tmp_path / "copy")
-    assert fillings(stored) == [five, *[{"Cu": 1}] * 300, {"Li": 0.5}]
+    assert site_species(stored) == [five, *[{"Cu": 1}] * 300, {"Li": 0.5}]
     assert load(tmp_path / "store").report.incomplete == {}
     assert set(summarize(stored)["elements"]) == {*five, "Cu", "Li"}
 
@@ -125,7 +161,7 @@ def test_reduction_merges_only_sites_that_are_filled_alike(cations, kept):
         return {site: count / len(sites) for site, count in counts.items()}
 
     expected = [*kept, *[{"O": 1}] * len(kept)]
-    assert kinds(fillings(load(rock_salt(*cations), disorder="mix"))) == kinds(expected)
+    assert kinds(site_species(load(rock_salt(*cations), disorder="mix"))) == kinds(expected)
 
 
 def test_mixed_sites_with_labels_on_their_atoms_keep_their_cell():
@@ -168,7 +204,7 @@ def test_real_cifs_have_the_composition_that_pymatgen_reads():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             expected = Structure.from_file(folder / one.ids[0]).composition.element_composition.as_dict()
-        assert sum(map(Counter, fillings(one)), Counter()) == pytest.approx(expected, abs=0.01), one.ids
+        assert sum(map(Counter, site_species(one)), Counter()) == pytest.approx(expected, abs=0.01), one.ids
 
 
 def test_majority_orders_a_store_of_mixed_sites(tmp_path):

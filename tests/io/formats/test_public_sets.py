@@ -284,7 +284,7 @@ def omat_row(index):
 
 @pytest.mark.parametrize("form", ["folder", "archive"])
 def test_omat24(form, tmp_path, monkeypatch):
-    monkeypatch.setattr(ase_reader, "_FEWEST_ROWS_AN_OPENING", 2)
+    monkeypatch.setattr(ase_reader, "_MIN_ROWS_PER_OPENING", 2)
     folder = write(tmp_path / "rattled", {"metadata.npz": ""})
     paths = [
         write_aselmdb(folder / f"db_{start}.aselmdb", map(omat_row, range(start, stop)))

@@ -12,8 +12,6 @@ from ase.build import bulk, molecule
 from pymatgen.io.ase import AseAtomsAdaptor
 
 from lazygraph import StructureError, Structures, load
-from lazygraph.io.formats import xyz
-from lazygraph.report import LabelFault
 from tests.io.inputs import archive, assert_same, cif, frame, poscar, write
 
 TEXT = """2
@@ -259,15 +257,10 @@ def test_a_readers_doubt_ends_when_its_label_is_dropped_or_given_a_unit():
     assert (structures.properties["stress"][0, 0, 0].item(), structures.report.warnings) == (units.GPa, [])
 
 
-def test_a_readers_fault_counts_only_if_its_label_is_chosen(path, monkeypatch):
-    def parse_with_fault(*arguments, parse=xyz.parse_frame):
-        parsed = parse(*arguments)
-        parsed.notes += (LabelFault("energy is spoiled.", "energy"),)
-        return parsed
-
-    monkeypatch.setattr(xyz, "parse_frame", parse_with_fault)
+def test_a_readers_fault_counts_only_if_its_label_is_chosen(tmp_path):
+    path = write(tmp_path, {"a.xyz": TEXT.replace("energy=7", "energy=7,5")}) / "a.xyz"
     for options in ({}, {"labels": {"old": "energy"}, "units": {"old": "Ry"}}):
-        with pytest.raises(StructureError, match=r"a\.xyz\): energy is spoiled"):
+        with pytest.raises(StructureError, match=r"a\.xyz\): energy is '7,5', which is no number"):
             load(path, **options)
     structures = load(path, labels={"energy": "REF_energy"})
     assert (structures.properties["energy"].tolist(), structures.report.warnings) == ([-2], [])

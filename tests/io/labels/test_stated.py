@@ -101,18 +101,11 @@ def test_atoms_that_changed_have_no_labels(change):
     assert not load(stored, labels=[]).properties | load(live).properties
 
 
-def test_a_different_key_in_each_structure_is_refused(tmp_path):
-    write(tmp_path, {"a.xyz": "".join(frame(index, info=f"gap=1 key{index}=1") for index in range(1300))})
+def test_a_different_key_in_each_structure_is_refused_before_the_rest_is_parsed(tmp_path):
+    frames = "".join(f"1\ngap=1 key{index}=1\nH 0 0 0\n" for index in range(1300))
     with pytest.raises(StructureError, match="More than 1,000 labels and tags"):
-        load(tmp_path)
-    assert len(load(tmp_path, labels=["gap"])) == 1300
-
-
-def test_different_keys_are_refused_before_the_rest_of_the_file_is_parsed(tmp_path):
-    frames = "".join(f"1\nkey{index}=1\nH 0 0 0\n" for index in range(1300))
-    write(tmp_path, {"a.xyz": frames + "1\n\nQq 0 0 0\n"})
-    with pytest.raises(StructureError, match="More than 1,000 labels and tags"):
-        load(tmp_path)
+        load(write(tmp_path, {"a.xyz": frames + "1\n\nQq 0 0 0\n"}))
+    assert len(load(write(tmp_path, {"a.xyz": frames}), labels=["gap"])) == 1300
 
 
 @pytest.mark.parametrize("store", [None, "store"])

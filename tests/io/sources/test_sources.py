@@ -224,3 +224,34 @@ def test_a_table_may_name_the_top_folder(source, tmp_path):
     archive(tmp_path / "runs.zip", members)
     structures = load(tmp_path / source, targets=tmp_path / "labels.csv")
     assert structures.numbers.tolist() == structures.properties["target"].tolist() == [2, 1]
+
+
+def test_files_without_a_row_can_be_kept(tmp_path):
+    files = {f"{name}.vasp": poscar(number) for number, name in enumerate("abcd", 1)}
+    structures = load(write(tmp_path, files | {"id_prop.csv": "id,gap\nd,4\nb,2\n"}), missing="keep")
+    assert (structures.ids, structures.numbers.tolist()) == (["d", "b", "a.vasp", "c.vasp"], [4, 2, 1, 3])
+    np.testing.assert_array_equal(structures.properties["gap"], [4, 2, np.nan, np.nan])
+    assert (structures.report.unlisted, load(tmp_path).report.unlisted) == ([], ["a.vasp", "c.vasp"])
+
+
+def test_frames_without_a_row_can_be_kept(tmp_path):
+    write(tmp_path, {"a.xyz": "".join(map(frame, "abcd")), "a.csv": "id,gap,note\nd,4,last\nb,2,second\n"})
+    structures = load(tmp_path / "a.xyz", targets=tmp_path / "a.csv", missing="keep")
+    assert (structures.ids, structures.tags["note"]) == (["d", "b", "a", "c"], ["last", "second", "", ""])
+    np.testing.assert_array_equal(structures.properties["gap"], [4, 2, np.nan, np.nan])
+
+
+def test_frames_with_ids_of_their_own_still_know_their_file(tmp_path):
+    write(tmp_path, {"hot.xyz": frame("a") + frame("b"), "cold.xyz": frame("c") + frame("d")})
+    structures = load(tmp_path)
+    assert structures.ids == list("cdab")
+    assert structures.tags["source_file"] == ["cold.xyz", "cold.xyz", "hot.xyz", "hot.xyz"]
+    assert not load(tmp_path / "hot.xyz").tags
+
+
+@pytest.mark.parametrize("folder", [".", "run"])
+def test_a_trainings_results_are_no_data(tmp_path, folder):
+    names = ("lazygraph.json", "mad", "best_model.pt.partial", "old_run_1/config.json")
+    write(tmp_path, {"copper": poscar(29)} | {f"{folder}/{name}": '{"epochs": 1}' for name in names})
+    structures = load(tmp_path, format="poscar")
+    assert (structures.ids, structures.report.ignored) == (["copper"], [])

@@ -9,6 +9,7 @@ import pytest
 
 from lazygraph import load
 from lazygraph.io import load as loading
+from lazygraph.io.options import InUse
 from tests.io.inputs import assert_same, poscar, write
 from tests.io.store.samples import FORK, in_child, sample
 
@@ -54,6 +55,13 @@ def test_other_options_pack_it_again(options, folder, builds):
     load(folder, store=folder / "store")
     load(folder, store=folder / "store", **options)
     assert builds() == 2
+
+
+def test_the_order_of_a_models_labels_does_not_pack_it_again(folder, builds):
+    names = ["target", *(f"label_{index}" for index in range(300))]
+    for order in (names, names[::-1]):
+        load(folder, store=folder / "store", labels=InUse(order))
+    assert builds() == 1
 
 
 def test_other_files_pack_it_again(folder):

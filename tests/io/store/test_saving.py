@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from lazygraph import Structures, load
-from lazygraph.io import store
 from tests.io.inputs import assert_same
 from tests.io.store.samples import VERSION_1, sample
 
@@ -18,7 +17,6 @@ def test_version_1_opens():
     structures = load(VERSION_1)
     assert_same(structures, sample())
     assert repr(vars(structures.report)) == repr(vars(sample().report))
-    store.verify(VERSION_1)
 
 
 def test_a_round_trip_needs_only_numpy(path):

@@ -16,8 +16,8 @@ from lazygraph.io.formats.asymmetric_unit import CellAtoms, expand, first_within
 from lazygraph.io.formats.cif.block import CifBlock, Sites, parse_document, read_sites
 from lazygraph.io.formats.cif.space_groups import group_name, listed_triplets, possible_settings
 from lazygraph.io.formats.parsing import File, Parse, excerpt
-from lazygraph.structures.elements import FULL, NUMBERS, SAME_SITE, SYMBOLS
-from lazygraph.structures.frames import NO_CELL, OPEN, PERIODIC, Floats, Frame, Occupancy
+from lazygraph.structures.elements import FULL_SHARE, NUMBERS, SAME_SITE, SYMBOLS
+from lazygraph.structures.frames import NO_CELL, NOT_PERIODIC, PERIODIC, Floats, Frame, Occupancy
 from lazygraph.structures.objects import from_pymatgen
 from lazygraph.structures.ragged import Integers
 
@@ -52,7 +52,8 @@ class Formula(NamedTuple):
         # Without Z a cell may hold any number of formula units, but less than one shows missing atoms.
         if not self.units and multiple >= 1:
             return True
-        expected = [(self.units or 1) / centring for centring in (_CENTRINGS if may_be_primitive else (1,))]
+        centrings = _CENTRINGS if may_be_primitive else (1,)
+        expected = [(self.units or 1) / centring for centring in centrings]
         # pymatgen and JARVIS state the whole cell's formula, and Z is then a factor of its counts.
         if self.units and all(round(count, 2) % self.units == 0 for count in stated.values()):
             expected.append(1)
@@ -110,11 +111,10 @@ def _parse_block(block: CifBlock, notes: tuple[str, ...]) -> Frame:
         raise StructureError("there are fractional coordinates but no cell. Add its lengths and angles.")
     else:
         rows = firsts = np.arange(len(sites.numbers))
-        frame = Frame(sites.numbers, sites.coordinates, NO_CELL, OPEN)
-    frame.notes = notes + formula.check(
-        _count_elements(frame.numbers, sites.shares[rows]), _is_oblique(frame)
-    )
-    is_ordered = (sites.shares >= FULL).all() and firsts.tolist() == list(range(len(firsts)))
+        frame = Frame(sites.numbers, sites.coordinates, NO_CELL, NOT_PERIODIC)
+    found = _count_elements(frame.numbers, sites.shares[rows])
+    frame.notes = notes + formula.check(found, may_be_primitive=_is_oblique(frame))
+    is_ordered = (sites.shares >= FULL_SHARE).all() and firsts.tolist() == list(range(len(firsts)))
     if not is_ordered:
         frame.occupancy = Occupancy(firsts, sites.shares[rows], [sites.labels[row] for row in rows])
     return frame
@@ -124,7 +124,8 @@ def _parse_magnetic_block(block: CifBlock, text: str) -> Frame:
     frame = _through_pymatgen(text)
     shares = frame.occupancy.shares if frame.occupancy else None
     # Z often counts the formula units of the parent's cell, of which a magnetic cell holds several.
-    frame.notes += Formula(_formula(block).counts, 0).check(_count_elements(frame.numbers, shares), False)
+    formula = Formula(_formula(block).counts, units=0)
+    frame.notes += formula.check(_count_elements(frame.numbers, shares), may_be_primitive=False)
     return frame
 
 
@@ -139,13 +140,20 @@ def _is_oblique(frame: Frame) -> bool:
 
 def _fill_cell(block: CifBlock, sites: Sites, cell: Floats, formula: Formula) -> CellAtoms:
     """Apply the symmetry. Where the file leaves that open, its formula or its multiplicities must decide."""
-    settings, doubt = possible_settings(block, cell)
+    settings, ambiguity = possible_settings(block, cell)
     fractions = sites.coordinates if sites.is_fractional else sites.coordinates @ np.linalg.inv(cell)
     options = [
-        expand(fractions, sites.numbers, sites.shares >= FULL, setting.rotations, setting.translations, cell)
+        expand(
+            fractions,
+            sites.numbers,
+            sites.shares >= FULL_SHARE,
+            setting.rotations,
+            setting.translations,
+            cell,
+        )
         for setting in settings
     ]
-    if not doubt:
+    if not ambiguity:
         return options[0]
     # Some programs list every atom beside the name of the group, which then adds none.
     for setting, atoms in zip(settings, options, strict=True):
@@ -163,7 +171,7 @@ def _fill_cell(block: CifBlock, sites: Sites, cell: Floats, formula: Formula) ->
     states_size = sites.multiplicities or (formula.counts and formula.units)
     if len(agreeing) == 1 and (len(options) > 1 or states_size):
         return agreeing[0]
-    raise StructureError(doubt)
+    raise StructureError(ambiguity)
 
 
 def _cell(block: CifBlock) -> Floats | None:
@@ -194,12 +202,13 @@ def _through_pymatgen(text: str) -> Frame:
     """Parse a magnetic CIF. Its operations also turn the moments, which gemmi does not do."""
     block = CifBlock(gemmi.cif.read_string(text, check_level=0)[0])
     shares = block.numbers("_atom_site_occupancy", default=1.0)
-    if (shares >= FULL).all():
+    if (shares >= FULL_SHARE).all():
         return from_pymatgen(_parse_with_pymatgen(text, check_cif=True))
     # pymatgen refuses moments on a shared site, so it gets each partial row alone.
-    whole = np.flatnonzero(shares >= FULL).tolist()
-    layers = [[row] for row, share in enumerate(shares) if 0 < share < FULL]
-    layers = [whole, *layers] if whole else layers
+    whole = np.flatnonzero(shares >= FULL_SHARE).tolist()
+    layers = [[row] for row, share in enumerate(shares) if 0 < share < FULL_SHARE]
+    if whole:
+        layers.insert(0, whole)
     parts = [
         from_pymatgen(_parse_with_pymatgen(_with_rows(text, set(rows)), check_cif=False)) for rows in layers
     ]

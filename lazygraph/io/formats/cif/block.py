@@ -40,32 +40,32 @@ def parse_document(text: str) -> Any:
         return gemmi.cif.read_string(text, check_level=0)
     except (RuntimeError, ValueError):
         try:
-            return gemmi.cif.read_string(_mend(text), check_level=0)
+            return gemmi.cif.read_string(_repair(text), check_level=0)
         except (RuntimeError, ValueError) as error:
             cause = re.sub(r"^(?:string|data):(\d+)\S*", r"line \1:", str(error))
             raise StructureError(f"this is not valid CIF, or is cut short ({cause}). Correct it.") from error
 
 
-def _mend(text: str) -> str:
+def _repair(text: str) -> str:
     """Leave out the items that are never read and quote the rest, keeping each on its line.
 
     pymatgen's parser takes such files too, but keeps only the first word of `P 21/c`.
     """
     # gemmi takes other characters only between quotes. No element or number has them.
     text = _NOT_ASCII.sub(lambda found: " " if found[0].isspace() else "~", text.translate(MINUS_SIGNS))
-    flat = _TEXT_FIELD.sub(lambda field: _in_place(gemmi.cif.quote(_one_line(field[1])), field[0]), text)
+    flat = _TEXT_FIELD.sub(lambda field: _keeping_lines(gemmi.cif.quote(_one_line(field[1])), field[0]), text)
     title, *parts = _HEAD.split(_COMMENT.sub("", flat))
     if not parts or "\n;" in flat:
         return text
     items = list(zip(parts[::2], parts[1::2], strict=True))
-    mended = [_in_place(_mend_item(head, body), head + body) for head, body in items]
+    repaired = [_keeping_lines(_repair_item(head, body), head + body) for head, body in items]
     # The last item may be broken because the file is cut short.
     if not (text.endswith("\n") and items[-1][1].strip()):
-        mended[-1] = "".join(items[-1])
-    return _in_place("", title) + "".join(mended)
+        repaired[-1] = "".join(items[-1])
+    return _keeping_lines("", title) + "".join(repaired)
 
 
-def _mend_item(head: str, body: str) -> str:
+def _repair_item(head: str, body: str) -> str:
     first, *others = head.split()
     if first.lower() == "loop_":
         return head + body if _READ.match(others[0]) else ""
@@ -86,7 +86,8 @@ def _one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-def _in_place(new: str, old: str) -> str:
+def _keeping_lines(new: str, old: str) -> str:
+    """Pad `new` to as many lines as `old`, so that errors still name the right line."""
     return new + " " + "\n" * (old.count("\n") - new.count("\n"))
 
 
@@ -195,12 +196,12 @@ def read_sites(block: CifBlock, in_formula: frozenset[int]) -> Sites:
     shares = block.numbers("_atom_site_occupancy", default=1.0)
     stated = block.column("_atom_site_site_symmetry_multiplicity", "_atom_site_symmetry_multiplicity")
     return Sites(
-        np.array(numbers, dtype=np.int64),
-        np.array(axes).T[rows],
-        is_fractional,
-        shares[rows] * parts if len(shares) else np.array(parts),
-        [labels[row] for row in rows],
-        [stated[row] for row in rows] if len(stated) == len(labels) else [],
+        numbers=np.array(numbers, dtype=np.int64),
+        coordinates=np.array(axes).T[rows],
+        is_fractional=is_fractional,
+        shares=shares[rows] * parts if len(shares) else np.array(parts),
+        labels=[labels[row] for row in rows],
+        multiplicities=[stated[row] for row in rows] if len(stated) == len(labels) else [],
     )
 
 
@@ -231,6 +232,8 @@ def _element(name: str, in_formula: frozenset[int] = frozenset()) -> int:
     # HO1 may be holmium or a hydroxyl's hydrogen, and NO3 is hardly nobelium.
     is_doubtful = long not in in_formula and (short in in_formula or long > _LAST_IN_CRYSTALS)
     prefers_short = is_doubtful and name[:2].isupper()
-    if long or short:
-        return (short or long) if prefers_short else (long or short)
+    if short and (prefers_short or not long):
+        return short
+    if long:
+        return long
     raise StructureError(f"site {excerpt(name)} names no element. Give it an _atom_site_type_symbol.")
