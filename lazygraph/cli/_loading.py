@@ -68,15 +68,15 @@ Units = Annotated[
     typer.Option(metavar="NAME=UNIT", help="The source's unit, as in positions=bohr. Repeat it."),
 ]
 Missing = Annotated[
-    OnMissing, typer.Option(help="nan keeps a row with an empty label, and keep also files without one.")
+    OnMissing, typer.Option(help="With nan, an empty label is NaN. With keep, files without labels stay too.")
 ]
 Primitive = Annotated[
     bool | None,
     typer.Option(
-        help="Reduce crystals to primitive cells, or keep all. By default, wherever no label suffers."
+        help="Reduce crystals to primitive cells, or keep all. By default, where the labels stay right."
     ),
 ]
-Tolerance = Annotated[float, typer.Option(help="Of that reduction, in Å.")]
+Tolerance = Annotated[float, typer.Option(help="The tolerance of the reduction to primitive cells, in Å.")]
 Extensive = Annotated[
     list[str] | None,
     typer.Option(help="A property that shrinks with the cell. Repeat it, or pass '' for none."),
