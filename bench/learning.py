@@ -35,20 +35,20 @@ def formation(model: dict[str, Any]) -> Task:
     return Task("crystals", "", "formation_energy_per_atom", "mae", "eV/atom", config)
 
 
-def forces(element: str, epochs: int, alignn_layers: int = 1) -> Task:
-    config = {"epochs": epochs, "batch_size": 2, "model": OURS | {"alignn_layers": alignn_layers}}
+def forces(element: str, config: dict[str, Any]) -> Task:
     return Task("forces", f"mlearn-{element}-", "energy", "force_mae", "eV/Å", config)
 
 
 OURS = {"name": "lazygraph"}
 SMALL = OURS | {"alignn_layers": 1, "gcn_layers": 3, "hidden_features": 32, "embedding_features": 32}
+BRIEF = {"epochs": 10, "batch_size": 2, "model": OURS | {"alignn_layers": 1}}
 ALIGNNS = {"name": "alignn_atomwise_pure", "atom_input_features": 92, "calculate_gradient": False}
 TASKS = {
     "formation": formation(OURS),
     "formation-alignn": formation(ALIGNNS),
     "qm9": Task("molecules", "source=qm9", "energy", "mae", "eV", {"epochs": 12, "model": SMALL}),
-    "Si": forces("Si", 80, alignn_layers=2),
-    **{element: forces(element, 10) for element in ("Ge", "Mo", "Li", "Cu", "Ni")},
+    "Si": forces("Si", {"epochs": 90, "batch_size": 1, "learning_rate": 3e-3, "model": OURS}),
+    **{element: forces(element, BRIEF) for element in ("Ge", "Mo", "Li", "Cu", "Ni")},
 }
 
 
