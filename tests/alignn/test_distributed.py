@@ -64,7 +64,7 @@ for turn in range(100):
         if rank.is_main and turn == 99:
             time.sleep(1)
             print("report", flush=True)
-print(sums)
+sys.stdout.write(f"{sums}\\n")  # Unbuffered, print writes twice, and the ranks' lines would mix.
 """
 
 
