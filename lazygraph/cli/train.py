@@ -178,7 +178,8 @@ def _plan(rank: Rank, options: TrainOptions, is_first: bool) -> Run:
         run = plan_run(options, rank)
     if speaks:
         typer.echo(f"Read {describe(run.structures)}.", err=True)
-        if run.structures.report.reduced and run.target_names == (TARGET,):
+        is_decided = options.primitive or options.keys.extensive is not None
+        if run.structures.report.reduced and run.target_names == (TARGET,) and not is_decided:
             typer.echo(f"If the unnamed target grows with the cell, pass --extensive {TARGET}.", err=True)
     return run
 

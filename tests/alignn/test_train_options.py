@@ -313,3 +313,11 @@ def test_a_new_run_gives_a_crystal_one_prediction_in_any_format():
         found, expected = Collate.from_config(name), Collate(tie_tolerance=tolerance)
         assert torch.equal(found.count(structures).num_edges, expected.count(structures).num_edges)
     assert repr(Collate.from_config("ours/config.json")) == repr(Collate.from_config("ours"))
+
+
+@pytest.mark.parametrize(("flags", "is_asked"), [((), True), (("--primitive",), False)])
+def test_only_an_undecided_target_is_asked_about(flags, is_asked):
+    write_config()
+    said = train(write_folder("data", "poscar"), "--epochs", 1, *flags).stderr
+    assert "reduced to primitive cells" in said
+    assert ("pass --extensive target" in said) == is_asked
