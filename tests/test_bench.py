@@ -10,7 +10,15 @@ from typer.testing import CliRunner
 from lazygraph import GraphBuilder, LineGraph, Nearest, Radius
 from lazygraph.benchmark import measure, survey
 from lazygraph.benchmark.measure import peak_bytes
-from lazygraph.benchmark.peers import ALIGNN_PEERS, RADIUS_PEERS, Edges, KNearest, Peer, PureTorch, Vesin
+from lazygraph.benchmark.peers import (
+    ALIGNN_PEERS,
+    RADIUS_PEERS,
+    KNearest,
+    NeighborPairs,
+    Peer,
+    PureTorch,
+    Vesin,
+)
 from lazygraph.benchmark.survey import Trial, compare_with
 from lazygraph.benchmark.workload import draw_sample, fill_batches, load_prototypes
 from lazygraph.cli import app
@@ -64,7 +72,7 @@ class Twin(Peer):
         return GraphBuilder(self.neighbors, device="cpu")(list(prepared))
 
     def read_edges(self, built):
-        return Edges(*built.edge_index.numpy(), built.shifts.numpy(), built.distances.numpy())
+        return NeighborPairs(*built.edge_index.numpy(), built.shifts.numpy(), built.distances.numpy())
 
 
 def test_prototypes_are_real_crystals_with_unique_ids():

@@ -14,13 +14,13 @@ from lazygraph.alignn.conv import backend_name
 from lazygraph.alignn.label_options import EXTRA_FEATURES
 from lazygraph.alignn.model import Alignn, Outputs
 from lazygraph.alignn.model_inputs import NetworkGraphs
+from lazygraph.common.printable import progress_bar
 from lazygraph.common.tf32 import tf32_products
 from lazygraph.common.torch_versions import memory_fraction
 from lazygraph.data import BudgetSampler, Loader
 from lazygraph.engine.dispatch import find_route
 from lazygraph.errors import GraphTooLargeError, StructureError
 from lazygraph.graph import Graph
-from lazygraph.io.jobs import progress_bar
 from lazygraph.structures import Structures
 
 # A GPU needs large batches to be busy, and a CPU is fastest on those that stay in its cache.

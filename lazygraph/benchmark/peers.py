@@ -37,7 +37,7 @@ class OtherEdgesError(Exception):
     """A peer and lazygraph disagree. The message says where, and follows the peer's name."""
 
 
-class Edges(NamedTuple):
+class NeighborPairs(NamedTuple):
     """One structure's edges, in any order."""
 
     centres: Array  # (E,)
@@ -45,8 +45,8 @@ class Edges(NamedTuple):
     shifts: Array  # (E, 3)
     distances: Array  # (E,) in Å
 
-    def select(self, rows: NDArray[np.bool_] | slice) -> "Edges":
-        return Edges(*(column[rows] for column in self))
+    def select(self, rows: NDArray[np.bool_] | slice) -> "NeighborPairs":
+        return NeighborPairs(*(column[rows] for column in self))
 
 
 class Peer(ABC):
@@ -77,7 +77,7 @@ class Peer(ABC):
         """Build one batch. This is timed."""
 
     @abstractmethod
-    def read_edges(self, built: Any) -> Edges:
+    def read_edges(self, built: Any) -> NeighborPairs:
         """Return the edges in what `build` gave for a batch of one."""
 
     def collate(self, device: torch.device, threads: int) -> Collate | None:
@@ -96,16 +96,16 @@ def prepare_checked(peer: Peer, build: GraphBuilder, batch: Structures) -> Itera
         yield prepared
 
 
-def _split_edges(graph: Graph) -> Iterator[Edges]:
+def _split_edges(graph: Graph) -> Iterator[NeighborPairs]:
     """Yield each structure's edges, with its atoms numbered from zero."""
     first_atoms = graph.ptr[graph.batch[graph.edge_index[0]]]
     centres, neighbors = (graph.edge_index - first_atoms).numpy()
-    edges = Edges(centres, neighbors, graph.shifts.numpy(), graph.distances.numpy())
+    edges = NeighborPairs(centres, neighbors, graph.shifts.numpy(), graph.distances.numpy())
     for begin, end in itertools.pairwise([0, *graph.num_edges.cumsum(0).tolist()]):
         yield edges.select(slice(begin, end))
 
 
-def _find_difference(ours: Edges, theirs: Edges, *, up_to_ties: bool) -> str | None:
+def _find_difference(ours: NeighborPairs, theirs: NeighborPairs, *, up_to_ties: bool) -> str | None:
     count = len(ours.centres)
     if len(theirs.centres) != count:
         return f"{len(theirs.centres):,} against lazygraph's {count:,}"
@@ -115,7 +115,7 @@ def _find_difference(ours: Edges, theirs: Edges, *, up_to_ties: bool) -> str | N
     return None
 
 
-def _sorted_rows(edges: Edges, up_to_ties: bool) -> Array:
+def _sorted_rows(edges: NeighborPairs, up_to_ties: bool) -> Array:
     """Return a row for each edge, in a fixed order. Up to ties, only its centre and length count."""
     rows = np.column_stack([edges.centres, edges.distances] if up_to_ties else edges)
     return rows[np.lexsort(rows.T[::-1])]
@@ -138,7 +138,7 @@ class _RadiusPeer(Peer):
 
     @abstractmethod
     def search(self, positions: Array, cell: Array, pbc: Array) -> Sequence[Array]:
-        """Return the columns of `Edges`, and then the vectors if the library offers them."""
+        """Return the columns of `NeighborPairs`, and then the vectors if the library offers them."""
 
     def prepare(self, structure: Structures) -> tuple[Array, Array, Array]:
         """Return the positions, cell and pbc. These libraries need a box along the open axes too."""
@@ -157,8 +157,8 @@ class _RadiusPeer(Peer):
             pairs = self.search(*arrays)
         return pairs
 
-    def read_edges(self, built: Sequence[Array]) -> Edges:
-        edges = Edges(*built[:4])
+    def read_edges(self, built: Sequence[Array]) -> NeighborPairs:
+        edges = NeighborPairs(*built[:4])
         return edges.select(edges.distances > self.neighbors.min_distance)
 
 
@@ -273,7 +273,7 @@ class _DglPeer(_AlignnPeer):
         items = [self.fetch(each) for each in prepared]
         return [self._batch(list(graphs)) for graphs in zip(*items, strict=True)]
 
-    def read_edges(self, built: list[Any]) -> Edges:
+    def read_edges(self, built: list[Any]) -> NeighborPairs:
         centres, neighbors = built[0].edges()
         return _as_edges(centres, neighbors, built[0].edata)
 
@@ -288,7 +288,7 @@ class KNearest(_DglPeer):
             self.k, tie_tolerance=0, min_distance=_JARVIS_MIN_DISTANCE, shift_first=True, repeats="own_images"
         )
 
-    def read_edges(self, built: list[Any]) -> Edges:
+    def read_edges(self, built: list[Any]) -> NeighborPairs:
         edges = super().read_edges(built)
         # Every second edge is the reverse of the one before, but repeats its shift.
         return edges._replace(shifts=edges.shifts * np.resize([1, -1], (len(edges.shifts), 1)))
@@ -350,12 +350,12 @@ class PureTorch(_AlignnPeer):
             return self._builder.batch_torch_graph_pairs(graphs)
         return (self._builder.batch_torch_graphs(graphs),)
 
-    def read_edges(self, built: tuple[Any, ...]) -> Edges:
+    def read_edges(self, built: tuple[Any, ...]) -> NeighborPairs:
         return _as_edges(built[0].src, built[0].dst, built[0].edata)
 
 
-def _as_edges(centres: Any, neighbors: Any, fields: Any) -> Edges:
-    return Edges(
+def _as_edges(centres: Any, neighbors: Any, fields: Any) -> NeighborPairs:
+    return NeighborPairs(
         centres.numpy(), neighbors.numpy(), fields["images"].numpy(), fields["r"].norm(dim=1).numpy()
     )
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from lazygraph.builder import GraphBuilder
+from lazygraph.common.printable import progress_bar
 from lazygraph.errors import LazygraphError
-from lazygraph.io.jobs import progress_bar
 from lazygraph.report import Remark
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import atomic_numbers

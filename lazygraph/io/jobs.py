@@ -8,11 +8,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from importlib.util import find_spec
 from itertools import chain, groupby, islice
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 from uuid import uuid4
 
@@ -42,7 +39,6 @@ _JOB_BYTES = 2**20
 # An executor does not tell its size, so `workers` may. Only this many jobs and results are in memory.
 _ASSUMED_WORKERS = 32
 _JOBS_PER_WORKER = 2
-QUIET_SECONDS = 1.0
 _ASK_FOR_MAIN_GUARD = (
     "Here each worker starts by running your script again. Put the script's work under "
     '`if __name__ == "__main__":`, or load without workers.'
@@ -104,12 +100,12 @@ class Entry:
             options.skip_or_raise(remark, report, error)
 
 
-class Job(NamedTuple):
+class ReadJob(NamedTuple):
     entries: list[Entry]
     large_file: int | None  # If they are a part of one large file, a number that stands for it.
 
 
-def make_jobs(entries: Iterable[Entry], options: Options) -> Iterator[Job]:
+def make_jobs(entries: Iterable[Entry], options: Options) -> Iterator[ReadJob]:
     """Group entries into jobs. A small file goes to a worker whole, and a large one in several jobs."""
     for is_large, run in groupby(enumerate(entries), lambda item: _is_large(item[1], options)):
         if is_large:
@@ -146,9 +142,9 @@ def unpack(entry: Entry, options: Options) -> Iterator[Entry]:
         yield entry.as_broken(error)
 
 
-def _as_jobs(entries: Iterable[Entry], large_file: int | None) -> Iterator[Job]:
+def _as_jobs(entries: Iterable[Entry], large_file: int | None) -> Iterator[ReadJob]:
     for group in in_groups(entries, lambda entry: entry.size, JOB_ENTRIES, _JOB_BYTES):
-        yield Job(group, large_file)
+        yield ReadJob(group, large_file)
 
 
 def _is_large(entry: Entry, options: Options) -> bool:
@@ -168,19 +164,6 @@ def _portable(entry: Entry) -> Entry:
 
 class LostWorkerError(LazygraphError, BrokenExecutor):
     """A worker process ended in the middle of a job."""
-
-
-def progress_bar(title: str, total: int | None, is_shown: bool = True) -> Any:
-    """Return a bar that shows only on a terminal, and only for long work."""
-    if find_spec("tqdm") is None:  # An offline machine with a GPU may have little but torch.
-        return nullcontext(SimpleNamespace(update=lambda count=1: None))
-    from tqdm import tqdm
-
-    # With disable=None, tqdm asks whether it has a terminal.
-    disable = None if is_shown else True
-    return tqdm(
-        desc=title, total=total, unit=" structures", delay=QUIET_SECONDS, leave=False, disable=disable
-    )
 
 
 def refuse_unguarded_script(workers: int | None, executor: Executor | None) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from lazygraph.common.printable import progress_bar
 from lazygraph.errors import StructureError
 from lazygraph.io.cleanup.checks import check_frame
 from lazygraph.io.cleanup.primitive import find_reducible, to_primitive
@@ -19,10 +20,9 @@ from lazygraph.io.formats.parsing import as_structure_error
 from lazygraph.io.jobs import (
     JOB_ENTRIES,
     Entry,
-    Job,
+    ReadJob,
     make_jobs,
     map_in_order,
-    progress_bar,
     refuse_unguarded_script,
     unpack,
 )
@@ -168,7 +168,7 @@ def _read(
     return assembly.finish()
 
 
-def _run_job(options: Options, from_table: Sequence[str], job: Job) -> _JobResult:
+def _run_job(options: Options, from_table: Sequence[str], job: ReadJob) -> _JobResult:
     """Parse, label, check and reduce the structures of a job, which can be done in another process.
 
     `from_table` are the labels that they will get from a table, once their ids are known.

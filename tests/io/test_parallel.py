@@ -88,7 +88,7 @@ def test_progress_shows_only_on_a_terminal(is_terminal, sources, monkeypatch):
     stream = io.StringIO()
     monkeypatch.setattr(stream, "isatty", lambda: is_terminal)
     monkeypatch.setattr("sys.stderr", stream)
-    monkeypatch.setattr("lazygraph.io.jobs.QUIET_SECONDS", 0)
+    monkeypatch.setattr("lazygraph.common.printable.QUIET_SECONDS", 0)
     load(sources[1])
     assert ("Reading" in stream.getvalue(), bool(stream.getvalue())) == (is_terminal, is_terminal)
 

@@ -27,13 +27,12 @@ from lazygraph.alignn.train.distributed import Rank
 from lazygraph.alignn.train.loss import BatchLoss, Objective
 from lazygraph.alignn.train.planning import Run
 from lazygraph.alignn.train.report import write_batch_results
-from lazygraph.common.printable import printable
+from lazygraph.common.printable import printable, progress_bar
 from lazygraph.common.tf32 import tf32_products
 from lazygraph.data import BudgetSampler, Loader
 from lazygraph.engine.job import CPU
 from lazygraph.errors import LazygraphError
 from lazygraph.graph import Graph
-from lazygraph.io.jobs import progress_bar
 from lazygraph.labels import TARGET
 from lazygraph.structures.ragged import Integers
 
