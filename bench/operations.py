@@ -11,11 +11,10 @@ from unittest import mock
 
 import torch
 
-from bench import fused
 from bench.common import DATA, print_table
+from bench.networks import alignns_model, our_config, read_crystals
 from lazygraph import Structures
 from lazygraph.alignn import Collate, fuse
-from lazygraph.alignn.config import read_config
 from lazygraph.alignn.conv import backends, triton_backend
 from lazygraph.alignn.label_options import TRAINER_NAMES
 from lazygraph.alignn.model import Alignn
@@ -32,10 +31,7 @@ STEPS = {"Property": (False, False), "Property, AMP": (False, True), "Forces and
 
 def our_loss(structures: Structures, forces: bool, symmetry: bool = False) -> Callable[[], torch.Tensor]:
     """Return the network and the loss of `lazygraph train`, on a batch that is already on the device."""
-    model = {"name": "alignn_atomwise", "calculate_gradient": forces, **fused.PUBLISHED}
-    config = read_config(
-        {"model": model | {"gradwise_weight": float(forces), "stresswise_weight": float(forces)}}
-    )
+    config = our_config("dgl", forces, gradwise_weight=float(forces), stresswise_weight=float(forces))
     graph = NetworkGraphs(config, torch.device("cpu"), symmetry=symmetry)(structures).to(DEVICE)
     # The labels' values change no count.
     graph.properties[TARGET] = torch.zeros(len(structures), device=DEVICE)
@@ -46,12 +42,10 @@ def our_loss(structures: Structures, forces: bool, symmetry: bool = False) -> Ca
 
 
 def alignns_loss(structures: Structures, is_fused: bool) -> Callable[[], torch.Tensor]:
-    model = fused.alignns_model("torch", forces=False).to(DEVICE)
+    model = alignns_model().to(DEVICE)
     model = fuse(model, symmetry=False) if is_fused else model
-    *graphs, lattices, _ = Collate(backend="torch", device="cpu", target="formation_energy_per_atom")(
-        structures
-    )
-    batch = [*(graph.to(DEVICE) for graph in graphs), lattices.to(DEVICE)]
+    collate = Collate(backend="torch", device="cpu", target="formation_energy_per_atom")
+    batch = [part.to(DEVICE) for part in collate(structures)[:-1]]
     return lambda: model(batch)["out"].abs().mean()
 
 
@@ -78,15 +72,14 @@ def main() -> None:
     if not DATA.exists():
         print("Not measured: it needs the data (set LAZYGRAPH_SHARED).")
         return
-    crystals, counts = fused.read_crystals()[CRYSTALS], {}
+    crystals, counts = read_crystals()[CRYSTALS], {}
     if find_spec("alignn"):
         counts["`alignn_atomwise_pure`", "Property"] = count(alignns_loss(crystals, is_fused=False))
         counts["The same, with `fuse`", "Property"] = count(alignns_loss(crystals, is_fused=True))
     for step, (forces, amp) in STEPS.items():
         counts["`lazygraph train`", step] = count(our_loss(crystals, forces), amp)
-    counts["`lazygraph train`", "Property, reduced by symmetry"] = count(
-        our_loss(crystals, False, symmetry=True)
-    )
+    reduced = our_loss(crystals, forces=False, symmetry=True)
+    counts["`lazygraph train`", "Property, reduced by symmetry"] = count(reduced)
     rows = [
         {"Model": model, "Step": step} | {name: f"{value:,}" for name, value in found.items()}
         for (model, step), found in counts.items()

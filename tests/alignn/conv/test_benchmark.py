@@ -1,8 +1,8 @@
-"""How the benchmark of `fuse` measures memory."""
+"""How the benchmarks of the network measure memory."""
 
 import torch
 
-from bench import fused as bench
+from bench.networks import peak_cpu_bytes
 
 
 def test_peak_counts_what_is_alive_at_once():
@@ -12,4 +12,4 @@ def test_peak_counts_what_is_alive_at_once():
             torch.empty(500)
         return kept
 
-    assert bench.peak_cpu_bytes(work) == 4 * 1500
+    assert peak_cpu_bytes(work) == 4 * 1500
