@@ -5,11 +5,14 @@ Run as `python -m bench.symmetry`, or name the parts: `reduction`, `alignn` and 
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from bench.common import MB, print_table, read_data
 from bench.networks import (
+    MODELS,
     Step,
     alignns_model,
     best_seconds,
@@ -77,28 +80,31 @@ def our_step(step: Step, symmetry: bool = True) -> Callable[[Structures], None]:
 def report_alignn() -> None:
     crystals = read_crystals()[NETWORK_CRYSTALS]
     batches = split_batches(crystals, NETWORK_BATCH_SIZE)
-    collate = Collate(
-        backend="torch", device="cpu", tie_tolerance=TIE_TOLERANCE, target="formation_energy_per_atom"
-    )
-    finished = [collate(batch)[:-1] for batch in batches]
+    options: dict[str, Any] = {"tie_tolerance": TIE_TOLERANCE, "target": "formation_energy_per_atom"}
     rows = []
-    for name, step in STEPS.items():
-        theirs, ours = partial(step, alignns_model()), our_step(step)
-        their_peak = sum(peak_cpu_bytes(partial(theirs, batch)) for batch in finished) / len(batches)
-        our_peak = sum(peak_cpu_bytes(partial(ours, batch)) for batch in batches) / len(batches)
-        passes = one_pass(theirs, finished), one_pass(ours, batches)
-        their_time, our_time = best_seconds(passes, NETWORK_ROUNDS)
-        rows.append(
-            {
-                "Work": name,
-                "ALIGNN, s": f"{their_time:.2f}",
-                "Ours, s": f"{our_time:.2f}",
-                "Times as fast": f"{their_time / our_time:.1f}",
-                "Our mean peak, MB": f"{our_peak / MB:.0f}",
-                "Times less memory": f"{their_peak / our_peak:.1f}",
-            }
-        )
-    print_table(f"The published model on {len(crystals)} crystals, against `alignn_atomwise_pure`:", rows)
+    for backend, (model_name, _) in MODELS.items():
+        if backend == "dgl" and not find_spec("dgl"):
+            continue
+        collate = Collate(backend=backend, device="cpu", **options)
+        finished = [collate(batch)[:-1] for batch in batches]
+        for name, step in STEPS.items():
+            theirs, ours = partial(step, alignns_model(backend)), our_step(step)
+            their_peak = sum(peak_cpu_bytes(partial(theirs, batch)) for batch in finished) / len(batches)
+            our_peak = sum(peak_cpu_bytes(partial(ours, batch)) for batch in batches) / len(batches)
+            passes = one_pass(theirs, finished), one_pass(ours, batches)
+            their_time, our_time = best_seconds(passes, NETWORK_ROUNDS)
+            rows.append(
+                {
+                    "Against": f"`{model_name}`",
+                    "Work": name,
+                    "ALIGNN, s": f"{their_time:.2f}",
+                    "Ours, s": f"{our_time:.2f}",
+                    "Times as fast": f"{their_time / our_time:.1f}",
+                    "Our mean peak, MB": f"{our_peak / MB:.0f}",
+                    "Times less memory": f"{their_peak / our_peak:.1f}",
+                }
+            )
+    print_table(f"The published model on {len(crystals)} crystals:", rows)
 
 
 def report_no_gain() -> None:
