@@ -160,6 +160,22 @@ def test_a_few_groups_are_held_out_only_on_request():
         divide(structures, group="family")
 
 
+def test_a_note_counts_the_structures_that_follow_their_group():
+    structures = Structures.from_objects(salts(40)).replace(tags={"family": list("abcd") * 10})
+    notes = SplitOptions(group="family").divide(structures, np.arange(40), Config(), None).notes
+    assert notes == ["36 structures share their family with another, or repeat one, and stay in its set."]
+
+
+def test_a_saved_record_of_the_sets_is_read_by_its_keys():
+    structures = Structures.from_objects(salts(4))
+    rows = np.array([2, 0, 3, 1])
+    ids, fingerprints = structures.ids.take(rows), groups.fingerprints_of(structures, rows)
+    np.savez(
+        "sets.npz", rows=rows, places=[0, 0, 1, 2], ids=ids.data, ids_ptr=ids.ptr, fingerprints=fingerprints
+    )
+    assert divide(structures, Path("best_model.pt")) == ["train", "test", "train", "val"]
+
+
 def test_uneven_groups_are_each_tested_in_one_fold():
     names = ["big"] * 20 + list("abcdefghij")
     structures = Structures.from_objects(salts(30)).replace(tags={"kind": names})

@@ -72,7 +72,8 @@ class SetRecord:
         return set_numbers
 
     def write(self, folder: Path) -> None:
-        arrays = {"rows": self.rows, "set_numbers": self.set_numbers, "fingerprints": self.fingerprints}
+        """Write sets.npz. Later releases read it, so its keys must not change."""
+        arrays = {"rows": self.rows, "places": self.set_numbers, "fingerprints": self.fingerprints}
         with writing(folder / SET_RECORD, "wb") as file:
             np.savez(file, ids=self.ids.data, ids_ptr=self.ids.ptr, **arrays)  # type: ignore[arg-type]
 
@@ -92,7 +93,7 @@ def _read_folder(folder: Path | zipfile.Path) -> SetRecord | None:
         try:
             with path.open("rb") as file, np.load(file) as saved:
                 ids = Ids(saved["ids"], saved["ids_ptr"])
-                return SetRecord(saved["rows"], saved["set_numbers"], ids, saved["fingerprints"])
+                return SetRecord(saved["rows"], saved["places"], ids, saved["fingerprints"])
         except (EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
             raise LazygraphError(f"{path} is damaged ({error!r}). Restore it, or delete it.") from error
     if not (folder / SPLIT_NAME).exists():

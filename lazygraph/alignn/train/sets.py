@@ -160,7 +160,9 @@ class SplitOptions:
     ) -> Integers:
         """Also keep the frames of one material or file together, wherever that leaves enough groups."""
         if copies := len(rows) - len(np.unique(grouping)):
-            alike = f"size their {self.group} with another, or repeat one" if self.group else "repeat another"
+            alike = (
+                f"share their {self.group} with another, or repeat one" if self.group else "repeat another"
+            )
             notes.append(f"{copies:,} structures {alike}, and stay in its set.")
         if self.group is not None:
             return grouping
