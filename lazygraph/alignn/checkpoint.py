@@ -60,16 +60,15 @@ def load_state(network: Network, state: Weights, path: Path) -> None:
 def load_earlier(network: Network, earlier: Checkpoint) -> list[str]:
     """Start from another run's weights. Return the last layers that stay new, as those do not suit."""
     fresh, saved, head = network.state_dict(), earlier.weights, network.config.head
+    before, scaling = earlier.config, network.scaler.scaling
     replaced = {name for name in HEADS if _shape_of(fresh, name) != _shape_of(saved, name)}
-    then, now = earlier.config, network.scaler.scaling
-    if then.model.classification != network.config.classification or then.scaling.classes != now.classes:
+    is_same_task = before.model.classification == network.config.classification
+    if not is_same_task or before.scaling.classes != scaling.classes:
         replaced.add(head)
     if head not in replaced:
-        if then.scaling.factor != 1 and then.model.link == "identity":
-            width = network.config.num_outputs
-            saved = Scaling(scale=(1 / then.scaling.factor,) * width, mean=(0.0,) * width).fold(saved, head)
-        saved = _unfolded(network, saved)
-        if now.scale and then.model.name != LAZYGRAPH:
+        saved = _unfolded(network, _without_factor(saved, before, network))
+        # ALIGNN's models hold the size and the zero of their old labels in the head.
+        if scaling.scale and before.model.name != LAZYGRAPH:
             bias = saved[f"{head}.bias"]
             saved[f"{head}.bias"] = bias.where(bias.abs() <= _LARGEST_WEIGHT, 0)
             if not _SMALLEST_WEIGHT <= saved[f"{head}.weight"].abs().max() <= _LARGEST_WEIGHT:
@@ -78,6 +77,15 @@ def load_earlier(network: Network, earlier: Checkpoint) -> list[str]:
     state |= {name: values for name, values in fresh.items() if name.partition(".")[0] in replaced}
     load_state(network, state, earlier.path)
     return sorted(replaced)
+
+
+def _without_factor(weights: Weights, before: Config, network: Network) -> Weights:
+    """Divide the head by the `target_multiplication_factor` with which it was trained."""
+    if before.scaling.factor == 1 or before.model.link != "identity":
+        return weights
+    width = network.config.num_outputs
+    division = Scaling(scale=(1 / before.scaling.factor,) * width, mean=(0.0,) * width)
+    return division.fold(weights, network.config.head)
 
 
 def _shape_of(weights: Weights, layer: str) -> tuple[int, ...] | None:

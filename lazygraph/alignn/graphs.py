@@ -6,9 +6,10 @@ the first, and takes one build.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -173,23 +174,23 @@ def _stretches(values: list[Any]) -> list[tuple[range, Any]]:
 def _with_isolated_last_atom(graph: Graph, own_images: bool) -> list[int]:
     """Return the structures whose last atom has no edge, but could have one."""
     centres, last = graph.edge_index[0], graph.ptr[1:] - 1
+    # Edges are sorted by their centre, so the last atom has the last of its structure, or none.
     has_edge = torch.searchsorted(centres, last) < graph.num_edges.cumsum(0)
-    has_partner = graph.num_atoms + (graph.pbc.any(1) & own_images) > 1
+    has_partner = graph.num_atoms > 1
+    if own_images:
+        has_partner |= (graph.num_atoms == 1) & graph.pbc.any(1)
     return (has_partner & ~has_edge).nonzero().flatten().tolist()
 
 
 def _concatenate(parts: list[Graph], structures: Structures) -> Graph:
     """Join graphs that were built from consecutive parts of `structures`."""
-
-    def renumber(name: str, counted: str) -> Tensor:
-        starts = accumulate((len(getattr(part, counted)) for part in parts), initial=0)
-        return torch.cat(
-            [getattr(part, name) + start for part, start in zip(parts, starts, strict=False)], -1
-        )
-
-    indices = {"batch": renumber("batch", "cell"), "edge_index": renumber("edge_index", "numbers")}
+    indices = {
+        "batch": _join_indices(parts, "batch", [part.num_structures for part in parts]),
+        "edge_index": _join_indices(parts, "edge_index", [len(part.numbers) for part in parts]),
+    }
     if parts[0].triplet_index is not None:
-        indices["triplet_index"] = renumber("triplet_index", "distances")
+        num_edges = [len(part.distances) for part in parts]
+        indices["triplet_index"] = _join_indices(parts, "triplet_index", num_edges)
     graph = Graph(
         **indices,
         **_join([vars(part) for part in parts], without={*indices, "ptr"}),
@@ -202,6 +203,16 @@ def _concatenate(parts: list[Graph], structures: Structures) -> Graph:
     return graph
 
 
-def _join(parts: list[dict[str, Any]], without: set[str] | None = None) -> dict[str, Tensor]:
-    names = [name for name, value in parts[0].items() if isinstance(value, Tensor)]
-    return {name: torch.cat([part[name] for part in parts]) for name in names if name not in (without or ())}
+def _join_indices(parts: list[Graph], name: str, counts: list[int]) -> Tensor:
+    """Concatenate the indices `name`. `counts` has each part's number of the things that they point to."""
+    shifted, start = [], 0
+    for part, count in zip(parts, counts, strict=True):
+        shifted.append(getattr(part, name) + start)
+        start += count
+    return torch.cat(shifted, dim=-1)
+
+
+def _join(parts: list[dict[str, Any]], without: Container[str] = ()) -> dict[str, Tensor]:
+    """Concatenate the tensors of each name."""
+    names = [name for name, value in parts[0].items() if isinstance(value, Tensor) and name not in without]
+    return {name: torch.cat([part[name] for part in parts]) for name in names}

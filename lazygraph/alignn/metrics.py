@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -150,27 +150,35 @@ def summarize_run(metrics: Mapping[str, Metrics], names: Sequence[str]) -> str:
 
 def compare_with_baselines(metrics: Metrics, names: Sequence[str], where: str) -> str:
     """Say in one line whether the model beats each baseline. If it loses to any, name only those."""
-    beaten: list[str] = []
-    unbeaten: list[str] = []
+    comparisons = list(_comparisons(metrics, names))
+    unbeaten = [text for is_beaten, text in comparisons if not is_beaten]
+    if unbeaten:
+        return f"On {where}, the model does not beat {_first_few(unbeaten, ', nor ')}."
+    beaten = [text for _, text in comparisons]
+    return f"On {where}, the model beats {_first_few(beaten, ' and ')}."
+
+
+def _comparisons(metrics: Metrics, names: Sequence[str]) -> Iterator[tuple[bool, str]]:
+    """Yield for each baseline whether the model beats it, and its description with both figures."""
     if "accuracy" in metrics:
         ours, theirs = metrics["accuracy"], metrics["baseline_accuracy"]
         text = f"the baseline of the most common class (accuracy {ours:.1%} against {theirs:.1%})"
-        (beaten if ours > theirs else unbeaten).append(text)
-    else:
-        of_targets = metrics.get("targets") or {names[0]: metrics}
-        errors = {
-            f"a constant {name}": (each["mae"], each["baseline_mae"]) for name, each in of_targets.items()
-        }
-        errors["zero forces"] = metrics.get("force_mae"), metrics.get("baseline_force_mae")
-        errors["zero stress"] = metrics.get("stress_mae"), metrics.get("baseline_stress_mae")
-        for name, (error, baseline) in errors.items():
-            if baseline is None:  # There are no such labels.
-                continue
-            error = math.inf if error is None else error
-            text = f"the baseline of {name} (MAE {error:#.4g} against {baseline:#.4g})"
-            (beaten if error < baseline else unbeaten).append(text)
-    verb, conjunction, texts = (
-        ("does not beat", ", nor ", unbeaten) if unbeaten else ("beats", " and ", beaten)
-    )
-    more = f" and {len(texts) - _TARGETS_NAMED:,} more" if len(texts) > _TARGETS_NAMED else ""
-    return f"On {where}, the model {verb} {conjunction.join(texts[:_TARGETS_NAMED])}{more}."
+        yield ours > theirs, text
+        return
+    of_targets = metrics.get("targets") or {names[0]: metrics}
+    errors = {f"a constant {name}": (each["mae"], each["baseline_mae"]) for name, each in of_targets.items()}
+    errors["zero forces"] = metrics.get("force_mae"), metrics.get("baseline_force_mae")
+    errors["zero stress"] = metrics.get("stress_mae"), metrics.get("baseline_stress_mae")
+    for name, (error, baseline) in errors.items():
+        if baseline is None:  # There are no such labels.
+            continue
+        if error is None:  # A prediction is not finite.
+            error = math.inf
+        yield error < baseline, f"the baseline of {name} (MAE {error:#.4g} against {baseline:#.4g})"
+
+
+def _first_few(texts: list[str], conjunction: str) -> str:
+    listed = conjunction.join(texts[:_TARGETS_NAMED])
+    if len(texts) > _TARGETS_NAMED:
+        listed += f" and {len(texts) - _TARGETS_NAMED:,} more"
+    return listed

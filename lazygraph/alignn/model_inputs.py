@@ -78,38 +78,49 @@ class NetworkGraphs:
         return self.strategy.count(structures, device=self.device)
 
     def __call__(self, items: Structures, tolerance: float = DEFAULT_TOLERANCE) -> Graph:
+        """Return the graph. Within `tolerance`, symmetry takes two distances or cosines as equal."""
         config = self.config
-        check_elements(items)
-        if config.uses_zbl:
-            refuse_mixed(items, "a pure_torch force field, for the repulsion of its nuclei,")
-        inputs = unchecked(**vars(items))
-        inputs.cell = complete_cells(items)
-        if config.model.is_wrapped:  # ALIGNN's own classes also read volumes and fractional coordinates.
-            of_cells, of_atoms = geometry_inputs(config.neighbor_strategy, *fractions_and_volumes(inputs))
-            inputs.properties = inputs.properties | of_cells
-            inputs.atom_properties = inputs.atom_properties | of_atoms
-        graph = self.strategy.build(inputs, device=self.device, dtype=DTYPES[config.dtype])
+        graph = self.strategy.build(self._inputs(items), device=self.device, dtype=DTYPES[config.dtype])
         if config.neighbor_strategy == "radius_graph_jarvis" and not config.model.is_wrapped:
-            # JARVIS squares each vector's components, and the weights are trained on those.
-            graph.vectors = graph.vectors.square()
-            graph.distances = torch.linalg.vector_norm(graph.vectors, dim=1)
-            if graph.triplet_index is not None:
-                graph.cosines = cosines_of(graph.vectors, graph.distances, graph.triplet_index)
-        read: Graph = graph
+            _square_vectors(graph)
+        convolved = graph
         if self.reduces:
             reduced = graph.reduce_symmetry(tolerance)
             is_smaller = len(reduced.distances) <= _MOST_KEPT_UNDER_BATCH_NORM * len(graph.distances)
             if is_smaller or config.model.name != CLASSIC:
-                read = vars(graph)[REDUCED] = reduced
-        read.atom_features[ELEMENT_FEATURES] = features_of(read, config.atom_features)
+                vars(graph)[REDUCED] = reduced
+                convolved = reduced
+        convolved.atom_features[ELEMENT_FEATURES] = features_of(convolved, config.atom_features)
         if config.neighbor_strategy == FADING_NEAREST:
             assert config.max_neighbors is not None
             distances = _kth_distances(graph, config.max_neighbors)
-            if isinstance(read, ReducedGraph):
-                of_classes = distances.new_zeros(len(read.numbers))
-                distances = of_classes.scatter_reduce_(0, read.atom_class, distances, "amax")
-            read.atom_features[KTH_DISTANCE] = distances
+            if isinstance(convolved, ReducedGraph):
+                of_classes = distances.new_zeros(len(convolved.numbers))
+                distances = of_classes.scatter_reduce_(0, convolved.atom_class, distances, "amax")
+            convolved.atom_features[KTH_DISTANCE] = distances
         return graph
+
+    def _inputs(self, structures: Structures) -> Structures:
+        """Check that the network can take the structures, and return a copy with whole cells."""
+        config = self.config
+        check_elements(structures)
+        if config.uses_zbl:
+            refuse_mixed(structures, "a pure_torch force field, for the repulsion of its nuclei,")
+        inputs = unchecked(**vars(structures))
+        inputs.cell = complete_cells(structures)
+        if config.model.is_wrapped:  # ALIGNN's own classes also read volumes and fractional coordinates.
+            of_cells, of_atoms = geometry_inputs(config.neighbor_strategy, *fractions_and_volumes(inputs))
+            inputs.properties = inputs.properties | of_cells
+            inputs.atom_properties = inputs.atom_properties | of_atoms
+        return inputs
+
+
+def _square_vectors(graph: Graph) -> None:
+    """Square each vector's components, as JARVIS does by mistake. The weights are trained on those."""
+    graph.vectors = graph.vectors.square()
+    graph.distances = torch.linalg.vector_norm(graph.vectors, dim=1)
+    if graph.triplet_index is not None:
+        graph.cosines = cosines_of(graph.vectors, graph.distances, graph.triplet_index)
 
 
 def _kth_distances(graph: Graph, k: int) -> Tensor:

@@ -80,7 +80,9 @@ class Predictor:
         self._elements = None if None in seen else {symbol for symbols in seen for symbol in symbols or ()}
         if device is None and self._config.model.moves_atoms:
             device = default_device("dgl")
-        device = default_gpu() or CPU if device is None else parse_device(device)
+        if device is None:
+            device = default_gpu() or CPU
+        device = parse_device(device)
         self._members = [_open_member(each, device, fuse, symmetry) for each in checkpoints]
         self._network, self._graphs = self._members[0]
 

@@ -141,19 +141,25 @@ class Scorer:
                 warnings.simplefilter("always", UserWarning)
                 labelled = self._predictor.load(source, **options | {"labels": in_use})
         except StructureError as error:
-            structures, cause = self._predictor.load(source, **options), str(error)
-        else:
-            structures = self._predictor.load(source, **options) if labelled.report.skipped else labelled
-            if len(structures) == len(labelled):
-                for warning in caught:
-                    warnings.warn(warning.message, stacklevel=1)
-                return labelled
-            others = set(structures.report.skipped)
-            cause = next(remark.reason for remark in labelled.report.skipped if remark not in others)
+            structures = self._predictor.load(source, **options)
+            self._give_up_scoring(str(error))
+            return structures
+        if labelled.report.skipped:
+            structures = self._predictor.load(source, **options)
+            if len(structures) != len(labelled):  # Some were skipped only for their labels.
+                skipped_anyway = set(structures.report.skipped)
+                remark = next(each for each in labelled.report.skipped if each not in skipped_anyway)
+                self._give_up_scoring(remark.reason)
+                return structures
+        for warning in caught:
+            warnings.warn(warning.message, stacklevel=1)
+        return labelled
+
+    def _give_up_scoring(self, cause: str) -> None:
+        # The last of several lines offers to skip the structure, which is predicted all the same.
         cause = cause.rpartition("\n")[0] or cause
         warnings.warn(f"The predictions are not scored, as a label is faulty. {cause}", stacklevel=1)
         self._choices = []
-        return structures
 
     def _find_labels(self, structures: Structures) -> None:
         config, classes = self._config, self._config.scaling.classes

@@ -199,24 +199,41 @@ def fit_composition(structures: Structures, values: Tensor, is_total: bool) -> F
         amounts = _fractions(structures[part]) * sizes[part, None]
         gram += amounts.T @ amounts
         moments += amounts.T @ deviations[part]
-    is_present = gram.diagonal() > 0
-    eigenvalues, axes = np.linalg.eigh(gram[is_present][:, is_present])
-    eigenvalues, along_axes = eigenvalues.clip(min=0), axes.T @ moments[is_present]
 
     squares = np.square(deviations).sum()
+    offsets, error = _best_ridge_fit(gram, moments, squares, count, _RIDGES * typical_size**2)
     spread = math.sqrt(squares / count)
-    error, offsets = math.sqrt(squares * count) / max(count - 1, 1), np.zeros(len(SYMBOLS))
-    for ridge in _RIDGES * typical_size**2:
-        solution = along_axes / (eigenvalues + ridge)
-        squares_left = max(squares - solution @ (2 * along_axes - eigenvalues * solution), 0.0)
-        freedom = count - 1 - (eigenvalues / (eigenvalues + ridge)).sum()
-        if freedom >= 0.5 and math.sqrt(squares_left * count) / freedom < error:
-            error = math.sqrt(squares_left * count) / freedom
-            offsets[is_present] = axes @ solution
-    if spread <= _ROUNDING**2 * abs(mean) * typical_size:
+    if spread <= _ROUNDING**2 * abs(mean) * typical_size:  # The label is constant.
         return Fit(float(mean), np.zeros(len(SYMBOLS)), 0.0, 0.0, 0.0)
     error = max(error, _ROUNDING * spread)
     return Fit(float(mean), offsets, spread / typical_size, error / typical_size, error)
+
+
+def _best_ridge_fit(
+    gram: Floats, moments: Floats, squares: float, count: int, ridges: Floats
+) -> tuple[Floats, float]:
+    """Solve X w = y with each of the `ridges`. Return the w with the least expected error, and that error.
+
+    `gram` is XᵀX, `moments` is Xᵀy, `squares` is yᵀy, and `count` is the length of y, whose mean is removed.
+    """
+    is_present = gram.diagonal() > 0
+    eigenvalues, axes = np.linalg.eigh(gram[is_present][:, is_present])
+    eigenvalues = eigenvalues.clip(min=0)
+    along_axes = axes.T @ moments[is_present]
+
+    # A fit must do better than the mean alone.
+    best = np.zeros(len(gram))
+    least_error = math.sqrt(squares * count) / max(count - 1, 1)
+    for ridge in ridges:
+        degrees_of_freedom = count - 1 - (eigenvalues / (eigenvalues + ridge)).sum()
+        if degrees_of_freedom < 0.5:
+            continue
+        solution = along_axes / (eigenvalues + ridge)
+        squares_left = max(squares - solution @ (2 * along_axes - eigenvalues * solution), 0.0)
+        error = math.sqrt(squares_left * count) / degrees_of_freedom
+        if error < least_error:
+            best[is_present], least_error = axes @ solution, error
+    return best, least_error
 
 
 def _fractions(structures: Structures) -> Floats:

@@ -119,17 +119,20 @@ def read_training_data(
         further = {option: further[option] for option in config.label_options()}
 
     of_alignn = _in_alignns_units(structures, table, of_table, has_records)
-    is_decided = (is_settled and reading.primitive) or keys.extensive is not None
     learnt = list(targets)
     if further.get("target_additional_output"):
         learnt.append(further["target_additional_output"])
-    grows = _which_grow(
-        learnt, keys, Options(choice, is_decided or None), config, of_alignn, is_store(source)
-    )
+    # Either flag says that a label of unknown kind does not grow with the cell.
+    is_decided = (is_settled and reading.primitive) or keys.extensive is not None
+    as_loaded = Options(choice, primitive=True if is_decided else None)
+    grows = _which_grow(learnt, keys, as_loaded, config, of_alignn, is_stored=is_store(source))
     if classes:
         grows[targets[0]] = False
-    may_reduce = reading.primitive and all(each is False for each in grows.values())
-    may_reduce = may_reduce and all(map(is_occupant, structures.atom_properties))
+    # A smaller cell would falsify a label that may grow, and has no place for the labels of all atoms.
+    all_are_intensive = all(each is False for each in grows.values())
+    has_atom_labels = not all(map(is_occupant, structures.atom_properties))
+    may_reduce = reading.primitive and all_are_intensive and not has_atom_labels
+
     columns = _columns_of(structures, targets)
     converted = {remark.id for remark in structures.report.converted} | set(options.get("units") or ())
     structures = _settle_stress(structures, further, of_alignn, converted)

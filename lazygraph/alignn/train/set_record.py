@@ -57,18 +57,27 @@ class SetRecord:
         }
 
     def set_numbers_of(self, ids: Ids, fingerprints: groups.Fingerprints) -> Integers:
-        """Return the set that held each structure, or one with its id and its composition."""
+        """Return the set in which the record has each of these structures, or `NO_SET`.
+
+        A recorded structure matches if it is identical, or if it has the same id and the same composition.
+        """
+        return np.minimum(self._sets_of_identical(fingerprints), self._sets_of_same_id(ids, fingerprints))
+
+    def _sets_of_identical(self, fingerprints: groups.Fingerprints) -> Integers:
         is_known = ~np.isnan(self.fingerprints[:, 0])
         grouping = groups.group_identical(np.concatenate([fingerprints, self.fingerprints[is_known]]))
-        set_numbers = np.concatenate([np.full(len(ids), NO_SET), self.set_numbers[is_known]])
-        set_numbers = groups.least_in_group(set_numbers, grouping)[: len(ids)]
+        set_numbers = np.concatenate([np.full(len(fingerprints), NO_SET), self.set_numbers[is_known]])
+        return groups.least_in_group(set_numbers, grouping)[: len(fingerprints)]
 
+    def _sets_of_same_id(self, ids: Ids, fingerprints: groups.Fingerprints) -> Integers:
+        # A group is known by its first member. So the recorded ids go first, the lowest set in front.
         by_set = self.set_numbers.argsort(kind="stable")
-        namesakes = groups.group_by_name([*self.ids.take(by_set), *ids])[len(by_set) :]
-        named = np.flatnonzero(namesakes < len(by_set))
-        earlier = by_set[namesakes[named]]
-        is_same = groups.have_same_composition(fingerprints[named], self.fingerprints[earlier])
-        np.minimum.at(set_numbers, named[is_same], self.set_numbers[earlier[is_same]])
+        first_with_id = groups.group_by_name([*self.ids.take(by_set), *ids])[len(by_set) :]
+        matched = np.flatnonzero(first_with_id < len(by_set))
+        recorded = by_set[first_with_id[matched]]
+        is_same = groups.have_same_composition(fingerprints[matched], self.fingerprints[recorded])
+        set_numbers = np.full(len(ids), NO_SET)
+        set_numbers[matched[is_same]] = self.set_numbers[recorded[is_same]]
         return set_numbers
 
     def write(self, folder: Path) -> None:

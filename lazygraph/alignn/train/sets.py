@@ -78,11 +78,12 @@ class SplitOptions:
         self, structures: Structures, rows: Integers, config: Config, restart: Path | None
     ) -> ChosenSets:
         """Divide the `rows` that have a target. `restart` is the file of the weights to be fine-tuned."""
-        fingerprints, notes = groups.fingerprints_of(structures, rows), []
+        notes = []
+        fingerprints = groups.fingerprints_of(structures, rows)
         earlier = read_set_record(restart) if restart else None
-        set_numbers = np.full(len(rows), NO_SET)
+        earlier_sets = np.full(len(rows), NO_SET)
         if earlier:
-            set_numbers = earlier.set_numbers_of(structures.ids.take(rows), fingerprints)
+            earlier_sets = earlier.set_numbers_of(structures.ids.take(rows), fingerprints)
         elif restart:
             notes.append(f"{restart} has no list of its sets, so it may have seen structures that now test.")
         grouping = groups.group_identical(fingerprints)
@@ -93,15 +94,18 @@ class SplitOptions:
         if self.file or (column and self.folds is None):
             sets = self._as_given(structures, rows, column)
             notes.append(f"The sets are those of {self.file or f'the column {column!r}'}.")
-            _warn_of_leaks(structures, rows, sets, grouping, set_numbers, bool(self.group))
+            _warn_of_leaks(structures, rows, sets, grouping, earlier_sets, has_group=bool(self.group))
         else:
             if column:
                 notes.append(f"The folds take the place of the column {column!r}.")
             grouping = self._with_usual_groups(structures, rows, grouping, notes)
-            set_numbers = groups.least_in_group(set_numbers, grouping)
-            if kept := int((set_numbers != NO_SET).sum()):
-                notes.append(self._describe_kept(set_numbers, kept))
-            sets = {name: rows[part] for name, part in self._assign(grouping, set_numbers, config).items()}
+            # A whole group goes where the earlier run had one of its members.
+            earlier_sets = groups.least_in_group(earlier_sets, grouping)
+            if (earlier_sets != NO_SET).any():
+                notes.append(self._describe_kept(earlier_sets))
+            positions = self._assign(grouping, earlier_sets, config)
+            sets = {name: rows[positions[name]] for name in SETS}
+
         used = np.concatenate(list(sets.values()))
         if len(used) < len(rows):
             cause = f"{self.file} does not list them" if self.file else "the config's sizes leave them out"
@@ -181,55 +185,65 @@ class SplitOptions:
                 )
         return grouping
 
-    def _describe_kept(self, set_numbers: Integers, kept: int) -> str:
+    def _describe_kept(self, earlier_sets: Integers) -> str:
         if self.folds is None:
+            kept = (earlier_sets != NO_SET).sum()
             return f"{kept:,} structures keep the sets that they had in the earlier run."
-        learnt = (set_numbers <= VAL).sum()
+        learnt = np.isin(earlier_sets, (TRAIN, VAL)).sum()
         return f"The earlier run learnt from {learnt:,} structures, so no fold tests on those."
 
-    def _assign(self, grouping: Integers, set_numbers: Integers, config: Config) -> dict[str, Integers]:
+    def _assign(self, grouping: Integers, earlier_sets: Integers, config: Config) -> dict[str, Integers]:
         """Assign whole groups to the sets, and return the sets as positions in `grouping`.
 
         Where each structure is alone and new, the validation and test sets are ALIGNN's.
         """
-        firsts, owners, sizes = np.unique(grouping, return_inverse=True, return_counts=True)
-        order = np.arange(len(firsts))
-        if not config.keep_data_order and self.folds is None:
-            order = shuffled(order, _SEED)
-        elif not config.keep_data_order:
-            order = np.random.RandomState(_SEED).permutation(order)
-        assignment = _Assignment(sizes, set_numbers[firsts])
+        first_members, group_of, group_sizes = np.unique(grouping, return_inverse=True, return_counts=True)
+        order = self._order_of_groups(len(group_sizes), config)
+        assignment = _Assignment(group_sizes, earlier_sets[first_members])
         train, val, test = _sizes(config)
+        max_train = None
         if self.folds is None:
             num_train, num_val, num_test = set_sizes(len(grouping), train, val, test)
-            wanted = {TEST: num_test, VAL: num_val}
-            for number, size in wanted.items():
-                assignment.fill(number, size, order[::-1])
-            is_all_used = num_train + num_val + num_test == len(grouping)
+            # ALIGNN takes the test set from the back, and then the validation set.
+            assignment.fill(TEST, num_test, order[::-1])
+            assignment.fill(VAL, num_val, order[::-1])
+            needs_test = num_test > 0
+            if num_train + num_val + num_test < len(grouping):
+                max_train = num_train
         else:
             assert self.fold is not None
-            wanted = {TEST: 1, VAL: val.size(len(grouping))}
+            num_val, needs_test = val.size(len(grouping)), True
             order = assignment.fill_fold(self.fold, self.folds, order)
-            assignment.fill(VAL, wanted[VAL], order)
-            num_train, is_all_used = 0, True
+            assignment.fill(VAL, num_val, order)
         assignment.set_numbers[assignment.set_numbers == NO_SET] = TRAIN
 
-        positions = order.argsort()[owners].argsort(kind="stable")
-        sets = {
-            name: positions[assignment.set_numbers[owners[positions]] == number]
-            for number, name in enumerate(SETS)
-        }
-        if self.group and any(size and not len(sets[SETS[number]]) for number, size in wanted.items()):
+        # Each set lists its structures in the order of their groups.
+        rank_of_group = order.argsort()
+        positions = rank_of_group[group_of].argsort(kind="stable")
+        set_numbers = assignment.set_numbers[group_of[positions]]
+        sets = {name: positions[set_numbers == number] for number, name in enumerate(SETS)}
+        lacks_val = num_val > 0 and not len(sets["val"])
+        lacks_test = needs_test and not len(sets["test"])
+        if self.group and (lacks_val or lacks_test):
             raise StructureError(
-                f"--group {self.group} leaves {len(sizes)} groups, which cannot fill all three sets. "
+                f"--group {self.group} leaves {len(group_sizes)} groups, which cannot fill all three sets. "
                 "Name a column with more values."
             )
-        if len(grouping) and not len(sets["train"]) and (set_numbers != NO_SET).all():
+        if len(grouping) and not len(sets["train"]) and (earlier_sets != NO_SET).all():
             raise StructureError(
                 "The earlier run held out all of these structures, so none is left to train on. "
                 "Choose the sets with --split."
             )
-        return sets if is_all_used else sets | {"train": sets["train"][:num_train]}
+        sets["train"] = sets["train"][:max_train]
+        return sets
+
+    def _order_of_groups(self, count: int, config: Config) -> Integers:
+        order = np.arange(count)
+        if config.keep_data_order:
+            return order
+        if self.folds is None:
+            return shuffled(order, _SEED)
+        return np.random.RandomState(_SEED).permutation(order)
 
 
 class _Assignment:
