@@ -22,7 +22,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from lazygraph import Structures
 from lazygraph.alignn import Predictor
-from lazygraph.benchmark.workload import load_prototypes
+from lazygraph.benchmark.prototypes import load_prototypes
 
 CONFIG = {
     "batch_size": 4,

@@ -19,8 +19,9 @@ from lazygraph.benchmark.peers import (
     PureTorch,
     Vesin,
 )
+from lazygraph.benchmark.prototypes import load_prototypes
 from lazygraph.benchmark.survey import Trial, compare_with
-from lazygraph.benchmark.workload import draw_sample, fill_batches, load_prototypes
+from lazygraph.benchmark.workload import draw_sample, fill_batches
 from lazygraph.cli import app
 from lazygraph.structures import concatenate
 from tests.samples import copper, mixed_batch

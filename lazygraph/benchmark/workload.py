@@ -1,10 +1,7 @@
 """The structures that are measured, and the sizes of their graphs: whole, cached and reduced by symmetry."""
 
-import gzip
-import json
 import math
 from dataclasses import asdict, dataclass
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -15,7 +12,6 @@ from lazygraph.common.printable import progress_bar
 from lazygraph.errors import LazygraphError
 from lazygraph.report import Remark
 from lazygraph.structures import Structures
-from lazygraph.structures.elements import atomic_numbers
 from lazygraph.structures.ragged import Integers
 
 # The "atoms", "edges" and, with a line graph, "triplets" of each structure.
@@ -31,30 +27,6 @@ _LARGEST_LISTED = 5
 # a few seconds at most.
 _SYMMETRY_SAMPLE = 4096
 _SYMMETRY_ROWS = 2**25
-
-
-def load_prototypes() -> Structures:
-    """Return the ordered crystals of the AFLOW prototype library, which ships with pymatgen.
-
-    An id is the crystal's place in the library and its AFLOW label, which alone is not unique.
-    Mehl et al., Comput. Mater. Sci. 136, S1 (2017), doi:10.1016/j.commatsci.2017.01.017.
-    """
-    # Reading the file takes milliseconds, and importing the module that parses it takes seconds.
-    library = files("pymatgen") / "analysis" / "prototypes" / "aflow_prototypes.json.gz"
-    crystals = {
-        f"{place}-{entry['tags']['aflow']}": entry["snl"]
-        for place, entry in enumerate(json.loads(gzip.decompress(library.read_bytes())))
-        if all(site["species"][0]["occu"] == 1 for site in entry["snl"]["sites"])
-    }
-    sites = [site for crystal in crystals.values() for site in crystal["sites"]]
-    return Structures(
-        numbers=atomic_numbers(site["species"][0]["element"] for site in sites),
-        positions=np.array([site["xyz"] for site in sites]),
-        cell=np.array([crystal["lattice"]["matrix"] for crystal in crystals.values()]),
-        pbc=np.ones((len(crystals), 3), dtype=bool),
-        ptr=np.cumsum([0, *(len(crystal["sites"]) for crystal in crystals.values())]),
-        ids=crystals,
-    )
 
 
 def _draw_indices(count: int, size: int) -> Integers:

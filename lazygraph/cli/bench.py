@@ -18,8 +18,8 @@ from rich.table import Column, Table
 
 from lazygraph.benchmark.machine import find_device
 from lazygraph.benchmark.measure import format_number
+from lazygraph.benchmark.prototypes import load_prototypes
 from lazygraph.benchmark.survey import Result, Survey, run_survey
-from lazygraph.benchmark.workload import load_prototypes
 from lazygraph.cli import _loading as loading
 from lazygraph.common.printable import format_bytes, printable
 from lazygraph.errors import LazygraphError, StructureError

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from lazygraph.benchmark.workload import load_prototypes
+from lazygraph.benchmark.prototypes import load_prototypes
 from tests.shared import shared_path
 
 # ALIGNN's vectors come from a lattice rounded to 5 decimals.

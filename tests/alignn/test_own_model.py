@@ -12,7 +12,7 @@ from lazygraph.alignn import Predictor
 from lazygraph.alignn.config import FADING_NEAREST, FADING_RADIUS, read_config
 from lazygraph.alignn.model import Alignn
 from lazygraph.alignn.model_inputs import NetworkGraphs
-from lazygraph.benchmark.workload import load_prototypes
+from lazygraph.benchmark.prototypes import load_prototypes
 from tests.alignn import commands
 from tests.alignn.commands import OUR_MODEL, metal_frames, run, write_metal_frames
 

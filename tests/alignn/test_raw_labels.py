@@ -16,7 +16,7 @@ from lazygraph.alignn.config import read_config
 from lazygraph.alignn.scaling import Scaling, fit_scaling, fits_better_as_total
 from lazygraph.alignn.train import figures
 from lazygraph.alignn.train.loop import _make_schedule
-from lazygraph.benchmark.workload import load_prototypes
+from lazygraph.benchmark.prototypes import load_prototypes
 from tests.alignn import commands
 from tests.alignn.commands import (
     FORCE_FIELD,

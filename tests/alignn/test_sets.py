@@ -15,7 +15,7 @@ from lazygraph import StructureError, Structures
 from lazygraph.alignn.config import Config
 from lazygraph.alignn.train import groups
 from lazygraph.alignn.train.sets import SplitOptions
-from lazygraph.benchmark.workload import load_prototypes
+from lazygraph.benchmark.prototypes import load_prototypes
 from tests.alignn.commands import read_json, read_rows, run, salts, train_quickly, write_salts
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

@@ -10,7 +10,7 @@ import torch
 
 from lazygraph import Structures, load
 from lazygraph.alignn import Collate, fuse
-from lazygraph.benchmark.workload import load_prototypes
+from lazygraph.benchmark.prototypes import load_prototypes
 from tests.alignn.reference import TINY_MODEL
 from tests.shared import shared_path
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lazygraph.benchmark.workload import load_prototypes
+from lazygraph.benchmark.prototypes import load_prototypes
 
 
 @pytest.mark.parametrize(
