@@ -21,7 +21,8 @@ Floats = NDArray[np.float64]
 _RIDGES = 10.0 ** np.arange(-10, 5)
 _STRUCTURES_AT_ONCE = 16_384
 # A label that is no total gets offsets for its elements if they leave at most this share of its spread.
-_WORTH_OFFSETS = 0.5
+# Formation energies are left with nearly half, and the network learns those better without offsets.
+_WORTH_OFFSETS = 0.25
 # A label of unknown kind is a total if that leaves at most this share of the error. Chance gives about 1.
 _CLEARLY_BETTER = 0.9
 # Relative to a label, what is left of it after a fit is rounding below this.

@@ -173,6 +173,16 @@ def test_offsets_are_exact_where_they_can_be_and_do_not_fit_noise():
     assert (scaling.offsets, scaling.scale[0]) == ({}, pytest.approx(noise.std(correction=0).item()))
 
 
+def test_a_mean_gets_offsets_only_if_its_elements_explain_nearly_all_of_it():
+    def offsets(name, label):
+        structures = load(shared_path(f"data/{name}.extxyz.gz"), primitive=False)[:2000]
+        labels = label(structures).unsqueeze(1)
+        return fit_scaling(Scaling(is_total=(False,)), structures, labels, with_offsets=True).offsets
+
+    assert {"H", "C", "O"} <= offsets("molecules", lambda it: it.properties["energy"] / it.num_atoms).keys()
+    assert not offsets("crystals", lambda it: it.properties["formation_energy_per_atom"])
+
+
 def test_the_weights_of_alignns_models_give_the_users_units_in_alignn():
     from jarvis.core.atoms import ase_to_atoms
 
