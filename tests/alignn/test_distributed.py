@@ -77,7 +77,7 @@ def test_ranks_end_right_after_a_sum_but_not_before_the_report(tmp_path):
 
 # The other rank prints without end, and never returns, as one that waits in NCCL would not.
 FAILURE = """
-import sys, time
+import os, sys, time
 from lazygraph import LazygraphError
 from lazygraph.alignn.train.distributed import Rank
 
@@ -85,7 +85,7 @@ def work(rank):
     if str(rank.index) in sys.argv[1]:
         raise LazygraphError("The disk is full.")
     while True:
-        print("working", flush=True)
+        os.write(1, b"working\\n")  # In one piece, as the rank may be silenced at any moment.
         time.sleep(0.05)
 
 rank = Rank.find("cpu")
