@@ -64,7 +64,7 @@ def split(file: File) -> Iterator[Parse]:
     # A trajectory ends each frame with ENDMDL or END, or with neither, and may give each a cell of its own.
     header: list[str] = []
     for text, end in file.sections("END", lambda line: line[:6].strip() in ("END", "ENDMDL")):
-        if not text:
+        if not text.strip():
             continue
         hidden = _HIDDEN_ATOM.search(text)
         if hidden:

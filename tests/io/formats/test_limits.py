@@ -55,3 +55,11 @@ def test_a_file_of_many_structures_may_pass_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(parsing, "MAX_STRUCTURE_BYTES", 2**20)
     write(tmp_path, {"a.xyz": frame("a", info="note=" + "x" * 10_000) * 300})
     assert len(load(tmp_path / "a.xyz")) == 300
+
+
+def test_a_file_that_only_looks_small_is_not_read_ahead_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("lazygraph.io.jobs._MOST_IN_SMALL_FILE", 10)
+    write(tmp_path, {"a.xyz": frame("a") * 30, "b.sdf": "$$$$\n" * 30 + "cut short"})
+    assert len(load(tmp_path / "a.xyz")) == 30
+    with pytest.raises(StructureError, match=r"b\.sdf@0"):  # Its end would give another error.
+        load(tmp_path / "b.sdf")
