@@ -22,7 +22,7 @@ from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM, LAYOUTS, OTHER_NAMES
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
 from lazygraph.structures.cells import complete_cells, fractions_in, volumes
-from lazygraph.structures.elements import NUMBERS, SYMBOLS, refuse_mixed
+from lazygraph.structures.elements import NUMBERS, SYMBOLS, refuse_mixed, structure_of_atom
 
 # What else may hold each label: a part of its name, and the shapes of its rows.
 _LOOKALIKES: dict[str, tuple[re.Pattern[str], list[tuple[int, ...]]]] = {
@@ -147,11 +147,6 @@ def read_structures(items: Any, elements: tuple[int, ...] | range, model: str) -
 def _known_elements(elements: tuple[int, ...] | range) -> np.ndarray:
     """Return a flag at each atomic number plus one. The two ends stand for the numbers of no element."""
     return np.isin(np.arange(-1, len(SYMBOLS) + 1), elements)
-
-
-def structure_of_atom(structures: Structures, atom: int) -> int:
-    """Return the index of the structure that holds the atom."""
-    return int((structures.ptr <= atom).sum()) - 1
 
 
 def with_fractions(

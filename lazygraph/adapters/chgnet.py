@@ -20,7 +20,6 @@ from lazygraph.adapters.base import (
     read_labels,
     read_structures,
     read_target,
-    structure_of_atom,
     with_fractions,
 )
 from lazygraph.builder import GraphBuilder
@@ -28,7 +27,7 @@ from lazygraph.errors import StructureError, check_choice, check_length, needs_e
 from lazygraph.graph import Graph
 from lazygraph.rules import LineGraph, Radius
 from lazygraph.structures import Structures
-from lazygraph.structures.elements import SYMBOLS
+from lazygraph.structures.elements import SYMBOLS, structure_of_atom
 
 with needs_extra("chgnet"):
     from chgnet.graph import CrystalGraph, CrystalGraphConverter

@@ -13,7 +13,7 @@ from lazygraph.features import ElementTable
 from lazygraph.graph import Graph
 from lazygraph.report import Remark
 from lazygraph.structures import Structures, owner_of
-from lazygraph.structures.elements import MAIN_OCCUPANT, SYMBOLS, occupants, weighted_rows
+from lazygraph.structures.elements import MAIN_OCCUPANT, SYMBOLS, occupants, structure_of_atom, weighted_rows
 
 FeatureSet = str | tuple[str, ...]
 
@@ -77,5 +77,5 @@ def check_elements(structures: Structures) -> None:
             f"Structure {owner_of(structures, place[0])} has an atom of number {numbers[place]}, "
             f"but the model has features only for 1 to {_LAST_ELEMENT}. "
             "Give the atom its element, or leave the structure out, as --errors skip does in the commands.",
-            index=int((structures.ptr <= place[0]).sum()) - 1,
+            index=structure_of_atom(structures, place[0]),
         )

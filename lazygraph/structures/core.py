@@ -16,7 +16,7 @@ from lazygraph.common.torch_versions import is_compiling
 from lazygraph.errors import StructureError
 from lazygraph.labels import TARGET
 from lazygraph.report import Report, join_provenances, provenance_of
-from lazygraph.structures.elements import occupant_columns, refuse_mixed
+from lazygraph.structures.elements import occupant_columns, refuse_mixed, structure_of_atom
 from lazygraph.structures.frames import Block, Frame, as_array, as_numeric, stack
 from lazygraph.structures.ids import Ids, Tags, as_tags, join_tags
 from lazygraph.structures.objects import converter_for, ordered_frame, to_atoms
@@ -243,7 +243,7 @@ def concatenate(parts: Sequence[Structures]) -> Structures:
 
 def owner_of(structures: Structures, atom: int) -> str:
     """Return the id of the structure that holds `atom`."""
-    return structures.ids[int((structures.ptr <= atom).sum()) - 1]
+    return structures.ids[structure_of_atom(structures, atom)]
 
 
 def to_block(structures: Structures) -> Block:

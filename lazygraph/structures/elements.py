@@ -109,12 +109,17 @@ def has_mixed_site(sites: HasSites) -> bool:
     return MAIN_OCCUPANT in sites.atom_properties and bool(is_mixed(sites).any())
 
 
+def structure_of_atom(sites: HasSites, atom: int) -> int:
+    """Return the index of the structure that holds the atom."""
+    return int((sites.ptr <= atom).sum()) - 1
+
+
 def refuse_mixed(sites: HasSites, consumer: str, remedy: str = "leave the structure out") -> None:
     """Raise unless each site has one whole atom, as `consumer` needs."""
     if not has_mixed_site(sites):
         return
     atom = int(is_mixed(sites).nonzero()[0])
-    owner = int((sites.ptr <= atom).sum()) - 1
+    owner = structure_of_atom(sites, atom)
     listed = _stacked_columns(sites)[atom].tolist()
     shares = describe_shares({symbol_of(int(number)): share for number, share in listed if share > 0})
     raise StructureError(
