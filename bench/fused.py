@@ -12,13 +12,11 @@ from typing import Any
 
 import torch
 
-from bench.common import print_table
+from bench.common import best_seconds, print_table
 from bench.networks import (
     MODELS,
     Step,
-    Work,
     alignns_model,
-    best_seconds,
     our_config,
     peak_cpu_bytes,
     predict,
@@ -29,6 +27,7 @@ from bench.networks import (
 from lazygraph.alignn import Collate, fuse
 from lazygraph.alignn.model import Alignn
 from lazygraph.alignn.model_inputs import NetworkGraphs
+from lazygraph.benchmark.measure import Work
 from lazygraph.common.tf32 import tf32_products
 
 # The CPU gets few crystals, to end in minutes. Training on forces takes the longest.

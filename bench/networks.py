@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-import time
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from importlib.util import find_spec
@@ -17,6 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 from bench.common import DATA, read_data
 from lazygraph import Structures
 from lazygraph.alignn.config import Config, read_config
+from lazygraph.benchmark.measure import Work
 
 PUBLISHED = {"alignn_layers": 4, "gcn_layers": 4, "hidden_features": 256, "atom_input_features": 92}
 # For each back end of `Collate`, the name of ALIGNN's model and of its class.
@@ -25,7 +25,6 @@ MODELS: dict[Any, tuple[str, str]] = {
     "dgl": ("alignn_atomwise", "ALIGNNAtomWise"),
 }
 
-Work = Callable[[], object]
 # It takes a model, and then the model's arguments.
 Step = Callable[..., None]
 
@@ -69,19 +68,6 @@ def peak_cpu_bytes(work: Work) -> int:
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns() if hasattr(event, "start_ns") else event.start_us())
     return max(accumulate(event.nbytes() for event in events))
-
-
-def best_seconds(
-    works: Collection[Work], rounds: int, clock: Callable[[], float] = time.process_time
-) -> list[float]:
-    """Return the shortest time of each work. They take turns, so that a busy machine slows them alike."""
-    best = [float("inf")] * len(works)
-    for _ in range(rounds):
-        for place, work in enumerate(works):
-            start = clock()
-            work()
-            best[place] = min(best[place], clock() - start)
-    return best
 
 
 def run_parts(parts: Mapping[str, Work], need_alignn: Collection[str]) -> None:

@@ -1,7 +1,6 @@
 """Times Voronoi edges and pair cutoffs on real data, on one thread. Needs `pip install freud-analysis`."""
 
 import itertools
-import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,7 +10,7 @@ import torch
 from pymatgen.analysis.local_env import VoronoiNN
 from pymatgen.io.ase import AseAtomsAdaptor
 
-from bench.common import print_table
+from bench.common import best_seconds, print_table
 from bench.engine import BATCH_SIZE, LARGE_CELL, SMALL_CELL, Row, read_sample, supercell
 from lazygraph import GraphBuilder, Radius, Structures, Voronoi
 from lazygraph.benchmark.measure import Work, one_pass
@@ -24,13 +23,8 @@ PYMATGEN_CRYSTALS = 32
 
 def cpu_times(work: dict[str, Work], count: int = 1, rounds: int = 5) -> dict[str, float]:
     """Return the least CPU time of each piece of work, in turns, in µs for each of `count` structures."""
-    least = dict.fromkeys(work, np.inf)
-    for _ in range(rounds):
-        for name, call in work.items():
-            start = time.process_time()
-            call()
-            least[name] = min(least[name], time.process_time() - start)
-    return {name: 1e6 * seconds / count for name, seconds in least.items()}
+    least = best_seconds(work.values(), rounds)
+    return {name: 1e6 * seconds / count for name, seconds in zip(work, least, strict=True)}
 
 
 def in_batches(build: GraphBuilder, structures: Structures) -> Work:

@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from bench.common import MB, print_table, read_data
+from bench.common import MB, best_seconds, print_table, read_data
 from bench.networks import (
     MODELS,
     Step,
     alignns_model,
-    best_seconds,
     our_config,
     peak_cpu_bytes,
     predict,
