@@ -16,7 +16,6 @@ from bench.networks import alignns_model, our_config, read_crystals
 from lazygraph import Structures
 from lazygraph.alignn import Collate, fuse
 from lazygraph.alignn.conv import backends, triton_backend
-from lazygraph.alignn.label_options import TRAINER_NAMES
 from lazygraph.alignn.model import Alignn
 from lazygraph.alignn.model_inputs import NetworkGraphs
 from lazygraph.alignn.train.loss import Objective
@@ -35,8 +34,8 @@ def our_loss(structures: Structures, forces: bool, symmetry: bool = False) -> Ca
     graph = NetworkGraphs(config, torch.device("cpu"), symmetry=symmetry)(structures).to(DEVICE)
     # The labels' values change no count.
     graph.properties[TARGET] = torch.zeros(len(structures), device=DEVICE)
-    graph.properties[TRAINER_NAMES["target_stress"]] = torch.zeros(len(structures), 3, 3, device=DEVICE)
-    graph.atom_properties[TRAINER_NAMES["target_grad"]] = torch.zeros(len(graph.numbers), 3, device=DEVICE)
+    graph.properties["stress"] = torch.zeros(len(structures), 3, 3, device=DEVICE)
+    graph.atom_properties["forces"] = torch.zeros(len(graph.numbers), 3, device=DEVICE)
     objective = Objective(Alignn(config), config).to(DEVICE)
     return lambda: objective(graph)[0]
 

@@ -27,7 +27,7 @@ from lazygraph.alignn.batches import (
 )
 from lazygraph.alignn.config import CONFIG_NAME, DTYPES, RECORD_NAME, read_config, read_run
 from lazygraph.alignn.graphs import Strategy
-from lazygraph.alignn.label_options import EXTRA_FEATURES, LabelOptions
+from lazygraph.alignn.label_options import EXTRA_FEATURES, TRAINER_LABELS, LabelOptions
 from lazygraph.alignn.records import gather
 from lazygraph.builder import Counts, GraphBuilder
 from lazygraph.engine.dispatch import CPU, parse_device
@@ -163,7 +163,8 @@ class Collate:
         settings.neighbor_strategy = overrides.get("neighbor_strategy", settings.neighbor_strategy)
         if settings.neighbor_strategy != "k-nearest":
             settings.tie_tolerance = 0.0
-        labels: dict[str, Any] = settings.label_options() | {"target": settings.target}
+        labels: dict[str, Any] = dict(TRAINER_LABELS[name] for name in settings.model.further_labels)
+        labels["target"] = settings.target
         options: dict[str, Any] = settings.graph_options() | {
             "classification_threshold": settings.classification_threshold,
             "target_multiplication_factor": settings.target_multiplication_factor,

@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import torch
 
-from lazygraph.alignn.label_options import TRAINER_NAMES, LabelOptions
+from lazygraph.alignn.label_options import LabelOptions
 from lazygraph.alignn.scaling import Scaling
 from lazygraph.errors import LazygraphError
 from lazygraph.labels import TARGET
@@ -126,6 +126,17 @@ class ModelConfig:
     @property
     def fits_stress(self) -> bool:
         return self.fits_forces and self.stresswise_weight != 0
+
+    @property
+    def further_labels(self) -> list[str]:
+        """The labels besides the target that the loss asks for, under the names of the network's outputs."""
+        is_asked = {
+            "atomwise": self.atomwise_weight,
+            "forces": self.fits_forces,
+            "stress": self.fits_stress,
+            "additional": self.additional_output_features and self.additional_output_weight,
+        }
+        return [name for name in is_asked if is_asked[name]]
 
     @property
     def is_pure(self) -> bool:
@@ -319,23 +330,11 @@ class Config:
         now = self.graph_options()
         return ", ".join(key for key in now if key != "tie_tolerance" and now[key] != earlier.get(key))
 
-    def label_options(self) -> dict[str, Any]:
-        """Return the options of `Collate` that name the labels, other than the target, in the loss."""
-        model = self.model
-        in_loss = {
-            "target_atomwise": model.atomwise_weight,
-            "target_grad": model.fits_forces,
-            "target_stress": model.fits_stress,
-            "target_additional_output": model.additional_output_features and model.additional_output_weight,
-        }
-        return {option: TRAINER_NAMES[option] for option, weight in in_loss.items() if weight}
-
-    def training_labels(self) -> LabelOptions:
+    def target_options(self) -> LabelOptions:
         """Return what makes the targets of the loss. Only a classifier's differ from the user's labels."""
         is_classifier = self.model.classification
         return LabelOptions(
             TARGET,
-            **self.label_options(),
             classification=is_classifier,
             classification_threshold=self.classification_threshold,
             target_multiplication_factor=self.target_multiplication_factor if is_classifier else None,

@@ -15,12 +15,12 @@ from lazygraph.labels import GPA_PER_EV_PER_CUBIC_ANGSTROM, OTHER_NAMES, TARGET
 from lazygraph.structures import Structures
 
 EXTRA_FEATURES = "extra_features"
-# The names under which ALIGNN's trainer looks for labels on the atoms.
-TRAINER_NAMES = {
-    "target_atomwise": "atomwise_target",
-    "target_grad": "atomwise_grad",
-    "target_stress": "stresses",
-    "target_additional_output": "additional",
+# For each further label of a model: the option that asks for it, and the name that ALIGNN's trainer gives it.
+TRAINER_LABELS = {
+    "atomwise": ("target_atomwise", "atomwise_target"),
+    "forces": ("target_grad", "atomwise_grad"),
+    "stress": ("target_stress", "stresses"),
+    "additional": ("target_additional_output", "additional"),
 }
 # Where the structures have nothing under the trainer's name: the usual name, and the factor to its unit.
 _USUAL = {
@@ -145,7 +145,7 @@ class LabelOptions:
             elif (values := _find(structures, properties, name, usual)) is not None:
                 selected[name] = values.double() * factor
             elif name not in self.optional:
-                _required(properties, name)
+                raise missing_label(properties, name)
             elif usual in OTHER_NAMES:
                 warn_of_lookalikes(structures, usual, f"Name one {usual!r}, in lazygraph's units and signs.")
         return selected
@@ -164,6 +164,10 @@ def _with_usual(names: list[str]) -> set[str]:
 
 def _required(properties: Mapping[str, Tensor], name: str) -> Tensor:
     if name not in properties:
-        others = f"Name one of {sorted(properties)}" if properties else "Check the name"
-        raise StructureError(f"The structures have no label {name!r}. {others}, or add it.")
+        raise missing_label(properties, name)
     return properties[name]
+
+
+def missing_label(properties: Mapping[str, Tensor], name: str) -> StructureError:
+    others = f"Name one of {sorted(properties)}" if properties else "Check the name"
+    return StructureError(f"The structures have no label {name!r}. {others}, or add it.")

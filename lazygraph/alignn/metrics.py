@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from lazygraph.alignn.config import Config
-from lazygraph.alignn.label_options import TRAINER_NAMES
-from lazygraph.labels import TARGET
 
 Metrics = dict[str, Any]
 
@@ -22,20 +20,20 @@ _TARGETS_NAMED = 3
 class Term(NamedTuple):
     """An output of the network that has a label, and so a term in the loss."""
 
-    output: str  # The network's name for it.
-    label: str  # The structures' name for it.
+    output: str  # The network's name for it. The label has the same, but that of "out" is "target".
     weight: str  # The setting of the model.
     title: str
     is_of_atoms: bool = False
 
 
+TARGET_TERM = Term("out", "graphwise_weight", "target")
 # In the order of the columns of history_train.json, after the total.
 TERMS = (
-    Term("out", TARGET, "graphwise_weight", "target"),
-    Term("atomwise", TRAINER_NAMES["target_atomwise"], "atomwise_weight", "atomwise", is_of_atoms=True),
-    Term("forces", TRAINER_NAMES["target_grad"], "gradwise_weight", "force", is_of_atoms=True),
-    Term("stress", TRAINER_NAMES["target_stress"], "stresswise_weight", "stress"),
-    Term("additional", TRAINER_NAMES["target_additional_output"], "additional_output_weight", "additional"),
+    TARGET_TERM,
+    Term("atomwise", "atomwise_weight", "atomwise", is_of_atoms=True),
+    Term("forces", "gradwise_weight", "force", is_of_atoms=True),
+    Term("stress", "stresswise_weight", "stress"),
+    Term("additional", "additional_output_weight", "additional"),
 )
 UNITS = {"force": "eV/Å", "stress": "GPa"}
 
@@ -44,10 +42,10 @@ Pairs = dict[str, tuple[Tensor, Tensor]]  # For each output in the loss, its lab
 
 def terms_of(config: Config) -> list[Term]:
     """Return the terms of the config's loss. The first is the target's."""
-    labels = {TARGET, *config.label_options().values()}
+    outputs = {"out", *config.model.further_labels}
     if not config.model.atomwise_output_features:
-        labels.discard(TRAINER_NAMES["target_atomwise"])
-    return [term for term in TERMS if term.label in labels]
+        outputs.discard("atomwise")
+    return [term for term in TERMS if term.output in outputs]
 
 
 class Results(NamedTuple):

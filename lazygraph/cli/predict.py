@@ -7,7 +7,8 @@ import typer
 
 from lazygraph.alignn import Predictor
 from lazygraph.alignn.inference import describe_back_ends
-from lazygraph.alignn.predict_command import Destinations, Scorer, input_files, write_predictions
+from lazygraph.alignn.predict_command import Destinations, input_files, write_predictions
+from lazygraph.alignn.scoring import Scorer
 from lazygraph.cli import _loading as loading
 from lazygraph.cli._alignn import COMPLAINTS, FileFormat, Fuse, Symmetry, describe
 from lazygraph.cli._loading import in_plain_words
@@ -83,7 +84,7 @@ def predict(
             )
         typer.echo(describe_back_ends(predictor._network, predictor._graphs), err=True)
         limits = {"batch_size": batch_size, "max_triplets": max_triplets}
-        outputs = write_predictions(predictor, structures, destinations, scorer.outputs, **limits)
+        outputs = write_predictions(predictor, structures, destinations, list(scorer.labels), **limits)
     typer.echo(f"Predicted {describe(structures)}.", err=True)
     if predictor._is_force_field and not forces:
         typer.echo("This is a force field: --forces FILE.extxyz writes its forces and stresses.", err=True)

@@ -71,16 +71,14 @@ def train(
         _flag("target_key", "By default total_energy, or the only label. Repeat it for several."),
     ] = None,
     id_key: Annotated[str, _flag("id_key", "The key of a record's id.")] = LabelKeys.id,
-    force_key: Annotated[str, _flag("force_key", "The key of the forces.")] = LabelKeys.target_grad,
+    force_key: Annotated[str, _flag("force_key", "The key of the forces.")] = LabelKeys.forces,
     atomwise_key: Annotated[
         str, _flag("atomwise_key", "The key of the atoms' targets.")
-    ] = LabelKeys.target_atomwise,
-    stresswise_key: Annotated[
-        str, _flag("stresswise_key", "The key of the stress.")
-    ] = LabelKeys.target_stress,
+    ] = LabelKeys.atomwise,
+    stresswise_key: Annotated[str, _flag("stresswise_key", "The key of the stress.")] = LabelKeys.stress,
     additional_output_key: Annotated[
         str, _flag("additional_output_key", "The key of a further output, such as a DOS.")
-    ] = LabelKeys.target_additional_output,
+    ] = LabelKeys.additional,
     restart_model_path: Annotated[Path | None, _flag("restart_model_path", "Weights to start from.")] = None,
     device: Annotated[str | None, _flag("device", "cpu, cuda or cuda:N. By default all GPUs.")] = None,
     reader: Annotated[
@@ -135,10 +133,10 @@ def train(
     keys = LabelKeys(
         id=id_key,
         targets=tuple(target_key or ()),
-        target_atomwise=atomwise_key,
-        target_grad=force_key,
-        target_stress=stresswise_key,
-        target_additional_output=additional_output_key,
+        atomwise=atomwise_key,
+        forces=force_key,
+        stress=stresswise_key,
+        additional=additional_output_key,
         extensive=tuple(filter(None, extensive)) if extensive else None,
     )
     reading = {"targets": targets, "format": file_format, "disorder": disorder.value, "errors": errors.value}

@@ -5,10 +5,13 @@ import json
 import shutil
 from pathlib import Path
 
+import ase.io
+import ase.units
 import numpy as np
 import pytest
 import torch
 from ase.build import bulk
+from ase.stress import voigt_6_to_full_3x3_stress
 
 import lazygraph
 from lazygraph.alignn import Predictor
@@ -18,10 +21,12 @@ from lazygraph.alignn.model import Alignn
 from lazygraph.alignn.run_folder import locked
 from lazygraph.alignn.scaling import Scaling
 from tests.alignn.commands import (
+    FORCE_FIELD,
     PROPERTY_MODEL,
     SMALL_MODEL,
     compounds,
     finish,
+    metal_frames,
     predict,
     read_json,
     read_rows,
@@ -31,8 +36,10 @@ from tests.alignn.commands import (
     train_quickly,
     training,
     values_of,
+    write_json,
     write_salts,
 )
+from tests.alignn.reference import to_record
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
@@ -92,6 +99,76 @@ def test_predict_takes_every_file_and_scores_those_with_a_label():
     assert "nothing to score" in run("predict", "ours", folder, "--targets", "table.csv", fails=True).stderr
     said = run("predict", "ours", folder, "--targets", "table.csv", "--target_key", "bond").stderr
     assert "against 0.5000" in said
+
+
+def scores_in(said):
+    (line,) = (line.split() for line in said.splitlines() if line.startswith("mae "))
+    return dict(zip(line[::2], map(float, line[1::2]), strict=True))
+
+
+def write_as_records(path, frames, energy_key):
+    """In ALIGNN's units: the energy of one atom, and the stress in GPa."""
+    records = []
+    for atoms in frames:
+        labels = {energy_key: atoms.info["energy"] / len(atoms), "forces": atoms.arrays["forces"].tolist()}
+        labels["stresses"] = (atoms.info["stress"] / ase.units.GPa).tolist()
+        records.append(to_record(atoms, atoms.info["id"], **labels))
+    Path(path).mkdir()
+    write_json(f"{path}/id_prop.json", records)
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "scored_on", "key", "is_total"),
+    [
+        ("frames.extxyz", "frames.extxyz", "energy", True),
+        ("frames.extxyz", "usual", "total_energy", True),
+        ("renamed", "renamed", "energy", False),
+        ("renamed", "frames.extxyz", "energy", False),
+    ],
+)
+def test_a_force_field_is_scored_in_the_units_of_its_predictions(trained_on, scored_on, key, is_total):
+    frames = metal_frames(10)
+    ase.io.write("frames.extxyz", frames)
+    write_as_records("usual", frames, "total_energy")
+    write_as_records("renamed", frames, "energy")
+    train_quickly(trained_on, "--target_key", "energy")
+    found = scores_in(run("predict", "ours", scored_on, "--target_key", key).stderr)
+
+    calculator, errors = Predictor("ours").calculator(), {"mae": [], "force_mae": [], "stress_mae": []}
+    for atoms in frames:
+        energy = calculator.get_potential_energy(atoms) - atoms.info["energy"]
+        stress = voigt_6_to_full_3x3_stress(calculator.get_stress(atoms) - atoms.info["stress"])
+        errors["mae"].append(energy if is_total else energy / len(atoms))
+        errors["force_mae"].extend(calculator.get_forces(atoms) - atoms.arrays["forces"])
+        errors["stress_mae"].append(stress / ase.units.GPa)
+    expected = {name: np.abs(values).mean() for name, values in errors.items()}
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=2e-3)
+
+
+def test_a_faulty_stress_costs_only_its_own_score():
+    frames = metal_frames(10)
+    ase.io.write("frames.extxyz", frames)
+    train_quickly("frames.extxyz")
+    for atoms in frames:
+        atoms.info["REF_stress"] = atoms.info.pop("stress")[0]
+    ase.io.write("frames.extxyz", frames)
+    said = run("predict", "ours", "frames.extxyz").stderr
+    assert "leaves out the stress. 'REF_stress' has rows of shape ()" in said
+    assert {"force_mae", "stress_mae"} & scores_in(said).keys() == {"force_mae"}
+    assert "'REF_stress' has rows of shape ()" in train_quickly("frames.extxyz", fails=True).stderr
+
+
+def test_a_reduced_supercell_is_scored_on_its_share_of_the_energy_and_on_no_forces():
+    frames = [atoms.repeat((2, 1, 1)) for atoms in compounds()]
+    for atoms in frames:
+        atoms.info["energy"], atoms.arrays["forces"] = -len(atoms), np.ones((len(atoms), 3))
+    ase.io.write("frames.extxyz", frames)
+    train_quickly("frames.extxyz", model=FORCE_FIELD | {"stresswise_weight": 0}, batch_size=2)
+    assert "force_mae" in scores_in(run("predict", "ours", "frames.extxyz").stderr)
+    found = scores_in(run("predict", "ours", "frames.extxyz", "--primitive", "-o", "out.csv").stderr)
+    errors = values_of(read_rows("out.csv"))[:, 0] - [atoms.info["energy"] / 2 for atoms in frames]
+    assert found["mae"] == pytest.approx(np.abs(errors).mean(), rel=1e-3)
+    assert "force_mae" not in found
 
 
 @pytest.mark.parametrize("errors", ["raise", "skip"])

@@ -125,6 +125,16 @@ def test_a_run_of_the_release_resumes(monkeypatch):
     assert read_json("ours/lazygraph.json")["graph"]["tie_tolerance"] == 0
 
 
+def test_the_order_of_the_saved_checksums_does_not_matter():
+    """Earlier releases ordered them by the names that ALIGNN gives the labels."""
+    write_config(FORCE_FIELD, epochs=1, lr_total_epochs=2)
+    train(write_compounds())
+    state = weights_in("ours/current_state.pt")
+    state["identity"]["the structures or their labels"].reverse()
+    torch.save(state, "ours/current_state.pt")
+    assert "Resuming after epoch 1" in train("data", "--resume", "--epochs", 2).stderr
+
+
 def test_another_run_does_not_resume():
     folder = write_folder("data", "poscar")
     write_config(epochs=1)

@@ -43,7 +43,7 @@ def test_records_keep_their_ids_and_their_unit_of_stress(source, id_key):
     config = read_config({"model": FORCE_FIELD})
     structures, *_ = read_training_data(source, config, Reading("lazygraph"), LabelKeys(id_key))
     assert list(structures.ids) == ["mine"]
-    np.testing.assert_array_equal(structures.properties["stresses"][0], 2 * np.eye(3))
+    np.testing.assert_array_equal(structures.properties["stress"][0], 2 * np.eye(3))
 
 
 @pytest.mark.parametrize(("reader", "id_key"), [("lazygraph", "jid"), ("alignn", "jid"), ("lazygraph", "no")])
@@ -98,8 +98,8 @@ def test_chosen_labels_reach_the_trainer_in_its_units(reading, name):
     units = {"total_energy": "meV", "forces": -1, name: "-kbar", "positions": 1.25}
     structures = read(labels=labels, units=units)
     assert structures.properties["target"].tolist() == [0.5]
-    assert structures.atom_properties["atomwise_grad"][0].tolist() == [0, 0, -1]
-    np.testing.assert_allclose(structures.properties["stresses"][0], -2 * np.eye(3), rtol=1e-6)
+    assert structures.atom_properties["forces"][0].tolist() == [0, 0, -1]
+    np.testing.assert_allclose(structures.properties["stress"][0], -2 * np.eye(3), rtol=1e-6)
     np.testing.assert_allclose(structures.cell[0], 1.25 * np.array(atoms["lattice_mat"]))
     with pytest.raises(StructureError, match=r"\['e'\], which no structure has.*'E'"):
         read(labels={"total_energy": "e"})
@@ -144,14 +144,25 @@ def test_mptrj_s_total_energies_are_known_as_totals(name):
     assert (data.structures.properties["target"].tolist(), data.is_total) == ([record[name]], (True,))
 
 
-@pytest.mark.parametrize("keys", [LabelKeys(), LabelKeys(target_grad="force", target_stress="virial")])
+@pytest.mark.parametrize("keys", [LabelKeys(), LabelKeys(forces="force", stress="virial")])
 def test_a_virial_becomes_a_stress_and_never_the_target(keys):
     comment = 'Lattice="4 0 0 0 4 0 0 0 4" Properties=species:S:1:pos:R:3:force:R:3 energy=-4'
     Path("a.xyz").write_text(f'1\n{comment} virial="64 0 0 0 64 0 0 0 64"\nCs 0 0 0 1 2 3\n')
     structures, *_ = read_training_data(
         "a.xyz", read_config({"model": FORCE_FIELD}), Reading("lazygraph"), keys
     )
-    np.testing.assert_allclose(structures.properties["stresses"][0], -160.21766 * np.eye(3))
+    np.testing.assert_allclose(structures.properties["stress"][0], -160.21766 * np.eye(3))
+
+
+@pytest.mark.parametrize("name", ["virial", "REF_virials"])
+def test_a_virial_among_alignns_records_is_no_stress_in_gpa(name):
+    atoms = bulk("CsCl", "cesiumchloride", 4)
+    labels = {"total_energy": -2, "forces": [[0, 0, 1]] * 2, name: (64 * np.eye(3)).tolist()}
+    Path("id_prop.json").write_text(json.dumps([reference.to_record(atoms, "a", **labels)]))
+    structures, *_ = read_training_data(
+        ".", read_config({"model": FORCE_FIELD}), Reading("lazygraph"), LabelKeys()
+    )
+    np.testing.assert_allclose(structures.properties["stress"][0], -160.21766 * np.eye(3))
 
 
 def test_a_named_table_comes_before_the_labels_in_the_files():
@@ -177,8 +188,8 @@ def read_force_field(prefix, source="a.xyz", extensive=None, **options):
     Path("a.xyz").write_text(f'2\n{comment} {prefix}stress="1 1 1 0 0 0"\nCs 0 0 0 1 2 3\nCl 2 2 2 1 2 3\n')
     keys = LabelKeys(
         targets=(f"{prefix}energy",),
-        target_grad=f"{prefix}forces",
-        target_stress=f"{prefix}stress",
+        forces=f"{prefix}forces",
+        stress=f"{prefix}stress",
         extensive=extensive,
     )
     config = read_config({"model": FORCE_FIELD})
@@ -190,7 +201,7 @@ def test_reference_labels_are_in_ases_units_also_beside_an_id_prop(source):
     Path("id_prop.csv").write_text("id,split\na.xyz,train\n")
     structures, _, _, is_total, _ = read_force_field("REF_", source)
     assert (structures.properties["target"].tolist(), is_total) == ([-4], (True,))
-    np.testing.assert_allclose(structures.properties["stresses"][0], 160.21766 * np.eye(3))
+    np.testing.assert_allclose(structures.properties["stress"][0], 160.21766 * np.eye(3))
 
 
 def test_labels_of_unknown_meaning_are_refused():

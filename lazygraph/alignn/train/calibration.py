@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lazygraph.alignn.checkpoint import Checkpoint
 from lazygraph.alignn.config import FADING_NEAREST, FADING_RADIUS, LAZYGRAPH, SMOOTH, Config
-from lazygraph.alignn.label_options import TRAINER_NAMES
 from lazygraph.alignn.scaling import Scaling, fit_scaling, fits_better_as_total
 from lazygraph.alignn.train.data import TrainingData
 from lazygraph.builder import GraphBuilder
@@ -134,7 +133,7 @@ def _choose_scaling(
     if model.link != "identity":
         return known
 
-    forces = training.atom_properties.get(TRAINER_NAMES["target_grad"])
+    forces = training.atom_properties.get("forces")
     lowest_scale = 0.0 if forces is None else forces.square().nanmean().sqrt().nan_to_num().item()
     is_ours = model.name == LAZYGRAPH
     fitted = fit_scaling(known, training, labels, with_offsets=is_ours, lowest_scale=lowest_scale)

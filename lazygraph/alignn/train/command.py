@@ -164,7 +164,7 @@ def _prepare_folder(run: Run, rank: Rank) -> None:
     write_json(folder / CONFIG_NAME, config.to_dict(), indent=4)
     run.chosen.record.write(folder)
     splits = {name: Split(run.structures, rows, run.structures.ids) for name, rows in run.sets.items()}
-    for name, content in side_files(run.structures, config.training_labels(), splits, config.filename):
+    for name, content in side_files(run.structures, config.target_options(), splits, config.filename):
         with writing(folder / name, "wb") as file:
             file.write(content)
 

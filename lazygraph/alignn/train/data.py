@@ -1,37 +1,35 @@
-"""From a training's files to structures whose labels have the names that ALIGNN's trainer reads."""
+"""From a training's files to structures that hold just the labels in the loss."""
 
 from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lazygraph.alignn.config import LAZYGRAPH, Config, ModelConfig
-from lazygraph.alignn.label_options import EXTRA_FEATURES, TRAINER_NAMES, LabelOptions
+from lazygraph.alignn.force_labels import (
+    FORCES_KEY,
+    STRESS_KEY,
+    USUAL_KEYS,
+    ForceLabels,
+    is_stress,
+    labels_of_table,
+)
+from lazygraph.alignn.label_options import EXTRA_FEATURES, LabelOptions, missing_label
 from lazygraph.alignn.metrics import TERMS
 from lazygraph.alignn.reading import Reading, is_store, preview
 from lazygraph.alignn.records import labelled_rows
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.parsing import is_number
 from lazygraph.io.load import load
-from lazygraph.io.options import TIMES_ATOMS, TOLERANCE, InUse, LabelChoice, Options
+from lazygraph.io.options import TOLERANCE, InUse, LabelChoice, Options
 from lazygraph.io.tables import LabelTable
-from lazygraph.labels import (
-    OTHER_NAMES,
-    REFERENCE_PREFIX,
-    SOURCE_FILE,
-    TARGET,
-    as_tensor,
-    is_intensive,
-    is_per_atom,
-    likely_targets,
-    usual_name,
-)
+from lazygraph.labels import SOURCE_FILE, TARGET, is_intensive, is_per_atom, likely_targets
 from lazygraph.report import provenance_of
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import is_occupant
@@ -39,13 +37,8 @@ from lazygraph.structures.ids import Ids
 from lazygraph.structures.objects import ID_KEYS
 from lazygraph.structures.ragged import Integers
 
-_ASE_STRESS = "stress"  # In eV/Å³.
-_STRESSES = (_ASE_STRESS, *OTHER_NAMES["stress"])
-_FORCES = ("forces", *OTHER_NAMES["forces"])
 _USUAL_TARGETS = ("total_energy", TARGET)
-
-# The source's key for each label in the loss besides the target, under the name of its option in `LabelKeys`.
-FurtherKeys = dict[str, Any]
+_ATOM_LABELS = [term.output for term in TERMS if term.is_of_atoms]
 
 
 @dataclass(frozen=True)
@@ -54,19 +47,24 @@ class LabelKeys:
 
     id: str = "jid"
     targets: tuple[str, ...] = ()
-    target_atomwise: str = "forces"
-    target_grad: str = "forces"
-    target_stress: str = "stresses"
-    target_additional_output: str = "additional_output"
+    atomwise: str = FORCES_KEY
+    forces: str = FORCES_KEY
+    stress: str = STRESS_KEY
+    additional: str = "additional_output"
     split: str | None = None  # The tag that names each structure's set.
     group: str | None = None  # The tag or label that names each structure's group.
     extensive: tuple[str, ...] | None = None  # The targets that are totals, if the user says which.
+
+    def in_loss(self, model: ModelConfig) -> dict[str, str]:
+        """Return the key of each label besides the target that the model's loss needs."""
+        return {name: getattr(self, name) for name in model.further_labels}
 
 
 class TrainingData(NamedTuple):
     """The structures, and how they were read in the end.
 
     Attributes:
+        structures: they have a "target", and further labels with the names and units of the model's outputs.
         targets: the source's name for each column of the target.
         is_total: whether each grows with the cell. None means that nobody knows.
         classes: the text of each class, if the target is a column of text.
@@ -92,40 +90,33 @@ def read_training_data(
     With `is_settled`, the user or the run to resume has chosen `reading.primitive`. Else it is a default.
     The model `lazygraph` loses the forces and the stress that neither the config names nor the source has.
     """
-    further = {option: getattr(keys, option) for option in config.label_options()}
+    model = config.model
     selection = preview(source, options.get("targets"), options.get("format"))
-    table, has_records = selection.table, selection.has_records
-    options = _checking_only_what_is_used(table, keys, further, options)
+    options = _checking_only_what_is_used(selection.table, keys, model, options)
     # Whether cells may be reduced depends on the target, which may show only once the files are read.
     if is_store(source):
         structures = load(source, primitive=reading.primitive if is_settled else None, **options)
         reading = _reading_of_store(structures, reading, is_settled)
     else:
         structures = replace(reading, primitive=False).read(source, **options)
-    if has_records:
-        structures = _as_records_keys_say(structures, keys, further)
+    if selection.has_records:
+        structures = _as_records_keys_say(structures, keys, model)
     elif keys.id != LabelKeys.id:
         warnings.warn("--id_key is used only with id_prop.json, and without --targets.", stacklevel=1)
     structures = _with_group_as_tag(structures, keys)
 
-    choice = LabelChoice.of(options.get("labels"))
-    _find_under_usual_names(structures, further)
-    of_table = set(choice.pick(dict.fromkeys(table.offered if table else ())))
-    targets = _find_targets(structures, keys, further, of_table)
+    targets = _find_targets(structures, keys, model, labels_of_table(selection, options))
     structures, classes = _with_classes(structures, targets, is_named=bool(keys.targets))
-    config.model.classification |= bool(classes)
-    if config.model.name == LAZYGRAPH:
-        _keep_outputs_with_labels(config.model, structures, targets, further)
-        further = {option: further[option] for option in config.label_options()}
+    model.classification |= bool(classes)
+    force_labels = ForceLabels(structures, selection, options)
+    if model.name == LAZYGRAPH:
+        _keep_outputs_with_labels(model, structures, force_labels, keys, targets)
 
-    of_alignn = _in_alignns_units(structures, table, of_table, has_records)
-    learnt = list(targets)
-    if further.get("target_additional_output"):
-        learnt.append(further["target_additional_output"])
+    learnt = [*targets, keys.additional] if "additional" in model.further_labels else list(targets)
     # Either flag says that a label of unknown kind does not grow with the cell.
     is_decided = (is_settled and reading.primitive) or keys.extensive is not None
-    as_loaded = Options(choice, primitive=True if is_decided else None)
-    grows = _which_grow(learnt, keys, as_loaded, config, of_alignn, is_stored=is_store(source))
+    as_loaded = Options(LabelChoice.of(options.get("labels")), primitive=True if is_decided else None)
+    grows = _which_grow(learnt, keys, as_loaded, config, force_labels.of_alignn, is_stored=is_store(source))
     if classes:
         grows[targets[0]] = False
     # A smaller cell would falsify a label that may grow, and has no place for the labels of all atoms.
@@ -134,9 +125,7 @@ def read_training_data(
     may_reduce = reading.primitive and all_are_intensive and not has_atom_labels
 
     columns = _columns_of(structures, targets)
-    converted = {remark.id for remark in structures.report.converted} | set(options.get("units") or ())
-    structures = _settle_stress(structures, further, of_alignn, converted)
-    structures = _rename_for_trainer(structures, targets, further)
+    structures = _with_labels_of_loss(structures, force_labels, targets, keys.in_loss(model))
 
     provenance = provenance_of(structures)
     if may_reduce and not provenance.primitive:
@@ -156,7 +145,7 @@ def rows_with_targets(data: TrainingData) -> Integers:
     rows = labelled_rows(labelled, LabelOptions(name))
     owners = torch.repeat_interleave(structures.num_atoms)
     for term in TERMS[1:]:
-        values = (structures.atom_properties if term.is_of_atoms else structures.properties).get(term.label)
+        values = (structures.atom_properties if term.is_of_atoms else structures.properties).get(term.output)
         if values is None:
             continue
         has_gap = values.isnan().reshape(len(values), -1).any(1)
@@ -181,7 +170,7 @@ def _reading_of_store(structures: Structures, asked: Reading, is_settled: bool) 
     return Reading("lazygraph", primitive, packed.tolerance or TOLERANCE)
 
 
-def _as_records_keys_say(structures: Structures, keys: LabelKeys, further: FurtherKeys) -> Structures:
+def _as_records_keys_say(structures: Structures, keys: LabelKeys, model: ModelConfig) -> Structures:
     """Take the ids and the labels of the atoms from the keys that the flags name. `load` has guessed them."""
     properties, atom_properties = dict(structures.properties), dict(structures.atom_properties)
     ids = structures.ids
@@ -191,12 +180,10 @@ def _as_records_keys_say(structures: Structures, keys: LabelKeys, further: Furth
         ids = structures.tags[keys.id]
     elif keys.id not in ID_KEYS:
         raise StructureError(f"Not every record has a {keys.id!r}. Name the key of their ids with --id_key.")
-    for key in LabelOptions(**further).atom_names:
-        if (
-            key in properties
-            and properties[key].dim() > 1
-            and (structures.num_atoms == properties[key].shape[1]).all()
-        ):
+    for name, key in keys.in_loss(model).items():
+        if name not in _ATOM_LABELS or key not in properties:
+            continue
+        if properties[key].dim() > 1 and (structures.num_atoms == properties[key].shape[1]).all():
             atom_properties[key] = properties.pop(key).flatten(0, 1)
     return structures.replace(ids=ids, properties=properties, atom_properties=atom_properties)
 
@@ -218,7 +205,7 @@ def _as_names(numbers: Tensor) -> Ids:
 
 
 def _find_targets(
-    structures: Structures, keys: LabelKeys, further: FurtherKeys, of_table: set[str]
+    structures: Structures, keys: LabelKeys, model: ModelConfig, of_table: set[str]
 ) -> tuple[str, ...]:
     """Return the labels to learn. A table's come before those in the files."""
     labels = set(structures.properties)
@@ -229,8 +216,8 @@ def _find_targets(
         return keys.targets
     texts = [name for name in of_table & structures.tags.keys() if name not in (keys.split, keys.group)]
     texts = [name for name in texts if name.lower() != "split"]
-    names = likely_targets((labels & of_table or labels) - {*further.values(), EXTRA_FEATURES})
-    names = [name for name in names if usual_name(name) not in (*_STRESSES, LabelKeys.target_stress)] or texts
+    names = likely_targets((labels & of_table or labels) - {*keys.in_loss(model).values(), EXTRA_FEATURES})
+    names = [name for name in names if not is_stress(name)] or texts
     if usual := [name for name in _USUAL_TARGETS if name in names]:
         return (usual[0],)
     if not names:
@@ -242,17 +229,6 @@ def _find_targets(
     if len(names) > 1:
         raise StructureError(f"The structures have the labels {names}. Choose with --target_key.")
     return (names[0],)
-
-
-def _find_under_usual_names(structures: Structures, further: FurtherKeys) -> None:
-    """Where the default key of the forces or the stress finds nothing, take one such as `REF_forces`."""
-    for option, usual, labels in (
-        ("target_grad", _FORCES, structures.atom_properties),
-        ("target_stress", _STRESSES, structures.properties),
-    ):
-        default = getattr(LabelKeys, option)
-        if further.get(option) == default and labels.keys().isdisjoint([default, *usual]):
-            further[option] = next((name for name in labels if usual_name(name) in usual), default)
 
 
 def _with_classes(
@@ -284,41 +260,29 @@ def _with_classes(
 
 
 def _keep_outputs_with_labels(
-    model: ModelConfig, structures: Structures, targets: tuple[str, ...], further: FurtherKeys
+    model: ModelConfig, structures: Structures, found: ForceLabels, keys: LabelKeys, targets: tuple[str, ...]
 ) -> None:
-    """Make the model a force field only for an energy with forces, unless the config has decided."""
+    """Make the model a force field only for an energy with forces, unless the config has decided.
 
-    def has(labels: dict[str, Tensor], *names: str) -> bool:
-        return any(name in labels and not labels[name].isnan().all() for name in names)
-
+    A flag that names the forces or the stress asks for them.
+    """
     if model.fits_forces and model.given.isdisjoint(("calculate_gradient", "gradwise_weight")):
         name = targets[0]
         is_energy = "energy" in name.lower() and (is_per_atom(name) or not is_intensive(name))
         is_energy = is_energy and len(targets) == 1 and not model.classification
-        # A flag that names the forces asks for them.
-        has_forces = further["target_grad"] != LabelKeys.target_grad or has(
-            structures.atom_properties, *_FORCES
-        )
-        model.calculate_gradient = is_energy and has_forces
+        model.calculate_gradient = is_energy and (keys.forces != FORCES_KEY or _has_values(found.forces()))
         lookalikes = [key for key in structures.atom_properties if "force" in key.lower()]
         if lookalikes and not model.calculate_gradient and (is_energy or name == TARGET):
             remedy = f"pass --force_key {lookalikes[0]}" if is_energy else "call the target energy"
             warnings.warn(f"{lookalikes[0]!r} is not learnt. For a force field, {remedy}.", stacklevel=1)
     if "stresswise_weight" not in model.given:
-        key = further.get("target_stress", LabelKeys.target_stress)
-        has_stress = key != LabelKeys.target_stress or has(structures.properties, key, *_STRESSES)
-        if not (model.fits_forces and has_stress):
+        learns_stress = model.fits_forces and (keys.stress != STRESS_KEY or _has_values(found.stress()))
+        if not learns_stress:
             model.stresswise_weight = 0.0
 
 
-def _in_alignns_units(
-    structures: Structures, table: LabelTable | None, of_table: set[str], has_records: bool
-) -> set[str]:
-    """Return the labels that come from ALIGNN's own files, which have its units whatever their keys."""
-    names = set(structures.properties) - of_table if has_records else set()
-    if table and Path(table.location).name.lower().startswith("id_prop."):
-        names |= of_table
-    return names - {name for name, how in structures.report.converted if TIMES_ATOMS in how}
+def _has_values(label: Tensor | None) -> bool:
+    return label is not None and not label.isnan().all()
 
 
 def _which_grow(
@@ -354,7 +318,7 @@ def _columns_of(structures: Structures, targets: tuple[str, ...]) -> dict[str, s
 
 
 def _checking_only_what_is_used(
-    table: LabelTable | None, keys: LabelKeys, further: FurtherKeys, options: dict[str, Any]
+    table: LabelTable | None, keys: LabelKeys, model: ModelConfig, options: dict[str, Any]
 ) -> dict[str, Any]:
     """Return options with which `load` checks only the labels in use, of which some may be missing."""
     targets = keys.targets or (_USUAL_TARGETS if table and set(_USUAL_TARGETS) & set(table.offered) else ())
@@ -368,52 +332,31 @@ def _checking_only_what_is_used(
         return options | {"labels": options["labels"] | {name: name for name in names}}
     if not targets:
         return options
-    of_structures, of_atoms = LabelOptions(tuple(targets), **further).keys_read()
-    usual: list[str] = []
-    if "target_stress" in further:
-        usual += _STRESSES
-    if "target_grad" in further:
-        usual += _FORCES
-    usual += [REFERENCE_PREFIX + name for name in usual]
-    return options | {"labels": InUse([*of_structures, *of_atoms, *usual, *names])}
+    names += [*targets, EXTRA_FEATURES]
+    for name, key in keys.in_loss(model).items():
+        names += [key, *USUAL_KEYS.get(name, ())]
+    return options | {"labels": InUse(names)}
 
 
-def _settle_stress(
-    structures: Structures, further: FurtherKeys, of_alignn: set[str], converted: set[str]
+def _with_labels_of_loss(
+    structures: Structures, found: ForceLabels, targets: tuple[str, ...], keys: dict[str, str]
 ) -> Structures:
-    """Set the key of the stress in `further`, so that one in eV/Å³ is later brought to GPa, and no other."""
-    key, properties = further.get("target_stress", ""), dict(structures.properties)
-    if key == LabelKeys.target_stress and key not in properties and _ASE_STRESS in properties:
-        key = further["target_stress"] = _ASE_STRESS
-    if key not in properties or (
-        key not in converted and (key in of_alignn or key == LabelKeys.target_stress)
-    ):
-        return structures
-    if key not in converted and usual_name(key) not in _STRESSES:
-        raise StructureError(
-            f"The unit of {key!r} is unknown. Give it, as in --units {key}=eV/Ang^3 or --units {key}=GPa."
-        )
-    # `LabelOptions` converts a stress or a virial where it finds nothing under the trainer's name.
-    further["target_stress"] = TRAINER_NAMES["target_stress"]
-    chosen = properties[key]
-    for name in (_ASE_STRESS, further["target_stress"]):
-        properties.pop(name, None)
-    properties[usual_name(key) if usual_name(key) in _STRESSES else _ASE_STRESS] = chosen
-    return structures.replace(properties=properties)
-
-
-def _rename_for_trainer(structures: Structures, targets: tuple[str, ...], further: FurtherKeys) -> Structures:
-    """Keep only the labels that the run uses, under the names of ALIGNN's trainer."""
-    labels = LabelOptions(targets if len(targets) > 1 else targets[0], **further)
-
-    def renamed(found: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {TRAINER_NAMES[option]: found[key] for option, key in further.items() if key in found}
-
-    found = labels.of_structures(structures)
-    values = labels.targets(structures).reshape(len(structures), -1)
-    properties = renamed(found) | {TARGET: values.squeeze(1)}
-    if EXTRA_FEATURES in found:
-        properties[EXTRA_FEATURES] = found[EXTRA_FEATURES]
-    if "stresses" in properties:
-        properties["stresses"] = as_tensor(properties["stresses"], row_axes=1)
-    return structures.replace(properties=properties, atom_properties=renamed(labels.of_atoms(structures)))
+    """Keep only the target, any extra features, and the labels at these `keys`, all in float64."""
+    values = LabelOptions(targets if len(targets) > 1 else targets[0]).targets(structures)
+    properties = {TARGET: values.reshape(len(structures), -1).squeeze(1)}
+    if EXTRA_FEATURES in structures.properties:
+        properties[EXTRA_FEATURES] = structures.properties[EXTRA_FEATURES].double()
+    atom_properties: dict[str, Tensor] = {}
+    readers: dict[str, Callable[[str], Tensor | None]] = {
+        "atomwise": found.of_atoms,
+        "forces": found.forces,
+        "stress": found.stress,
+        "additional": structures.properties.get,
+    }
+    for name, key in keys.items():
+        label, is_of_atoms = readers[name](key), name in _ATOM_LABELS
+        if label is None:
+            raise missing_label(structures.atom_properties if is_of_atoms else structures.properties, key)
+        kept = atom_properties if is_of_atoms else properties
+        kept[name] = label.double()
+    return structures.replace(properties=properties, atom_properties=atom_properties)

@@ -97,7 +97,7 @@ class Trainer:
         self.history: dict[str, list[list[float]]] = state.get("history", {"train": [], "val": []})
         self.graphs = NetworkGraphs(config, rank.device, run.symmetry)
         self.identity = run.identity()
-        targets = config.training_labels().scale(run.structures.properties[TARGET].double())
+        targets = config.target_options().scale(run.structures.properties[TARGET].double())
         self.structures = run.structures.replace(properties=run.structures.properties | {TARGET: targets})
         self.objective = Objective(network, config).to(rank.device)
         self.shared_objective: torch.nn.Module = self.objective

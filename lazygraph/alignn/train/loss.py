@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lazygraph.alignn.checkpoint import Network
 from lazygraph.alignn.config import DTYPES, Config
-from lazygraph.alignn.metrics import TERMS, Pairs, Term, terms_of
+from lazygraph.alignn.metrics import TARGET_TERM, TERMS, Pairs, Term, terms_of
 from lazygraph.graph import Graph
 from lazygraph.labels import TARGET
 
@@ -50,10 +50,10 @@ class Objective(nn.Module):
 
     def forward(self, graph: Graph) -> BatchLoss:
         outputs = self.network(graph, self.model.fits_forces, self.model.fits_stress)
-        labels = graph.properties | graph.atom_properties
+        labels = graph.properties | graph.atom_properties | {"out": graph.properties[TARGET]}
         means, shares, pairs = [], [], {}
         for term in self.terms:
-            label, prediction = labels[term.label], outputs[term.output]
+            label, prediction = labels[term.output], outputs[term.output]
             pairs[term.output] = label, prediction.detach()
             is_known = ~label.isnan()
             means.append(self._mean_loss(term, label, prediction, is_known, graph.num_atoms))
@@ -65,12 +65,12 @@ class Objective(nn.Module):
     def _mean_loss(
         self, term: Term, label: Tensor, prediction: Tensor, is_known: Tensor, num_atoms: Tensor
     ) -> Tensor:
-        if term.label == TARGET and self.model.classification:
+        if term is TARGET_TERM and self.model.classification:
             return nn.functional.nll_loss(prediction, label)
         errors = (prediction.reshape(label.shape) - label).where(is_known, 0).abs().reshape(prediction.shape)
-        if term.label == TARGET and self.has_totals:
+        if term is TARGET_TERM and self.has_totals:
             errors = errors / self.network.scaler.sizes(num_atoms)
-        if term.label == TARGET and self.weighs_targets:
+        if term is TARGET_TERM and self.weighs_targets:
             errors = errors * self.target_weights
         return (errors.square() if self.power == 2 else errors).mean()
 
@@ -85,8 +85,8 @@ class Objective(nn.Module):
 
         A classifier's error is 1 for a wrong class.
         """
-        is_class = term.label == TARGET and self.model.classification
-        width = self.model.output_features if term.label == TARGET and not is_class else 1
+        is_class = term is TARGET_TERM and self.model.classification
+        width = self.model.output_features if term is TARGET_TERM and not is_class else 1
         sums = torch.zeros(2, width, dtype=torch.float64)
         for pairs in batches:
             label, prediction = pairs[term.output]

@@ -38,6 +38,8 @@ _KEPT_ON_RESUMING = (
     "batch_size learning_rate weight_decay optimizer scheduler dtype random_seed classification_threshold "
     "target_multiplication_factor"
 ).split()
+# The key of the data's checksums in a saved state.
+_DATA = "the structures or their labels"
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Run:
     """All that a training needs, read and checked before any file is written.
 
     Attributes:
-        structures: their labels have the names that ALIGNN's trainer gives them.
+        structures: as in `TrainingData`.
         target_names: as the user gave them, for the report.
         elements: those that the weights will have been trained on, if that is known.
         budget: `BudgetSampler`'s limits, or nothing for batches of the config's size.
@@ -94,16 +96,13 @@ class Run:
         labels = self.structures.properties | self.structures.atom_properties
         # The offset hides a zero that another machine's arithmetic leaves as 1e-16.
         geometry = [(values + 1).float() for values in (self.structures.positions, self.structures.cell)]
-        parts = [self.structures.numbers, *geometry, *(labels[name].float() for name in sorted(labels))]
-        checksums: dict[str, Any] = {
-            "the structures or their labels": [part.contiguous().numpy() for part in parts],
-            "the ids": [self.structures.ids.data],
-        }
+        parts = [self.structures.numbers, *geometry, *(values.float() for values in labels.values())]
         return identity_of(self.config, self.reading) | {
             "max_triplets": self.budget.get("max_triplets"),
             "freeze": self.freeze,
             "the choice of the sets": self.chosen.choice,
-            **{name: [zlib.crc32(array) for array in arrays] for name, arrays in checksums.items()},
+            _DATA: sorted(zlib.crc32(part.contiguous().numpy()) for part in parts),
+            "the ids": [zlib.crc32(self.structures.ids.data)],
         }
 
 
@@ -290,6 +289,7 @@ def _read_state(run: Run, saved: Checkpoint, rank: Rank) -> dict[str, Any]:
     if "identity" not in state:
         state |= _rest_of_alignns_state(run.folder, saved, state["epoch"])
     state["identity"].pop("the sets", None)  # Earlier releases divided anew, where this one reads the sets.
+    state["identity"].get(_DATA, []).sort()  # They also ordered the checksums by other names for the labels.
     now = run.identity()
     if changed := [name for name, value in state["identity"].items() if now.get(name) != value]:
         raise LazygraphError(

@@ -29,7 +29,6 @@ from lazygraph.alignn.train import figures
 from lazygraph.alignn.train.planning import Run
 from lazygraph.alignn.weights import read_weights
 from lazygraph.common.printable import one_line
-from lazygraph.labels import TARGET
 
 # ALIGNN's name for each of the network's outputs.
 _ALIGNNS_NAMES = {
@@ -82,9 +81,9 @@ def _evaluate(run: Run, network: Network, device: torch.device, name: str) -> Pa
         network.eval(), graphs, structures, with_forces, max_triplets=run.budget.get("max_triplets")
     )
     outputs = join(batches, *(term.output for term in terms))
-    targets = run.config.training_labels().targets(structures)
-    labels = structures.properties | structures.atom_properties | {TARGET: targets}
-    return {term.output: (labels[term.label], outputs[term.output]) for term in terms}
+    targets = run.config.target_options().targets(structures)
+    labels = structures.properties | structures.atom_properties | {"out": targets}
+    return {term.output: (labels[term.output], outputs[term.output]) for term in terms}
 
 
 def _write_predictions(run: Run, found: Mapping[str, Pairs]) -> None:

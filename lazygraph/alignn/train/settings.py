@@ -13,7 +13,7 @@ import torch
 from lazygraph.alignn.atom_features import feature_table
 from lazygraph.alignn.checkpoint import Checkpoint
 from lazygraph.alignn.config import LAZYGRAPH, PREDICTION_KEYS, Config, ModelConfig, read_config
-from lazygraph.alignn.label_options import EXTRA_FEATURES, TRAINER_NAMES
+from lazygraph.alignn.label_options import EXTRA_FEATURES
 from lazygraph.alignn.train.data import TrainingData
 from lazygraph.engine.dispatch import CPU
 from lazygraph.errors import LazygraphError, StructureError
@@ -163,8 +163,8 @@ def fit_to_labels(config: Config, data: TrainingData, is_restart: bool) -> None:
         )
     needs = {
         "output_features": None if model.classification else TARGET,
-        "atomwise_output_features": TRAINER_NAMES["target_atomwise"],
-        "additional_output_features": TRAINER_NAMES["target_additional_output"],
+        "atomwise_output_features": "atomwise",
+        "additional_output_features": "additional",
     }
     for option, label in needs.items():
         if label in widths and getattr(model, option) not in (0, widths[label]):

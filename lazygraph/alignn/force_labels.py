@@ -1,0 +1,118 @@
+"""A force field's labels in users' files: the names that they go by, and their units.
+
+Training and scoring both ask here, so that they read a file in the same way.
+"""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lazygraph.adapters.base import find_label
+from lazygraph.errors import StructureError
+from lazygraph.io.options import TIMES_ATOMS, LabelChoice
+from lazygraph.io.selection import Selection
+from lazygraph.labels import (
+    GPA_PER_EV_PER_CUBIC_ANGSTROM,
+    OTHER_NAMES,
+    REFERENCE_PREFIX,
+    as_tensor,
+    usual_name,
+)
+from lazygraph.structures import Structures
+
+# The keys that are looked for unless the user names others. ALIGNN's key for the stress implies GPa.
+FORCES_KEY, STRESS_KEY = "forces", "stresses"
+_FORCE_NAMES = ("forces", *OTHER_NAMES["forces"])
+_STRESS_NAMES = ("stress", *OTHER_NAMES["stress"])
+# The keys for which those two also stand.
+USUAL_KEYS = {
+    "forces": [prefix + name for prefix in ("", REFERENCE_PREFIX) for name in _FORCE_NAMES],
+    "stress": [STRESS_KEY, *(prefix + name for prefix in ("", REFERENCE_PREFIX) for name in _STRESS_NAMES)],
+}
+
+
+def is_stress(key: str) -> bool:
+    return usual_name(key) in (STRESS_KEY, *_STRESS_NAMES)
+
+
+def labels_of_table(selection: Selection, options: Mapping[str, Any]) -> set[str]:
+    """Return the labels that a table gave, under the names that these options of `load` give them."""
+    offered = selection.table.offered if selection.table else ()
+    return set(LabelChoice.of(options.get("labels")).pick(dict.fromkeys(offered)))
+
+
+class ForceLabels:
+    """The labels of `structures`, which `load` has read from this `selection` with these `options`.
+
+    Attributes:
+        of_alignn: the labels that come from ALIGNN's own files. Whatever their keys, an energy among them is
+            that of one atom, and a stress is in GPa.
+    """
+
+    def __init__(self, structures: Structures, selection: Selection, options: Mapping[str, Any]) -> None:
+        self._structures = structures
+        converted, of_table = structures.report.converted, labels_of_table(selection, options)
+        self._converted = {remark.id for remark in converted} | set(options.get("units") or ())
+        self.of_alignn = set(structures.properties) - of_table if selection.has_records else set()
+        if selection.table and Path(selection.table.location).name.lower().startswith("id_prop."):
+            self.of_alignn |= of_table
+        self.of_alignn -= {name for name, how in converted if TIMES_ATOMS in how}
+
+    def of_atoms(self, key: str) -> Tensor | None:
+        """Return a label with a row for each atom, or None if there is none."""
+        labels = self._structures.atom_properties
+        if key == FORCES_KEY:
+            key = _find_key(labels, _FORCE_NAMES) or key
+        return find_label(self._structures, "forces") if key == FORCES_KEY else labels.get(key)
+
+    def forces(self, key: str = FORCES_KEY) -> Tensor | None:
+        """Return (N, 3) in eV/Å, or None if there are none."""
+        forces = self.of_atoms(key)
+        if forces is not None and forces.shape[1:] != (3,):
+            raise _misshapen(key, forces, "three numbers for each atom")
+        return forces
+
+    def stress(self, key: str = STRESS_KEY) -> Tensor | None:
+        """Return (B, 3, 3) in GPa, or None if there is none."""
+        labels = self._structures.properties
+        if key == STRESS_KEY and key not in labels:
+            key = _find_key(labels, _STRESS_NAMES) or key
+        if key not in labels:
+            return None
+        stress = as_tensor(labels[key].double(), row_axes=1)
+        if usual_name(key) in OTHER_NAMES["stress"]:
+            if labels[key].shape[1:] not in ((3, 3), (9,)):
+                raise _misshapen(key, labels[key], "all nine numbers, as programs differ on the order of six")
+            others = {name: values for name, values in labels.items() if name != "stress"}
+            return self._in_gpa(others | {usual_name(key): labels[key]})
+        if stress.shape[1:] != (3, 3):
+            raise _misshapen(key, stress, "six or nine numbers")
+        if key not in self._converted:
+            if key == STRESS_KEY or key in self.of_alignn:
+                return stress
+            if usual_name(key) != "stress":
+                raise StructureError(
+                    f"The unit of {key!r} is unknown. Give it, as in --units {key}=eV/Ang^3 or "
+                    f"--units {key}=GPa."
+                )
+        return self._in_gpa(labels | {"stress": stress})
+
+    def _in_gpa(self, labels: dict[str, Tensor]) -> Tensor:
+        """Return the stress among the labels, with its gaps filled from any virial."""
+        stress = find_label(self._structures.replace(properties=labels), "stress")
+        assert stress is not None
+        return stress.double() * GPA_PER_EV_PER_CUBIC_ANGSTROM
+
+
+def _find_key(keys: Collection[str], names: tuple[str, ...]) -> str | None:
+    """Return the first of the `names` among the keys, or else a key such as `REF_forces`."""
+    found = [name for name in names if name in keys] or [key for key in keys if usual_name(key) in names]
+    return found[0] if found else None
+
+
+def _misshapen(key: str, values: Tensor, wanted: str) -> StructureError:
+    return StructureError(
+        f"{key!r} has rows of shape {tuple(values.shape[1:])}. Give it {wanted}, or leave it out of labels."
+    )
