@@ -13,7 +13,16 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from lazygraph.alignn.config import ATOMWISE, CLASSIC, DTYPES, FADING_NEAREST, LAZYGRAPH, PURE, Config
+from lazygraph.alignn.config import (
+    ATOMWISE,
+    CLASSIC,
+    DTYPES,
+    FADING_NEAREST,
+    LAZYGRAPH,
+    PURE,
+    Config,
+    ModelConfig,
+)
 from lazygraph.alignn.conv import Dense, EdgeGatedConv, Edges, Embedding, run_convolutions
 from lazygraph.alignn.label_options import EXTRA_FEATURES
 from lazygraph.alignn.scaling import Scaler
@@ -196,8 +205,7 @@ class Alignn(nn.Module):
             lengths = distances
             if model.name == ATOMWISE and model.use_cutoff_function and not model.multiply_cutoff:
                 lengths = _envelope(distances, model.inner_cutoff, model.exponent)
-            overlaps = (model.penalty_threshold - lengths).relu().unsqueeze(1)
-            penalty = model.penalty_factor * _sum_over_edges(graph, overlaps)
+            penalty = short_bond_penalty(model, graph, lengths)
             energy = energy + penalty
             if shows_penalty or self.penalty_in_energy:
                 out = out + (penalty / num_atoms if model.energy_mult_natoms else penalty)
@@ -237,6 +245,12 @@ class Alignn(nn.Module):
 def mean_over_atoms(graph: Graph, rows: Tensor) -> Tensor:
     """Return (B, C) from (N, C)."""
     return _sum(rows, graph.batch, graph.num_structures) / graph.num_atoms.unsqueeze(1)
+
+
+def short_bond_penalty(model: ModelConfig, graph: Graph, lengths: Tensor) -> Tensor:
+    """Return (B, 1): ALIGNN's penalty on each structure's edges, whose `lengths` are (E,)."""
+    overlaps = (model.penalty_threshold - lengths).relu().unsqueeze(1)
+    return model.penalty_factor * _sum_over_edges(graph, overlaps)
 
 
 def _sum_over_edges(graph: Graph, rows: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lazygraph.alignn.batches import batch_maker, fields_of
 from lazygraph.alignn.config import ATOMWISE, DTYPES, EALIGNN, PURE, SMOOTH, Config
-from lazygraph.alignn.model import ELEMENT_FEATURES, Outputs, mean_over_atoms
+from lazygraph.alignn.model import ELEMENT_FEATURES, Outputs, mean_over_atoms, short_bond_penalty
 from lazygraph.alignn.model_inputs import alignns_strategy
 from lazygraph.alignn.scaling import Scaler
 from lazygraph.errors import LazygraphError, StructureError, needs_extra
@@ -37,6 +37,8 @@ class Wrapper(nn.Module):
         super().__init__()
         self.config = model = config.model
         self.uses_zbl, self.strategy = config.uses_zbl, alignns_strategy(config)
+        # The other classes show the penalty in their output themselves, with the settings that we train.
+        self.adds_penalty = config.penalty_in_energy and model.is_pure and not model.mlp_first
         if model.moves_atoms and config.dtype != "float32":
             raise LazygraphError(f"This {model.name} computes positions in float32. Set dtype to float32.")
         if model.name == EALIGNN and model.classification:
@@ -77,6 +79,11 @@ class Wrapper(nn.Module):
             results = [self.model(batch) for batch in self._batches(graph, differentiates)]
         embeddings = torch.cat(pooled)
         out = torch.cat([result["out"].reshape(-1, self.config.num_outputs) for result in results])
+        if self.adds_penalty:
+            penalty = short_bond_penalty(self.config, graph, graph.distances)
+            out = out + (
+                penalty / graph.num_atoms.unsqueeze(1) if self.config.energy_mult_natoms else penalty
+            )
         outputs = {
             "out": self.scaler.finish(graph, out),
             "embeddings": mean_over_atoms(graph, embeddings) if self.config.mlp_first else embeddings,

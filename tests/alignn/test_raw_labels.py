@@ -284,12 +284,22 @@ def test_alignns_models_refuse_structures_of_one_element():
     assert not Path("run").exists()
 
 
-def test_the_penalty_on_short_bonds_is_in_the_energy_as_in_the_forces():
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"name": "alignn_atomwise"},
+        {"conv_type": "n_alignn"},
+        {"conv_type": "t_alignn", "energy_mult_natoms": False},
+        {"name": "alignn_atomwise_pure_smooth"},
+        {"name": "alignn_atomwise_pure_smooth", "mlp_first": False, "energy_mult_natoms": True},
+    ],
+)
+def test_the_penalty_on_short_bonds_is_in_the_energy_as_in_the_forces(changes):
     frames = [molecule("H2O") for _ in range(10)]
     for place, atoms in enumerate(frames):
         atoms.rattle(0.01, seed=place)
         atoms.info["energy"], atoms.arrays["forces"] = -14 + place / 10, np.ones((3, 3))
-    model = FORCE_FIELD | {"name": "alignn_atomwise", "stresswise_weight": 0}
+    model = FORCE_FIELD | {"stresswise_weight": 0} | changes
     fit(frames, model=model, dtype="float64", neighbor_strategy="radius_graph", epochs=1)
     calculator, (water, moved) = Predictor("run").calculator(), (frames[0], frames[0].copy())
     moved.positions[1, 1] += 1e-6
