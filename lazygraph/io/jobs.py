@@ -39,8 +39,6 @@ _JOB_BYTES = 2**20
 # An executor does not tell its size, so `workers` may. Only this many jobs and results are in memory.
 _ASSUMED_WORKERS = 32
 _JOBS_PER_WORKER = 2
-# A file with more structures only looked small, because it compresses so well.
-_MOST_IN_SMALL_FILE = 100_000
 _ASK_FOR_MAIN_GUARD = (
     "Here each worker starts by running your script again. Put the script's work under "
     '`if __name__ == "__main__":`, or load without workers.'
@@ -126,8 +124,7 @@ def unpack(entry: Entry, options: Options) -> Iterator[Entry]:
     try:
         with as_structure_error():
             parses = split_file(file, options.format, options.elements, options.reader)
-            # A small file is read to its end first, so that it fails as a whole.
-            first = list(islice(parses, 2 if _is_large(entry, options) else _MOST_IN_SMALL_FILE))
+            first = list(islice(parses, 2))
             if len(first) > 1 and entry.labels:
                 raise StructureError(
                     "it holds several structures, but its row has the labels of one. Give each structure a "

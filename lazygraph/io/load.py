@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import chain, compress
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -177,20 +177,24 @@ def _run_job(options: Options, from_table: Sequence[str], job: ReadJob) -> _JobR
     offered: dict[str, None] = {}
     present: Counter[str] = Counter()
     entries, frames = [], []
-    for entry in chain.from_iterable(unpack(entry, options) for entry in job.entries):
-        try:
-            with as_structure_error():
-                frame = entry.parse()
-                offered |= dict.fromkeys(frame.names())
-                frame = _label_and_check(frame, entry, options, from_table, report)
-        except StructureError as error:
-            entry.leave_out(error, options, report)
-            continue
-        entries.append(entry)
-        frames.append(frame)
-        present.update(frame.names())
-        if len(frames) % JOB_ENTRIES == 0:  # One small file may hold many more.
-            _refuse_rare_names(present, len(frames))
+    for whole in job.entries:
+        num_frames, num_ordered = len(frames), len(report.ordered)
+        for entry in unpack(whole, options):
+            if entry.is_broken:  # A file that breaks off is left out whole.
+                del entries[num_frames:], frames[num_frames:], report.ordered[num_ordered:]
+            try:
+                with as_structure_error():
+                    frame = entry.parse()
+                    offered |= dict.fromkeys(frame.names())
+                    frame = _label_and_check(frame, entry, options, from_table, report)
+            except StructureError as error:
+                entry.leave_out(error, options, report)
+                continue
+            entries.append(entry)
+            frames.append(frame)
+            present.update(frame.names())
+            if len(frames) % JOB_ENTRIES == 0:  # One small file may hold many more.
+                _refuse_rare_names(present, len(frames))
     _refuse_rare_names(present, len(frames))
 
     atoms_read = np.array([len(frame.numbers) for frame in frames], np.int64)

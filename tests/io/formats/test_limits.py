@@ -57,9 +57,15 @@ def test_a_file_of_many_structures_may_pass_the_limit(tmp_path, monkeypatch):
     assert len(load(tmp_path / "a.xyz")) == 300
 
 
-def test_a_file_that_only_looks_small_is_not_read_ahead_to_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr("lazygraph.io.jobs._MOST_IN_SMALL_FILE", 10)
-    write(tmp_path, {"a.xyz": frame("a") * 30, "b.sdf": "$$$$\n" * 30 + "cut short"})
-    assert len(load(tmp_path / "a.xyz")) == 30
+def test_a_file_is_not_read_ahead_to_its_end(tmp_path):
+    write(tmp_path, {"b.sdf": "$$$$\n" * 30 + "cut short"})
     with pytest.raises(StructureError, match=r"b\.sdf@0"):  # Its end would give another error.
         load(tmp_path / "b.sdf")
+
+
+def test_a_file_that_only_looks_small_and_breaks_off_is_left_out_whole(tmp_path):
+    frames = "1\nlost=1\nH 0 0 0\n" * 100_001 + "2\n"
+    write(tmp_path, {"a.xyz": frame("a"), "b.xyz.gz": gzip.compress(frames.encode()), "c.xyz": frame("c")})
+    with pytest.warns(UserWarning, match=r"Skipped .*b\.xyz"):
+        structures = load(tmp_path, errors="skip")
+    assert (structures.ids, structures.properties) == (["a.xyz", "c.xyz"], {})
