@@ -206,8 +206,25 @@ def test_the_users_own_sets_may_not_overlap_and_their_copies_are_named():
     with pytest.raises(StructureError, match="'c' in both id_val and id_test"):
         divide(structures, split="sets.json")
     Path("sets.json").write_text(json.dumps({"id_train": ["a", "b"], "id_val": ["c"], "id_test": ["d"]}))
-    with pytest.warns(UserWarning, match="1 of .* identical to one that trains, such as d"):
+    with pytest.warns(UserWarning, match="1 held-out structures, such as d, repeat one from which"):
         assert divide(structures, split="sets.json") == ["train", "train", "val", "test"]
+
+
+def test_copies_in_a_column_of_sets_stay_on_one_side_unless_the_user_names_it():
+    first, second, third, fourth = salts(4)
+    frames = [first, second, third, fourth, disguised(first, 0), disguised(third, 1)]
+    given = ["train", "train", "val", "test", "test", "test"]
+    structures = Structures.from_objects(frames).replace(tags={"split": given})
+    assert divide(structures) == [*given[:4], "train", "val"]
+    with pytest.warns(UserWarning, match="2 held-out structures"):
+        assert divide(structures, split="split") == given
+
+
+def test_a_column_of_sets_does_not_test_on_what_the_earlier_run_learnt():
+    train_quickly(write_salts(12, split=["train"] * 10 + ["val", "test"]), output="first")
+    given = ["test"] * 2 + ["train"] * 9 + ["test"]
+    structures = Structures.from_objects(salts(12)).replace(tags={"split": given})
+    assert divide(structures, Path("first/best_model.pt")) == ["train"] * 11 + ["test"]
 
 
 def test_fine_tuning_keeps_the_sets_of_every_earlier_run_whatever_the_ids():

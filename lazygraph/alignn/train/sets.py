@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -94,7 +93,7 @@ class SplitOptions:
         if self.file or (column and self.folds is None):
             sets = self._as_given(structures, rows, column)
             notes.append(f"The sets are those of {self.file or f'the column {column!r}'}.")
-            _warn_of_leaks(structures, rows, sets, grouping, earlier_sets, has_group=bool(self.group))
+            sets = self._mend_leaks(structures, rows, sets, grouping, earlier_sets, notes)
         else:
             if column:
                 notes.append(f"The folds take the place of the column {column!r}.")
@@ -158,6 +157,38 @@ class SplitOptions:
                         "Keep each id in one set."
                     )
         return _as_listed(self.file, ids, structures, rows)
+
+    def _mend_leaks(
+        self,
+        structures: Structures,
+        rows: Integers,
+        sets: Sets,
+        grouping: Integers,
+        earlier_sets: Integers,
+        notes: list[str],
+    ) -> Sets:
+        """Move each held-out structure that the model will have seen to the set where it sees it.
+
+        Sets that `--split` names stay as they are, because benchmarks and repeated runs need them exactly.
+        """
+        given = np.full(len(rows), NO_SET)
+        for number, name in enumerate(SETS):
+            given[rows.searchsorted(sets[name])] = number
+        mended = groups.least_in_group(np.minimum(given, earlier_sets), grouping)
+        leaks = rows[(mended < given) & (given != NO_SET)]
+        if not len(leaks):
+            return sets
+        alike = f"share their {self.group} with one, or repeat one," if self.group else "repeat one"
+        fault = (
+            f"{len(leaks):,} held-out structures, such as {structures.ids[int(leaks[0])]}, {alike} "
+            "from which the model learns"
+        )
+        if self.split:
+            warnings.warn(f"{fault}. To divide the structures anew, pass --split ''.", stacklevel=1)
+            return sets
+        column = self._find_column(structures)
+        notes.append(f"{fault}, and join its set. To keep the column's sets exactly, pass --split {column}.")
+        return {name: rows[mended == number] for number, name in enumerate(SETS)}
 
     def _with_usual_groups(
         self, structures: Structures, rows: Integers, grouping: Integers, notes: list[str]
@@ -338,22 +369,3 @@ def _as_an_earlier_release_did(folder: Path, structures: Structures, rows: Integ
     if num_train <= val_start and all(structures.ids.take(sets[name]) == ids[name] for name in SETS):
         return sets
     return _as_listed(folder / SPLIT_NAME, ids, structures, rows)
-
-
-def _warn_of_leaks(
-    structures: Structures, rows: Integers, sets: Sets, grouping: Integers, earlier: Integers, has_group: bool
-) -> None:
-    """Warn of held-out structures that the model will have seen. The user's own sets still stand."""
-    set_numbers = np.full(len(rows), NO_SET)
-    for number, name in enumerate(SETS):
-        set_numbers[rows.searchsorted(sets[name])] = number
-    twin = "are identical to one that trains" + (", or in its group" if has_group else "")
-    causes: Sequence[tuple[str, Integers]] = ((twin, set_numbers), ("trained the earlier run", earlier))
-    for cause, known in causes:
-        is_seen = np.isin(set_numbers, (VAL, TEST)) & (groups.least_in_group(known, grouping) == TRAIN)
-        if is_seen.any():
-            warnings.warn(
-                f"{is_seen.sum():,} of the structures that your split holds out {cause}, such as "
-                f"{structures.ids[int(rows[is_seen.argmax()])]}. To divide them anew, pass --split ''.",
-                stacklevel=1,
-            )
