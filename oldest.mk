@@ -3,7 +3,7 @@
 OLDEST_VENV ?= build/oldest
 # DGL 2.1.0 has libraries for torch up to 2.2.1, and imports a part of torchdata that later releases lack.
 # Later releases of vesin need torch.uint64 to import.
-OLDEST_PINS := torch==2.2.1 numpy==1.26.4 dgl==2.1.0 torchdata==0.7.1 vesin==0.4.2 typer==0.18.0
+OLDEST_PINS := torch==2.2.1 numpy==1.26.4 dgl==2.1.0 torchdata==0.7.1 vesin==0.4.2 typer==0.19.0
 OLDEST_PINS += beautifulsoup4==4.13.1 gemmi==0.7.3 pandas==2.0.3 pyarrow==14.0.2
 
 # Torch 2.2 brings a Triton whose interpreter cannot cast. Without it, the emulated back ends skip.

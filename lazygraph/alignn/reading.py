@@ -16,7 +16,7 @@ from lazygraph.io.formats.parsing import File
 from lazygraph.io.load import load
 from lazygraph.io.options import TOLERANCE, InUse, LabelChoice, Options
 from lazygraph.io.selection import Selection, open_targets
-from lazygraph.io.sources import Archive, FileSet, Part, expand_path, is_path, list_parts
+from lazygraph.io.sources import Archive, FileSet, Part, is_path, list_parts, names_a_store
 from lazygraph.labels import TARGET
 from lazygraph.report import provenance_of
 from lazygraph.structures import Structures
@@ -56,7 +56,7 @@ class Reading:
 
     def read(self, source: Any, **options: Any) -> Structures:
         """Call `load` with these options and the further `options`."""
-        if self.reader == "alignn" and is_store(source):
+        if self.reader == "alignn" and names_a_store(source):
             # Stores serve ALIGNN's own checkpoints too, although JARVIS has not parsed their files.
             structures = load(source, **options)
             if provenance_of(structures).reduced:
@@ -77,10 +77,6 @@ class Reading:
 
     def with_its_axes(self, structures: Structures) -> Structures:
         return with_periodic_axes(structures) if self.reader == "alignn" else structures
-
-
-def is_store(source: Any) -> bool:
-    return is_path(source) and store.is_store(Path(expand_path(source)))
 
 
 def preview(source: str, targets: Path | None, format: str | None) -> Selection:

@@ -5,9 +5,8 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -31,28 +30,8 @@ _AS_OPTIONS = {
     r"See \.report\.\w+ for": "`lazygraph inspect` lists",
 }
 
-
-class OnDisorder(str, Enum):
-    RAISE = "raise"
-    MAJORITY = "majority"
-    MIX = "mix"
-
-
-class OnMissing(str, Enum):
-    RAISE = "raise"
-    NAN = "nan"
-    KEEP = "keep"
-
-
-class OnError(str, Enum):
-    RAISE = "raise"
-    SKIP = "skip"
-
-
-class Reader(str, Enum):
-    LAZYGRAPH = "lazygraph"
-    ALIGNN = "alignn"
-
+OnMissing = Literal["raise", "nan", "keep"]
+Reader = Literal["lazygraph", "alignn"]
 
 Source = Annotated[str, typer.Argument(help="A file, folder, archive, quoted glob or store.")]
 Targets = Annotated[Path | None, typer.Option(help="A table of ids and labels; by default id_prop.csv.")]
@@ -81,8 +60,10 @@ Extensive = Annotated[
     list[str] | None,
     typer.Option(help="A property that shrinks with the cell. Repeat it, or pass '' for none."),
 ]
-Disorder = Annotated[OnDisorder, typer.Option(help="What to do with partly occupied sites.")]
-Errors = Annotated[OnError, typer.Option(help="What to do with broken and missing files.")]
+Disorder = Annotated[
+    Literal["raise", "majority", "mix"], typer.Option(help="What to do with partly occupied sites.")
+]
+Errors = Annotated[Literal["raise", "skip"], typer.Option(help="What to do with broken and missing files.")]
 Format = Annotated[str | None, typer.Option(help="The files' format, where their names do not show it.")]
 Elements = Annotated[
     str | None,
@@ -104,9 +85,7 @@ def load_source(
     **options: Any,
 ) -> Structures:
     """Call `load` with a command's options, and give its warnings and errors in the same terms."""
-    arguments = label_options(labels, units, missing)
-    for name, value in options.items():
-        arguments[name] = value.value if isinstance(value, Enum) else value
+    arguments = options | label_options(labels, units, missing)
     if extensive:
         arguments["extensive"] = [name for name in extensive if name]  # '' stands for no name
     try:
@@ -121,7 +100,7 @@ def label_options(labels: list[str] | None, units: list[str] | None, missing: On
     options: dict[str, Any] = {
         "labels": _parse_pairs("--labels", labels, needs_value=False) if labels else None,
         "units": _parse_pairs("--units", units or [], needs_value=True),
-        "missing": missing.value,
+        "missing": missing,
     }
     try:
         LabelChoice.of(**options)

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -23,8 +22,7 @@ from lazygraph.benchmark.survey import Result, Survey, run_survey
 from lazygraph.cli import _loading as loading
 from lazygraph.common.printable import format_bytes, printable
 from lazygraph.errors import LazygraphError, StructureError
-from lazygraph.io.sources import expand_path
-from lazygraph.io.store import is_store
+from lazygraph.io.sources import names_a_store
 from lazygraph.rules import MAX_K, LineGraph, Nearest, Radius
 from lazygraph.structures import Structures
 
@@ -76,13 +74,13 @@ def bench(
         bool, typer.Option("--compare", help="Also time ALIGNN, its caches, vesin, pymatgen and matscipy.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
-    disorder: loading.Disorder = loading.OnDisorder.RAISE,
-    errors: loading.Errors = loading.OnError.RAISE,
+    disorder: loading.Disorder = "raise",
+    errors: loading.Errors = "raise",
     format: loading.Format = None,
     elements: loading.Elements = None,
     labels: loading.Labels = None,
     units: loading.Units = None,
-    missing: loading.Missing = loading.OnMissing.RAISE,
+    missing: loading.Missing = "raise",
 ) -> None:
     """Measure how fast graphs are built, in how much memory, and what a cache of them would weigh.
 
@@ -100,7 +98,7 @@ def bench(
         structures = loading.load_source(
             source,
             # Labels are not timed, so they need not keep a cell from being reduced. A store stays as it is.
-            primitive=None if is_store(Path(expand_path(source))) else True,
+            primitive=None if names_a_store(source) else True,
             disorder=disorder,
             errors=errors,
             format=format,

@@ -15,7 +15,7 @@ from lazygraph.common.printable import format_bytes, printable
 from lazygraph.errors import LazygraphError, needs_extra
 from lazygraph.io import store
 from lazygraph.io.options import TOLERANCE
-from lazygraph.io.sources import expand_path
+from lazygraph.io.sources import expand_path, names_a_store
 from lazygraph.io.store.summary import summarize
 from lazygraph.rules import LineGraph, Nearest, Radius
 
@@ -38,25 +38,24 @@ def inspect(
     primitive: loading.Primitive = None,
     tolerance: loading.Tolerance = TOLERANCE,
     extensive: loading.Extensive = None,
-    disorder: loading.Disorder = loading.OnDisorder.RAISE,
-    errors: loading.Errors = loading.OnError.RAISE,
+    disorder: loading.Disorder = "raise",
+    errors: loading.Errors = "raise",
     format: loading.Format = None,
     elements: loading.Elements = None,
-    reader: loading.ReaderOption = loading.Reader.LAZYGRAPH,
+    reader: loading.ReaderOption = "lazygraph",
     workers: loading.Workers = None,
     labels: loading.Labels = None,
     units: loading.Units = None,
-    missing: loading.Missing = loading.OnMissing.RAISE,
+    missing: loading.Missing = "raise",
 ) -> None:
     """Describe a dataset and its graphs. A store's checksums are verified."""
     rule = _make_rule(nearest, radius)
     if plot is not None:
         with needs_extra("plot"):
             import matplotlib  # noqa: F401
-    path = Path(expand_path(source))
-    is_store = store.is_store(path)
+    is_store = names_a_store(source)
     if is_store:
-        store.verify(path)
+        store.verify(Path(expand_path(source)))
     structures = loading.load_source(
         source,
         targets=targets,

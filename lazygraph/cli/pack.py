@@ -19,15 +19,15 @@ def pack(
     primitive: loading.Primitive = None,
     tolerance: loading.Tolerance = TOLERANCE,
     extensive: loading.Extensive = None,
-    disorder: loading.Disorder = loading.OnDisorder.RAISE,
-    errors: loading.Errors = loading.OnError.RAISE,
+    disorder: loading.Disorder = "raise",
+    errors: loading.Errors = "raise",
     format: loading.Format = None,
     elements: loading.Elements = None,
-    reader: loading.ReaderOption = loading.Reader.LAZYGRAPH,
+    reader: loading.ReaderOption = "lazygraph",
     workers: loading.Workers = None,
     labels: loading.Labels = None,
     units: loading.Units = None,
-    missing: loading.Missing = loading.OnMissing.RAISE,
+    missing: loading.Missing = "raise",
 ) -> None:
     """Read structures and labels into a store, unless it already holds the same, undamaged."""
     note = retire_if_damaged(store, source)

@@ -38,15 +38,15 @@ def predict(
     ] = None,
     device: Annotated[str | None, typer.Option(help="By default the GPU, where there is one.")] = None,
     file_format: FileFormat = None,
-    disorder: loading.Disorder = loading.OnDisorder.RAISE,
-    errors: loading.Errors = loading.OnError.RAISE,
+    disorder: loading.Disorder = "raise",
+    errors: loading.Errors = "raise",
     forces: Annotated[
         Path | None,
         typer.Option(dir_okay=False, help="Also write energies, forces and stresses, as extended XYZ."),
     ] = None,
     labels: loading.Labels = None,
     units: loading.Units = None,
-    missing: Annotated[loading.OnMissing, typer.Option(hidden=True)] = loading.OnMissing.KEEP,
+    missing: Annotated[loading.OnMissing, typer.Option(hidden=True)] = "keep",
     targets: loading.Targets = None,
     target_key: Annotated[
         list[str] | None,
@@ -67,7 +67,7 @@ def predict(
     symmetry: Symmetry = True,
 ) -> None:
     """Write a trained model's prediction for each structure, and score it on the labels that there are."""
-    options: dict[str, Any] = {"format": file_format, "disorder": disorder.value, "errors": errors.value}
+    options: dict[str, Any] = {"format": file_format, "disorder": disorder, "errors": errors}
     options |= loading.label_options(labels, units, missing) | {"elements": elements, "targets": targets}
     source = sources[0] if len(sources) == 1 else sources
     destinations = Destinations(output, forces, embeddings)
@@ -77,7 +77,7 @@ def predict(
         if forces:
             predictor._check_force_field("Leave out --forces.")
         scorer = Scorer(predictor, target_key or ())
-        structures = scorer.load(source, reader=reader and reader.value, primitive=primitive, **options)
+        structures = scorer.load(source, reader=reader, primitive=primitive, **options)
         if not len(structures):
             raise ValueError(
                 f"{sources[0]} holds no structure that can be predicted. Check it with `lazygraph inspect`."

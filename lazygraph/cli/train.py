@@ -95,11 +95,11 @@ def train(
         float | None,
         _flag("tie_tolerance", "In Å, for k-nearest. A new run with the reader lazygraph takes 1e-4."),
     ] = None,
-    disorder: loading.Disorder = loading.OnDisorder.RAISE,
-    errors: loading.Errors = loading.OnError.RAISE,
+    disorder: loading.Disorder = "raise",
+    errors: loading.Errors = "raise",
     labels: loading.Labels = None,
     units: loading.Units = None,
-    missing: loading.Missing = loading.OnMissing.RAISE,
+    missing: loading.Missing = "raise",
     targets: loading.Targets = None,
     split: Annotated[
         str | None,
@@ -139,7 +139,12 @@ def train(
         additional=additional_output_key,
         extensive=tuple(filter(None, extensive)) if extensive else None,
     )
-    reading = {"targets": targets, "format": file_format, "disorder": disorder.value, "errors": errors.value}
+    reading: dict[str, Any] = {
+        "targets": targets,
+        "format": file_format,
+        "disorder": disorder,
+        "errors": errors,
+    }
     reading |= loading.label_options(labels, units, missing) | {"elements": elements}
     with in_plain_words(*COMPLAINTS):
         rank = Rank.find(device)
@@ -151,7 +156,7 @@ def train(
             keys=keys,
             split=SplitOptions(split=split, folds=folds, fold=fold, group=group),
             reading_options=reading,
-            reader=reader and reader.value,
+            reader=reader,
             primitive=primitive,
             tie_tolerance=tie_tolerance,
             restart_model_path=restart_model_path,

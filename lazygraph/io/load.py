@@ -176,7 +176,8 @@ def _run_job(options: Options, from_table: Sequence[str], job: ReadJob) -> _JobR
     report = Report()
     offered: dict[str, None] = {}
     present: Counter[str] = Counter()
-    entries, frames = [], []
+    entries: list[Entry] = []
+    frames: list[Frame] = []
     for whole in job.entries:
         num_frames, num_ordered = len(frames), len(report.ordered)
         for entry in unpack(whole, options):

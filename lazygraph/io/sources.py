@@ -137,6 +137,10 @@ def is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
+def names_a_store(source: Any) -> bool:
+    return is_path(source) and is_store(Path(expand_path(source)))
+
+
 def expand_path(path: Any) -> str:
     if path == "":
         raise MissingSourceError('The path is empty. Pass "." for the current folder.')

@@ -22,12 +22,13 @@ from lazygraph.alignn.force_labels import (
 )
 from lazygraph.alignn.label_options import EXTRA_FEATURES, LabelOptions, missing_label
 from lazygraph.alignn.metrics import TERMS
-from lazygraph.alignn.reading import Reading, is_store, preview
+from lazygraph.alignn.reading import Reading, preview
 from lazygraph.alignn.records import labelled_rows
 from lazygraph.errors import StructureError
 from lazygraph.io.formats.parsing import is_number
 from lazygraph.io.load import load
 from lazygraph.io.options import TOLERANCE, InUse, LabelChoice, Options
+from lazygraph.io.sources import names_a_store
 from lazygraph.io.tables import LabelTable
 from lazygraph.labels import SOURCE_FILE, TARGET, is_intensive, is_per_atom, likely_targets
 from lazygraph.report import provenance_of
@@ -94,7 +95,7 @@ def read_training_data(
     selection = preview(source, options.get("targets"), options.get("format"))
     options = _checking_only_what_is_used(selection.table, keys, model, options)
     # Whether cells may be reduced depends on the target, which may show only once the files are read.
-    if is_store(source):
+    if names_a_store(source):
         structures = load(source, primitive=reading.primitive if is_settled else None, **options)
         reading = _reading_of_store(structures, reading, is_settled)
     else:
@@ -116,7 +117,9 @@ def read_training_data(
     # Either flag says that a label of unknown kind does not grow with the cell.
     is_decided = (is_settled and reading.primitive) or keys.extensive is not None
     as_loaded = Options(LabelChoice.of(options.get("labels")), primitive=True if is_decided else None)
-    grows = _which_grow(learnt, keys, as_loaded, config, force_labels.of_alignn, is_stored=is_store(source))
+    grows = _which_grow(
+        learnt, keys, as_loaded, config, force_labels.of_alignn, is_stored=names_a_store(source)
+    )
     if classes:
         grows[targets[0]] = False
     # A smaller cell would falsify a label that may grow, and has no place for the labels of all atoms.

@@ -101,8 +101,8 @@ class Run:
             "max_triplets": self.budget.get("max_triplets"),
             "freeze": self.freeze,
             "the choice of the sets": self.chosen.choice,
-            _DATA: sorted(zlib.crc32(part.contiguous().numpy()) for part in parts),
-            "the ids": [zlib.crc32(self.structures.ids.data)],
+            _DATA: sorted(zlib.crc32(part.contiguous().numpy().data) for part in parts),
+            "the ids": [zlib.crc32(self.structures.ids.data.data)],
         }
 
 

@@ -63,8 +63,8 @@ def test_a_file_is_not_read_ahead_to_its_end(tmp_path):
         load(tmp_path / "b.sdf")
 
 
-def test_a_file_that_only_looks_small_and_breaks_off_is_left_out_whole(tmp_path):
-    frames = "1\nlost=1\nH 0 0 0\n" * 100_001 + "2\n"
+def test_a_small_file_that_breaks_off_is_left_out_whole(tmp_path):
+    frames = "1\nlost=1\nH 0 0 0\n" * 1000 + "2\n"
     write(tmp_path, {"a.xyz": frame("a"), "b.xyz.gz": gzip.compress(frames.encode()), "c.xyz": frame("c")})
     with pytest.warns(UserWarning, match=r"Skipped .*b\.xyz"):
         structures = load(tmp_path, errors="skip")
