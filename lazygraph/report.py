@@ -32,6 +32,7 @@ class Provenance(NamedTuple):
     reader: str | None = "lazygraph"
     reduced: bool = False  # Whether any cell is smaller than it was in its file.
     extensive: list[str] | None = None  # The labels that were scaled with such a cell.
+    of_alignn: list[str] | None = None  # The labels that an id_prop file gave, and so have ALIGNN's units.
 
 
 class LabelNote(str):
@@ -134,4 +135,5 @@ def join_provenances(provenances: Sequence[Provenance]) -> Provenance:
         reader=shared([each.reader for each in provenances]),
         reduced=any(each.reduced for each in provenances),
         extensive=shared([each.extensive for each in provenances if each.reduced]),
+        of_alignn=shared([each.of_alignn for each in provenances]),
     )

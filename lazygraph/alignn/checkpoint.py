@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lazygraph.alignn.config import ATOMWISE, CLASSIC, CONFIG_NAME, LAZYGRAPH, RECORD_NAME, Config, read_run
-from lazygraph.alignn.model import HEADS, Alignn
+from lazygraph.alignn.model import Alignn
 from lazygraph.alignn.reading import Reading
 from lazygraph.alignn.run_folder import (
     BEST_WEIGHTS,
@@ -21,16 +23,11 @@ from lazygraph.alignn.run_folder import (
     LAST_WEIGHTS,
     RECORD_IN_WEIGHTS,
 )
-from lazygraph.alignn.scaling import Scaling
-from lazygraph.alignn.weights import Weights, read_weights
+from lazygraph.alignn.weights import Weights, read_saved, weights_in
 from lazygraph.alignn.wrapper import Wrapper
 from lazygraph.errors import LazygraphError
 
 Network = Alignn | Wrapper
-
-# In units of the new labels' spread. A head whose largest weight lies outside this range was trained on
-# labels of another size, and one with a larger bias on labels with another zero.
-_SMALLEST_WEIGHT, _LARGEST_WEIGHT = 0.005, 10.0
 
 
 def make_network(config: Config, fused: bool) -> Network:
@@ -47,7 +44,7 @@ def weights_of(network: Network) -> Weights:
 
 def load_weights(network: Network, weights: Weights, path: Path) -> None:
     """Undo `weights_of`. `path` is the file that they come from."""
-    load_state(network, _unfolded(network, weights), path)
+    load_state(network, unfolded(network, weights), path)
 
 
 def load_state(network: Network, state: Weights, path: Path) -> None:
@@ -57,42 +54,7 @@ def load_state(network: Network, state: Weights, path: Path) -> None:
         raise LazygraphError(f"{path} does not fit its config.json. Restore that config. {error}") from error
 
 
-def load_earlier(network: Network, earlier: Checkpoint) -> list[str]:
-    """Start from another run's weights. Return the last layers that stay new, as those do not suit."""
-    fresh, saved, head = network.state_dict(), earlier.weights, network.config.head
-    before, scaling = earlier.config, network.scaler.scaling
-    replaced = {name for name in HEADS if _shape_of(fresh, name) != _shape_of(saved, name)}
-    is_same_task = before.model.classification == network.config.classification
-    if not is_same_task or before.scaling.classes != scaling.classes:
-        replaced.add(head)
-    if head not in replaced:
-        saved = _unfolded(network, _without_factor(saved, before, network))
-        # ALIGNN's models hold the size and the zero of their old labels in the head.
-        if scaling.scale and before.model.name != LAZYGRAPH:
-            bias = saved[f"{head}.bias"]
-            saved[f"{head}.bias"] = bias.where(bias.abs() <= _LARGEST_WEIGHT, 0)
-            if not _SMALLEST_WEIGHT <= saved[f"{head}.weight"].abs().max() <= _LARGEST_WEIGHT:
-                replaced.add(head)
-    state = {name: values for name, values in saved.items() if name.partition(".")[0] not in replaced}
-    state |= {name: values for name, values in fresh.items() if name.partition(".")[0] in replaced}
-    load_state(network, state, earlier.path)
-    return sorted(replaced)
-
-
-def _without_factor(weights: Weights, before: Config, network: Network) -> Weights:
-    """Divide the head by the `target_multiplication_factor` with which it was trained."""
-    if before.scaling.factor == 1 or before.model.link != "identity":
-        return weights
-    width = network.config.num_outputs
-    division = Scaling(scale=(1 / before.scaling.factor,) * width, mean=(0.0,) * width)
-    return division.fold(weights, network.config.head)
-
-
-def _shape_of(weights: Weights, layer: str) -> tuple[int, ...] | None:
-    return weights[f"{layer}.weight"].shape if f"{layer}.weight" in weights else None
-
-
-def _unfolded(network: Network, weights: Weights) -> Weights:
+def unfolded(network: Network, weights: Weights) -> Weights:
     """Take the scaling out of the head. One that does not fit stays as it is, for `load_state` to refuse."""
     head = network.config.head
     fits = len(weights.get(f"{head}.weight", ())) == network.config.num_outputs and f"{head}.bias" in weights
@@ -138,6 +100,13 @@ class Checkpoint:
         except (EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
             raise LazygraphError(f"{path} is damaged or locked ({error}). Download it again.") from error
 
+    def network(self, device: torch.device, fused: bool) -> Network:
+        """Return the model, ready to predict. It leaves torch's random numbers as they were."""
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            network = make_network(self.config, fused)
+            load_weights(network, self.weights, self.path)
+            return network.eval().requires_grad_(False).to(device)
+
 
 def _best_weights(folder: Any) -> Any:
     """Return the file that stands for a folder. Before 2024, ALIGNN numbered them by their epoch."""
@@ -150,12 +119,11 @@ def _best_weights(folder: Any) -> Any:
 def _read(file: Any, path: Path) -> Checkpoint:
     if not (file.parent / CONFIG_NAME).exists():
         raise LazygraphError(f"{path} has no {CONFIG_NAME} beside it. Put the one of its training there.")
-    weights, record_path = read_weights(file), None
-    if not (file.parent / RECORD_NAME).exists():
-        copy = zipfile.Path(io.BytesIO(file.read_bytes()), RECORD_IN_WEIGHTS)
-        record_path = copy if RECORD_IN_WEIGHTS in copy.root.namelist() else None
-    config, record = read_run(file.parent, record_path)
+    saved = read_saved(file)
+    weights, (config, record) = weights_in(saved, file), _read_settings(file)
     model = config.model
+    if "identity" in saved and model.name != LAZYGRAPH:  # A state for resuming leaves the scaling out.
+        weights = config.scaling.fold(weights, model.head)
     # From 2024.3 to 2025.4, ALIGNN's classifiers end in one output, and their config does not say so.
     if model.classification and model.name != CLASSIC and len(weights.get("fc.weight", ())) == 1:
         model.num_classes = 1
@@ -170,3 +138,17 @@ def _read(file: Any, path: Path) -> Checkpoint:
     except (TypeError, ValueError) as error:
         raise LazygraphError(f"The {RECORD_NAME} of {path} is damaged ({error!r}). Restore it.") from error
     return Checkpoint(path, weights, config, reading, record)
+
+
+def _read_settings(file: Any) -> tuple[Config, dict[str, Any]]:
+    """Return the config and the record beside a file of weights, or with the record that the file holds.
+
+    That one counts if the folder has none, or if a later run has left another scaling there.
+    """
+    copy = zipfile.Path(io.BytesIO(file.read_bytes()), RECORD_IN_WEIGHTS)
+    if RECORD_IN_WEIGHTS not in copy.root.namelist():
+        return read_run(file.parent)
+    if not (file.parent / RECORD_NAME).exists():
+        return read_run(file.parent, copy)
+    of_folder, of_file = read_run(file.parent), read_run(file.parent, copy)
+    return of_folder if of_folder[0].scaling == of_file[0].scaling else of_file

@@ -3,16 +3,13 @@
 Training and scoring both ask here, so that they read a file in the same way.
 """
 
-from collections.abc import Collection, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection
 
 from torch import Tensor
 
 from lazygraph.adapters.base import find_label
 from lazygraph.errors import StructureError
-from lazygraph.io.options import TIMES_ATOMS, LabelChoice
-from lazygraph.io.selection import Selection
+from lazygraph.io.options import TIMES_ATOMS
 from lazygraph.labels import (
     GPA_PER_EV_PER_CUBIC_ANGSTROM,
     OTHER_NAMES,
@@ -20,6 +17,7 @@ from lazygraph.labels import (
     as_tensor,
     usual_name,
 )
+from lazygraph.report import provenance_of
 from lazygraph.structures import Structures
 
 # The keys that are looked for unless the user names others. ALIGNN's key for the stress implies GPa.
@@ -37,28 +35,19 @@ def is_stress(key: str) -> bool:
     return usual_name(key) in (STRESS_KEY, *_STRESS_NAMES)
 
 
-def labels_of_table(selection: Selection, options: Mapping[str, Any]) -> set[str]:
-    """Return the labels that a table gave, under the names that these options of `load` give them."""
-    offered = selection.table.offered if selection.table else ()
-    return set(LabelChoice.of(options.get("labels")).pick(dict.fromkeys(offered)))
-
-
 class ForceLabels:
-    """The labels of `structures`, which `load` has read from this `selection` with these `options`.
+    """The labels of `structures`, for which the user has named these `units`.
 
     Attributes:
         of_alignn: the labels that come from ALIGNN's own files. Whatever their keys, an energy among them is
             that of one atom, and a stress is in GPa.
     """
 
-    def __init__(self, structures: Structures, selection: Selection, options: Mapping[str, Any]) -> None:
-        self._structures = structures
-        converted, of_table = structures.report.converted, labels_of_table(selection, options)
-        self._converted = {remark.id for remark in converted} | set(options.get("units") or ())
-        self.of_alignn = set(structures.properties) - of_table if selection.has_records else set()
-        if selection.table and Path(selection.table.location).name.lower().startswith("id_prop."):
-            self.of_alignn |= of_table
-        self.of_alignn -= {name for name, how in converted if TIMES_ATOMS in how}
+    def __init__(self, structures: Structures, units: Collection[str] | None) -> None:
+        self._structures, converted = structures, structures.report.converted
+        self._converted = {remark.id for remark in converted} | set(units or ())
+        made_totals = {name for name, how in converted if TIMES_ATOMS in how}
+        self.of_alignn = set(provenance_of(structures).of_alignn or ()) - made_totals
 
     def of_atoms(self, key: str) -> Tensor | None:
         """Return a label with a row for each atom, or None if there is none."""

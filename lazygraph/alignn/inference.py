@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -57,6 +58,15 @@ def triplets_that_fit(network: Network, device: torch.device, with_forces: bool)
     return max(1, min(int(fitting), _MOST_TRIPLETS_ON_GPU))
 
 
+def sampler_for(structures: Any, graphs: NetworkGraphs, max_triplets: int, **options: Any) -> BudgetSampler:
+    """Return a sampler with this budget. A model without triplets gets the edges that would have so many."""
+    if graphs.line_graph is None:
+        options["max_edges"] = math.ceil(max_triplets / _TRIPLETS_AN_EDGE)
+    else:
+        options["max_triplets"] = max_triplets
+    return BudgetSampler(structures, graphs, oversize="alone", **options)
+
+
 def run_in_batches(
     network: Network,
     graphs: NetworkGraphs,
@@ -71,15 +81,8 @@ def run_in_batches(
     """
     inputs = inputs_of(network, structures)
     budget = max_triplets or triplets_that_fit(network, graphs.device, with_forces)
-    sampler = BudgetSampler(
-        inputs,
-        graphs,
-        max_edges=math.ceil(budget / _TRIPLETS_AN_EDGE) if graphs.line_graph is None else budget,
-        max_triplets=None if graphs.line_graph is None else budget,
-        max_structures=batch_size,
-        oversize="alone",
-        shuffle=False,
-        world_size=1,
+    sampler = sampler_for(
+        inputs, graphs, budget, max_edges=budget, max_structures=batch_size, shuffle=False, world_size=1
     )
     with progress_bar("Predicting", len(inputs)) as bar:
         for graph in Loader(inputs, graphs, batch_sampler=sampler, generator=torch.Generator()):

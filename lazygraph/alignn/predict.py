@@ -15,7 +15,7 @@ from torch import Tensor
 from lazygraph import potential
 from lazygraph.alignn.atom_features import elements_of, skip_unknown_elements
 from lazygraph.alignn.batches import default_device
-from lazygraph.alignn.checkpoint import Checkpoint, Network, load_weights, make_network
+from lazygraph.alignn.checkpoint import Checkpoint, Network
 from lazygraph.alignn.config import DTYPES, LAZYGRAPH, Config
 from lazygraph.alignn.inference import (
     explaining_lack_of_memory,
@@ -83,7 +83,11 @@ class Predictor:
         if device is None:
             device = default_gpu() or CPU
         device = parse_device(device)
-        self._members = [_open_member(each, device, fuse, symmetry) for each in checkpoints]
+        with explaining_lack_of_memory(None):
+            self._members = [
+                _Member(each.network(device, fuse), NetworkGraphs(each.config, device, symmetry))
+                for each in checkpoints
+            ]
         self._network, self._graphs = self._members[0]
 
     def load(self, source: Any, **options: Any) -> Structures:
@@ -241,14 +245,6 @@ class Predictor:
         return structures.replace(
             properties=properties, atom_properties={"forces": outputs["forces"].double()}
         )
-
-
-def _open_member(checkpoint: Checkpoint, device: torch.device, fuse: bool, symmetry: bool) -> _Member:
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), explaining_lack_of_memory(None):
-        network = make_network(checkpoint.config, fuse)
-        load_weights(network, checkpoint.weights, checkpoint.path)
-        network.eval().requires_grad_(False).to(device)
-    return _Member(network, NetworkGraphs(checkpoint.config, device, symmetry))
 
 
 def _departures_from_gradient(config: Config) -> list[str]:

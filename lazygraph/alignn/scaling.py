@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -166,9 +167,7 @@ def fit_scaling(
         scales.append(float(max(fit.left if has_offsets else fit.spread, lowest_scale)) or 1.0)
         means.append(fit.mean)
         columns.append(fit.offsets * has_offsets)
-    offsets = {
-        SYMBOLS[number]: tuple(row.tolist()) for number, row in enumerate(np.stack(columns, 1)) if row.any()
-    }
+    offsets = _by_symbol(np.stack(columns, 1))
     return replace(known, scale=tuple(scales), mean=tuple(means), offsets=offsets, factor=1.0)
 
 
@@ -194,13 +193,7 @@ def fit_composition(structures: Structures, values: Tensor, is_total: bool) -> F
     deviations = np.nan_to_num(labels - mean * sizes)
     typical_size = math.sqrt(np.square(sizes).sum() / count)
 
-    gram, moments = np.zeros((len(SYMBOLS), len(SYMBOLS))), np.zeros(len(SYMBOLS))
-    for start in range(0, len(structures), _STRUCTURES_AT_ONCE):
-        part = slice(start, start + _STRUCTURES_AT_ONCE)
-        amounts = _fractions(structures[part]) * sizes[part, None]
-        gram += amounts.T @ amounts
-        moments += amounts.T @ deviations[part]
-
+    gram, moments = _normal_equations(structures, sizes, deviations)
     squares = np.square(deviations).sum()
     offsets, error = _best_ridge_fit(gram, moments, squares, count, _RIDGES * typical_size**2)
     spread = math.sqrt(squares / count)
@@ -208,6 +201,39 @@ def fit_composition(structures: Structures, values: Tensor, is_total: bool) -> F
         return Fit(float(mean), np.zeros(len(SYMBOLS)), 0.0, 0.0, 0.0)
     error = max(error, _ROUNDING * spread)
     return Fit(float(mean), offsets, spread / typical_size, error / typical_size, error)
+
+
+def refit_offsets(
+    scaling: Scaling, structures: Structures, labels: Tensor, fixed: Collection[str]
+) -> Scaling:
+    """Return the scaling with the offsets of the structures' elements fitted to their (B, K) labels.
+
+    The `fixed` elements keep theirs, and so do those that the structures lack.
+    """
+    table = Scaler(scaling, labels.shape[1]).table.numpy()
+    residuals = scaling.standardize(structures, labels).numpy() * scaling.scale
+    is_free = np.array([symbol not in fixed for symbol in SYMBOLS])
+    for offsets, left, is_total in zip(table.T, residuals.T, scaling.is_total, strict=True):
+        if is_total or offsets.any():
+            gram, moments = _normal_equations(structures, np.isfinite(left) * 1.0, np.nan_to_num(left))
+            free = np.flatnonzero(is_free & (gram.diagonal() > 0))
+            offsets[free] += np.linalg.lstsq(gram[np.ix_(free, free)], moments[free], rcond=_RIDGES[0])[0]
+    return replace(scaling, offsets=_by_symbol(table))
+
+
+def _by_symbol(table: Floats) -> dict[str, tuple[float, ...]]:
+    return {SYMBOLS[number]: tuple(row.tolist()) for number, row in enumerate(table) if row.any()}
+
+
+def _normal_equations(structures: Structures, sizes: Floats, values: Floats) -> tuple[Floats, Floats]:
+    """Return XᵀX and Xᵀ `values`, where X has each structure's shares of the elements times its size."""
+    gram, moments = np.zeros((len(SYMBOLS), len(SYMBOLS))), np.zeros(len(SYMBOLS))
+    for start in range(0, len(structures), _STRUCTURES_AT_ONCE):
+        part = slice(start, start + _STRUCTURES_AT_ONCE)
+        amounts = _fractions(structures[part]) * sizes[part, None]
+        gram += amounts.T @ amounts
+        moments += amounts.T @ values[part]
+    return gram, moments
 
 
 def _best_ridge_fit(

@@ -16,7 +16,6 @@ from lazygraph.alignn.label_options import EXTRA_FEATURES
 from lazygraph.alignn.metrics import Results, as_line, compare_with_baselines, measure
 from lazygraph.alignn.model import Outputs
 from lazygraph.alignn.predict import Predictor
-from lazygraph.alignn.reading import preview
 from lazygraph.errors import StructureError
 from lazygraph.io.options import InUse
 from lazygraph.labels import TARGET, is_per_atom, is_total_energy
@@ -52,8 +51,7 @@ class Scorer:
                 "nothing to score. Name the label that the model predicts with --target_key."
             )
         if self.labels and self._predictor._is_force_field:
-            selection = preview(source, options.get("targets"), options.get("format"))
-            self._add_force_labels(structures, ForceLabels(structures, selection, options))
+            self._add_force_labels(structures, ForceLabels(structures, options.get("units")))
         if not structures.atom_properties:
             return structures
         # Labels on its atoms have kept a cell from being reduced, and do not fit the smaller one.

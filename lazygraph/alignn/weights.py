@@ -35,7 +35,11 @@ _STORAGES = {
 
 
 def read_weights(path: Path | zipfile.Path) -> Weights:
-    saved = read_saved(path)
+    return weights_in(read_saved(path), path)
+
+
+def weights_in(saved: dict[str, Any], path: Path | zipfile.Path) -> Weights:
+    """Return the weights among all that was read from `path`."""
     weights = saved.get("model", saved)  # Older releases of ALIGNN save the optimizer as well.
     if not isinstance(weights, dict) or not all(isinstance(value, Tensor) for value in weights.values()):
         raise _unusable(path)

@@ -43,6 +43,8 @@ class Wrapper(nn.Module):
             raise LazygraphError(f"This {model.name} computes positions in float32. Set dtype to float32.")
         if model.name == EALIGNN and model.classification:
             raise LazygraphError(f"{EALIGNN} gives no probabilities of classes. Name {ATOMWISE} instead.")
+        if model.mlp_first and model.classification:
+            raise LazygraphError(f"With mlp_first, {SMOOTH} gives no probabilities. Set that to false.")
         if not model.is_pure:
             import_dgl()
         with needs_extra("alignn"):

@@ -132,7 +132,7 @@ def train(
     }
     keys = LabelKeys(
         id=id_key,
-        targets=tuple(target_key or ()),
+        targets=tuple(dict.fromkeys(target_key or ())),
         atomwise=atomwise_key,
         forces=force_key,
         stress=stresswise_key,

@@ -21,7 +21,7 @@ from lazygraph.structures.core import from_block, to_block
 from lazygraph.structures.elements import MAIN_OCCUPANT, is_occupant
 
 # Raise it when the same files come to be read differently, so that stores of them are packed again.
-_READER_REVISION = 6
+_READER_REVISION = 7
 
 
 class _OverwriteError(StoreError, ValueError):
@@ -152,9 +152,13 @@ def check_new_labels(structures: Structures, names: Iterable[str], options: Opti
 
 def renamed_provenance(provenance: Provenance, choice: LabelChoice) -> Provenance:
     """Return `provenance` with its labels under their new names."""
-    if provenance.extensive is None:
-        return provenance
-    return provenance._replace(extensive=list(choice.pick(dict.fromkeys(provenance.extensive))))
+
+    def renamed(names: list[str] | None) -> list[str] | None:
+        return None if names is None else list(choice.pick(dict.fromkeys(names)))
+
+    return provenance._replace(
+        extensive=renamed(provenance.extensive), of_alignn=renamed(provenance.of_alignn)
+    )
 
 
 def with_chosen_labels(store: Structures, choice: LabelChoice) -> Structures:

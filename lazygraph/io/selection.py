@@ -1,7 +1,7 @@
 """From the parts of a source to entries: which are read, in which order, and with which labels."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -71,6 +71,7 @@ class Selection:
         self.table: LabelTable | None = None  # The last that was read.
         self.has_records = False  # Whether the structures come from ALIGNN's id_prop.json.
         self._inherited: list[Provenance] = []  # Those of the stores and `Structures` among the parts.
+        self._inherited_of_alignn: set[str] = set()
         self._is_all_final = True
         self._keeps_unlisted = options.choice.missing == "keep"
 
@@ -108,7 +109,7 @@ class Selection:
                     entry.id = _distinct_id(entry.id, part.top, top, uses, self.matcher)
                 yield entry
 
-    def provenance(self, properties: Iterable[str]) -> Provenance:
+    def provenance(self, properties: Collection[str]) -> Provenance:
         """Return how the structures were read, once they all are and the report is complete."""
         options = self._options
         own = Provenance(
@@ -118,13 +119,20 @@ class Selection:
             reduced=bool(self.report.reduced),
             extensive=[name for name in properties if options.grows(name)],
         )
-        return join_provenances(self._inherited if self._is_all_final else [own, *self._inherited])
+        joined = join_provenances(self._inherited if self._is_all_final else [own, *self._inherited])
+        of_alignn = set(properties) if self.has_records else self._inherited_of_alignn & set(properties)
+        if self.table and Path(self.table.location).name.lower().startswith("id_prop."):
+            of_alignn |= self.table.labels.keys()
+        elif self.table:
+            of_alignn -= self.table.labels.keys()
+        return joined._replace(of_alignn=sorted(of_alignn))
 
     def _note_provenance(self, item: Any, is_final: bool = False) -> Any:
         """Return `item`. If it was loaded before, note how, and check that the table's labels suit it."""
         if isinstance(item, Structures):
             check_new_labels(item, self.matcher.table.labels if self.matcher else (), self._options)
             provenance = renamed_provenance(provenance_of(item), self._options.choice)
+            self._inherited_of_alignn.update(provenance.of_alignn or ())
             if (is_final or provenance.reduced) and provenance not in self._inherited:
                 self._inherited.append(provenance)
         return item

@@ -131,3 +131,12 @@ def test_folds_do_not_replace_the_run_that_they_start_from(earlier, restart):
     refusal = train_quickly(folder, "--folds", 2, "--restart_model_path", restart, fails=True)
     assert "Choose another --output_dir" in refusal.stderr
     assert Path(earlier, "best_model.pt").exists()
+
+
+def test_folds_that_were_trained_apart_without_a_config_are_summed_up():
+    flags = "train", "--root_dir", write_salts(26), "--folds", 3, "--epochs", 1
+    for fold in range(3):
+        run(*flags, "--fold", fold, "--output_dir", f"ours/fold_{fold}")
+    assert len({read_json(f"ours/fold_{fold}/config.json")["batch_size"] for fold in range(3)}) > 1
+    run(*flags, "--output_dir", "ours", "--resume")
+    assert read_json("ours/metrics.json")["test"]["count"] == 26

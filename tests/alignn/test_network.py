@@ -150,6 +150,7 @@ def test_the_wrapper_keeps_the_structures_of_a_batch_apart(model):
     [
         ({"model": EALIGNN, "dtype": "float64"}, "Set dtype to float32"),
         ({"model": EALIGNN, "classification_threshold": 1}, "no probabilities"),
+        ({"model": SMOOTH, "classification_threshold": 1}, "With mlp_first"),
     ],
 )
 def test_the_wrapper_refuses_what_the_class_cannot_do(config, message):

@@ -309,3 +309,41 @@ def test_fine_tuning_in_place_leaves_no_old_weights_beside_the_new_scaling(monke
     train_quickly(folder, "--restart_model_path", "ours/best_model.pt", fails=True)
     assert not list(Path("ours").glob("*.pt"))
     assert predict("ours/old_run_1", folder) == before
+
+
+def test_weights_keep_their_scaling_beside_the_record_of_a_later_run():
+    folder = write_salts(12, Tc=np.linspace(0, 900, 12))
+    train_quickly(folder, "--target_key", "gap")
+    before = predict("ours", folder)
+    shutil.copy("ours/best_model.pt", "ours/gap.pt")
+    train_quickly(folder, "--target_key", "Tc")
+    assert predict("ours/gap.pt", folder) == before != predict("ours", folder)
+
+
+def test_the_state_for_resuming_predicts_what_its_weights_do():
+    folder = write_salts(12)
+    train_quickly(folder, model=PROPERTY_MODEL, batch_size=2)
+    of_state, of_weights = (predict(f"ours/current_{name}.pt", folder) for name in ("state", "model"))
+    np.testing.assert_allclose(values_of(of_state), values_of(of_weights), atol=1e-6)
+
+
+@pytest.mark.parametrize("source", ["data", "store"])
+@pytest.mark.parametrize("model", [None, FORCE_FIELD | {"energy_mult_natoms": False}])
+@pytest.mark.filterwarnings("ignore:.*not the gradient")
+def test_alignns_energies_per_atom_give_a_calculator_of_totals(source, model):
+    frames = metal_frames(10, ("Cu", "Au"))
+    write_as_records("data", frames, "energy")
+    run("pack", "data", "store", "--labels", "energy,forces,stress=stresses")
+    train_quickly(source, "--target_key", "energy", model=model, batch_size=2, keep_data_order=True)
+    (tested,), atoms = read_json("ours/Test_results.json"), frames[-1]
+    assert tested["target_out"] == pytest.approx([atoms.info["energy"] / len(atoms)])
+    assert tested["target_stress"][0][0][0] == pytest.approx(atoms.info["stress"][0] / ase.units.GPa)
+    total = Predictor("ours").calculator().get_potential_energy(atoms)
+    assert total == pytest.approx(len(atoms) * np.ravel(tested["pred_out"])[0], rel=1e-4)
+
+
+def test_a_budget_serves_a_model_without_triplets_and_a_target_may_be_named_twice():
+    flags = "--max_triplets", 900, "--target_key", "gap", "--target_key", "gap"
+    train_quickly(write_salts(12), *flags, model=SMALL_MODEL | {"name": "lazygraph", "alignn_layers": 0})
+    assert read_json("ours/lazygraph.json")["scaling"]["names"] == ["gap"]
+    assert 1 < len(read_json("ours/Train_results.json")) < 10

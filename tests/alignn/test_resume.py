@@ -17,11 +17,14 @@ from tests.alignn.commands import (
     run,
     start,
     train,
+    train_quickly,
     training,
     weights_in,
     write_compounds,
     write_config,
     write_folder,
+    write_metal_frames,
+    write_salts,
 )
 
 pytestmark = [*MARKS, pytest.mark.slow]
@@ -230,3 +233,18 @@ def test_two_ranks_train_a_force_field_in_budgeted_batches_and_resume():
             )
         )
     assert_same_run("ours", "whole")
+
+
+def test_a_run_whose_cutoff_of_angles_was_lowered_resumes():
+    write_metal_frames("frames.extxyz", 10)
+    settings = {"cutoff": 3.0, "three_body_cutoff": 3.5, "lr_total_epochs": 2}
+    train_quickly("frames.extxyz", **settings)
+    assert "Resuming after" in train_quickly("frames.extxyz", "--resume", "--epochs", 2, **settings).stderr
+
+
+def test_a_run_that_stopped_early_has_finished():
+    settings = {"epochs": 9, "learning_rate": 0, "n_early_stopping": 1}
+    train_quickly(write_salts(12), **settings)
+    assert "Nothing is changed" in train_quickly("salts", "--resume", **settings).stderr
+    train_quickly("salts", "--resume", **settings | {"n_early_stopping": 2})
+    assert len(read_json("ours/history_val.json")) == 3

@@ -216,7 +216,7 @@ def test_a_restart_saves_the_config_of_the_model_that_it_trained():
         ({}, ["--fold", 3], "needs the number of folds"),
         ({}, ["--folds", 3, "--fold", 3], "from 0 to 2"),
         ({}, ["--split", "part"], "none of the tags"),
-        ({"model": FORCE_FIELD}, [], "no label 'stress"),
+        ({"model": FORCE_FIELD}, [], "no label 'forces'"),
         ({"atom_features": "basic"}, [], "11 features an atom, but"),
         ({"model": PROPERTY_MODEL | {"output_features": 2}}, [], "output_features is 2, but"),
         ({"model": PROPERTY_MODEL | {"extra_features": 6}}, [], "takes 6 extra_features"),

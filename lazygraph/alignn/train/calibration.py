@@ -12,6 +12,7 @@ from torch import Tensor
 from lazygraph.alignn.checkpoint import Checkpoint
 from lazygraph.alignn.config import FADING_NEAREST, FADING_RADIUS, LAZYGRAPH, SMOOTH, Config
 from lazygraph.alignn.scaling import Scaling, fit_scaling, fits_better_as_total
+from lazygraph.alignn.train import fine_tuning
 from lazygraph.alignn.train.data import TrainingData
 from lazygraph.builder import GraphBuilder
 from lazygraph.errors import LazygraphError
@@ -28,8 +29,6 @@ _FIRST_SHELL, _SHORTEST_ANGLE_CUTOFF = 1.4, 3.2
 _STRUCTURES_SAMPLED = 256
 # In eV an atom. Energies with pseudopotentials spread by a few, and those with all electrons by hundreds.
 _WIDEST_SPREAD_WITHOUT_OFFSETS = 30.0
-# Earlier weights keep their scaling if it leaves the new labels within this size, and over this spread.
-_LARGEST_OUTPUT, _SMALLEST_SPREAD = 5.0, 0.02
 
 
 def calibrate(
@@ -143,17 +142,7 @@ def _choose_scaling(
                 f"{name!r} spreads by {scale:.0f} eV an atom. It needs an energy for each element, which "
                 f"{model.name} has no place for. {_NAME_OURS}"
             )
-    if earlier is None or earlier.config.model.classification:
-        return fitted
-    if earlier.config.model.output_features != len(is_total):
-        return fitted
-    # The weights of ALIGNN's models include their scaling, so only our own brings one along.
-    kept = replace(before, names=known.names, is_total=is_total) if is_ours else known
-    if _suits(kept, training, labels):
-        return kept
-    if is_ours and model.fits_forces:  # New energies of the elements leave the forces as they were.
-        return replace(fitted, scale=before.scale)
-    return fitted
+    return fine_tuning.scaling_for(earlier, config, fitted, training) if earlier else fitted
 
 
 def _find_totals(
@@ -176,12 +165,3 @@ def _find_totals(
             stacklevel=1,
         )
     return tuple(found)
-
-
-def _suits(scaling: Scaling, training: Structures, labels: Tensor) -> bool:
-    """Tell whether a last layer with this scaling could learn the labels about as fast as with their own."""
-    outputs = scaling.standardize(training, labels)
-    sizes = outputs.square().nanmean(0).sqrt()
-    spreads = (outputs - outputs.nanmean(0)).square().nanmean(0).sqrt()
-    is_resolved = (spreads >= _SMALLEST_SPREAD) | (spreads == 0)
-    return bool(((sizes <= _LARGEST_OUTPUT) & is_resolved).all())

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from lazygraph.alignn.checkpoint import Network, load_earlier, load_state, make_network
+from lazygraph.alignn.checkpoint import Network, load_state, make_network
 from lazygraph.alignn.config import CONFIG_NAME, RECORD_NAME
 from lazygraph.alignn.inference import describe_back_ends, explaining_lack_of_memory
 from lazygraph.alignn.model import HEADS
@@ -27,6 +27,7 @@ from lazygraph.alignn.run_folder import (
 from lazygraph.alignn.splits import Split, side_files
 from lazygraph.alignn.train import folds
 from lazygraph.alignn.train.distributed import Rank
+from lazygraph.alignn.train.fine_tuning import load_earlier
 from lazygraph.alignn.train.loop import Trainer
 from lazygraph.alignn.train.planning import Run, TrainOptions
 from lazygraph.alignn.train.report import write_report
@@ -87,13 +88,13 @@ def _check_restart_outlasts_the_folds(options: TrainOptions, count: int) -> None
 
 
 def _options_of_fold(options: TrainOptions, fold: int) -> TrainOptions:
-    """Return one fold's options. Without a config, it takes the first fold's, which may have resumed."""
-    config_name: Path | None = options.config_name
-    if config_name is None and fold > 0:
+    """Return one fold's options. Without a config, a new fold takes the first's, which may have resumed."""
+    config_name, folder = options.config_name, fold_folder(options.folder, fold)
+    if config_name is None and fold > 0 and not (options.resume and (folder / STATE).exists()):
         config_name = fold_folder(options.folder, 0) / CONFIG_NAME
     return replace(
         options,
-        output_dir=str(fold_folder(options.folder, fold)),
+        output_dir=str(folder),
         config_name=config_name,
         split=replace(options.split, fold=fold),
     )
@@ -101,7 +102,7 @@ def _options_of_fold(options: TrainOptions, fold: int) -> TrainOptions:
 
 def _launch(run: Run, rank: Rank, train: TrainStep) -> None:
     if run.is_finished:
-        rank.say(f"The run in {run.folder} has finished its {run.config.epochs} epochs. Nothing is changed.")
+        rank.say(f"The run in {run.folder} has finished. Nothing is changed.")
         return
     with ExitStack() as lock:
         if rank.is_main:
@@ -138,7 +139,7 @@ def train(run: Run, rank: Rank) -> None:
         _prepare_folder(run, rank)
     trainer.fit()
     if rank.is_main:
-        write_report(run, network, rank.device, trainer.history, trainer.best_epoch)
+        write_report(run, network, rank.device, trainer.history)
         trainer.save_state(is_finished=True)
 
 
@@ -146,7 +147,7 @@ def _set_weights(run: Run, network: Network, rank: Rank) -> None:
     if run.state:
         load_state(network, run.state["model"], run.folder / STATE)
     elif run.restart and (replaced := load_earlier(network, run.restart)):
-        rank.say(f"The head ({', '.join(replaced)}) is replaced, as this run has other outputs.")
+        rank.say(f"The head ({', '.join(replaced)}) is replaced, as it does not suit the new targets.")
     if run.freeze:
         for name, module in network.named_modules():  # A module comes before those within it.
             module.requires_grad_(name.rpartition(".")[2] in HEADS)

@@ -18,7 +18,6 @@ from lazygraph.alignn.force_labels import (
     USUAL_KEYS,
     ForceLabels,
     is_stress,
-    labels_of_table,
 )
 from lazygraph.alignn.label_options import EXTRA_FEATURES, LabelOptions, missing_label
 from lazygraph.alignn.metrics import TERMS
@@ -106,17 +105,19 @@ def read_training_data(
         warnings.warn("--id_key is used only with id_prop.json, and without --targets.", stacklevel=1)
     structures = _with_group_as_tag(structures, keys)
 
-    targets = _find_targets(structures, keys, model, labels_of_table(selection, options))
+    choice = LabelChoice.of(options.get("labels"))
+    of_table = choice.pick(dict.fromkeys(selection.table.offered if selection.table else ()))
+    targets = _find_targets(structures, keys, model, set(of_table))
     structures, classes = _with_classes(structures, targets, is_named=bool(keys.targets))
     model.classification |= bool(classes)
-    force_labels = ForceLabels(structures, selection, options)
+    force_labels = ForceLabels(structures, options.get("units"))
     if model.name == LAZYGRAPH:
         _keep_outputs_with_labels(model, structures, force_labels, keys, targets)
 
     learnt = [*targets, keys.additional] if "additional" in model.further_labels else list(targets)
     # Either flag says that a label of unknown kind does not grow with the cell.
     is_decided = (is_settled and reading.primitive) or keys.extensive is not None
-    as_loaded = Options(LabelChoice.of(options.get("labels")), primitive=True if is_decided else None)
+    as_loaded = Options(choice, primitive=True if is_decided else None)
     grows = _which_grow(
         learnt, keys, as_loaded, config, force_labels.of_alignn, is_stored=names_a_store(source)
     )
@@ -291,19 +292,23 @@ def _has_values(label: Tensor | None) -> bool:
 def _which_grow(
     names: list[str], keys: LabelKeys, options: Options, config: Config, of_alignn: set[str], is_stored: bool
 ) -> dict[str, bool | None]:
-    """Tell whether each label grows with the cell. The first is the target, which a force field must know."""
+    """Tell whether each label grows with the cell. The first is the target, which a force field must know.
+
+    If that is the energy of one atom, the config is told so, whatever the flags of its model.
+    """
     if strays := sorted(set(keys.extensive or ()) - set(names)):
         raise StructureError(
             f"--extensive names {strays[0]!r}, but the run learns {names}. Name one of those."
         )
     grows = {name: name in (keys.extensive or ()) or options.grows(name) for name in names}
     target = names[0]
-    if target in (keys.extensive or ()) or not config.fits_energy_per_atom:
+    is_summed = config.model.mlp_first and not config.fits_energy_per_atom
+    if target in (keys.extensive or ()) or not config.model.fits_forces or is_summed:
         return grows
-    # ALIGNN's files hold the energy of one atom. A store with its names was packed from them.
-    if target in of_alignn or (is_stored and target in _USUAL_TARGETS):
-        grows[target] = False
-    if grows[target] is None:
+    # ALIGNN's files hold the energy of one atom. Of an older store, only the names show that origin.
+    if target in of_alignn or is_per_atom(target) or (is_stored and target in _USUAL_TARGETS):
+        grows[target], config.energy_per_atom = False, True
+    if grows[target] is None and config.fits_energy_per_atom:
         raise StructureError(
             f"{target!r} may be the energy of the cell or of one atom. Pass --extensive {target} if it is "
             "the first, or --primitive if it is the second."

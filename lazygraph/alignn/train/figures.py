@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lazygraph.alignn.metrics import UNITS, Pairs, roc_curve, terms_of
 from lazygraph.alignn.run_folder import SETS, writing
-from lazygraph.alignn.train.planning import Run
+from lazygraph.alignn.train.planning import History, Run
 from lazygraph.common.printable import printable
 
 # From Okabe and Ito's palette, which the color-blind can tell apart.
@@ -24,14 +24,14 @@ _MARGIN = 0.04
 _MOST_POINTS = 100_000
 
 
-def draw_learning_curve(run: Run, history: Mapping[str, list[list[float]]], best_epoch: int) -> None:
+def draw_learning_curve(run: Run, history: History) -> None:
     with _panels(run, "learning_curve.png", 1) as (axes,):
         curves = {
             name: [losses[0] for losses in rows] for name, rows in history.items() if len(run.sets[name])
         }
         for name, losses in curves.items():
             axes.plot(range(1, len(losses) + 1), losses, ".-", color=_COLORS[name], label=name, markersize=3)
-        axes.axvline(best_epoch, color="gray", linestyle=":", label="best model")
+        axes.axvline(run.best_epoch(history), color="gray", linestyle=":", label="best model")
         is_wide = 0 < 10 * min(map(min, curves.values())) < max(map(max, curves.values()))
         axes.set(xlabel="Epoch", ylabel="Loss", yscale="log" if is_wide else "linear")
         axes.locator_params("x", integer=True, min_n_ticks=1)

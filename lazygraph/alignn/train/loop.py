@@ -19,13 +19,13 @@ from torch.utils.data import Subset
 
 from lazygraph.alignn.checkpoint import Network, weights_of
 from lazygraph.alignn.config import CLASSIC, Config
-from lazygraph.alignn.inference import explaining_lack_of_memory
+from lazygraph.alignn.inference import explaining_lack_of_memory, sampler_for
 from lazygraph.alignn.metrics import UNITS, Pairs, Term
 from lazygraph.alignn.model_inputs import NetworkGraphs
 from lazygraph.alignn.run_folder import BEST_WEIGHTS, CURRENT_WEIGHTS, STATE, write_json, write_tensors
 from lazygraph.alignn.train.distributed import Rank
 from lazygraph.alignn.train.loss import BatchLoss, Objective
-from lazygraph.alignn.train.planning import Run
+from lazygraph.alignn.train.planning import History, Run
 from lazygraph.alignn.train.report import write_batch_results
 from lazygraph.common.printable import printable, progress_bar
 from lazygraph.common.tf32 import tf32_products
@@ -75,7 +75,7 @@ class BatchOrder:
     def _sampler(self, rows: Integers, **options: Any) -> BudgetSampler:
         part = Subset(self.run.structures, rows)  # type: ignore[arg-type]
         graphs = NetworkGraphs(self.run.config, self.rank.device)
-        return BudgetSampler(part, graphs, oversize="alone", **self.run.budget, **options)
+        return sampler_for(part, graphs, **self.run.budget, **options)
 
 
 class SetResults(NamedTuple):
@@ -94,7 +94,7 @@ class Trainer:
         config, state = run.config, run.state or {}
         self.run, self.rank, self.network = run, rank, network
         self.order = BatchOrder(run, rank, state.get("seed", seed))
-        self.history: dict[str, list[list[float]]] = state.get("history", {"train": [], "val": []})
+        self.history: History = state.get("history", {"train": [], "val": []})
         self.graphs = NetworkGraphs(config, rank.device, run.symmetry)
         self.identity = run.identity()
         targets = config.target_options().scale(run.structures.properties[TARGET].double())
@@ -117,17 +117,11 @@ class Trainer:
     def fit(self) -> None:
         config = self.run.config
         for epoch in range(len(self.history["train"]), config.epochs):
-            if epoch and config.n_early_stopping and epoch - self.best_epoch >= config.n_early_stopping:
+            if self.run.stops_early(self.history):
                 if self.rank.is_main:
                     print(f"Stopping, as the last {config.n_early_stopping} epochs were no better.")
                 break
             self._run_epoch(epoch)
-
-    @property
-    def best_epoch(self) -> int:
-        """The epoch of the lowest validation loss, counted from 1. Without a validation set, the last."""
-        losses = [row[0] for row in self.history["val"]]
-        return losses.index(min(losses)) + 1 if len(self.run.sets["val"]) else len(losses)
 
     def _run_epoch(self, epoch: int) -> None:
         config, device = self.run.config, self.rank.device
@@ -146,7 +140,7 @@ class Trainer:
                     "learning_rate, and check the labels and the closest atoms with `lazygraph inspect`."
                 )
         if self.rank.is_main:
-            is_best = self.best_epoch == epoch + 1
+            is_best = self.run.best_epoch(self.history) == epoch + 1
             self._save(results, is_best)
             parts = [self._describe(name, each) for name, each in results.items() if each.batches]
             mark = "  best" if is_best else ""

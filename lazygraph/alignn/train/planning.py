@@ -21,7 +21,7 @@ from lazygraph.alignn.config import LAZYGRAPH, Config, read_config
 from lazygraph.alignn.model_inputs import NetworkGraphs
 from lazygraph.alignn.reading import Reading
 from lazygraph.alignn.run_folder import CURRENT_WEIGHTS, LAST_WEIGHTS, STATE
-from lazygraph.alignn.train import settings
+from lazygraph.alignn.train import fine_tuning, settings
 from lazygraph.alignn.train.calibration import calibrate, default_batch_size
 from lazygraph.alignn.train.data import LabelKeys, TrainingData, read_training_data, rows_with_targets
 from lazygraph.alignn.train.distributed import Rank
@@ -40,6 +40,8 @@ _KEPT_ON_RESUMING = (
 ).split()
 # The key of the data's checksums in a saved state.
 _DATA = "the structures or their labels"
+
+History = dict[str, list[list[float]]]  # For "train" and "val", a row of losses for each epoch.
 
 
 @dataclass
@@ -82,9 +84,18 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return (
-            self.state is not None and self.state["is_finished"] and self.state["epoch"] >= self.config.epochs
-        )
+        if self.state is None or not self.state["is_finished"]:
+            return False
+        return self.state["epoch"] >= self.config.epochs or self.stops_early(self.state["history"])
+
+    def best_epoch(self, history: History) -> int:
+        """Return the epoch of the lowest validation loss, from 1. Without a validation set, the last."""
+        losses = [row[0] for row in history["val"]]
+        return losses.index(min(losses)) + 1 if len(self.sets["val"]) else len(losses)
+
+    def stops_early(self, history: History) -> bool:
+        patience, done = self.config.n_early_stopping, len(history["val"])
+        return patience is not None and done > 0 and done - self.best_epoch(history) >= patience
 
     def uses_tf32(self, device: torch.device) -> bool:
         """Tell whether the training steps multiply in TF32. Forces need all of float32's digits."""
@@ -146,13 +157,12 @@ class TrainOptions:
 
 def plan_run(options: TrainOptions, rank: Rank) -> Run:
     """Read and check everything, and write nothing."""
-    given = settings.read_training_config(options.config_name) if options.config_name else None
     resumes = options.asks_to_resume() and (options.folder / STATE).exists()
     is_fine_tuned = options.restart_model_path is not None
     source = options.folder if resumes else options.restart_model_path
     earlier = Checkpoint.open(source) if source else None
     restart = None if resumes else earlier
-    config = _choose_config(options, given, earlier, resumes)
+    config = _choose_config(options, earlier, resumes)
     settings.check_model(config, earlier, rank.device)
 
     data = _read_data(options, config, earlier, resumes)
@@ -166,7 +176,7 @@ def plan_run(options: TrainOptions, rank: Rank) -> Run:
     training_rows = chosen.record.sets["train"]
     calibrate(config, data, training_rows, earlier, resumes)
     config.tie_tolerance = _tolerance(options, config, data.reading, earlier)
-    has_own_defaults = config.model.name == LAZYGRAPH or not options.config_name
+    has_own_defaults = config.model.name == LAZYGRAPH or "model" not in config.given
     if has_own_defaults and "batch_size" not in config.given and not resumes:
         config.batch_size = default_batch_size(len(training_rows) // rank.world_size)
     NetworkGraphs(config, rank.device)  # Refuses bad options of the graphs now.
@@ -182,30 +192,30 @@ def plan_run(options: TrainOptions, rank: Rank) -> Run:
         structures=structures,
         target_names=data.targets,
         chosen=chosen,
-        elements=_elements(structures[training_rows], earlier, is_fine_tuned),
+        elements=_elements(structures[training_rows], config, earlier, is_fine_tuned),
         reading=data.reading,
         budget=_budget(options),
         freeze=options.freeze,
         fuse=options.fuse,
         symmetry=options.symmetry,
         tf32=options.tf32,
-        restart=restart,
+        restart=None,
         state=None,
         inputs=[path for path in inputs if path is not None],
     )
     _check_sizes(run, rank, len(rows))
+    if restart:
+        run.restart = fine_tuning.with_suitable_head(restart, config, structures[training_rows])
     if resumes and earlier:
         run.state = _read_state(run, earlier, rank)
     return run
 
 
-def _choose_config(
-    options: TrainOptions, given: Config | None, earlier: Checkpoint | None, resumes: bool
-) -> Config:
+def _choose_config(options: TrainOptions, earlier: Checkpoint | None, resumes: bool) -> Config:
     """Return the user's config or the default, with the flags and what the earlier weights dictate."""
     if options.freeze and earlier is None:
         raise LazygraphError("--freeze would keep random weights. Pass --restart_model_path.")
-    config = given or (earlier.config if earlier and resumes else settings.default_config(earlier))
+    config = settings.read_training_config(options.config_name, earlier, resumes)
     config = replace(config, **options.overrides, output_dir=str(options.folder), model=replace(config.model))
     config.given |= set(options.overrides)
     config.model.classification |= config.classification_threshold is not None
@@ -235,9 +245,11 @@ def _read_data(
     return data
 
 
-def _elements(training: Structures, earlier: Checkpoint | None, is_fine_tuned: bool) -> list[str] | None:
+def _elements(
+    training: Structures, config: Config, earlier: Checkpoint | None, is_fine_tuned: bool
+) -> list[str] | None:
     """Return the elements that the weights will have seen, or None if the earlier run does not say."""
-    before = earlier.record.get("elements") if earlier else None
+    before = fine_tuning.elements_known(earlier, config) if earlier else None
     if before is None and is_fine_tuned:
         return None
     return sorted({*(before or ()), *(SYMBOLS[number] for number in elements_of(training).unique().tolist())})
@@ -274,11 +286,10 @@ def _check_sizes(run: Run, rank: Rank, labelled: int) -> None:
     if config.epochs > (config.lr_total_epochs or math.inf) and config.scheduler == "onecycle":
         raise LazygraphError(f"The {config.epochs} epochs outlast the config's lr_total_epochs. Raise that.")
     if config.model.classification and config.classification_threshold is None:
-        targets = run.structures.properties[TARGET].nan_to_num()
-        strays = torch.isin(targets, torch.arange(config.model.num_classes), invert=True).nonzero()
+        strays = settings.stray_classes(config.model, run.structures.properties[TARGET])
         if len(strays):
             raise StructureError(
-                f"Structure {run.structures.ids[int(strays[0, 0])]} has a target that is no class from 0 to "
+                f"Structure {run.structures.ids[int(strays[0])]} has a target that is no class from 0 to "
                 f"{config.model.num_classes - 1}. Pass --classification_threshold."
             )
 
@@ -314,7 +325,7 @@ def _read_state(run: Run, saved: Checkpoint, rank: Rank) -> dict[str, Any]:
 
 def _rest_of_alignns_state(folder: Path, saved: Checkpoint, epochs: int) -> dict[str, Any]:
     """Return the part of the state that ALIGNN's trainer keeps in other files."""
-    history: dict[str, list[list[float]]] = {"train": [], "val": []}
+    history: History = {"train": [], "val": []}
     with suppress(OSError, RecursionError, TypeError, ValueError):
         for name in history:
             history[name] = json.loads((folder / f"history_{name}.json").read_bytes())[:epochs]

@@ -26,7 +26,7 @@ from lazygraph.alignn.run_folder import (
     writing,
 )
 from lazygraph.alignn.train import figures
-from lazygraph.alignn.train.planning import Run
+from lazygraph.alignn.train.planning import History, Run
 from lazygraph.alignn.weights import read_weights
 from lazygraph.common.printable import one_line
 
@@ -40,9 +40,7 @@ _ALIGNNS_NAMES = {
 }
 
 
-def write_report(
-    run: Run, last: Network, device: torch.device, history: Mapping[str, list[list[float]]], best_epoch: int
-) -> None:
+def write_report(run: Run, last: Network, device: torch.device, history: History) -> None:
     """Save the `last` weights, evaluate the best ones on every set, and write and print the results."""
     write_tensors(run.folder / LAST_WEIGHTS, weights_of(last))
     network = make_network(run.config, run.fuse).to(device)
@@ -61,13 +59,13 @@ def write_report(
     write_json(run.folder / METRICS, metrics, indent=4)
     files = f"{PREDICTIONS}, {METRICS}, learning_curve.png and parity.png"
     try:
-        figures.draw_learning_curve(run, history, best_epoch)
+        figures.draw_learning_curve(run, history)
         figures.draw_parity(run, found, metrics)
     except ModuleNotFoundError:
         files = f"{PREDICTIONS} and {METRICS}"
         print("The figures are left out, as matplotlib is not installed.", file=sys.stderr)
 
-    print(f"The best model is that of epoch {best_epoch}.")
+    print(f"The best model is that of epoch {run.best_epoch(history)}.")
     for name in found:
         print(f"  {name:<5}  {as_line(metrics[name])}")
     print(one_line(f"See {files} in {run.folder}."))

@@ -59,9 +59,10 @@ class SetRecord:
     def set_numbers_of(self, ids: Ids, fingerprints: groups.Fingerprints) -> Integers:
         """Return the set in which the record has each of these structures, or `NO_SET`.
 
-        A recorded structure matches if it is identical, or if it has the same id and the same composition.
+        An identical structure decides. Failing that, one with the same id and the same composition does.
         """
-        return np.minimum(self._sets_of_identical(fingerprints), self._sets_of_same_id(ids, fingerprints))
+        of_identical = self._sets_of_identical(fingerprints)
+        return np.where(of_identical != NO_SET, of_identical, self._sets_of_same_id(ids, fingerprints))
 
     def _sets_of_identical(self, fingerprints: groups.Fingerprints) -> Integers:
         is_known = ~np.isnan(self.fingerprints[:, 0])

@@ -148,6 +148,15 @@ class SplitOptions:
             return _as_tagged(column, structures, rows)
         assert self.file is not None
         ids = read_listed_ids(self.file)
+        # Where ids repeat, only the record of the run that wrote the file tells its structures apart.
+        record = read_set_record(self.file) if self.file.name == SPLIT_NAME else None
+        is_of_this_data = record and len(record.rows) and np.isin(record.rows, rows).all()
+        if (
+            record
+            and is_of_this_data
+            and all(structures.ids.take(record.sets[name]) == ids[name] for name in SETS)
+        ):
+            return record.sets
         set_of: dict[str, str] = {}
         for name, part in ids.items():
             for each in part:

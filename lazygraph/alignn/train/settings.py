@@ -6,13 +6,20 @@ import math
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from lazygraph.alignn.atom_features import feature_table
 from lazygraph.alignn.checkpoint import Checkpoint
-from lazygraph.alignn.config import LAZYGRAPH, PREDICTION_KEYS, Config, ModelConfig, read_config
+from lazygraph.alignn.config import (
+    FADING_RADIUS,
+    LAZYGRAPH,
+    PREDICTION_KEYS,
+    Config,
+    ModelConfig,
+    read_config,
+)
 from lazygraph.alignn.label_options import EXTRA_FEATURES
 from lazygraph.alignn.train.data import TrainingData
 from lazygraph.engine.dispatch import CPU
@@ -20,7 +27,7 @@ from lazygraph.errors import LazygraphError, StructureError
 from lazygraph.graph import dgl
 from lazygraph.labels import TARGET
 
-_DEFAULT: dict[str, Any] = {"dataset": "user_data", "model": {"name": LAZYGRAPH}}
+_GRAPH_KEYS = set(PREDICTION_KEYS) - {"model", "classification_threshold"}
 _FINE_TUNING_RATE = 1e-3
 # The settings of a model that belong to the run, and not to its weights.
 _OF_THE_LOSS = (
@@ -41,23 +48,22 @@ _OF_THE_HEADS = (
 )
 
 
-def read_training_config(path: Path) -> Config:
-    """Read the user's config. If it names no model, it gets ours."""
-    config = read_config(path)
+def read_training_config(path: Path | None, earlier: Checkpoint | None, resumes: bool) -> Config:
+    """Read the user's config, if any. One that names no model gets that of the earlier run, or else ours."""
+    config = read_config(path or {"dataset": "user_data"})
     if "model" in config.given:
         return config
     spelled = {key: getattr(config, key) for key in config.given - config.unused.keys()}
-    return read_config(config.unused | spelled | {"model": _DEFAULT["model"]})
-
-
-def default_config(restart: Checkpoint | None) -> Config:
-    """Return the config of a run that is given none. A restart keeps its model and its graphs."""
-    config = read_config(_DEFAULT)
-    if restart is None:
-        return config
-    kept = {key: getattr(restart.config, key) for key in PREDICTION_KEYS if key != "classification_threshold"}
-    kept["model"] = replace(restart.config.model, given=frozenset())
-    return replace(config, **kept, learning_rate=_FINE_TUNING_RATE)
+    if earlier and resumes:
+        return replace(earlier.config, **spelled)
+    ours = read_config(config.unused | spelled | {"model": {"name": LAZYGRAPH}})
+    ours.given = config.given
+    if earlier is None:
+        return ours
+    model = replace(earlier.config.model, given=frozenset())
+    if model.name == LAZYGRAPH:  # The new data decides whether there is a stress to learn.
+        model.stresswise_weight = model.stresswise_weight or ours.model.stresswise_weight
+    return replace(ours, model=model, learning_rate=spelled.get("learning_rate", _FINE_TUNING_RATE))
 
 
 def with_model_of(restart: Checkpoint, config: Config) -> Config:
@@ -71,20 +77,19 @@ def with_model_of(restart: Checkpoint, config: Config) -> Config:
             f"The model keeps the {', '.join(changed)} of {restart.path}, in place of the config's.",
             stacklevel=1,
         )
-    model = ModelConfig.from_dict(kept | taken)
-    if model.name == LAZYGRAPH:  # What the config leaves open, the data decides.
-        model.given = config.model.given
-    return replace(config, model=model)
+    return replace(config, model=replace(ModelConfig.from_dict(kept | taken), given=config.model.given))
 
 
 def inherit(config: Config, earlier: Checkpoint, resumes: bool) -> None:
     """Give the config what the meaning of the earlier weights depends on."""
     before = earlier.config
     config.energy_per_atom, config.penalty_in_energy = before.energy_per_atom, before.penalty_in_energy
+    for key in _GRAPH_KEYS - config.given:
+        setattr(config, key, getattr(before, key))
     if config.model.name == before.model.name == LAZYGRAPH:
         config.neighbor_strategy = before.neighbor_strategy
-        for key in {"cutoff", "three_body_cutoff", "max_neighbors", "atom_features"} - config.given:
-            setattr(config, key, getattr(before, key))
+        if config.neighbor_strategy == FADING_RADIUS:
+            config.three_body_cutoff = min(config.three_body_cutoff or math.inf, config.cutoff)
         if resumes and "batch_size" not in config.given:
             config.batch_size = before.batch_size
     if not resumes:
@@ -146,6 +151,11 @@ def fit_to_labels(config: Config, data: TrainingData, is_restart: bool) -> None:
     """Give the model as many outputs as there are targets, and refuse what else does not fit."""
     model, labels = config.model, data.structures.properties | data.structures.atom_properties
     widths = {name: math.prod(values.shape[1:]) for name, values in labels.items()}
+    is_inherited = (
+        "model" not in config.given and config.classification_threshold is None and not data.classes
+    )
+    if is_inherited and len(stray_classes(model, labels[TARGET])):
+        model.classification = False
     if model.classification:
         if model.takes_extra_features or model.fits_forces:
             raise LazygraphError(
@@ -179,12 +189,19 @@ def fit_to_labels(config: Config, data: TrainingData, is_restart: bool) -> None:
         )
 
 
+def stray_classes(model: ModelConfig, targets: Tensor) -> Tensor:
+    """Return the rows whose target is none of the model's classes."""
+    return torch.isin(targets.nan_to_num(), torch.arange(model.num_classes), invert=True).nonzero()[:, 0]
+
+
 def _count_classes(config: Config, data: TrainingData) -> None:
     """Give a classifier an output for each class."""
     model = config.model
     if config.classification_threshold is not None:
         if data.classes:
             raise StructureError(f"{data.targets[0]!r} holds text. Leave out the classification_threshold.")
+        if "num_classes" not in model.given:
+            model.num_classes = 2
         return
     if not data.classes:
         return
