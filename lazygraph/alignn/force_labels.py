@@ -38,12 +38,15 @@ def is_stress(key: str) -> bool:
 class ForceLabels:
     """The labels of `structures`, for which the user has named these `units`.
 
+    Where no key is given, the forces and the stress have the prefix of the `energy`, such as `REF_`.
+
     Attributes:
         of_alignn: the labels that come from ALIGNN's own files. Whatever their keys, an energy among them is
             that of one atom, and a stress is in GPa.
     """
 
-    def __init__(self, structures: Structures, units: Collection[str] | None) -> None:
+    def __init__(self, structures: Structures, units: Collection[str] | None, energy: str) -> None:
+        self._prefix = energy[: len(energy) - len(usual_name(energy))]
         self._structures, converted = structures, structures.report.converted
         self._converted = {remark.id for remark in converted} | set(units or ())
         made_totals = {name for name, how in converted if TIMES_ATOMS in how}
@@ -56,16 +59,18 @@ class ForceLabels:
             key = _find_key(labels, _FORCE_NAMES) or key
         return find_label(self._structures, "forces") if key == FORCES_KEY else labels.get(key)
 
-    def forces(self, key: str = FORCES_KEY) -> Tensor | None:
+    def forces(self, key: str | None = None) -> Tensor | None:
         """Return (N, 3) in eV/Å, or None if there are none."""
+        key = key or self._beside_energy(self._structures.atom_properties, _FORCE_NAMES) or FORCES_KEY
         forces = self.of_atoms(key)
         if forces is not None and forces.shape[1:] != (3,):
             raise _misshapen(key, forces, "three numbers for each atom")
         return forces
 
-    def stress(self, key: str = STRESS_KEY) -> Tensor | None:
+    def stress(self, key: str | None = None) -> Tensor | None:
         """Return (B, 3, 3) in GPa, or None if there is none."""
         labels = self._structures.properties
+        key = key or self._beside_energy(labels, _STRESS_NAMES) or STRESS_KEY
         if key == STRESS_KEY and key not in labels:
             key = _find_key(labels, _STRESS_NAMES) or key
         if key not in labels:
@@ -87,6 +92,11 @@ class ForceLabels:
                     f"--units {key}=GPa."
                 )
         return self._in_gpa(labels | {"stress": stress})
+
+    def _beside_energy(self, keys: Collection[str], names: tuple[str, ...]) -> str | None:
+        return next(
+            (self._prefix + name for name in names if self._prefix and self._prefix + name in keys), None
+        )
 
     def _in_gpa(self, labels: dict[str, Tensor]) -> Tensor:
         """Return the stress among the labels, with its gaps filled from any virial."""

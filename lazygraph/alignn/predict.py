@@ -72,7 +72,7 @@ class Predictor:
         checkpoints = [Checkpoint.open(path) for path in members_of(Path(run).expanduser())]
         first = checkpoints[0]
         self._paths, self._config = [each.path for each in checkpoints], first.config
-        self._reading = first.reading
+        self._reading, self._label_keys = first.reading, first.record.get("keys", {})
         # A total is that of the cell which the user gives.
         if any(any(each.config.scaling.is_total) for each in checkpoints):
             self._reading = replace(self._reading, primitive=False)

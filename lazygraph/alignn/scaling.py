@@ -19,7 +19,7 @@ from lazygraph.structures.elements import MAIN_OCCUPANT, NUMBERS, SYMBOLS, occup
 Floats = NDArray[np.float64]
 
 # The strengths of the ridge regression, from none to so much that only the mean is left.
-_RIDGES = 10.0 ** np.arange(-10, 5)
+_RIDGES = (10.0 ** np.arange(-10, 5)).astype(np.float64)
 _STRUCTURES_AT_ONCE = 16_384
 # A label that is no total gets offsets for its elements if they leave at most this share of its spread.
 # Formation energies are left with nearly half, and the network learns those better without offsets.
@@ -162,7 +162,8 @@ def fit_scaling(
     """Return `known` with the scale, mean and offsets that suit the training set and its (B, K) labels."""
     scales, means, columns = [], [], []
     for values, is_total in zip(labels.T, known.is_total, strict=True):
-        fit = fit_composition(structures, values, is_total)
+        # Totals and force fields need offsets even for a few materials. Elsewhere those would only memorize.
+        fit = fit_composition(structures, values, is_total, for_new_materials=not (is_total or lowest_scale))
         has_offsets = with_offsets and (is_total or fit.left < _WORTH_OFFSETS * fit.spread)
         scales.append(float(max(fit.left if has_offsets else fit.spread, lowest_scale)) or 1.0)
         means.append(fit.mean)
@@ -177,11 +178,14 @@ def fits_better_as_total(structures: Structures, values: Tensor) -> bool:
     return bool(as_total.error < _CLEARLY_BETTER * as_mean.error)
 
 
-def fit_composition(structures: Structures, values: Tensor, is_total: bool) -> Fit:
+def fit_composition(
+    structures: Structures, values: Tensor, is_total: bool, for_new_materials: bool = False
+) -> Fit:
     """Fit a number for each element to the (B,) `values`, of which NaN are left out.
 
     It is a ridge regression towards the mean, whose strength generalized cross-validation chooses (Golub,
-    Heath and Wahba 1979). So it does not fit the noise of a small set with many elements.
+    Heath and Wahba 1979). So it does not fit the noise of a small set with many elements. Copies of a
+    structure count once in that, and with `for_new_materials` so do all structures of one composition.
     """
     labels = values.double().numpy()
     is_known = ~np.isnan(labels)
@@ -195,7 +199,11 @@ def fit_composition(structures: Structures, values: Tensor, is_total: bool) -> F
 
     gram, moments = _normal_equations(structures, sizes, deviations)
     squares = np.square(deviations).sum()
-    offsets, error = _best_ridge_fit(gram, moments, squares, count, _RIDGES * typical_size**2)
+    keys = [_composition_keys(structures)[is_known]]
+    if not for_new_materials:
+        keys.append(labels[is_known] / sizes[is_known])
+    distinct = np.unique(keys, axis=1).shape[1]
+    offsets, error = _best_ridge_fit(gram, moments, squares, count, distinct, _RIDGES * typical_size**2)
     spread = math.sqrt(squares / count)
     if spread <= _ROUNDING**2 * abs(mean) * typical_size:  # The label is constant.
         return Fit(float(mean), np.zeros(len(SYMBOLS)), 0.0, 0.0, 0.0)
@@ -214,10 +222,12 @@ def refit_offsets(
     residuals = scaling.standardize(structures, labels).numpy() * scaling.scale
     is_free = np.array([symbol not in fixed for symbol in SYMBOLS])
     for offsets, left, is_total in zip(table.T, residuals.T, scaling.is_total, strict=True):
-        if is_total or offsets.any():
+        count = int(np.isfinite(left).sum())
+        if count and (is_total or offsets.any()):
             gram, moments = _normal_equations(structures, np.isfinite(left) * 1.0, np.nan_to_num(left))
-            free = np.flatnonzero(is_free & (gram.diagonal() > 0))
-            offsets[free] += np.linalg.lstsq(gram[np.ix_(free, free)], moments[free], rcond=_RIDGES[0])[0]
+            gram *= np.outer(is_free, is_free)
+            # No mean is fitted here, which leaves one more degree of freedom.
+            offsets += _best_ridge_fit(gram, moments, np.nansum(left**2), count, count + 1, _RIDGES)[0]
     return replace(scaling, offsets=_by_symbol(table))
 
 
@@ -237,11 +247,12 @@ def _normal_equations(structures: Structures, sizes: Floats, values: Floats) -> 
 
 
 def _best_ridge_fit(
-    gram: Floats, moments: Floats, squares: float, count: int, ridges: Floats
+    gram: Floats, moments: Floats, squares: float, count: int, distinct: int, ridges: Floats
 ) -> tuple[Floats, float]:
     """Solve X w = y with each of the `ridges`. Return the w with the least expected error, and that error.
 
     `gram` is XᵀX, `moments` is Xᵀy, `squares` is yᵀy, and `count` is the length of y, whose mean is removed.
+    So many of its rows are `distinct`.
     """
     is_present = gram.diagonal() > 0
     eigenvalues, axes = np.linalg.eigh(gram[is_present][:, is_present])
@@ -250,17 +261,27 @@ def _best_ridge_fit(
 
     # A fit must do better than the mean alone.
     best = np.zeros(len(gram))
-    least_error = math.sqrt(squares * count) / max(count - 1, 1)
+    least_error = math.sqrt(squares / count) * distinct / max(distinct - 1, 1)
     for ridge in ridges:
-        degrees_of_freedom = count - 1 - (eigenvalues / (eigenvalues + ridge)).sum()
+        degrees_of_freedom = distinct - 1 - (eigenvalues / (eigenvalues + ridge)).sum()
         if degrees_of_freedom < 0.5:
             continue
         solution = along_axes / (eigenvalues + ridge)
         squares_left = max(squares - solution @ (2 * along_axes - eigenvalues * solution), 0.0)
-        error = math.sqrt(squares_left * count) / degrees_of_freedom
+        error = math.sqrt(squares_left / count) * distinct / degrees_of_freedom
         if error < least_error:
             best[is_present], least_error = axes @ solution, error
     return best, least_error
+
+
+def _composition_keys(structures: Structures) -> Floats:
+    """Return (B,) numbers that are equal for equal shares of the elements, and otherwise differ."""
+    codes = np.random.default_rng(0).random(len(SYMBOLS))
+    parts = (
+        structures[start : start + _STRUCTURES_AT_ONCE]
+        for start in range(0, len(structures), _STRUCTURES_AT_ONCE)
+    )
+    return np.concatenate([_fractions(part) @ codes for part in parts]).round(12)
 
 
 def _fractions(structures: Structures) -> Floats:

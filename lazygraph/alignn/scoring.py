@@ -51,7 +51,7 @@ class Scorer:
                 "nothing to score. Name the label that the model predicts with --target_key."
             )
         if self.labels and self._predictor._is_force_field:
-            self._add_force_labels(structures, ForceLabels(structures, options.get("units")))
+            self._add_force_labels(structures, ForceLabels(structures, options.get("units"), self._keys[0]))
         if not structures.atom_properties:
             return structures
         # Labels on its atoms have kept a cell from being reduced, and do not fit the smaller one.
@@ -110,15 +110,17 @@ class Scorer:
     def _add_force_labels(self, structures: Structures, found: ForceLabels) -> None:
         """Make the energies totals or per atom, as the predictions are, and add the forces and the stress."""
         config, key, sizes = self._config, self._keys[0], structures.num_atoms.unsqueeze(1)
+        trained = self._predictor._label_keys
         if any(config.scaling.is_total):
-            if key not in config.scaling.names and (key in found.of_alignn or is_per_atom(key)):
+            if key not in (trained.get("extensive") or ()) and (key in found.of_alignn or is_per_atom(key)):
                 self.labels["out"] *= sizes
         elif config.fits_energy_per_atom and is_total_energy(key) and key not in found.of_alignn:
             self.labels["out"] /= sizes
         readers = {"forces": found.forces, "stress": found.stress}
+        offered = {*structures.properties, *structures.atom_properties}
         for name in readers.keys() & config.model.further_labels:
             try:
-                label = readers[name]()
+                label = readers[name](trained.get(name) if trained.get(name) in offered else None)
             except StructureError as error:
                 warnings.warn(f"The score leaves out the {name}. {error}", stacklevel=1)
                 continue

@@ -71,11 +71,13 @@ def train(
         _flag("target_key", "By default total_energy, or the only label. Repeat it for several."),
     ] = None,
     id_key: Annotated[str, _flag("id_key", "The key of a record's id.")] = LabelKeys.id,
-    force_key: Annotated[str, _flag("force_key", "The key of the forces.")] = LabelKeys.forces,
+    force_key: Annotated[str | None, _flag("force_key", "The key of the forces, by default forces.")] = None,
     atomwise_key: Annotated[
         str, _flag("atomwise_key", "The key of the atoms' targets.")
     ] = LabelKeys.atomwise,
-    stresswise_key: Annotated[str, _flag("stresswise_key", "The key of the stress.")] = LabelKeys.stress,
+    stresswise_key: Annotated[
+        str | None, _flag("stresswise_key", "The key of the stress, by default stresses or stress.")
+    ] = None,
     additional_output_key: Annotated[
         str, _flag("additional_output_key", "The key of a further output, such as a DOS.")
     ] = LabelKeys.additional,

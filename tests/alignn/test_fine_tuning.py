@@ -148,3 +148,27 @@ def test_structures_that_share_an_id_keep_their_sets():
     )
     assert first == tuned == again
     assert first.count("test") == 2
+
+
+@pytest.mark.parametrize("model", [OUR_MODEL, DGL_FORCE_FIELD])
+def test_a_small_shift_of_the_energies_moves_the_zero(model):
+    frames = metal_frames(10, ("Cu", "Au"))
+    train(write_frames(frames), output="first", model=model, batch_size=2)
+    calculator = Predictor("first").calculator()
+    for atoms in frames:
+        atoms.info["energy"] = calculator.get_potential_energy(atoms) + 0.3 * len(atoms)
+    tune(write_frames(frames))
+    assert read_json("tuned/metrics.json")["test"]["mae"] < 1e-4
+
+
+def test_another_quantity_gets_the_scaling_of_a_new_run():
+    train(write_frames(chains("CHNO")), output="first", model=OUR_MODEL)
+    folder = write_salts(20)
+    tune(folder)
+    train(folder, output="new", model=OUR_MODEL)
+    assert read_json("tuned/lazygraph.json")["scaling"] == read_json("new/lazygraph.json")["scaling"]
+
+
+def test_a_model_of_properties_says_that_it_learns_no_forces():
+    train(write_salts(12), output="first", model=OUR_MODEL)
+    assert "'forces' is not learnt" in tune(write_frames(metal_frames(10))).stderr

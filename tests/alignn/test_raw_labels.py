@@ -368,3 +368,23 @@ def test_reported_cases(case):
     assert ("the default model can" in said) == is_refused
     assert "atomwise_grad" not in said
     assert "stresses" not in said
+
+
+@pytest.mark.parametrize(("is_total", "difference"), [(False, 0), (False, 1e-3), (True, 0)])
+def test_copies_among_few_structures_of_many_elements_do_not_shrink_the_scale(is_total, difference):
+    alone = Structures.from_objects([Atoms([number, number + 1]) for number in range(1, 60, 2)])
+    labels = torch.randn(30, 1, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    with_copies = torch.cat([labels, labels[:4] + difference])
+    known = Scaling(is_total=(is_total,))
+    expected = fit_scaling(known, alone, labels, with_offsets=True).scale
+    found = fit_scaling(known, alone + alone[:4], with_copies, with_offsets=True).scale
+    assert found == pytest.approx(expected, rel=0.2)
+
+
+def test_a_new_store_does_not_make_an_ambiguous_energy_one_per_atom():
+    frames = metal_frames(10)
+    for atoms in frames:
+        atoms.info["total_energy"] = atoms.info.pop("energy")
+    ase.io.write("frames.extxyz", frames)
+    run("pack", "frames.extxyz", "store")
+    assert "--extensive total_energy" in commands.train_quickly("store", fails=True).stderr

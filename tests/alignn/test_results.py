@@ -122,6 +122,7 @@ def write_as_records(path, frames, energy_key):
     [
         ("frames.extxyz", "frames.extxyz", "energy", True),
         ("frames.extxyz", "usual", "total_energy", True),
+        ("frames.extxyz", "renamed", "energy", True),
         ("renamed", "renamed", "energy", False),
         ("renamed", "frames.extxyz", "energy", False),
     ],
@@ -347,3 +348,42 @@ def test_a_budget_serves_a_model_without_triplets_and_a_target_may_be_named_twic
     train_quickly(write_salts(12), *flags, model=SMALL_MODEL | {"name": "lazygraph", "alignn_layers": 0})
     assert read_json("ours/lazygraph.json")["scaling"]["names"] == ["gap"]
     assert 1 < len(read_json("ours/Train_results.json")) < 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "size"),
+    [
+        (["--target_key", "REF_energy"], 2),
+        (["--target_key", "REF_energy", "--force_key", "forces", "--stresswise_key", "stress"], 1),
+        (["--target_key", "energy", "--force_key", "REF_forces", "--stresswise_key", "REF_stress"], 2),
+    ],
+)
+def test_the_forces_are_those_of_the_targets_calculation_in_training_and_in_the_score(flags, size):
+    frames = metal_frames(10)
+    for atoms in frames:
+        for prefix, value in ("", 1.0), ("REF_", 2.0):
+            atoms.info |= {
+                f"{prefix}energy": atoms.info["energy"],
+                f"{prefix}stress": np.full(6, value * ase.units.GPa),
+            }
+            atoms.arrays[f"{prefix}forces"] = np.full((len(atoms), 3), value)
+    ase.io.write("frames.extxyz", frames)
+    train_quickly("frames.extxyz", *flags)
+    for found in (
+        read_json("ours/metrics.json")["test"],
+        scores_in(run("predict", "ours", "frames.extxyz").stderr),
+    ):
+        assert (found["baseline_force_mae"], found["baseline_stress_mae"]) == pytest.approx(
+            (size, size), rel=1e-3
+        )
+
+
+def test_weights_that_do_not_fit_the_config_beside_them_are_named():
+    folder = write_salts(12, mass=range(12))
+    train_quickly(folder, "--target_key", "gap")
+    shutil.copy("ours/best_model.pt", "ours/gap.pt")
+    train_quickly(folder, "--target_key", "gap", "--target_key", "mass")
+    assert "gap.pt is of another run" in run("predict", "ours/gap.pt", folder, fails=True).stderr
+    Path("ours/lazygraph.json").unlink()
+    write_json("ours/config.json", read_json("ours/config.json") | {"max_neighbors": 6})
+    assert "best_model.pt/archive/lazygraph.json and" in run("predict", "ours", folder, fails=True).stderr

@@ -160,7 +160,7 @@ def _prepare_folder(run: Run, rank: Rank) -> None:
         if (folder / CONFIG_NAME).exists():
             rank.say(f"{folder / CONFIG_NAME} becomes this run's own, with all that its flags have set.")
     record = config.record() | {"reading": run.reading.to_record(), "world_size": rank.world_size}
-    record["elements"] = run.elements
+    record |= {"elements": run.elements, "keys": run.keys.to_record()}
     write_json(folder / RECORD_NAME, record, indent=4)
     write_json(folder / CONFIG_NAME, config.to_dict(), indent=4)
     run.chosen.record.write(folder)

@@ -48,8 +48,8 @@ class LabelKeys:
     id: str = "jid"
     targets: tuple[str, ...] = ()
     atomwise: str = FORCES_KEY
-    forces: str = FORCES_KEY
-    stress: str = STRESS_KEY
+    forces: str | None = None  # None looks under the usual names, as for the stress.
+    stress: str | None = None
     additional: str = "additional_output"
     split: str | None = None  # The tag that names each structure's set.
     group: str | None = None  # The tag or label that names each structure's group.
@@ -57,7 +57,12 @@ class LabelKeys:
 
     def in_loss(self, model: ModelConfig) -> dict[str, str]:
         """Return the key of each label besides the target that the model's loss needs."""
-        return {name: getattr(self, name) for name in model.further_labels}
+        usual = {"forces": FORCES_KEY, "stress": STRESS_KEY}
+        return {name: getattr(self, name) or usual[name] for name in model.further_labels}
+
+    def to_record(self) -> dict[str, Any]:
+        """Return what the score of a prediction needs to read the labels as the run did."""
+        return {"forces": self.forces, "stress": self.stress, "extensive": self.extensive}
 
 
 class TrainingData(NamedTuple):
@@ -110,7 +115,7 @@ def read_training_data(
     targets = _find_targets(structures, keys, model, set(of_table))
     structures, classes = _with_classes(structures, targets, is_named=bool(keys.targets))
     model.classification |= bool(classes)
-    force_labels = ForceLabels(structures, options.get("units"))
+    force_labels = ForceLabels(structures, options.get("units"), targets[0])
     if model.name == LAZYGRAPH:
         _keep_outputs_with_labels(model, structures, force_labels, keys, targets)
 
@@ -118,9 +123,10 @@ def read_training_data(
     # Either flag says that a label of unknown kind does not grow with the cell.
     is_decided = (is_settled and reading.primitive) or keys.extensive is not None
     as_loaded = Options(choice, primitive=True if is_decided else None)
-    grows = _which_grow(
-        learnt, keys, as_loaded, config, force_labels.of_alignn, is_stored=names_a_store(source)
-    )
+    of_alignn = force_labels.of_alignn
+    if names_a_store(source) and provenance_of(structures).of_alignn is None:
+        of_alignn = set(_USUAL_TARGETS)  # Of an older store, only the names show that origin.
+    grows = _which_grow(learnt, keys, as_loaded, config, of_alignn)
     if classes:
         grows[targets[0]] = False
     # A smaller cell would falsify a label that may grow, and has no place for the labels of all atoms.
@@ -129,7 +135,7 @@ def read_training_data(
     may_reduce = reading.primitive and all_are_intensive and not has_atom_labels
 
     columns = _columns_of(structures, targets)
-    structures = _with_labels_of_loss(structures, force_labels, targets, keys.in_loss(model))
+    structures = _with_labels_of_loss(structures, force_labels, targets, keys, model)
 
     provenance = provenance_of(structures)
     if may_reduce and not provenance.primitive:
@@ -270,17 +276,24 @@ def _keep_outputs_with_labels(
 
     A flag that names the forces or the stress asks for them.
     """
-    if model.fits_forces and model.given.isdisjoint(("calculate_gradient", "gradwise_weight")):
+    if model.given.isdisjoint(("calculate_gradient", "gradwise_weight")):
         name = targets[0]
         is_energy = "energy" in name.lower() and (is_per_atom(name) or not is_intensive(name))
         is_energy = is_energy and len(targets) == 1 and not model.classification
-        model.calculate_gradient = is_energy and (keys.forces != FORCES_KEY or _has_values(found.forces()))
+        could_learn = model.fits_forces  # The weights of a property model cannot.
+        if could_learn:
+            is_named = keys.forces not in (None, FORCES_KEY)
+            model.calculate_gradient = is_energy and (is_named or _has_values(found.forces()))
         lookalikes = [key for key in structures.atom_properties if "force" in key.lower()]
-        if lookalikes and not model.calculate_gradient and (is_energy or name == TARGET):
+        if lookalikes and not model.fits_forces and (is_energy or name == TARGET):
             remedy = f"pass --force_key {lookalikes[0]}" if is_energy else "call the target energy"
+            if not could_learn:
+                remedy = "train one from the start"
             warnings.warn(f"{lookalikes[0]!r} is not learnt. For a force field, {remedy}.", stacklevel=1)
     if "stresswise_weight" not in model.given:
-        learns_stress = model.fits_forces and (keys.stress != STRESS_KEY or _has_values(found.stress()))
+        learns_stress = model.fits_forces and (
+            keys.stress not in (None, STRESS_KEY) or _has_values(found.stress())
+        )
         if not learns_stress:
             model.stresswise_weight = 0.0
 
@@ -290,7 +303,7 @@ def _has_values(label: Tensor | None) -> bool:
 
 
 def _which_grow(
-    names: list[str], keys: LabelKeys, options: Options, config: Config, of_alignn: set[str], is_stored: bool
+    names: list[str], keys: LabelKeys, options: Options, config: Config, of_alignn: set[str]
 ) -> dict[str, bool | None]:
     """Tell whether each label grows with the cell. The first is the target, which a force field must know.
 
@@ -305,8 +318,8 @@ def _which_grow(
     is_summed = config.model.mlp_first and not config.fits_energy_per_atom
     if target in (keys.extensive or ()) or not config.model.fits_forces or is_summed:
         return grows
-    # ALIGNN's files hold the energy of one atom. Of an older store, only the names show that origin.
-    if target in of_alignn or is_per_atom(target) or (is_stored and target in _USUAL_TARGETS):
+    # ALIGNN's files hold the energy of one atom.
+    if target in of_alignn or is_per_atom(target):
         grows[target], config.energy_per_atom = False, True
     if grows[target] is None and config.fits_energy_per_atom:
         raise StructureError(
@@ -347,9 +360,9 @@ def _checking_only_what_is_used(
 
 
 def _with_labels_of_loss(
-    structures: Structures, found: ForceLabels, targets: tuple[str, ...], keys: dict[str, str]
+    structures: Structures, found: ForceLabels, targets: tuple[str, ...], keys: LabelKeys, model: ModelConfig
 ) -> Structures:
-    """Keep only the target, any extra features, and the labels at these `keys`, all in float64."""
+    """Keep only the target, any extra features, and the further labels of the model, all in float64."""
     values = LabelOptions(targets if len(targets) > 1 else targets[0]).targets(structures)
     properties = {TARGET: values.reshape(len(structures), -1).squeeze(1)}
     if EXTRA_FEATURES in structures.properties:
@@ -361,8 +374,8 @@ def _with_labels_of_loss(
         "stress": found.stress,
         "additional": structures.properties.get,
     }
-    for name, key in keys.items():
-        label, is_of_atoms = readers[name](key), name in _ATOM_LABELS
+    for name, key in keys.in_loss(model).items():
+        label, is_of_atoms = readers[name](getattr(keys, name)), name in _ATOM_LABELS
         if label is None:
             raise missing_label(structures.atom_properties if is_of_atoms else structures.properties, key)
         kept = atom_properties if is_of_atoms else properties

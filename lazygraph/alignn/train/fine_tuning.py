@@ -16,7 +16,7 @@ from lazygraph.alignn.config import LAZYGRAPH, Config
 from lazygraph.alignn.inference import join, run_in_batches
 from lazygraph.alignn.model import HEADS
 from lazygraph.alignn.model_inputs import NetworkGraphs
-from lazygraph.alignn.scaling import Scaling, refit_offsets
+from lazygraph.alignn.scaling import Scaler, Scaling, refit_offsets
 from lazygraph.alignn.weights import Weights
 from lazygraph.engine.job import CPU
 from lazygraph.labels import TARGET
@@ -24,6 +24,8 @@ from lazygraph.structures import Structures
 
 # A last layer soon learns outputs up to this size, and differences down to this spread.
 _LARGEST_OUTPUT, _SMALLEST_SPREAD = 5.0, 0.02
+# A mean error is a wrong zero if it is so many times the scatter about it.
+_CLEAR_SHIFT = 2.0
 # Enough to tell the order of a model's errors.
 _STRUCTURES_TRIED = 32
 
@@ -37,21 +39,40 @@ def scaling_for(earlier: Checkpoint, config: Config, fitted: Scaling, training: 
         unscaled = Scaling(names=fitted.names, is_total=fitted.is_total)
         return unscaled if _suits(unscaled, training, labels) else fitted
 
-    kept = replace(earlier.config.scaling, names=fitted.names, is_total=fitted.is_total)
+    before, sample = earlier.config, _sample_of(training)
+    outputs = before.scaling.standardize(sample, _predict(earlier, sample))
+
+    def errors_with(scaling: Scaling) -> Tensor:
+        wanted = scaling.standardize(sample, sample.properties[TARGET].reshape(outputs.shape))
+        return (wanted - outputs) * torch.tensor(scaling.scale)
+
+    kept, spread = (
+        replace(before.scaling, names=fitted.names, is_total=fitted.is_total),
+        torch.tensor(fitted.scale),
+    )
+    keeps_forces = config.model.fits_forces and before.model.fits_forces
+    is_named_alike = fitted.names == before.scaling.names and TARGET not in fitted.names
+    if not (keeps_forces or is_named_alike or (_rms(errors_with(kept)) < spread).all()):
+        return fitted
+
+    # It is the same quantity. New energies of the elements leave the forces as they were.
     kept = refit_offsets(kept, training, labels, fixed=earlier.record.get("elements") or ())
-    if _suits(kept, training, labels):
-        return kept
-    if (_rms(_errors(earlier, fitted, training)) <= torch.tensor(fitted.scale)).all():
-        return kept
-    # New energies of the elements leave the forces as they were.
-    return refit_offsets(kept, training, labels, fixed=()) if config.model.fits_forces else fitted
+    if (_rms(kept.standardize(training, labels)) > _LARGEST_OUTPUT).any():
+        kept = refit_offsets(kept, training, labels, fixed=())
+    errors, scale = errors_with(kept), torch.tensor(kept.scale)
+    is_in_another_unit = (_scatter(errors) > _LARGEST_OUTPUT * spread) | (spread > _LARGEST_OUTPUT * scale)
+    if is_in_another_unit.any() and not keeps_forces:
+        return fitted
+    return replace(
+        kept, mean=tuple((_shift(errors, scale) + torch.tensor(kept.mean, dtype=torch.float64)).tolist())
+    )
 
 
 def elements_known(earlier: Checkpoint, config: Config) -> list[str] | None:
     """Return the earlier run's elements that the model can still predict, or None if it does not say."""
     scaling = config.scaling
     needs_offsets = config.model.name == LAZYGRAPH and (scaling.offsets or any(scaling.is_total))
-    is_fitted_anew = scaling.mean != earlier.config.scaling.mean
+    is_fitted_anew = scaling.scale != earlier.config.scaling.scale
     return [] if needs_offsets and is_fitted_anew else earlier.record.get("elements")
 
 
@@ -71,13 +92,20 @@ def with_suitable_head(earlier: Checkpoint, config: Config, training: Structures
         weights = division.fold(weights, head)
     if model.mlp_first:
         return replace(earlier, weights=weights)
-    errors = _errors(earlier, config.scaling, training)
-    shift, limit = errors.nanmean(0), _LARGEST_OUTPUT * torch.tensor(config.scaling.scale or 1.0)
+    sample, scale = _sample_of(training), torch.tensor(config.scaling.scale or 1.0)
+    predictions = _predict(earlier, sample) / Scaler(before.scaling, width).sizes(sample.num_atoms)
+    labels = sample.properties[TARGET].reshape(predictions.shape)
+    labels = labels / Scaler(config.scaling, width).sizes(sample.num_atoms)
+    errors = labels - predictions
     keeps_forces = model.fits_forces and before.model.fits_forces
-    if (_rms(errors - shift) > limit).any() and not keeps_forces:
+    if (_scatter(errors) > _LARGEST_OUTPUT * scale).any() and not keeps_forces:
         return replace(earlier, weights=headless)
-    bias = weights[f"{head}.bias"]
-    weights[f"{head}.bias"] = bias + shift.where(shift.abs() > limit, 0).to(bias.dtype)
+    bias, shift = weights[f"{head}.bias"], _shift(errors, scale)
+    if not config.scaling.scale:
+        # Weights that know nothing of these labels, and can soon reach them, start as they do in ALIGNN.
+        follows_labels = _CLEAR_SHIFT * _scatter(errors) < _scatter(labels)
+        shift = shift.where(follows_labels | (shift.abs() > _LARGEST_OUTPUT), 0)
+    weights[f"{head}.bias"] = bias + shift.to(bias.dtype)
     return replace(earlier, weights=weights)
 
 
@@ -107,20 +135,29 @@ def _has_same_outputs(earlier: Checkpoint, config: Config) -> bool:
 def _suits(scaling: Scaling, training: Structures, labels: Tensor) -> bool:
     """Tell whether a last layer with this scaling could learn the labels about as fast as with their own."""
     outputs = scaling.standardize(training, labels)
-    spreads = _rms(outputs - outputs.nanmean(0))
+    spreads = _scatter(outputs)
     is_resolved = (spreads >= _SMALLEST_SPREAD) | (spreads == 0)
     return bool(((_rms(outputs) <= _LARGEST_OUTPUT) & is_resolved).all())
 
 
-def _errors(earlier: Checkpoint, scaling: Scaling, training: Structures) -> Tensor:
-    """Return (B, K) on a sample: the labels less the earlier model's predictions, with totals per atom."""
-    sample = training[:: math.ceil(len(training) / _STRUCTURES_TRIED)]
-    # On the CPU, since the ranks that will use the GPUs may not have started.
+def _sample_of(training: Structures) -> Structures:
+    return training[:: math.ceil(len(training) / _STRUCTURES_TRIED)]
+
+
+def _predict(earlier: Checkpoint, structures: Structures) -> Tensor:
+    """Return (B, K), computed on the CPU, since the ranks that will use the GPUs may not have started."""
     network, graphs = earlier.network(CPU, fused=True), NetworkGraphs(earlier.config, CPU)
-    predictions = join(run_in_batches(network, graphs, sample, with_forces=False), "out")["out"]
-    labels, sizes = sample.properties[TARGET].reshape(predictions.shape), sample.num_atoms.unsqueeze(1)
-    label_sizes = sizes.where(torch.tensor(scaling.is_total), 1)
-    return labels / label_sizes - predictions / network.scaler.sizes(sample.num_atoms)
+    return join(run_in_batches(network, graphs, structures, with_forces=False), "out")["out"].double()
+
+
+def _shift(errors: Tensor, scale: Tensor) -> Tensor:
+    """Return (K,): the mean of the (B, K) errors where it shows a wrong zero, and else 0."""
+    mean = errors.nanmean(0)
+    return mean.where(mean.abs() > torch.minimum(_CLEAR_SHIFT * _scatter(errors), _LARGEST_OUTPUT * scale), 0)
+
+
+def _scatter(values: Tensor) -> Tensor:
+    return _rms(values - values.nanmean(0))
 
 
 def _rms(values: Tensor) -> Tensor:

@@ -62,6 +62,7 @@ class Run:
     config: Config
     structures: Structures
     target_names: tuple[str, ...]
+    keys: LabelKeys
     chosen: ChosenSets
     elements: list[str] | None
     reading: Reading
@@ -191,6 +192,7 @@ def plan_run(options: TrainOptions, rank: Rank) -> Run:
         config=config,
         structures=structures,
         target_names=data.targets,
+        keys=options.keys,
         chosen=chosen,
         elements=_elements(structures[training_rows], config, earlier, is_fine_tuned),
         reading=data.reading,

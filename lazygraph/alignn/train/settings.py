@@ -16,6 +16,7 @@ from lazygraph.alignn.config import (
     FADING_RADIUS,
     LAZYGRAPH,
     PREDICTION_KEYS,
+    PURE,
     Config,
     ModelConfig,
     read_config,
@@ -55,13 +56,14 @@ def read_training_config(path: Path | None, earlier: Checkpoint | None, resumes:
         return config
     spelled = {key: getattr(config, key) for key in config.given - config.unused.keys()}
     if earlier and resumes:
-        return replace(earlier.config, **spelled)
+        return replace(earlier.config, **spelled, given=config.given | {"model"})
     ours = read_config(config.unused | spelled | {"model": {"name": LAZYGRAPH}})
     ours.given = config.given
     if earlier is None:
         return ours
     model = replace(earlier.config.model, given=frozenset())
-    if model.name == LAZYGRAPH:  # The new data decides whether there is a stress to learn.
+    if earlier.config.neighbor_strategy == FADING_RADIUS:  # The new data decides on forces and stress.
+        model.calculate_gradient = True
         model.stresswise_weight = model.stresswise_weight or ours.model.stresswise_weight
     return replace(ours, model=model, learning_rate=spelled.get("learning_rate", _FINE_TUNING_RATE))
 
@@ -128,6 +130,12 @@ def check_model(config: Config, earlier: Checkpoint | None, device: torch.device
         raise LazygraphError(
             "radius_graph_jarvis gives wrong lengths and angles, and serves only existing weights. "
             "Set neighbor_strategy to radius_graph."
+        )
+    if model.moves_atoms:
+        warnings.warn(
+            f"As in ALIGNN, this {model.name} takes a neighbor's cell for a shift in Å, so it sees wrong "
+            f'lengths and angles in a crystal. For crystals, name the model "{LAZYGRAPH}" or "{PURE}".',
+            stacklevel=1,
         )
     is_trained_so = earlier and earlier.config.model.force_multipliers > 1
     if model.is_wrapped and model.fits_forces and model.force_multipliers > 1 and not is_trained_so:
