@@ -9,7 +9,7 @@ from torch.nn.functional import threshold
 
 from lazygraph.errors import check_choice, check_length, check_whole_number
 from lazygraph.features.expansion import MAX_SIZE, Expansion, Kernel, linspace_like, parameter_if_learnable
-from lazygraph.graph import Graph
+from lazygraph.graph import Graph, ReducedGraph
 
 # In Å. It gives sin(f d) / d its limit at a distance of zero, such as padding has.
 SHORTEST_DISTANCE = 1e-12
@@ -163,6 +163,8 @@ class PolynomialEnvelope(Expansion):
 def coordination_numbers(graph: Graph, envelope: Callable[[Graph], Tensor] | None = None) -> Tensor:
     """Return (N,) floats: each atom's number of edges, or the smooth sum of `envelope` over them."""
     weights = torch.ones_like(graph.distances) if envelope is None else envelope(graph)
+    if isinstance(graph, ReducedGraph):
+        return graph.sum_edges(weights)
     centres = graph.edge_index[0]
     # In half precision a sum stops growing after a few hundred.
     dtype = torch.promote_types(weights.dtype, torch.float32)

@@ -212,3 +212,12 @@ def test_a_budget_is_filled_by_reduced_size(kind, row, budget):
     sampler = BudgetSampler(structures, build, **{f"max_{kind}": budget})
     assert max(sizes_of(build(structures[rows]))[row] for rows in sampler) <= budget
     assert max(sizes_of(builder()(structures[rows]))[row] for rows in sampler) > 1.5 * budget
+
+
+def test_coordination_numbers_count_every_member_of_a_class():
+    from ase.build import bulk
+
+    graph = GraphBuilder(Radius(3.0))([bulk("Cu", cubic=True), bulk("Si")]).reduce_symmetry()
+    assert features.coordination_numbers(graph)[graph.atom_class].tolist() == [12] * 4 + [4] * 2
+    halves = features.coordination_numbers(graph, lambda graph: torch.full_like(graph.distances, 0.5))
+    assert halves.tolist() == [6, 2]
