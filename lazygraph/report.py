@@ -33,6 +33,7 @@ class Provenance(NamedTuple):
     reduced: bool = False  # Whether any cell is smaller than it was in its file.
     extensive: list[str] | None = None  # The labels that were scaled with such a cell.
     of_alignn: list[str] | None = None  # The labels that an id_prop file gave, and so have ALIGNN's units.
+    converted: list[list[str]] | None = None  # As in the report, which a slice does not keep.
 
 
 class LabelNote(str):
@@ -105,7 +106,8 @@ def warning_lines(report: Report) -> list[str]:
     if report.unknown_labels:
         lines.append(
             f"Cells with the labels {report.unknown_labels[:10]} were not reduced, since those may grow with "
-            "the cell. To reduce them, pass primitive=True if none does, or else extensive=[...]."
+            "the cell. To reduce them, pass primitive=True if none does, or else extensive=[...] with all "
+            "that do, total energies included."
         )
     return list(map(printable, lines))
 
@@ -123,6 +125,12 @@ def provenance_of(structures: Any) -> Provenance:
     return Provenance(**fields, reduced=bool(structures.report.reduced))
 
 
+def conversions_of(structures: Any) -> list[Remark]:
+    """Return the conversions that the labels of a `Structures` have had, even if it is a slice."""
+    remembered = (structures._reading or {}).get("converted") or ()
+    return structures.report.converted or [Remark(*each) for each in remembered]
+
+
 def join_provenances(provenances: Sequence[Provenance]) -> Provenance:
     """Return what holds for structures that were read in all of these ways."""
 
@@ -136,4 +144,5 @@ def join_provenances(provenances: Sequence[Provenance]) -> Provenance:
         reduced=any(each.reduced for each in provenances),
         extensive=shared([each.extensive for each in provenances if each.reduced]),
         of_alignn=shared([each.of_alignn for each in provenances]),
+        converted=shared([each.converted for each in provenances]),
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lazygraph.adapters.base import find_label
 from lazygraph.errors import StructureError
-from lazygraph.io.options import TIMES_ATOMS
+from lazygraph.io.options import made_totals
 from lazygraph.labels import (
     GPA_PER_EV_PER_CUBIC_ANGSTROM,
     OTHER_NAMES,
@@ -17,7 +17,7 @@ from lazygraph.labels import (
     as_tensor,
     usual_name,
 )
-from lazygraph.report import provenance_of
+from lazygraph.report import conversions_of, provenance_of
 from lazygraph.structures import Structures
 
 # The keys that are looked for unless the user names others. ALIGNN's key for the stress implies GPa.
@@ -47,10 +47,9 @@ class ForceLabels:
 
     def __init__(self, structures: Structures, units: Collection[str] | None, energy: str) -> None:
         self._prefix = energy[: len(energy) - len(usual_name(energy))]
-        self._structures, converted = structures, structures.report.converted
+        self._structures, converted = structures, conversions_of(structures)
         self._converted = {remark.id for remark in converted} | set(units or ())
-        made_totals = {name for name, how in converted if TIMES_ATOMS in how}
-        self.of_alignn = set(provenance_of(structures).of_alignn or ()) - made_totals
+        self.of_alignn = set(provenance_of(structures).of_alignn or ()) - made_totals(converted)
 
     def of_atoms(self, key: str) -> Tensor | None:
         """Return a label with a row for each atom, or None if there is none."""

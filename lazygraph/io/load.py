@@ -26,7 +26,7 @@ from lazygraph.io.jobs import (
     refuse_unguarded_script,
     unpack,
 )
-from lazygraph.io.options import TOLERANCE, LabelChoice, Options
+from lazygraph.io.options import TOLERANCE, LabelChoice, Options, made_totals
 from lazygraph.io.reuse import fingerprint_of, open_if_current, usable_source_store, with_chosen_labels
 from lazygraph.io.selection import Selection, open_targets
 from lazygraph.io.sources import list_parts
@@ -346,8 +346,9 @@ class _Assembly:
             Reduction, block.ids.take(reduced), atoms_read[reduced].tolist(), atoms_kept[reduced].tolist()
         )
         copies = atoms_read // atoms_kept
+        totals = made_totals([*block.converted, *self._report.converted])
         for name, values in block.properties.items():
-            if self._options.grows(name):
+            if self._options.grows(name) or name in totals:
                 block.properties[name] = (values.T / copies).T.astype(nan_dtype(values.dtype))
 
     def _check_result(self, report: Report) -> None:

@@ -35,7 +35,7 @@ TOLERANCE = 1e-3
 _ATOM_LABELS = [name for name in ATOM_LABELS if name != "stresses"]
 _NAMES_SHOWN = 60
 # How the report says that a label was stated per atom, and has become a total.
-TIMES_ATOMS = " and by the number of atoms"
+_TIMES_ATOMS = " and by the number of atoms"
 
 
 class InUse(frozenset[str]):
@@ -50,16 +50,16 @@ class Conversion(NamedTuple):
     converted: list[Remark]
     notes: list[LabelNote]
 
-    def add(self, name: str, unit: Unit, giver: str) -> None:
+    def add(self, name: str, source: str, unit: Unit, giver: str) -> None:
         """Convert the label `name` from `unit`, which `giver` gave, unless that changes nothing."""
-        times_atoms = unit.is_per_atom and is_total(name)
+        times_atoms = unit.is_per_atom and _is_total(name, source)
         if unit.factor is None or (unit.factor == 1 and not times_atoms):
             return
         self.factors[name] = unit.factor
         amount = f"{unit.factor:.10g}"
         if times_atoms:
             self.per_atom.append(name)
-            amount += TIMES_ATOMS
+            amount += _TIMES_ATOMS
         self.converted.append(Remark(name, f"multiplied by {amount}, as {giver} gives it in {unit.spelling}"))
 
     def scale(self, columns: Columns) -> Columns:
@@ -140,7 +140,7 @@ class LabelChoice:
             conversion.converted.extend(done)
             if unit is None:
                 if source in stated and (name == POSITIONS or self.keeps(source)):
-                    conversion.add(name, _stated_unit(name, stated[source]), "the source")
+                    conversion.add(name, source, _stated_unit(name, stated[source]), "the source")
             elif done and unit.factor != 1 and source not in stated:
                 note = (
                     f"{name!r} is already in lazygraph's units ({done[0].reason.rstrip('.')}), so the unit "
@@ -148,7 +148,7 @@ class LabelChoice:
                 )
                 conversion.notes.append(LabelNote(note))
             else:
-                conversion.add(name, unit, "units")
+                conversion.add(name, source, unit, "units")
         return conversion
 
     def apply(self, item: Frame | Block, overridden: Collection[str] = ()) -> Conversion:
@@ -295,8 +295,7 @@ class Options:
         if self.extensive is not None:
             return name in self.extensive
         source = self.choice.source_of(name)
-        # A total stays one under a new name, and a label per atom never becomes one.
-        if not is_per_atom(source) and (is_total(source) or is_total(name)):
+        if _is_total(name, source):
             return True
         if self.primitive or is_intensive(source) or (name != TARGET and is_intensive(name)):
             return False
@@ -307,6 +306,16 @@ class Options:
         if self.errors == "raise":
             raise StructureError(f'{remark.reason}\nPass errors="skip" to leave it out.') from cause
         report.skipped.append(remark)
+
+
+def _is_total(name: str, source: str) -> bool:
+    """Tell whether a label is a total by its new name or by the source's, and neither says per atom."""
+    return (is_total(name) or is_total(source)) and not (is_per_atom(name) or is_per_atom(source))
+
+
+def made_totals(converted: Iterable[Remark]) -> set[str]:
+    """Return the labels that were stated per atom, and have been multiplied by the number of atoms."""
+    return {name for name, how in converted if _TIMES_ATOMS in how}
 
 
 def _atomic_numbers_by_type(elements: Any) -> dict[int, int]:

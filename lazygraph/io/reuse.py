@@ -180,5 +180,6 @@ def with_chosen_labels(store: Structures, choice: LabelChoice) -> Structures:
     for note in conversion.notes:
         warnings.warn(printable(note), stacklevel=3)
     chosen = from_block(block, report)
-    chosen._reading = renamed_provenance(provenance_of(store), choice)._asdict()
+    provenance = renamed_provenance(provenance_of(store), choice)
+    chosen._reading = provenance._replace(converted=list(map(list, conversion.converted)))._asdict()
     return chosen

@@ -125,7 +125,7 @@ class Selection:
             of_alignn |= self.table.labels.keys()
         elif self.table:
             of_alignn -= self.table.labels.keys()
-        return joined._replace(of_alignn=sorted(of_alignn))
+        return joined._replace(of_alignn=sorted(of_alignn), converted=list(map(list, self.report.converted)))
 
     def _note_provenance(self, item: Any, is_final: bool = False) -> Any:
         """Return `item`. If it was loaded before, note how, and check that the table's labels suit it."""

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from lazygraph.common.torch_versions import is_compiling
 from lazygraph.errors import StructureError
 from lazygraph.labels import TARGET
-from lazygraph.report import Report, join_provenances, provenance_of
+from lazygraph.report import Report, conversions_of, join_provenances, provenance_of
 from lazygraph.structures.elements import occupant_columns, refuse_mixed, structure_of_atom
 from lazygraph.structures.frames import Block, Frame, as_array, as_numeric, stack
 from lazygraph.structures.ids import Ids, Tags, as_tags, join_tags
@@ -254,7 +254,7 @@ def to_block(structures: Structures) -> Block:
         properties={name: as_array(values) for name, values in structures.properties.items()},
         atom_properties={name: as_array(values) for name, values in structures.atom_properties.items()},
         tags=dict(structures.tags),
-        converted=tuple(structures.report.converted),
+        converted=tuple(conversions_of(structures)),
         origins=structures._origins,
     )
 

@@ -120,3 +120,25 @@ def test_a_large_file_that_breaks_off_is_read_once_and_leaves_nothing(store, tmp
         structures = load(folder, errors="skip", store=store and tmp_path / store)
     assert (structures.ids, list(structures.properties), structures.tags) == (["a.xyz", "c.xyz"], ["gap"], {})
     assert (structures.report.incomplete, opened.count("b.xyz")) == ({"gap": 1}, 1)
+
+
+@pytest.mark.parametrize("way", ["own", "table"])
+@pytest.mark.parametrize(
+    ("options", "of_two_atoms", "of_eight"),
+    [
+        ({"labels": {"target": "energy"}}, -6, -24),
+        ({"labels": {"energy_per_atom": "energy"}}, -3, -3),
+        ({"extensive": []}, -6, -24),
+    ],
+)
+def test_an_energy_stated_per_atom_is_right_for_its_cell_under_any_name(
+    way, options, of_two_atoms, of_eight, tmp_path
+):
+    salt = bulk("NaCl", "rocksalt", 5.6, cubic=True)
+    salt.info = {"energy": -3.0, "energy-unit": "eV/atom"} if way == "own" else {}
+    salt.write(tmp_path / "a.xyz")
+    if way == "table":
+        write(tmp_path, {"id_prop.csv": "id,energy\n,eV/atom\na.xyz,-3\n"})
+    for primitive, expected in (True, of_two_atoms), (False, of_eight):
+        (values,) = load(tmp_path, primitive=primitive, **options).properties.values()
+        assert values.tolist() == [expected]

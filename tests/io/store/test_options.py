@@ -110,3 +110,14 @@ def test_a_manifest_of_deep_json_is_damage(reduced):
     (reduced / "manifest.json").write_text("[" * 100_000)
     with pytest.raises(StoreError, match="is damaged"):
         load(reduced)
+
+
+@pytest.mark.parametrize(
+    "part", [lambda whole: whole[:1], lambda whole: whole + whole], ids=["slice", "join"]
+)
+def test_a_slice_or_a_join_is_not_converted_twice(part, tmp_path):
+    units = {"energy": "meV"}
+    part(load(copper(energy=8000.0), units=units, primitive=False)).save(tmp_path / "store")
+    for source in tmp_path / "store", load(tmp_path / "store", labels=["energy"])[:1]:
+        with pytest.warns(UserWarning, match="not applied again"):
+            assert load(source, units=units, primitive=False).properties["energy"][0] == 8
