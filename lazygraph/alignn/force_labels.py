@@ -93,9 +93,8 @@ class ForceLabels:
         return self._in_gpa(labels | {"stress": stress})
 
     def _beside_energy(self, keys: Collection[str], names: tuple[str, ...]) -> str | None:
-        return next(
-            (self._prefix + name for name in names if self._prefix and self._prefix + name in keys), None
-        )
+        found = [self._prefix + name for name in names if self._prefix + name in keys]
+        return found[0] if found and self._prefix else None
 
     def _in_gpa(self, labels: dict[str, Tensor]) -> Tensor:
         """Return the stress among the labels, with its gaps filled from any virial."""

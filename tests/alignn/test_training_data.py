@@ -249,3 +249,14 @@ def test_a_column_of_words_and_numbers_is_not_passed_over():
     )
     with pytest.raises(StructureError, match="gap"):
         read_training_data(".", read_config({"model": PROPERTY_MODEL}), Reading("lazygraph"), LabelKeys())
+
+
+def test_the_total_energy_of_an_older_store_is_that_of_one_atom_also_beside_a_table():
+    atoms = bulk("CsCl", "cesiumchloride", 4)
+    atoms.info, atoms.arrays["forces"] = {"id": "a", "total_energy": -2.0}, np.ones((2, 3))
+    Structures.from_objects(atoms).save("store")  # It does not say how its labels were read.
+    Path("table.csv").write_text("id,split\na,train\n")
+    for options in {}, {"targets": "table.csv"}:
+        config = read_config({"model": OUR_MODEL})
+        data = read_training_data("store", config, Reading("lazygraph"), LabelKeys(), **options)
+        assert (data.is_total, config.energy_per_atom) == ((False,), True)

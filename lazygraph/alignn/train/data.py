@@ -123,10 +123,7 @@ def read_training_data(
     # Either flag says that a label of unknown kind does not grow with the cell.
     is_decided = (is_settled and reading.primitive) or keys.extensive is not None
     as_loaded = Options(choice, primitive=True if is_decided else None)
-    of_alignn = force_labels.of_alignn
-    if names_a_store(source) and provenance_of(structures).of_alignn is None:
-        of_alignn = set(_USUAL_TARGETS)  # Of an older store, only the names show that origin.
-    grows = _which_grow(learnt, keys, as_loaded, config, of_alignn)
+    grows = _which_grow(learnt, keys, as_loaded, config, force_labels.of_alignn)
     if classes:
         grows[targets[0]] = False
     # A smaller cell would falsify a label that may grow, and has no place for the labels of all atoms.

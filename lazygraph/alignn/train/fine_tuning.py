@@ -46,10 +46,8 @@ def scaling_for(earlier: Checkpoint, config: Config, fitted: Scaling, training: 
         wanted = scaling.standardize(sample, sample.properties[TARGET].reshape(outputs.shape))
         return (wanted - outputs) * torch.tensor(scaling.scale)
 
-    kept, spread = (
-        replace(before.scaling, names=fitted.names, is_total=fitted.is_total),
-        torch.tensor(fitted.scale),
-    )
+    kept = replace(before.scaling, names=fitted.names, is_total=fitted.is_total)
+    spread = torch.tensor(fitted.scale)
     keeps_forces = config.model.fits_forces and before.model.fits_forces
     is_named_alike = fitted.names == before.scaling.names and TARGET not in fitted.names
     if not (keeps_forces or is_named_alike or (_rms(errors_with(kept)) < spread).all()):
@@ -63,9 +61,8 @@ def scaling_for(earlier: Checkpoint, config: Config, fitted: Scaling, training: 
     is_in_another_unit = (_scatter(errors) > _LARGEST_OUTPUT * spread) | (spread > _LARGEST_OUTPUT * scale)
     if is_in_another_unit.any() and not keeps_forces:
         return fitted
-    return replace(
-        kept, mean=tuple((_shift(errors, scale) + torch.tensor(kept.mean, dtype=torch.float64)).tolist())
-    )
+    mean = torch.tensor(kept.mean, dtype=torch.float64) + _shift(errors, scale)
+    return replace(kept, mean=tuple(mean.tolist()))
 
 
 def elements_known(earlier: Checkpoint, config: Config) -> list[str] | None:

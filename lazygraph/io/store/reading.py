@@ -48,7 +48,11 @@ class StoredStructures(Structures):
             vars(self).update(vars(from_block(block, Report())))
         del self.report
         self._path, self._manifest, self._arrays = path, manifest, arrays
-        self._reading = {"reduced": _was_reduced(manifest, arrays["report"])} | (manifest.reading or {})
+        # What an older store does not record shows in its report, and in ALIGNN's name for an energy.
+        unrecorded: dict[str, Any] = {"reduced": _was_reduced(manifest, arrays["report"])}
+        if "total_energy" in manifest.properties:
+            unrecorded["of_alignn"] = ["total_energy"]
+        self._reading = unrecorded | (manifest.reading or {})
         self._as_opened = self._state()
 
     @cached_property
