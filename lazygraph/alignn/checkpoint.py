@@ -145,17 +145,19 @@ def _read_settings(file: Any) -> tuple[Config, dict[str, Any]]:
 
     That one counts if the folder has none, or if a later run has left another scaling there.
     """
-    copy = zipfile.Path(io.BytesIO(file.read_bytes()), RECORD_IN_WEIGHTS)
-    if RECORD_IN_WEIGHTS not in copy.root.namelist():
-        return read_run(file.parent)
-    copy.root.filename = str(file)  # For the messages.
-    if not (file.parent / RECORD_NAME).exists():
-        return read_run(file.parent, copy)
-    of_folder = read_run(file.parent)
-    try:
-        of_file = read_run(file.parent, copy)
-    except LazygraphError as error:
-        raise LazygraphError(
-            f"{file} is of another run than the {CONFIG_NAME} beside it. Put it with the files of its own."
-        ) from error
+    with zipfile.ZipFile(file if isinstance(file, Path) else io.BytesIO(file.read_bytes())) as archive:
+        if RECORD_IN_WEIGHTS not in archive.namelist():
+            return read_run(file.parent)
+        archive.filename = str(file)  # For the messages.
+        copy = zipfile.Path(archive, RECORD_IN_WEIGHTS)
+        if not (file.parent / RECORD_NAME).exists():
+            return read_run(file.parent, copy)
+        of_folder = read_run(file.parent)
+        try:
+            of_file = read_run(file.parent, copy)
+        except LazygraphError as error:
+            raise LazygraphError(
+                f"{file} is of another run than the {CONFIG_NAME} beside it. "
+                "Put it with the files of its own."
+            ) from error
     return of_folder if of_folder[0].scaling == of_file[0].scaling else of_file

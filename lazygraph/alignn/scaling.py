@@ -197,9 +197,9 @@ def fit_composition(
     deviations = np.nan_to_num(labels - mean * sizes)
     typical_size = math.sqrt(np.square(sizes).sum() / count)
 
-    gram, moments = _normal_equations(structures, sizes, deviations)
+    gram, moments, compositions = _normal_equations(structures, sizes, deviations)
     squares = np.square(deviations).sum()
-    keys = [_composition_keys(structures)[is_known]]
+    keys = [compositions[is_known]]
     if not for_new_materials:
         keys.append(labels[is_known] / sizes[is_known])
     distinct = np.unique(keys, axis=1).shape[1]
@@ -224,7 +224,7 @@ def refit_offsets(
     for offsets, left, is_total in zip(table.T, residuals.T, scaling.is_total, strict=True):
         count = int(np.isfinite(left).sum())
         if count and (is_total or offsets.any()):
-            gram, moments = _normal_equations(structures, np.isfinite(left) * 1.0, np.nan_to_num(left))
+            gram, moments, _ = _normal_equations(structures, np.isfinite(left) * 1.0, np.nan_to_num(left))
             gram *= np.outer(is_free, is_free)
             # No mean is fitted here, which leaves one more degree of freedom.
             offsets += _best_ridge_fit(gram, moments, np.nansum(left**2), count, count + 1, _RIDGES)[0]
@@ -235,15 +235,21 @@ def _by_symbol(table: Floats) -> dict[str, tuple[float, ...]]:
     return {SYMBOLS[number]: tuple(row.tolist()) for number, row in enumerate(table) if row.any()}
 
 
-def _normal_equations(structures: Structures, sizes: Floats, values: Floats) -> tuple[Floats, Floats]:
-    """Return XᵀX and Xᵀ `values`, where X has each structure's shares of the elements times its size."""
+def _normal_equations(structures: Structures, sizes: Floats, values: Floats) -> tuple[Floats, Floats, Floats]:
+    """Return XᵀX and Xᵀ `values`, where X has each structure's shares of the elements times its size.
+
+    The third result has a number for each structure, equal for equal shares and otherwise different.
+    """
     gram, moments = np.zeros((len(SYMBOLS), len(SYMBOLS))), np.zeros(len(SYMBOLS))
+    codes, compositions = np.random.default_rng(0).random(len(SYMBOLS)), np.empty(len(structures))
     for start in range(0, len(structures), _STRUCTURES_AT_ONCE):
         part = slice(start, start + _STRUCTURES_AT_ONCE)
-        amounts = _fractions(structures[part]) * sizes[part, None]
+        shares = _fractions(structures[part])
+        amounts = shares * sizes[part, None]
         gram += amounts.T @ amounts
         moments += amounts.T @ values[part]
-    return gram, moments
+        compositions[part] = shares @ codes
+    return gram, moments, compositions.round(12)
 
 
 def _best_ridge_fit(
@@ -272,16 +278,6 @@ def _best_ridge_fit(
         if error < least_error:
             best[is_present], least_error = axes @ solution, error
     return best, least_error
-
-
-def _composition_keys(structures: Structures) -> Floats:
-    """Return (B,) numbers that are equal for equal shares of the elements, and otherwise differ."""
-    codes = np.random.default_rng(0).random(len(SYMBOLS))
-    parts = (
-        structures[start : start + _STRUCTURES_AT_ONCE]
-        for start in range(0, len(structures), _STRUCTURES_AT_ONCE)
-    )
-    return np.concatenate([_fractions(part) @ codes for part in parts]).round(12)
 
 
 def _fractions(structures: Structures) -> Floats:

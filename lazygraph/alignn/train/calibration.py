@@ -20,7 +20,6 @@ from lazygraph.labels import TARGET
 from lazygraph.rules import Nearest
 from lazygraph.structures import Structures
 from lazygraph.structures.elements import has_mixed_site
-from lazygraph.structures.ragged import Integers
 
 _NAME_OURS = f'Leave out --config_name, or name the model "{LAZYGRAPH}" in the config.'
 # The cutoff of the angles is this many times the distance of the nearest neighbor, and at least 3.2 Å. That
@@ -32,9 +31,9 @@ _WIDEST_SPREAD_WITHOUT_OFFSETS = 30.0
 
 
 def calibrate(
-    config: Config, data: TrainingData, rows: Integers, earlier: Checkpoint | None, resumes: bool
+    config: Config, data: TrainingData, training: Structures, earlier: Checkpoint | None, resumes: bool
 ) -> None:
-    """Complete the config from the training set, which is `rows`, or refuse a model that cannot learn it."""
+    """Complete the config from the training set, or refuse a model that cannot learn it."""
     model, structures = config.model, data.structures
     if earlier and resumes:
         config.scaling = replace(earlier.config.scaling, names=data.targets)
@@ -44,9 +43,8 @@ def calibrate(
         if config.fits_energy_per_atom and data.is_total[0] and not any(config.scaling.is_total):
             structures.properties[TARGET] = structures.properties[TARGET] / structures.num_atoms
         return
-    if not len(rows):
+    if not len(training):
         return
-    training = structures[rows]
     if model.name == LAZYGRAPH:
         _choose_graphs(config, training, earlier)
     else:

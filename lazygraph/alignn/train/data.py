@@ -12,13 +12,7 @@ import torch
 from torch import Tensor
 
 from lazygraph.alignn.config import LAZYGRAPH, Config, ModelConfig
-from lazygraph.alignn.force_labels import (
-    FORCES_KEY,
-    STRESS_KEY,
-    USUAL_KEYS,
-    ForceLabels,
-    is_stress,
-)
+from lazygraph.alignn.force_labels import FORCES_KEY, STRESS_KEY, USUAL_KEYS, ForceLabels, is_stress
 from lazygraph.alignn.label_options import EXTRA_FEATURES, LabelOptions, missing_label
 from lazygraph.alignn.metrics import TERMS
 from lazygraph.alignn.reading import Reading, preview

@@ -48,7 +48,7 @@ def scaling_for(earlier: Checkpoint, config: Config, fitted: Scaling, training: 
 
     kept = replace(before.scaling, names=fitted.names, is_total=fitted.is_total)
     spread = torch.tensor(fitted.scale)
-    keeps_forces = config.model.fits_forces and before.model.fits_forces
+    keeps_forces = _keeps_forces(earlier, config)
     is_named_alike = fitted.names == before.scaling.names and TARGET not in fitted.names
     if not (keeps_forces or is_named_alike or (_rms(errors_with(kept)) < spread).all()):
         return fitted
@@ -94,8 +94,7 @@ def with_suitable_head(earlier: Checkpoint, config: Config, training: Structures
     labels = sample.properties[TARGET].reshape(predictions.shape)
     labels = labels / Scaler(config.scaling, width).sizes(sample.num_atoms)
     errors = labels - predictions
-    keeps_forces = model.fits_forces and before.model.fits_forces
-    if (_scatter(errors) > _LARGEST_OUTPUT * scale).any() and not keeps_forces:
+    if (_scatter(errors) > _LARGEST_OUTPUT * scale).any() and not _keeps_forces(earlier, config):
         return replace(earlier, weights=headless)
     bias, shift = weights[f"{head}.bias"], _shift(errors, scale)
     if not config.scaling.scale:
@@ -127,6 +126,10 @@ def _has_same_outputs(earlier: Checkpoint, config: Config) -> bool:
         and before.model.num_outputs == now.model.num_outputs
         and before.scaling.classes == now.scaling.classes
     )
+
+
+def _keeps_forces(earlier: Checkpoint, config: Config) -> bool:
+    return earlier.config.model.fits_forces and config.model.fits_forces
 
 
 def _suits(scaling: Scaling, training: Structures, labels: Tensor) -> bool:

@@ -174,12 +174,12 @@ def plan_run(options: TrainOptions, rank: Rank) -> Run:
     else:
         chosen = options.split.divide(structures, rows, config, restart.path if restart else None)
 
-    training_rows = chosen.record.sets["train"]
-    calibrate(config, data, training_rows, earlier, resumes)
+    training = structures[chosen.record.sets["train"]]
+    calibrate(config, data, training, earlier, resumes)
     config.tie_tolerance = _tolerance(options, config, data.reading, earlier)
     has_own_defaults = config.model.name == LAZYGRAPH or "model" not in config.given
     if has_own_defaults and "batch_size" not in config.given and not resumes:
-        config.batch_size = default_batch_size(len(training_rows) // rank.world_size)
+        config.batch_size = default_batch_size(len(training) // rank.world_size)
     NetworkGraphs(config, rank.device)  # Refuses bad options of the graphs now.
 
     inputs = [
@@ -194,7 +194,7 @@ def plan_run(options: TrainOptions, rank: Rank) -> Run:
         target_names=data.targets,
         keys=options.keys,
         chosen=chosen,
-        elements=_elements(structures[training_rows], config, earlier, is_fine_tuned),
+        elements=_elements(training, config, earlier, is_fine_tuned),
         reading=data.reading,
         budget=_budget(options),
         freeze=options.freeze,
@@ -207,7 +207,7 @@ def plan_run(options: TrainOptions, rank: Rank) -> Run:
     )
     _check_sizes(run, rank, len(rows))
     if restart:
-        run.restart = fine_tuning.with_suitable_head(restart, config, structures[training_rows])
+        run.restart = fine_tuning.with_suitable_head(restart, config, training)
     if resumes and earlier:
         run.state = _read_state(run, earlier, rank)
     return run

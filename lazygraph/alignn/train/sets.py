@@ -150,10 +150,10 @@ class SplitOptions:
         ids = read_listed_ids(self.file)
         # Where ids repeat, only the record of the run that wrote the file tells its structures apart.
         record = read_set_record(self.file) if self.file.name == SPLIT_NAME else None
-        is_of_this_data = record and len(record.rows) and np.isin(record.rows, rows).all()
         if (
             record
-            and is_of_this_data
+            and len(record.rows)
+            and np.isin(record.rows, rows).all()
             and all(structures.ids.take(record.sets[name]) == ids[name] for name in SETS)
         ):
             return record.sets

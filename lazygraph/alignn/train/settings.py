@@ -162,7 +162,7 @@ def fit_to_labels(config: Config, data: TrainingData, is_restart: bool) -> None:
     is_inherited = (
         "model" not in config.given and config.classification_threshold is None and not data.classes
     )
-    if is_inherited and len(stray_classes(model, labels[TARGET])):
+    if model.classification and is_inherited and len(stray_classes(model, labels[TARGET])):
         model.classification = False
     if model.classification:
         if model.takes_extra_features or model.fits_forces:
